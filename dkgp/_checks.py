@@ -1,0 +1,75 @@
+"""Checks of single arguments, with errors that name the argument, the problem and the remedy."""
+
+import difflib
+import math
+from collections.abc import Iterable, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def suggestion(word: object, known: Iterable[object]) -> str:
+    """A sentence that offers the closest of the known words, or nothing if none is close."""
+    close = difflib.get_close_matches(str(word), [str(option) for option in known], n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def listing(items: Sequence[object], most: int = 8) -> str:
+    """The first few items, quoted, for a message."""
+    shown = ", ".join(repr(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    """Require one of a few plain values."""
+    if not isinstance(value, str | Real | np.bool_ | None) or value not in choices:
+        hint = suggestion(value, choices) if isinstance(value, str) else ""
+        raise ValueError(f"{name}={value!r} is not an option. Choose from {listing(choices)}.{hint}")
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    """Require a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    return int(value)
+
+
+def check_positive(name: str, value: Any) -> float:
+    """Require a finite number above zero."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a finite number above 0, not {value}.")
+    return float(value)
+
+
+def as_float64(name: str, value: Any, device: torch.device | None = None) -> Tensor:
+    """Numbers as a float64 tensor. A tensor keeps its gradient, and its device unless one is given."""
+    if isinstance(value, Tensor):
+        return value.to(device=device, dtype=torch.float64)
+    try:
+        array = np.array(value, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a number or an array of numbers: {error}.") from None
+    return torch.from_numpy(array).to(device=device)
+
+
+def check_finite(name: str, values: Tensor, remedy: str = "Remove or correct those values.") -> None:
+    """Refuse NaN and infinity, and say where the first one is."""
+    bad = ~torch.isfinite(values)
+    if bad.any():
+        where = f", the first at position {', '.join(map(str, bad.nonzero()[0].tolist()))}" if bad.ndim else ""
+        kind = "NaN" if values[bad][0].isnan() else "infinity"
+        raise ValueError(f"{name} contains {kind}: {int(bad.sum())} value(s) are not finite{where}. {remedy}")
+
+
+def check_non_negative(name: str, values: Tensor) -> None:
+    """Require finite values of zero or more."""
+    check_finite(name, values)
+    if (values < 0).any():
+        raise ValueError(f"{name} must not be negative, but has {values.min().item():g}. Use 0 or more.")

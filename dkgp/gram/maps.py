@@ -1,0 +1,123 @@
+"""Pointwise Gram maps `(G_aa, G_ab, G_bb) -> K_ab`, one for each nonlinearity.
+
+Each formula is written once, as a *profile* that returns a value and its slope. Autograd uses that slope
+and not the chain rule through a square root or an arc cosine, which is 0 times infinity at coincident
+points. So first and second derivatives there are right wherever they exist. At a cusp, where they do not
+(Matérn 1/2 at distance zero, the arc-cosine map at a zero vector), the singular factor counts as zero.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Profile = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+_LOG2_E = 1 / math.log(2)
+# Every radial profile is zero beyond this distance. Stopping there avoids infinity times zero.
+_FAR = 1e3
+
+
+def safe_sqrt(x: Tensor) -> Tensor:
+    """The square root, with value and derivatives of zero at and below zero."""
+    zero = x <= 0
+    return torch.where(zero, 0.0, torch.where(zero, 1.0, x).sqrt())
+
+
+class _ThroughSlope(torch.autograd.Function):
+    """Evaluates a profile, and differentiates it by its own slope."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, profile: Profile) -> Tensor:
+        return profile(x)[0]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Profile], output: Tensor) -> None:
+        x, ctx.profile = inputs
+        ctx.save_for_backward(x)
+        ctx.save_for_forward(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * ctx.profile(*ctx.saved_tensors)[1], None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return tangent * ctx.profile(*ctx.saved_tensors)[1]
+
+
+@dataclass(frozen=True)
+class RadialMap:
+    """A correlation that depends on the distance r between two points alone.
+
+    Attributes:
+        profile: Takes r, and gives the correlation and its slope with respect to r².
+        degrees_of_freedom: Those of the Student-t law that is its spectral density. Infinite if Gaussian.
+    """
+
+    profile: Profile
+    degrees_of_freedom: float
+
+    def __call__(self, g_aa: Tensor, g_ab: Tensor, g_bb: Tensor) -> Tensor:
+        """The correlation from Gram entries, which broadcast against each other."""
+        return self.of_squared_distance(g_aa + g_bb - 2 * g_ab)
+
+    def of_squared_distance(self, squared: Tensor) -> Tensor:
+        """The correlation from r². A value that rounding has made negative counts as zero."""
+        return _ThroughSlope.apply(squared, lambda s: self.at(safe_sqrt(s)))
+
+    def at(self, r: Tensor) -> tuple[Tensor, Tensor]:
+        """The correlation at distance r, and its slope with respect to r²."""
+        return self.profile(r.clamp_max(_FAR))
+
+
+def _decay(x: Tensor, rate: float) -> Tensor:
+    """exp(−rate x). On a CPU, torch's exp2 takes as little as a third of the time of its exp."""
+    return torch.exp2(x * (-rate * _LOG2_E))
+
+
+def _rbf(r: Tensor) -> tuple[Tensor, Tensor]:
+    value = _decay(r * r, 0.5)
+    return value, value * -0.5
+
+
+def _matern12(r: Tensor) -> tuple[Tensor, Tensor]:
+    value = _decay(r, 1.0)
+    return value, value / torch.where(r == 0, math.inf, r * -2)
+
+
+def _matern32(r: Tensor) -> tuple[Tensor, Tensor]:
+    decay = _decay(r, math.sqrt(3))
+    return torch.addcmul(decay, r, decay, value=math.sqrt(3)), decay * -1.5
+
+
+def _matern52(r: Tensor) -> tuple[Tensor, Tensor]:
+    decay = _decay(r, math.sqrt(5))
+    r_decay = r * decay
+    linear = torch.add(decay, r_decay, alpha=math.sqrt(5))
+    return torch.addcmul(linear, r, r_decay, value=5 / 3), linear * (-5 / 6)
+
+
+RBF = RadialMap(_rbf, math.inf)
+MATERN = {0.5: RadialMap(_matern12, 1), 1.5: RadialMap(_matern32, 3), 2.5: RadialMap(_matern52, 5)}
+
+
+def _relu_correlation(cosine: Tensor) -> tuple[Tensor, Tensor]:
+    sine = safe_sqrt((1 - cosine) * (1 + cosine))
+    slope = torch.atan2(sine, -cosine) / math.pi
+    return sine / math.pi + slope * cosine, slope
+
+
+def arc_cosine(g_aa: Tensor, g_ab: Tensor, g_bb: Tensor) -> Tensor:
+    """2 E[relu(u) relu(v)] for a zero-mean Gaussian pair with covariance G (Cho & Saul 2009).
+
+    It equals √(G_aa G_bb) (sin θ + (π − θ) cos θ) / π, where θ is the angle between the two points.
+    """
+    norm = safe_sqrt(g_aa) * safe_sqrt(g_bb)
+    cosine = g_ab / torch.where(norm == 0, 1.0, norm)
+    return norm * _ThroughSlope.apply(cosine, _relu_correlation)

@@ -1,0 +1,259 @@
+"""Suiting a kernel to data: its columns, starting values, weak priors and units."""
+
+import copy
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import gpytorch
+import torch
+from gpytorch.kernels import AdditiveKernel, HammingIMQKernel, IndexKernel, ProductKernel, ScaleKernel
+from gpytorch.kernels import Kernel as AnyKernel
+from torch import Tensor
+
+from dkgp.kernels.base import Kernel, Typical, inside
+from dkgp.kernels.deep import DeepKernel
+from dkgp.kernels.dot_product import DotProduct
+from dkgp.kernels.evaluation import evaluate
+from dkgp.kernels.standardized import Standardized
+from dkgp.kernels.summary import DataSummary
+
+
+class WeakPrior(NamedTuple):
+    """A normal prior on a raw parameter, which for a positive quantity is its logarithm."""
+
+    parameter: torch.nn.Parameter
+    center: Tensor
+    width: float
+
+
+class Lengthscale(NamedTuple):
+    """A kernel's lengthscale parameter, which a search may restart at multiples of its typical value."""
+
+    kernel: AnyKernel
+    typical: Tensor
+    given: bool
+
+    def restart(self, multiple: float) -> None:
+        """Set the lengthscale to a multiple of its typical value."""
+        constraint = self.kernel.raw_lengthscale_constraint
+        self.kernel.lengthscale = inside(constraint, self.typical * multiple)
+
+
+@dataclass
+class Hints:
+    """What the data suggests about a kernel's parameters."""
+
+    priors: list[WeakPrior] = field(default_factory=list)
+    lengthscales: list[Lengthscale] = field(default_factory=list)
+
+
+def adapt(kernel: AnyKernel, data: DataSummary, variance: Tensor) -> tuple[AnyKernel, Hints]:
+    """A float64 copy of the kernel that takes the data's raw inputs, and hints for fitting it.
+
+    Args:
+        kernel: Ours, GPyTorch's, or any sum or product of both.
+        data: The training rows.
+        variance: The variance that the kernel as a whole should have. The terms of a sum share it.
+            In a product one factor carries it, and the others are pure numbers.
+    """
+    kernel = copy.deepcopy(kernel).eval()
+    # The copy of a network keeps its precision; going through float64 and back changes no weight.
+    networks = [part.network for part in kernel.modules() if isinstance(part, DeepKernel)]
+    precisions = [next((w.dtype for w in network.parameters()), torch.float64) for network in networks]
+    kernel.to(data.x.device, torch.float64)
+    for network, precision in zip(networks, precisions, strict=True):
+        network.to(precision)
+    hints = Hints()
+    with torch.no_grad():
+        kernel = _adapt(kernel, data, variance, hints)
+        _try_out(kernel, data)
+    return kernel, hints
+
+
+def _knows_units(kernel: AnyKernel) -> bool:
+    return any(isinstance(part, Kernel | Standardized) for part in kernel.modules())
+
+
+def _adapt(kernel: AnyKernel, data: DataSummary, variance: Tensor, hints: Hints) -> AnyKernel:
+    if isinstance(kernel, Standardized):
+        return kernel
+    if isinstance(kernel, Kernel):
+        _adapt_own(kernel, data, variance, hints)
+        return kernel
+    if not _knows_units(kernel):
+        if not data.standardize:
+            return kernel
+        for part in kernel.modules():
+            if _measures_distance(part):
+                raw = part.raw_lengthscale
+                typical = torch.full_like(raw, math.sqrt(data.dimension))
+                hints.lengthscales.append(Lengthscale(part, typical, given=bool(raw.any())))
+        return _standardized(kernel, data, variance)
+    if kernel.active_dims is not None:
+        data = data.select(kernel.active_dims.flatten())
+    if type(kernel) is AdditiveKernel:
+        for i, part in enumerate(kernel.kernels):
+            kernel.kernels[i] = _adapt(part, data, variance / len(kernel.kernels), hints)
+    elif type(kernel) is ProductKernel:
+        _adapt_product(kernel, data, variance, hints)
+    else:
+        for part in _outermost_kernels(kernel):
+            if _knows_units(part):
+                _adapt(part, data, variance, hints)
+    return kernel
+
+
+def _outermost_kernels(module: torch.nn.Module) -> list[AnyKernel]:
+    return [
+        kernel
+        for child in module.children()
+        for kernel in ([child] if isinstance(child, AnyKernel) else _outermost_kernels(child))
+    ]
+
+
+def _standardized(kernel: AnyKernel, data: DataSummary, variance: Tensor) -> Standardized:
+    center, scale = data.center.clone(), data.scale.clone()
+    for part in kernel.modules():
+        if isinstance(part, IndexKernel | HammingIMQKernel):
+            codes = slice(None) if part.active_dims is None else part.active_dims
+            center[codes], scale[codes] = 0.0, 1.0
+    return Standardized(kernel, center, scale, variance.clone())
+
+
+def _adapt_product(kernel: ProductKernel, data: DataSummary, variance: Tensor, hints: Hints) -> None:
+    """Let the first factor whose variance is still open make the product's variance typical."""
+    factors = list(kernel.kernels)
+    scalable = [i for i, factor in enumerate(factors) if _variance_is_open(factor)]
+    given = [i for i, factor in enumerate(factors) if i not in scalable]
+    carrier = (given or scalable)[0]
+    for i, factor in enumerate(factors):
+        if i in scalable and i != carrier and _has_one_variance(factor) and _has_one_variance(factors[carrier]):
+            factor.raw_variance.requires_grad_(False)  # it would only trade off against the carrier's
+        kernel.kernels[i] = _adapt(factor, data, variance if i == carrier else torch.ones_like(variance), hints)
+
+
+def _variance_is_open(kernel: AnyKernel) -> bool:
+    """Whether the caller has left the size of the kernel's values for dkgp to choose."""
+    return not any(
+        isinstance(part, Standardized)
+        or (isinstance(part, Kernel) and "variance" in part.declared and not part.is_unset("variance"))
+        for part in kernel.modules()
+    )
+
+
+def _has_one_variance(kernel: AnyKernel) -> bool:
+    variance = kernel.declared.get("variance") if isinstance(kernel, Kernel) else None
+    return variance is not None and not variance.per_column and kernel.raw_variance.requires_grad
+
+
+def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints) -> None:
+    if kernel.columns is not None:
+        nameless = all(column.name is None for column in data.columns)
+        # A fitted kernel remembers where its named columns were, so it also serves the encoded tensor.
+        if not (nameless and kernel.column_index is not None and any(isinstance(k, str) for k in kernel.columns)):
+            kernel.column_index = data.locate(kernel.columns, type(kernel).__name__)
+        data = data.select(kernel.column_index)
+    if isinstance(kernel, DotProduct | DeepKernel):
+        kernel.place(data)
+    if isinstance(kernel, DeepKernel):
+        try:
+            features = kernel.features(data.x)
+        except (RuntimeError, IndexError) as error:
+            raise ValueError(
+                f"DeepKernel's network fails on inputs of shape {tuple(data.x.shape)}: {error}. "
+                f"It must take {data.x.shape[1]} column(s), and give a row of features for each row."
+            ) from error
+        summary = DataSummary.of(features, data.y, data.weights, None, data.standardize, data.intercept)
+        kernel.base = _adapt(kernel.base, summary, variance, hints)
+    for name, typical in kernel.typical(data, variance).items():
+        given = not kernel.is_unset(name)
+        _start(kernel, name, typical, data)
+        raw, center = getattr(kernel, f"raw_{name}"), typical.value.log()
+        if kernel.declared[name].per_column and raw.shape[-1] == 1:
+            center = center[..., data.varies if data.varies.any() else slice(None)].mean(-1)
+        if center.numel() != raw.numel():
+            continue  # the kernel reports its wrong number of values when it is evaluated
+        center = center.reshape(raw.shape)
+        if typical.width is not None and is_logarithm(kernel, name) and f"{name}_prior" not in kernel._priors:
+            hints.priors.append(WeakPrior(raw, center, typical.width))
+        if name == "lengthscale" and _measures_distance(kernel):
+            # Equal terms that started alike would stay alike, so each later one starts shorter.
+            twins = sum(
+                not other.given and type(other.kernel) is type(kernel) and other.kernel.columns == kernel.columns
+                for other in hints.lengthscales
+            )
+            hints.lengthscales.append(Lengthscale(kernel, center.exp() / 5**twins, given))
+            if twins and not given:
+                hints.lengthscales[-1].restart(1)
+
+
+def _measures_distance(part: torch.nn.Module) -> bool:
+    """Whether a module is a kernel with a lengthscale in the units of its inputs."""
+    periodic = isinstance(part, gpytorch.kernels.PeriodicKernel)
+    return isinstance(part, AnyKernel) and part.has_lengthscale and not periodic
+
+
+def is_logarithm(kernel: Kernel, name: str) -> bool:
+    """Whether `raw_<name>` is the plain logarithm of the parameter, as it is without a caller's constraint."""
+    constraint = kernel._constraints[f"raw_{name}_constraint"]
+    return type(constraint) is gpytorch.constraints.Positive and constraint._transform is torch.exp
+
+
+def _start(kernel: Kernel, name: str, typical: Typical, data: DataSummary) -> None:
+    """Set a parameter left as `None`, and spread values given by the caller's column over its levels."""
+    if kernel.is_unset(name):
+        start = typical.value
+        if f"{name}_prior" in kernel._priors:
+            start = _likely(kernel._priors[f"{name}_prior"][0], start)
+        setattr(kernel, name, kernel.within(name, start))
+        return
+    given = getattr(kernel, name)
+    positions = list(dict.fromkeys(column.position for column in data.columns))
+    if kernel.declared[name].per_column and 1 < given.shape[-1] == len(positions) < len(data.columns):
+        spread = given[..., [positions.index(column.position) for column in data.columns]]
+        gaps = torch.tensor([column.kind == "gap" for column in data.columns], device=given.device)
+        setattr(kernel, name, kernel.within(name, torch.where(gaps, typical.value, spread)))
+
+
+def _likely(prior: gpytorch.priors.Prior, value: Tensor) -> Tensor:
+    """The value, or the prior's mean wherever the prior rules the value out."""
+    try:
+        return torch.where(prior.support.check(value), value, prior.mean.to(value))
+    except NotImplementedError:
+        return value
+
+
+def _try_out(kernel: AnyKernel, data: DataSummary) -> None:
+    """Evaluate a few rows, so that a kernel which does not suit the data fails here, with its name."""
+    x = data.x[:3]
+    try:
+        shape = tuple(evaluate(kernel, x, x).shape)
+    except (RuntimeError, IndexError) as error:
+        raise ValueError(
+            f"kernel cannot be evaluated on the {x.shape[1]} encoded column(s) of X: {error}. "
+            "Check its ard_num_dims and active_dims."
+        ) from error
+    if shape != (len(x), len(x)):
+        raise ValueError(
+            f"kernel gives shape {shape} for {len(x)} rows. Pass a kernel with no batch shape and one output; "
+            "several targets each get their own copy."
+        )
+
+
+def lengthscales(kernel: AnyKernel, width: int) -> Tensor | None:
+    """A lengthscale for each of `width` raw columns, infinite where a column is not read.
+
+    `None` unless the kernel is a single function of distance, ours or GPyTorch's.
+    """
+    if isinstance(kernel, Standardized):
+        inner = lengthscales(kernel.base_kernel, width)
+        return None if inner is None else inner * kernel.scale
+    if type(kernel) is ScaleKernel:
+        return lengthscales(kernel.base_kernel, width)
+    if not _measures_distance(kernel):
+        return None
+    index = kernel.column_index if isinstance(kernel, Kernel) else kernel.active_dims
+    result = kernel.lengthscale.new_full((width,), torch.inf)
+    result[slice(None) if index is None else index] = kernel.lengthscale.detach().flatten()
+    return result

@@ -1,0 +1,229 @@
+"""The base class of dkgp's kernels: positive parameters in the caller's units, and a choice of columns."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any, ClassVar, NamedTuple, Self
+
+import gpytorch
+import torch
+from gpytorch.constraints import Interval, Positive
+from torch import Tensor
+
+from dkgp._checks import as_float64, listing, suggestion
+from dkgp.kernels.summary import DataSummary
+from dkgp.storage.modules import attach_prior
+
+Columns = int | str | Sequence[int | str] | None
+Values = float | Sequence[float] | Tensor | None
+
+# Standard deviations of the weak priors, in natural-log units.
+LENGTHSCALE_WIDTH = 1.7
+VARIANCE_WIDTH = 2.5
+
+
+class Typical(NamedTuple):
+    """A parameter's typical value for some data, and the width of the weak log-normal prior around it."""
+
+    value: Tensor
+    width: float | None
+
+
+class Hyperparameter:
+    """Declares a positive parameter `name` of a kernel, which is stored as its logarithm in `raw_name`.
+
+    Args:
+        per_column: Whether it may have a value for each column. Its shape is then `(1, 1)` or `(1, d)`,
+            as in GPyTorch. Otherwise it is one number.
+    """
+
+    def __init__(self, per_column: bool = False) -> None:
+        self.per_column = per_column
+
+    def __set_name__(self, owner: type["Kernel"], name: str) -> None:
+        self.name, self.raw = name, f"raw_{name}"
+        owner.declared = {**owner.declared, name: self}
+
+    def __get__(self, kernel: "Kernel | None", owner: type | None = None) -> Tensor:
+        if kernel is None:
+            return self  # type: ignore[return-value]
+        return kernel._constraints[f"{self.raw}_constraint"].transform(getattr(kernel, self.raw))
+
+    def __set__(self, kernel: "Kernel", value: Values) -> None:
+        label = f"{type(kernel).__name__}'s {self.name}"
+        values = as_float64(label, value).detach()
+        if values.numel() == 0 or not ((values > 0) & values.isfinite()).all():
+            raise ValueError(f"{label} must be finite and above 0, not {value}. Or leave it as None.")
+        raw, constraint = getattr(kernel, self.raw), kernel._constraints[f"{self.raw}_constraint"]
+        values = self.shaped(values, kernel, label).to(raw)
+        if not constraint.check(values):
+            raise ValueError(f"{label} is {value}, outside its constraint {constraint}. Change one of them.")
+        if values.numel() == 1 and raw.ndim == values.ndim:
+            values = values.expand_as(raw)
+        raw.data = constraint.inverse_transform(values).clone()
+        kernel.unset = [name for name in kernel.unset if name != self.name]
+
+    def shaped(self, values: Tensor, kernel: "Kernel", label: str) -> Tensor:
+        """The values in the shape in which they are stored."""
+        if self.per_column and values.squeeze().ndim <= 1:
+            return values.reshape(1, -1)
+        if values.numel() == 1:
+            return values.reshape(())
+        expected = "one number, or one for each column" if self.per_column else "one number"
+        raise ValueError(f"{label} must be {expected}, but has shape {tuple(values.shape)}.")
+
+
+def inside(constraint: Interval, value: Tensor) -> Tensor:
+    """A positive value, moved if need be to lie a little way inside a constraint's bounds."""
+    low, high = constraint.lower_bound.to(value).clamp_min(0), constraint.upper_bound.to(value)
+    margin = 0.05 * (high - low)
+    return value.clamp(low + torch.minimum(margin, low), high - margin.nan_to_num(posinf=0))
+
+
+def _column_keys(columns: Any, owner: str) -> list[int | str] | None:
+    if columns is None:
+        return None
+    columns = columns.tolist() if hasattr(columns, "tolist") else columns
+    keys = list(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else [columns]
+    if any(isinstance(key, bool) or not isinstance(key, Integral | str) for key in keys):
+        raise TypeError(f"{owner}'s columns must be names or positions, not {columns!r}.")
+    if not keys or len(set(keys)) < len(keys):
+        raise ValueError(f"{owner}'s columns must list each column once, and at least one, not {columns!r}.")
+    return [str(key) if isinstance(key, str) else int(key) for key in keys]
+
+
+class Kernel(gpytorch.kernels.Kernel):
+    """What dkgp's kernels have in common.
+
+    A parameter left as `None` is set from the data when the kernel is fitted, and is 1 until then.
+    A given one is where fitting starts. Parameters are float64, and a result has the dtype of its inputs.
+
+    Every kernel takes these keywords:
+
+    Args:
+        columns: The columns that the kernel reads, by name or by position in the caller's table.
+            All of them by default. A categorical column stands for all of its levels.
+        fixed: The names of parameters that fitting must not change, such as `"period"`.
+        **options: `<parameter>_prior` and `<parameter>_constraint`, as in GPyTorch, in the caller's
+            units. Either one replaces dkgp's weak prior on that parameter.
+    """
+
+    declared: ClassVar[dict[str, Hyperparameter]] = {}
+    # Fitting gives each column a parameter, so `dkgp.load` takes the shapes from the file.
+    _takes_saved_shapes = True
+    column_index: Tensor | None
+
+    def __init__(self, columns: Columns = None, *, fixed: str | Sequence[str] = (), **options: Any) -> None:
+        super().__init__()
+        owner = type(self).__name__
+        self.columns = _column_keys(columns, owner)
+        by_position = self.columns is not None and all(isinstance(key, int) for key in self.columns)
+        self.register_buffer("column_index", torch.tensor(self.columns) if by_position else None)
+        self.unset: list[str] = []
+        for name in self.declared:
+            self._register(name, *(options.pop(name + end, None) for end in ("", "_constraint", "_prior")))
+        for name in options:
+            known = [stem + end for stem in self.declared for end in ("", "_constraint", "_prior")]
+            hint = " Use columns=." if name == "active_dims" else suggestion(name, [*known, "columns", "fixed"])
+            raise TypeError(f"{owner} takes no argument {name!r}.{hint}")
+        for name in [fixed] if isinstance(fixed, str) else fixed:
+            if name not in self.declared:
+                raise ValueError(f"fixed names {name!r}, but {owner} has {listing(list(self.declared))}.")
+            getattr(self, f"raw_{name}").requires_grad_(False)
+
+    def _register(self, name: str, value: Values, constraint: Interval | None, prior: Any) -> None:
+        raw = f"raw_{name}"
+        self.register_parameter(raw, torch.nn.Parameter(torch.zeros((), dtype=torch.float64)))
+        if constraint is None and isinstance(prior, gpytorch.priors.UniformPrior):
+            constraint = Interval(prior.low, prior.high)  # an optimiser cannot slide along a wall
+        elif constraint is None:
+            constraint = Positive(transform=torch.exp, inv_transform=torch.log)
+        elif not isinstance(constraint, Interval):
+            raise TypeError(f"{name}_constraint must come from gpytorch.constraints, not be {constraint!r}.")
+        self.register_constraint(raw, constraint)
+        if value is None and constraint.initial_value is not None:
+            value = getattr(self, name)
+        setattr(self, name, self.within(name, torch.ones((), dtype=torch.float64)) if value is None else value)
+        if value is None:
+            self.unset.append(name)
+        if prior is not None:
+            if not isinstance(prior, gpytorch.priors.Prior):
+                raise TypeError(f"{name}_prior must come from gpytorch.priors, not be {prior!r}.")
+            attach_prior(self, f"{name}_prior", prior, name)
+
+    def within(self, name: str, value: Tensor) -> Tensor:
+        """The nearest value that the parameter's constraint comfortably allows."""
+        return inside(self._constraints[f"raw_{name}_constraint"], value)
+
+    def is_unset(self, name: str) -> bool:
+        """Whether a parameter was left as `None`, and has been neither assigned nor trained since."""
+        value = getattr(self, name).detach()
+        return name in self.unset and torch.allclose(value, self.within(name, torch.ones_like(value)))
+
+    def set_params(self, **values: Any) -> Self:
+        """Set parameters by name, so that a grid search can vary `kernel__lengthscale` and the like."""
+        for name, value in values.items():
+            if name not in self.declared and not (name == "nu" and hasattr(self, name)):
+                raise ValueError(f"{type(self).__name__} has {listing(list(self.declared))}, not {name!r}.")
+            setattr(self, name, value)
+        return self
+
+    def typical(self, data: DataSummary, variance: Tensor) -> dict[str, Typical]:
+        """Typical parameters for this kernel's columns of the data, if its values have that variance."""
+        return {}
+
+    def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
+        """The matrix `(..., n, m)`, or with `diag` the entries `(..., n)`, from the kernel's own columns."""
+        raise NotImplementedError
+
+    def select(self, x: Tensor) -> Tensor:
+        """The kernel's own columns of x, in its own precision or better."""
+        owner = type(self).__name__
+        if self.column_index is not None:
+            x = x[..., self.column_index]
+        elif self.columns is not None:
+            raise ValueError(
+                f"{owner} names its columns ({listing(self.columns)}), but a tensor has no names. "
+                "Fit it to a data frame and call the model's kernel_, or give columns by position."
+            )
+        for name, declaration in self.declared.items():
+            raw = self._parameters[f"raw_{name}"]
+            if declaration.per_column and raw.shape[-1] not in (1, x.shape[-1]):
+                raise ValueError(
+                    f"{owner}'s {name} has {raw.shape[-1]} values, but the kernel reads {x.shape[-1]} "
+                    "column(s). Give one value, or one for each column."
+                )
+        return x.to(torch.promote_types(x.dtype, self.dtype))
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **_: Any) -> Tensor:
+        """GPyTorch's entry point. Call the kernel itself: `kernel(x1, x2).to_dense()`."""
+        if last_dim_is_batch:
+            raise ValueError("last_dim_is_batch is not supported. Sum or multiply kernels with columns=.")
+        own = self.select(x1)
+        result = self.covariance(own, own if x2 is x1 else self.select(x2), diag)
+        return result.to(x1.dtype) if x1.is_floating_point() else result
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision of the parameters."""
+        return next((raw.dtype for raw in self._parameters.values()), torch.float64)
+
+    def extra_repr(self) -> str:
+        """The parameters in the caller's units."""
+        shown = [f"{name}={_brief(self, name)}" for name in self.declared]
+        return ", ".join(shown if self.columns is None else [*shown, f"columns={self.columns}"])
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.extra_repr()})"
+
+
+def _brief(kernel: Kernel, name: str) -> str:
+    if kernel.is_unset(name):
+        return "None"
+    numbers = [f"{number:.4g}" for number in getattr(kernel, name).flatten().tolist()]
+    return numbers[0] if len(numbers) == 1 else f"[{', '.join(numbers)}]"
+
+
+def centered(x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
+    """Both inputs less the mean of the first, so that an offset such as a timestamp's costs no digits."""
+    origin = x1.detach().mean(-2, keepdim=True).nan_to_num()
+    return x1 - origin, x2 - origin

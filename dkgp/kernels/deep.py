@@ -1,0 +1,69 @@
+"""A kernel on the features of a neural network."""
+
+import gpytorch
+import torch
+from torch import Tensor
+
+from dkgp.kernels.base import Columns, Kernel
+from dkgp.kernels.evaluation import evaluate
+from dkgp.kernels.summary import DataSummary
+
+
+class DeepKernel(Kernel):
+    """`base(network(x), network(x′))` (Wilson, Hu, Salakhutdinov & Xing 2016).
+
+    In a model, the network runs in evaluation mode and in its own precision. It sees standardised inputs,
+    unless it has frozen weights, starts with an embedding of integer tokens, or the model has
+    `standardize=False`. A large network that is trained on the evidence of few rows overfits, and its
+    intervals are then too narrow: check them on held-out rows.
+
+    Args:
+        network: Maps rows `(n, d)` to features `(n, p)`.
+        base: Any kernel. Its columns and units are those of the features.
+        columns: The columns that the network reads; see `Kernel`.
+    """
+
+    center: Tensor | None
+    scale: Tensor | None
+
+    def __init__(self, network: torch.nn.Module, base: gpytorch.kernels.Kernel, columns: Columns = None) -> None:
+        super().__init__(columns)
+        if not isinstance(network, torch.nn.Module):
+            raise TypeError(f"DeepKernel's network must be a torch.nn.Module, not {network!r}.")
+        if not isinstance(base, gpytorch.kernels.Kernel):
+            raise TypeError(f"DeepKernel's base must be a kernel, such as kernels.RBF(), not {base!r}.")
+        self.network, self.base = network, base
+        self.register_buffer("center", None)
+        self.register_buffer("scale", None)
+
+    @property
+    def _takes_tokens(self) -> bool:
+        layers = (layer for layer in self.network.modules() if next(layer.children(), None) is None)
+        return isinstance(next(layers), torch.nn.Embedding)
+
+    def place(self, data: DataSummary) -> None:
+        """Fix the scaling of the network's inputs, unless that is done or the network wants them raw."""
+        trainable = [weight.requires_grad for weight in self.network.parameters()]
+        if self.center is None and data.standardize and trainable and all(trainable) and not self._takes_tokens:
+            self.center, self.scale = data.center.clone(), data.scale.clone()
+
+    def features(self, x: Tensor) -> Tensor:
+        """The network's features `(..., n, p)` of the kernel's own columns `(..., n, d)`."""
+        rows = x.reshape(-1, x.shape[-1])
+        if self.center is not None and self.scale is not None:
+            rows = (rows - self.center) / self.scale
+        precision = next((weight.dtype for weight in self.network.parameters()), x.dtype)
+        features = self.network(rows.to(torch.long if self._takes_tokens else precision))
+        features = features[:, None] if features.ndim == 1 else features.flatten(1)
+        return features.to(x.dtype).unflatten(0, x.shape[:-1])
+
+    def embed(self, x: Tensor) -> Tensor:
+        """The inputs as the base kernel sees them."""
+        return self.features(self.select(x))
+
+    def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
+        z1 = self.features(x1)
+        return evaluate(self.base, z1, z1 if x2 is x1 else self.features(x2), diag)
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, [repr(self.network), repr(self.base), super().extra_repr()]))

@@ -1,0 +1,73 @@
+"""Dense values of any kernel, ours or GPyTorch's, that no global setting can turn into approximations."""
+
+import operator
+from functools import reduce
+
+import gpytorch
+import torch
+from gpytorch.kernels import AdditiveKernel, ProductKernel, ScaleKernel
+from linear_operator import to_dense
+from torch import Tensor
+
+from dkgp.linalg import blocks, lower_tiles
+
+_TILE_ENTRIES = {"cpu": 2**17}
+_ACCELERATOR_TILE_ENTRIES = 2**24
+
+
+def evaluate(kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor, diag: bool = False) -> Tensor:
+    """k(x1, x2) in one piece, for inputs with equal batch shapes.
+
+    Sums and products are formed here, entry by entry. GPyTorch may multiply through low-rank roots.
+    """
+    if kernel.active_dims is not None:
+        x1, x2 = x1[..., kernel.active_dims.flatten()], x2[..., kernel.active_dims.flatten()]
+    return _values(kernel, x1, x2, diag)
+
+
+def _values(kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
+    if type(kernel) is ScaleKernel and kernel.outputscale.ndim == 0:  # it has taken its base's active_dims
+        return kernel.outputscale * _values(kernel.base_kernel, x1, x2, diag)
+    if kernel.ard_num_dims not in (None, 1, x1.shape[-1]):
+        raise RuntimeError(f"it has ard_num_dims={kernel.ard_num_dims}, but reads {x1.shape[-1]} column(s)")
+    if type(kernel) in (AdditiveKernel, ProductKernel):
+        combine = operator.add if type(kernel) is AdditiveKernel else operator.mul
+        return reduce(combine, (evaluate(part, x1, x2, diag) for part in kernel.kernels))
+    values = to_dense(kernel.forward(x1, x2, diag=diag))
+    ignored_diag = diag and values.ndim == x1.ndim
+    return values.diagonal(dim1=-2, dim2=-1) if ignored_diag else values
+
+
+def diagonal(kernel: gpytorch.kernels.Kernel, x: Tensor) -> Tensor:
+    """k(x, x) for each row of `(..., m, d)`, as `(..., m)`."""
+    rows = x.reshape(-1, x.shape[-1])
+    # In pieces, because a caller's own kernel may answer with the whole matrix.
+    pieces = (rows[part] for part in blocks(len(rows), 2048))
+    return torch.cat([evaluate(kernel, piece, piece, diag=True) for piece in pieces]).reshape(x.shape[:-1])
+
+
+def cross(kernel: gpytorch.kernels.Kernel, known: Tensor, query: Tensor) -> Tensor:
+    """k(known, query) as `(..., n, m)`, in cache-sized pieces, with batch dimensions broadcast.
+
+    Kernels take their origin from their first argument, so no query affects another one.
+    """
+    if known.ndim == 2 and query.ndim > 2:
+        flat = cross(kernel, known, query.reshape(-1, query.shape[-1]))
+        return flat.reshape(len(known), *query.shape[:-1]).movedim(0, -2)
+    batch = torch.broadcast_shapes(known.shape[:-2], query.shape[:-2])
+    known, query = known.expand(*batch, -1, -1), query.expand(*batch, -1, -1)
+    width = _TILE_ENTRIES.get(known.device.type, _ACCELERATOR_TILE_ENTRIES) // max(1, known.shape[:-1].numel())
+    pieces = [evaluate(kernel, known, query[..., part, :]) for part in blocks(query.shape[-2], max(32, width))]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
+
+
+def tile(kernel: gpytorch.kernels.Kernel, x: Tensor, rows: slice, columns: slice) -> Tensor:
+    """One block of k(x, x)."""
+    left = x[rows]
+    return evaluate(kernel, left, left if rows == columns else x[columns])
+
+
+def fill_lower(kernel: gpytorch.kernels.Kernel, x: Tensor, out: Tensor) -> None:
+    """Write the lower triangle of k(x, x) into `out`, a tile at a time."""
+    for rows, columns in lower_tiles(len(x), x.device):
+        out[rows, columns] = tile(kernel, x, rows, columns)

@@ -1,0 +1,99 @@
+"""Finite feature maps φ with φ(x)·φ(x′) ≈ k(x, x′), from which functions are drawn from the prior."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import gpytorch
+import torch
+from gpytorch.kernels import AdditiveKernel
+from torch import Tensor
+
+from dkgp._state import standard_normal
+from dkgp.kernels.deep import DeepKernel
+from dkgp.kernels.dot_product import Linear
+from dkgp.kernels.evaluation import cross, diagonal
+from dkgp.kernels.spectra import Spectrum, spectrum
+from dkgp.kernels.standardized import Standardized
+
+_LANDMARKS = 1024
+_CANDIDATES = 2048
+
+
+class Features(NamedTuple):
+    """A map from inputs `(..., m, d)` to features `(..., m, f)`.
+
+    Attributes:
+        map: The function.
+        local: Whether it holds only around the data, as a Nyström basis does.
+    """
+
+    map: Callable[[Tensor], Tensor]
+    local: bool = False
+
+
+def nearby(x: Tensor, count: int, reach: float, generator: torch.Generator) -> Tensor:
+    """Random points in the box around the rows of x, widened by `reach` times its size on each side.
+
+    A column that holds only a few whole numbers, as codes and indicators do, takes only those values.
+    """
+    low, high = x.amin(0), x.amax(0)
+    uniform = torch.special.ndtr(standard_normal(2, count, x.shape[1], like=x, generator=generator))
+    points = low + (high - low) * ((1 + 2 * reach) * uniform[0] - reach)
+    distinct = 1 + (x.sort(0).values.diff(dim=0) > 0).sum(0)
+    coded = (x == x.round()).all(0) & (2 * distinct <= len(x))
+    return torch.where(coded, x.gather(0, (uniform[1] * len(x)).long().clamp_max(len(x) - 1)), points)
+
+
+def features(kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Generator) -> Features:
+    """Features for any kernel, given the training inputs x `(n, d)`.
+
+    They are exact for a linear kernel, and random Fourier features where the spectral density is known.
+    Any other term of the kernel gets a Nyström basis on the data and the space around it.
+    """
+    if type(kernel) is AdditiveKernel:
+        terms = [features(term, x, generator) for term in kernel.kernels]
+        return Features(lambda q: torch.cat([t.map(q) for t in terms], -1), any(t.local for t in terms))
+    if isinstance(kernel, DeepKernel):
+        base = features(kernel.base, kernel.embed(x), generator)
+        return Features(lambda q: base.map(kernel.embed(q)), base.local)
+    if isinstance(kernel, Standardized):
+        base = features(kernel.base_kernel, kernel.embed(x), generator)
+        return Features(lambda q: base.map(kernel.embed(q)) * kernel.variance.sqrt(), base.local)
+    if type(kernel) is Linear:
+        return Features(lambda q: kernel.select(q) * kernel.variance.sqrt())
+    drawn = spectrum(kernel, x, generator)
+    return _nystrom(kernel, x, generator) if drawn is None else _fourier(drawn, x.mean(0))
+
+
+def _fourier(drawn: Spectrum, origin: Tensor) -> Features:
+    amplitudes = drawn.weights.sqrt().repeat(2)
+
+    def waves(x: Tensor) -> Tensor:
+        phases = (x - origin) @ drawn.frequencies.T
+        return torch.cat([phases.cos(), phases.sin()], -1) * amplitudes
+
+    return Features(waves)
+
+
+def _nystrom(kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Generator) -> Features:
+    """Choose landmarks by pivoted Cholesky: each is the candidate that those before it explain least."""
+    candidates = torch.cat([x, nearby(x, _CANDIDATES, 0.05, generator), nearby(x, _CANDIDATES, 0.5, generator)])
+    unexplained = diagonal(kernel, candidates).clone()
+    negligible = 1e-11 * unexplained.max()
+    rows = x.new_zeros(min(_LANDMARKS, len(candidates)), len(candidates))
+    chosen: list[int] = []
+    for i in range(len(rows)):
+        pivot = int(unexplained.argmax())
+        if chosen and unexplained[pivot] <= negligible:
+            break
+        row = cross(kernel, candidates[pivot, None], candidates)[0] - rows[:i, pivot] @ rows[:i]
+        rows[i] = row / unexplained[pivot].sqrt()
+        unexplained -= rows[i].square()
+        chosen.append(pivot)
+    landmarks, upper = candidates[chosen], rows[: len(chosen), chosen].triu()
+
+    def basis(query: Tensor) -> Tensor:
+        flat = cross(kernel, landmarks, query.reshape(-1, query.shape[-1])).T
+        return torch.linalg.solve_triangular(upper, flat, upper=True, left=False).unflatten(0, query.shape[:-1])
+
+    return Features(basis, local=True)

@@ -1,0 +1,164 @@
+"""Kernels for things that repeat. GPyTorch evaluates them; dkgp adds units and starting values."""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import gpytorch
+import torch
+from torch import Tensor
+
+from dkgp._checks import check_count
+from dkgp.kernels.base import (
+    LENGTHSCALE_WIDTH,
+    VARIANCE_WIDTH,
+    Columns,
+    Hyperparameter,
+    Kernel,
+    Typical,
+    Values,
+    centered,
+)
+from dkgp.kernels.periodogram import strongest_cycles
+from dkgp.kernels.summary import DataSummary
+
+
+def _cycles(data: DataSummary, count: int) -> tuple[Tensor, Tensor]:
+    """Each column's strongest frequencies, and their shares of the variance, both `(count, d)`."""
+    frequencies, shares = zip(*(strongest_cycles(t, data.y, data.weights, count) for t in data.x.T), strict=True)
+    return torch.stack(frequencies, 1), torch.stack(shares, 1)
+
+
+class Periodic(Kernel):
+    """GPyTorch's periodic kernel, `variance · exp(−2 Σ_j sin²(π (x_j − x′_j) / period_j) / lengthscale)`.
+
+    Multiply it by an `RBF` to let the pattern drift.
+
+    Args:
+        period: In the columns' units; days for a column of dates. One for all columns, or one for each.
+            `None` starts from the strongest cycle in the data. Add `fixed="period"` if you know it exactly.
+        lengthscale: How smooth the pattern is within a period. It has no units, and as in GPyTorch it
+            is not squared: it is the square of scikit-learn's `length_scale`.
+        variance: The function's prior variance, in the target's units squared.
+        columns: The columns to read. For this and `**options`, see `Kernel`.
+    """
+
+    is_stationary = True
+    period = Hyperparameter(per_column=True)
+    lengthscale = Hyperparameter(per_column=True)
+    variance = Hyperparameter()
+
+    def __init__(
+        self,
+        period: Values = None,
+        lengthscale: Values = None,
+        variance: Values = None,
+        columns: Columns = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(columns, period=period, lengthscale=lengthscale, variance=variance, **options)
+
+    @property
+    def period_length(self) -> Tensor:
+        """GPyTorch's name for the period."""
+        return self.period
+
+    def typical(self, data: DataSummary, variance: Tensor) -> dict[str, Typical]:
+        typical = {
+            "lengthscale": Typical(torch.full_like(data.scale, data.dimension), 2 * LENGTHSCALE_WIDTH),
+            "variance": Typical(variance, VARIANCE_WIDTH),
+        }
+        if self.is_unset("period"):
+            typical["period"] = Typical(1 / _cycles(data, 1)[0][0], None)
+        return typical
+
+    def covar_dist(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
+        """Differences by column. GPyTorch takes their size, whose cusp loses second derivatives at zero."""
+        return (x1 - x2).mT if diag else x1.mT[..., :, None] - x2.mT[..., None, :]
+
+    def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
+        return self.variance * gpytorch.kernels.PeriodicKernel.forward(self, *centered(x1, x2), diag=diag)
+
+
+class _PerComponent(Hyperparameter):
+    """A parameter with a row for each component of a mixture."""
+
+    def shaped(self, values: Tensor, kernel: Kernel, label: str) -> Tensor:
+        count = kernel.n_components
+        values = values.reshape(1).expand(count) if values.numel() == 1 else values
+        if len(values) != count or values.ndim > 1 + self.per_column:
+            rows = "one value or one row of values" if self.per_column else "one value"
+            raise ValueError(
+                f"{label} must have {rows} for each of n_components={count}, not shape {tuple(values.shape)}."
+            )
+        return values.reshape(count, -1) if self.per_column else values
+
+
+class SpectralMixture(Kernel):
+    """GPyTorch's spectral mixture (Wilson & Adams 2013), which learns several damped cycles at once.
+
+    With τ = x − x′, it is `variance · Π_j Σ_q w_q exp(−2π² τ_j² bandwidth_qj²) cos(2π τ_j frequency_qj)`.
+    By default the first component starts as a slow trend, and the others at the strongest cycles in the data.
+
+    Args:
+        n_components: The number of cycles.
+        frequencies: Cycles per unit of a column, `(n_components,)` or `(n_components, d)`.
+        bandwidths: The standard deviation of each frequency, in the same units and shapes.
+        weights: The components' relative weights, `(n_components,)`. They are scaled to sum to 1.
+        variance: The function's prior variance, in the target's units squared.
+        columns: The columns to read. For this and `**options`, see `Kernel`.
+    """
+
+    is_stationary = True
+    frequencies = _PerComponent(per_column=True)
+    bandwidths = _PerComponent(per_column=True)
+    weights = _PerComponent()
+    variance = Hyperparameter()
+
+    def __init__(
+        self,
+        n_components: int = 4,
+        frequencies: Values = None,
+        bandwidths: Values = None,
+        weights: Values = None,
+        variance: Values = None,
+        columns: Columns = None,
+        **options: Any,
+    ) -> None:
+        self.n_components = check_count("n_components", n_components)
+        super().__init__(
+            columns, frequencies=frequencies, bandwidths=bandwidths, weights=weights, variance=variance, **options
+        )
+
+    def typical(self, data: DataSummary, variance: Tensor) -> dict[str, Typical]:
+        count = self.n_components
+        slow = 1 / (2 * math.pi * data.scale * math.sqrt(data.dimension))
+        typical = {
+            "bandwidths": Typical(slow.expand(count, -1) / 2, LENGTHSCALE_WIDTH),
+            "weights": Typical(variance.new_full((count,), 1 / count), 2 * VARIANCE_WIDTH),
+            "variance": Typical(variance, VARIANCE_WIDTH),
+        }
+        if self.is_unset("frequencies"):
+            frequencies, shares = _cycles(data, count)
+            if count > 1 or shares.mean() < 0.25:
+                frequencies = torch.cat([slow[None] / 2, frequencies[:-1]])
+                shares = torch.cat([1 - shares[:-1].sum(0, keepdim=True), shares[:-1]])
+            typical["frequencies"] = Typical(frequencies, None)
+            typical["weights"] = Typical(shares.mean(1).clamp_min(1e-4), 2 * VARIANCE_WIDTH)
+        return typical
+
+    def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
+        # GPyTorch fixes the number of columns at construction, so each column goes in as one batch entry.
+        theirs = gpytorch.kernels.SpectralMixtureKernel
+        view = SimpleNamespace(
+            ard_num_dims=1,
+            mixture_means=self.frequencies.T[..., None, None],
+            mixture_scales=self.bandwidths.T[..., None, None],
+            mixture_weights=self.weights / self.weights.sum(),
+            _create_input_grid=lambda *args, **options: theirs._create_input_grid(self, *args, **options),
+        )
+        by_column = theirs.forward(view, *(x.mT[..., None] for x in centered(x1, x2)), diag=diag)
+        return self.variance * by_column.prod(-2 if diag else -3)
+
+    def extra_repr(self) -> str:
+        return f"n_components={self.n_components}, {super().extra_repr()}"

@@ -1,0 +1,124 @@
+"""What a kernel may know about the training data in order to choose its starting values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+from dkgp._checks import listing, suggestion
+
+
+@dataclass(frozen=True)
+class Column:
+    """Where one column of an input tensor came from.
+
+    Attributes:
+        position: The index of the caller's column. A categorical one gives a column for each level.
+        name: The caller's name for it, if the table had names.
+        kind: A number, the indicator of a level, or the indicator of a missing number.
+    """
+
+    position: int
+    name: str | None = None
+    kind: Literal["number", "level", "gap"] = "number"
+
+
+def location_and_scale(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The weighted mean and standard deviation over the rows, and whether the values vary at all.
+
+    Values that differ by rounding alone do not vary. They say nothing about their own scale, so they
+    get a generous one: their size, and at least 1.
+    """
+    share = weights / weights.sum()
+    size = values.abs().amax(0)
+    unit = torch.where(size > 0, size, 1.0)  # keeps the squares of very large or small numbers in range
+    offsets = (values - values[0]) / unit
+    shift = share @ offsets
+    spread = (share @ (offsets - shift).square()).sqrt()
+    varies = offsets.abs().amax(0) > 8 * torch.finfo(values.dtype).eps
+    return values[0] + shift * unit, torch.where(varies, spread * unit, size.clamp_min(1)), varies
+
+
+@dataclass(frozen=True, eq=False)
+class DataSummary:
+    """Training rows with their locations and scales, in the caller's units.
+
+    Attributes:
+        x: Inputs `(n, d)`.
+        y: Targets `(n,)`.
+        weights: Row weights `(n,)`.
+        columns: The origin of each input column.
+        center: Column means `(d,)`.
+        scale: Column standard deviations `(d,)`; 1 for indicators.
+        varies: Which columns are not constant, `(d,)`.
+        standardize: Whether things without units see standardised data.
+        intercept: Whether the model has a mean that can absorb a shift of the origin.
+    """
+
+    x: Tensor
+    y: Tensor
+    weights: Tensor
+    columns: tuple[Column, ...]
+    center: Tensor
+    scale: Tensor
+    varies: Tensor
+    standardize: bool = True
+    intercept: bool = True
+
+    @classmethod
+    def of(
+        cls,
+        x: Tensor,
+        y: Tensor,
+        weights: Tensor,
+        columns: Sequence[Column] | None = None,
+        standardize: bool = True,
+        intercept: bool = True,
+    ) -> Self:
+        """Summarise rows. Without `columns`, each column is a nameless number."""
+        columns = tuple(columns or (Column(position) for position in range(x.shape[1])))
+        center, scale, varies = location_and_scale(x, weights)
+        is_number = torch.tensor([column.kind == "number" for column in columns], device=x.device)
+        scale = torch.where(is_number, scale, 1.0)
+        return cls(x, y, weights, columns, center, scale, varies, standardize, intercept)
+
+    @property
+    def dimension(self) -> int:
+        """How many of the caller's columns vary; at least 1."""
+        live = zip(self.columns, self.varies.tolist(), strict=True)
+        return max(1, len({column.position for column, varies in live if varies}))
+
+    def select(self, index: Tensor) -> Self:
+        """The summary of some columns."""
+        return replace(
+            self,
+            x=self.x[:, index],
+            columns=tuple(self.columns[i] for i in index.tolist()),
+            center=self.center[index],
+            scale=self.scale[index],
+            varies=self.varies[index],
+        )
+
+    def locate(self, wanted: Sequence[int | str], owner: str) -> Tensor:
+        """The tensor columns that hold the caller's columns, given by name or by position."""
+        count = 1 + max(column.position for column in self.columns)
+        positions = {column.name: column.position for column in self.columns if column.name is not None}
+        index = []
+        for key in wanted:
+            if isinstance(key, str) and not positions:
+                raise ValueError(
+                    f"{owner} asks for the column {key!r}, but its inputs have no column names. "
+                    "Pass X as a data frame, or give columns by position."
+                )
+            if isinstance(key, str) and key not in positions:
+                raise ValueError(
+                    f"{owner} asks for the column {key!r}, but X has {listing(list(positions))}."
+                    + suggestion(key, positions)
+                )
+            position = positions[key] if isinstance(key, str) else key
+            if not -count <= position < count:
+                raise ValueError(f"{owner} asks for column {key}, but X has columns 0 to {count - 1}.")
+            index += [i for i, c in enumerate(self.columns) if c.position == position % count and c.kind != "gap"]
+        return torch.tensor(index, device=self.x.device)

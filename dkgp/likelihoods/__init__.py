@@ -1,0 +1,5 @@
+"""How observations scatter around the latent function."""
+
+from dkgp.likelihoods.gaussian import Gaussian
+
+__all__ = ["Gaussian"]

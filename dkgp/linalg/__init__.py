@@ -1,0 +1,18 @@
+"""Factorisations, tiles and memory limits. Knows nothing of kernels or data."""
+
+from dkgp.linalg.cholesky import cholesky, factorize_in_place, invert_in_place, root
+from dkgp.linalg.factor import Factor, concatenate
+from dkgp.linalg.memory import require_memory
+from dkgp.linalg.tiles import blocks, lower_tiles
+
+__all__ = [
+    "Factor",
+    "blocks",
+    "cholesky",
+    "concatenate",
+    "factorize_in_place",
+    "invert_in_place",
+    "lower_tiles",
+    "require_memory",
+    "root",
+]

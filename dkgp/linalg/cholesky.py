@@ -1,0 +1,103 @@
+"""Cholesky factors, with jitter that is relative to the diagonal, added only on need, and reported."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.linalg import LinAlgError
+
+_LARGEST_JITTER = 1e-3
+
+
+class NotPositiveDefiniteError(LinAlgError, ValueError):
+    """No jitter makes the matrix a covariance, so the kernel or its parameters are at fault."""
+
+
+def _jitters(dtype: torch.dtype) -> list[float]:
+    """The shares of the diagonal to try in turn: none, then a hundred times more at each attempt."""
+    first = 1e-11 if dtype == torch.float64 else 1e-5
+    return [0.0, *(share for i in range(5) if (share := first * 100**i) <= _LARGEST_JITTER * 1.001)]
+
+
+def _sound(lower: Tensor, info: Tensor, scale: Tensor) -> Tensor:
+    """Which factorisations ran to the end with every pivot above rounding error. NaN counts as unsound."""
+    pivots = lower.diagonal(dim1=-2, dim2=-1).square()
+    return (info == 0) & (pivots > 16 * torch.finfo(lower.dtype).eps * scale).all(-1)
+
+
+def _positive(diagonal: Tensor) -> Tensor:
+    """The diagonal, with its mean in place of any zero, so that every row can get jitter."""
+    mean = diagonal.mean(-1, keepdim=True)
+    return torch.where(diagonal > 0, diagonal, torch.where(mean > 0, mean, 1.0))
+
+
+def _failure(diagonal: Tensor) -> LinAlgError:
+    if not diagonal.isfinite().all():
+        return NotPositiveDefiniteError("The kernel matrix has NaN or infinite entries. Check the kernel's parameters.")
+    return NotPositiveDefiniteError(
+        f"The kernel matrix is not positive definite, even with {_LARGEST_JITTER:.1%} added to its diagonal. "
+        "Check that the kernel is a valid covariance with finite values, or raise noise_variance."
+    )
+
+
+def factorize_in_place(fill: Callable[[Tensor], None], out: Tensor) -> Tensor:
+    """Build a matrix in `out` `(n, n)` and overwrite it with its lower Cholesky factor. No copy is made.
+
+    Args:
+        fill: Writes the lower triangle into its argument. It is called again for each retry.
+        out: Contiguous storage for the matrix.
+
+    Returns:
+        The jitter `(n,)` that was added to the diagonal.
+    """
+    info = torch.empty((), dtype=torch.int32, device=out.device)
+    for share in _jitters(out.dtype):
+        fill(out)
+        scale = _positive(out.diagonal())
+        jitter = share * scale
+        out.diagonal().add_(jitter)
+        # LAPACK works in place on column-major storage, where our lower triangle is its upper one.
+        torch.linalg.cholesky_ex(out.mT, upper=True, out=(out.mT, info))
+        if _sound(out, info, scale):
+            return jitter
+    fill(out)
+    raise _failure(out.diagonal())
+
+
+def invert_in_place(lower: Tensor) -> None:
+    """Overwrite a factor from `factorize_in_place` with the whole inverse of its matrix."""
+    torch.cholesky_inverse(lower.mT, upper=True, out=lower.mT)
+
+
+def cholesky(matrix: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The differentiable lower factor of `(..., n, n)` matrices, and the jitter `(..., n)` added to each.
+
+    A matrix gets jitter only if it needs some itself, so its factor does not depend on its batch.
+
+    Args:
+        matrix: Symmetric matrices.
+        scale: What the jitter is relative to; the diagonal by default. For a matrix that came from a
+            subtraction, pass the diagonal from before it, which sets the size of the rounding errors.
+    """
+    diagonal = matrix.detach().diagonal(dim1=-2, dim2=-1)
+    scale = _positive(diagonal if scale is None else scale.detach().expand_as(diagonal))
+    jitter = torch.zeros_like(diagonal)
+    lower, info = torch.linalg.cholesky_ex(matrix)
+    for share in _jitters(matrix.dtype)[1:]:
+        sound = _sound(lower.detach(), info, scale)
+        if sound.all():
+            return lower, jitter
+        jitter = torch.where(sound[..., None], jitter, share * scale)
+        lower, info = torch.linalg.cholesky_ex(matrix + torch.diag_embed(jitter))
+    if _sound(lower.detach(), info, scale).all():
+        return lower, jitter
+    raise _failure(diagonal)
+
+
+def root(covariance: Tensor) -> Tensor:
+    """A matrix R with R Rᵀ equal to a covariance that may be singular, or indefinite by rounding."""
+    try:
+        return cholesky(covariance)[0]
+    except LinAlgError:
+        values, vectors = torch.linalg.eigh(covariance)
+        return vectors * values.clamp_min(torch.finfo(values.dtype).tiny).sqrt()[..., None, :]

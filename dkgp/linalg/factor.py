@@ -1,0 +1,74 @@
+"""A Cholesky factor that grows by rows without being recomputed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+def concatenate(parts: Sequence[Tensor], dim: int, core: int) -> Tensor:
+    """`torch.cat`, after broadcasting every dimension but the last `core`."""
+    batch = torch.broadcast_shapes(*(part.shape[: part.ndim - core] for part in parts))
+    return torch.cat([part.expand(*batch, *part.shape[part.ndim - core :]) for part in parts], dim)
+
+
+def _solve_triangular(matrix: Tensor, rhs: Tensor, upper: bool) -> Tensor:
+    """A triangular solve that treats a batch of right-hand sides as columns, so one matrix is not copied."""
+    if matrix.ndim > 2 or rhs.ndim == 2:
+        batch = torch.broadcast_shapes(matrix.shape[:-2], rhs.shape[:-2])
+        return torch.linalg.solve_triangular(matrix, rhs.expand(*batch, -1, -1), upper=upper)
+    columns = rhs.movedim(-2, 0)
+    flat = columns.reshape(len(columns), math.prod(columns.shape[1:]))
+    return torch.linalg.solve_triangular(matrix, flat, upper=upper).reshape(columns.shape).movedim(0, -2)
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """A lower triangular L, held as `[[head, 0], [cross, corner]]`, where `head` is again a `Factor`.
+
+    Rows that are added in batches (the imagined observations of a look-ahead) get a block of their own,
+    so the large head stays shared between them. Other rows are merged into the last block.
+    """
+
+    corner: Tensor
+    cross: Tensor | None = None
+    head: "Factor | None" = None
+
+    @property
+    def diagonal(self) -> Tensor:
+        """The diagonal of L, `(..., n)`."""
+        own = self.corner.diagonal(dim1=-2, dim2=-1)
+        return own if self.head is None else concatenate([self.head.diagonal, own], -1, core=1)
+
+    def solve(self, rhs: Tensor) -> Tensor:
+        """L⁻¹ rhs, for rhs `(..., n, m)`."""
+        if self.head is None or self.cross is None:
+            return _solve_triangular(self.corner, rhs, upper=False)
+        split = self.cross.shape[-1]
+        top = self.head.solve(rhs[..., :split, :])
+        bottom = _solve_triangular(self.corner, rhs[..., split:, :] - self.cross @ top, upper=False)
+        return concatenate([top, bottom], -2, core=2)
+
+    def solve_transposed(self, rhs: Tensor) -> Tensor:
+        """L⁻ᵀ rhs, for rhs `(..., n, m)`."""
+        if self.head is None or self.cross is None:
+            return _solve_triangular(self.corner.mT, rhs, upper=True)
+        split = self.cross.shape[-1]
+        bottom = _solve_triangular(self.corner.mT, rhs[..., split:, :], upper=True)
+        top = self.head.solve_transposed(rhs[..., :split, :] - self.cross.mT @ bottom)
+        return concatenate([top, bottom], -2, core=2)
+
+    def extend(self, cross: Tensor, corner: Tensor) -> "Factor":
+        """The factor with k more rows: `cross` `(..., k, n)`, then the triangle `corner` `(..., k, k)`."""
+        if corner.shape[:-2] != self.corner.shape[:-2]:
+            return Factor(corner, cross, self)
+        size, more = self.corner.shape[-1], corner.shape[-1]
+        split = cross.shape[-1] - size
+        merged = torch.nn.functional.pad(self.corner, (0, more, 0, more))
+        merged[..., size:, :size] = cross[..., split:]
+        merged[..., size:, size:] = corner
+        if self.cross is None:
+            return Factor(merged)
+        return Factor(merged, concatenate([self.cross, cross[..., :split]], -2, core=2), self.head)

@@ -1,0 +1,84 @@
+"""Prior means, in the caller's units."""
+
+import copy
+
+import gpytorch
+import torch
+from gpytorch.means import ConstantMean, LinearMean, ZeroMean
+from torch import Tensor
+
+from dkgp._checks import check_choice
+from dkgp._state import seeded
+from dkgp.kernels.adaptation import WeakPrior
+from dkgp.kernels.summary import DataSummary, location_and_scale
+
+# The width of the weak prior on a constant or a slope, in standardised units.
+_WIDTH = 2.0
+
+
+class StandardizedMean(gpytorch.means.Mean):
+    """`y_center + y_scale · base_mean((x − center) / scale)`, with the four held fixed."""
+
+    _wraps = "base_mean"
+
+    def __init__(
+        self, base_mean: gpytorch.means.Mean, center: Tensor, scale: Tensor, y_center: Tensor, y_scale: Tensor
+    ) -> None:
+        super().__init__()
+        self.base_mean = base_mean
+        for name, value in {"center": center, "scale": scale, "y_center": y_center, "y_scale": y_scale}.items():
+            self.register_buffer(name, value)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.y_center + self.y_scale * self.base_mean((x - self.center) / self.scale)
+
+
+def check_mean(mean: object) -> None:
+    """Refuse anything but a known name or a GPyTorch mean."""
+    if isinstance(mean, str):
+        check_choice("mean", mean, ["constant", "zero", "linear"])
+    elif not isinstance(mean, gpytorch.means.Mean):
+        raise TypeError(f"mean must be 'constant', 'zero', 'linear' or a gpytorch.means.Mean, not {mean!r}.")
+
+
+def is_zero(mean: str | gpytorch.means.Mean) -> bool:
+    """Whether the mean is zero everywhere, in the caller's units."""
+    return mean == "zero" or type(mean) is ZeroMean
+
+
+def adapt_mean(mean: str | gpytorch.means.Mean, data: DataSummary) -> tuple[gpytorch.means.Mean, list[WeakPrior]]:
+    """A float64 mean that takes the data's raw inputs, and weak priors on its parameters."""
+    if is_zero(mean):
+        return ZeroMean(), []
+    y_center, y_scale, _ = location_and_scale(data.y, data.weights)
+    if isinstance(mean, str):
+        base = ConstantMean().to(data.x) if mean == "constant" else _fitted_plane(data, (data.y - y_center) / y_scale)
+        priors = [WeakPrior(raw, torch.zeros_like(raw), _WIDTH) for raw in base.parameters()]
+    else:
+        base, priors = copy.deepcopy(mean).to(data.x).eval(), []
+    if isinstance(mean, str) or (data.standardize and not isinstance(mean, StandardizedMean)):
+        base = StandardizedMean(base, data.center.clone(), data.scale.clone(), y_center, y_scale)
+    _try_out(base, data.x[:3])
+    return base, priors
+
+
+def _fitted_plane(data: DataSummary, y: Tensor) -> LinearMean:
+    """Weighted least squares, with a ridge that only settles the slopes which the rows leave open."""
+    z = (data.x - data.center) / data.scale
+    weighted = z.T * (data.weights / data.weights.sum())
+    with seeded(0):  # its constructor draws from the global generator
+        plane = LinearMean(z.shape[1]).to(z)
+    ridge = 1e-10 * torch.eye(z.shape[1], dtype=z.dtype, device=z.device)
+    plane.weights.data = torch.linalg.solve(weighted @ z + ridge, weighted @ y)[:, None]
+    plane.bias.data.zero_()
+    return plane
+
+
+@torch.no_grad()
+def _try_out(mean: gpytorch.means.Mean, x: Tensor) -> None:
+    try:
+        shape = tuple(mean(x).shape)
+    except (RuntimeError, IndexError) as error:
+        raise ValueError(f"mean cannot be evaluated on the {x.shape[1]} encoded column(s) of X: {error}.") from error
+    if shape != (len(x),):
+        raise ValueError(f"mean gives shape {shape} for {len(x)} rows. Pass one that gives one value for each row.")

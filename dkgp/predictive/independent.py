@@ -1,0 +1,60 @@
+"""Several outputs that are modelled one by one."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from dkgp.predictive.base import Predictive
+from dkgp.predictive.gaussian import GaussianPredictive
+from dkgp.predictive.posterior import Posterior, SamplePaths
+
+
+def stack_outputs(predictions: Iterable[Predictive[Tensor]], joint: bool = False) -> GaussianPredictive:
+    """One distribution with an axis of outputs, from independent Gaussian ones."""
+    parts = list(predictions)
+    covariance = None
+    if joint:
+        blocks = torch.diag_embed(torch.stack([part.covariance for part in parts], -1))  # (..., m, m, c, c)
+        covariance = blocks.transpose(-3, -2).flatten(-4, -3).flatten(-2, -1)
+    mean, variance = torch.stack([p.mean for p in parts], -1), torch.stack([p.variance for p in parts], -1)
+    return GaussianPredictive(mean, variance, covariance, event_dims=2)
+
+
+class IndependentOutputs(Posterior):
+    """A posterior over c outputs, each with its own Gaussian posterior and so its own scale and noise.
+
+    Attributes:
+        outputs: The c posteriors.
+    """
+
+    def __init__(self, outputs: Sequence[Posterior]) -> None:
+        self.outputs = tuple(outputs)
+        first = self.outputs[0]
+        self.input_shape, self.batch_shape, self.device = first.input_shape, first.batch_shape, first.device
+        self.output_shape = torch.Size([len(self.outputs)])
+
+    def _predict(self, x: Tensor, joint: bool, latent: bool) -> GaussianPredictive:
+        return stack_outputs((output._predict(x, joint, latent) for output in self.outputs), joint)
+
+    def _mean(self, x: Tensor) -> Tensor:
+        return torch.stack([output._mean(x) for output in self.outputs], -1)
+
+    def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
+        return type(self)(
+            [
+                output._condition_on(x, y[..., i], None if noise is None else noise[..., i], weights)
+                for i, output in enumerate(self.outputs)
+            ]
+        )
+
+    def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
+        each = [output._sample_paths(n, generator) for output in self.outputs]
+        return SamplePaths(lambda x: torch.stack([paths(x) for paths in each], -1), max(p.error for p in each))
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"outputs": list(self.outputs)}
+
+    def _probe_inputs(self) -> Tensor:
+        return self.outputs[0]._probe_inputs()

@@ -1,0 +1,179 @@
+"""The interface of a posterior, with the checks that every family shares."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from dkgp import linalg
+from dkgp._checks import as_float64, check_count, check_finite, check_non_negative
+from dkgp._state import generator_or_fresh
+from dkgp.exceptions import ModelFileError
+from dkgp.predictive.base import Predictive
+
+
+@dataclass(frozen=True)
+class SamplePaths:
+    """n whole functions drawn from a posterior. `paths(x)` is `(n, ..., m)`, or `(n, ..., m, c)`.
+
+    They are the same functions at every call, are differentiable in x, and have no observation noise.
+
+    Attributes:
+        error: How far the paths' standard deviation is from the posterior's, as a share of it:
+            the root mean square over points spread around the data.
+    """
+
+    _function: Callable[[Any], Tensor]
+    error: float
+
+    def __call__(self, x: Any) -> Tensor:
+        return self._function(x)
+
+
+class Posterior(ABC):
+    """A trained model's beliefs about the function. It owns its data and factors, and never changes.
+
+    It takes and gives float64 tensors in the caller's units, and is differentiable in its inputs.
+
+    Attributes:
+        input_shape: The shape of one input point.
+        output_shape: `()` for one output, or `(c,)`.
+        batch_shape: The leading dimensions that `condition_on` has added.
+        device: Where its tensors are.
+    """
+
+    input_shape: torch.Size
+    output_shape: torch.Size
+    batch_shape: torch.Size
+    device: torch.device
+
+    def __call__(self, x: Any, joint: bool = False, latent: bool = False) -> Predictive[Tensor]:
+        """Predict at points `(..., m, *input_shape)`.
+
+        Args:
+            x: The points. Leading dimensions broadcast against `batch_shape`.
+            joint: Also compute the covariance between the m points, which takes memory of order m².
+            latent: Predict the function itself, and not a new noisy observation of it.
+        """
+        x = self._points(x)
+        if joint:
+            batch, count = self._batch_and_count(x)
+            size = count * math.prod(self.output_shape)
+            linalg.require_memory(
+                3 * 8 * math.prod(batch) * size**2,
+                self.device,
+                f"The joint covariance of {count:,} points",
+                "Ask for fewer points, for standard deviations alone, or for draws from sample_paths.",
+            )
+        return self._predict(x, joint, latent)
+
+    def mean(self, x: Any) -> Tensor:
+        """`posterior(x).mean`, without the cost of the variances."""
+        return self._mean(self._points(x))
+
+    def condition_on(self, x: Any, y: Any, noise_variance: Any = None, *, weights: Any = None) -> Self:
+        """A new posterior that has also seen these rows, with the same hyperparameters.
+
+        It is differentiable in x and y, and their leading dimensions become its `batch_shape`.
+
+        Args:
+            x: `(..., k, *input_shape)`.
+            y: `(..., k)`, or `(..., k, c)`.
+            noise_variance: That of the new rows; it broadcasts against y. By default the model's own.
+            weights: Positive multipliers `(k,)` of the rows' log likelihoods.
+        """
+        x, y = self._points(x), as_float64("y", y, self.device)
+        batch, count = self._batch_and_count(x)
+        event = (count, *self.output_shape)
+        if y.shape[-len(event) :] != event:
+            expected = ", ".join(map(str, ("...", *event)))
+            raise ValueError(f"y has shape {tuple(y.shape)}, but for these {count} points it must be ({expected}).")
+        shape = _broadcast("y", y, (*batch, *event))
+        check_finite("x", x)
+        check_finite("y", y)
+        if noise_variance is not None:
+            noise_variance = as_float64("noise_variance", noise_variance, self.device)
+            _broadcast("noise_variance", noise_variance, shape)
+            check_non_negative("noise_variance", noise_variance)
+            noise_variance = noise_variance.expand(*noise_variance.shape[: -len(event)], *event)
+        weights = x.new_ones(count) if weights is None else as_float64("weights", weights, self.device)
+        if weights.shape != (count,) or not ((weights > 0) & weights.isfinite()).all():
+            raise ValueError(f"weights must be {count} finite numbers above 0. Leave out rows of weight 0.")
+        return self._condition_on(x, y, noise_variance, weights)
+
+    def sample_paths(self, n: int, generator: torch.Generator | None = None) -> SamplePaths:
+        """Draw n whole functions, which can then be evaluated anywhere at a cost linear in the points."""
+        paths = self._sample_paths(check_count("n", n), generator_or_fresh(generator))
+        return SamplePaths(lambda x: paths(self._points(x)), paths.error)
+
+    @abstractmethod
+    def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]: ...
+
+    @abstractmethod
+    def _mean(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self: ...
+
+    @abstractmethod
+    def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths: ...
+
+    @abstractmethod
+    def _arguments(self) -> dict[str, Any]:
+        """The constructor's arguments, from which a saved posterior is rebuilt."""
+
+    @abstractmethod
+    def _probe_inputs(self) -> Tensor:
+        """A few points whose predictions would give away a wrong kernel or network."""
+
+    def _to_state(self) -> dict[str, Any]:
+        x = self._probe_inputs()
+        probe = self(x)
+        return {"arguments": self._arguments(), "probe": {"x": x, "mean": probe.mean, "std": probe.std}}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        posterior, saved = cls(**state["arguments"]), state["probe"]
+        now = posterior(saved["x"])
+        gap = torch.maximum((now.mean - saved["mean"]).abs(), (now.std - saved["std"]).abs())
+        rounding = 1e-5 * (saved["mean"].max() - saved["mean"].min()) + 1e-9 * saved["mean"].abs()
+        if not (gap <= 1e-3 * saved["std"] + rounding).all():
+            raise ModelFileError(
+                f"The loaded model's predictions differ from the saved ones, by up to {gap.max():.3g}. "
+                "Pass load the same kind of kernel, mean or network that the model was fitted with."
+            )
+        return posterior
+
+    def _points(self, x: Any) -> Tensor:
+        x = as_float64("x", x, self.device)
+        rank = len(self.input_shape)
+        if x.ndim <= rank or x.shape[-rank:] != self.input_shape:
+            expected = ", ".join(map(str, ("...", "m", *self.input_shape)))
+            raise ValueError(
+                f"x has shape {tuple(x.shape)}, but must be ({expected}) for m points. "
+                "To turn a table into such a tensor, use the estimator's encode."
+            )
+        _broadcast("x", x, (*self.batch_shape, *x.shape[-rank - 1 :]))
+        return x
+
+    def _batch_and_count(self, x: Tensor) -> tuple[torch.Size, int]:
+        *batch, count = x.shape[: -len(self.input_shape)]
+        return torch.broadcast_shapes(self.batch_shape, tuple(batch)), count
+
+    def __repr__(self) -> str:
+        shapes = (f"{name}={tuple(getattr(self, name))}" for name in ("input_shape", "output_shape", "batch_shape"))
+        return f"{type(self).__name__}({', '.join(shapes)})"
+
+
+def _broadcast(name: str, value: Tensor, shape: tuple[int, ...]) -> torch.Size:
+    try:
+        return torch.broadcast_shapes(value.shape, shape)
+    except RuntimeError:
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}, which does not broadcast against {tuple(shape)}. "
+            "Make their leading dimensions equal, or 1."
+        ) from None

@@ -1,0 +1,97 @@
+"""The container: one safetensors file whose metadata holds a version, a checksum and a JSON document."""
+
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from dkgp._version import __version__
+from dkgp.exceptions import ModelFileError
+
+FORMAT_VERSION = 1
+# For each older format version, the function that turns its document into the next version's.
+MIGRATIONS: dict[int, Callable[[Any], Any]] = {}
+
+_BLANK = "0" * 64
+_LONGEST_HEADER = 100_000_000  # safetensors' own limit
+
+
+def _field(checksum: str) -> bytes:
+    return f'"sha256":"{checksum}"'.encode()
+
+
+def write(path: str | os.PathLike[str], document: Any, tensors: dict[str, Tensor]) -> None:
+    """Write the file under a temporary name and rename it, so that a failure leaves any old file whole."""
+    metadata = {
+        "format": "dkgp",
+        "format_version": str(FORMAT_VERSION),
+        "written_by": __version__,
+        "sha256": _BLANK,
+        "document": json.dumps(document, allow_nan=False, separators=(",", ":")),
+    }
+    # The checksum covers every byte of the file, with zeros in its own place.
+    content = safetensors.torch.save(tensors, metadata)
+    content = content.replace(_field(_BLANK), _field(hashlib.sha256(content).hexdigest()), 1)
+    target = Path(path).expanduser().resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save to {path}: the folder {target.parent} does not exist. Create it first.")
+    if target.is_dir():
+        raise IsADirectoryError(f"Cannot save to {path}: it is a folder. Give the name of a file.")
+    temporary = target.with_name(f".dkgp-{secrets.token_hex(8)}.tmp")
+    try:
+        with open(temporary, "xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Tensor]]:
+    """The document, in the current format, and the tensors of a file that is whole and ours."""
+    with open(Path(path).expanduser(), "rb") as file:
+        start = file.read(9)
+        length = int.from_bytes(start[:8], "little")
+        if start[8:] != b"{" or length > _LONGEST_HEADER:
+            raise _foreign(path) if len(start) == 9 else _damaged(path, "it is empty or truncated")
+        content = start + file.read()
+    if len(content) < 8 + length:
+        raise _damaged(path, "it is truncated")
+    try:
+        metadata = json.loads(content[8 : 8 + length]).get("__metadata__", {})
+        if metadata.get("format") != "dkgp":
+            raise _foreign(path)
+        version, checksum = int(metadata["format_version"]), str(metadata["sha256"])
+    except ModelFileError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise _damaged(path, "its header cannot be read") from None
+    if version > FORMAT_VERSION:
+        raise ModelFileError(
+            f"{path} has format version {version}, from a newer dkgp ({metadata.get('written_by')}). "
+            f"This one ({__version__}) reads up to version {FORMAT_VERSION}. Upgrade dkgp."
+        )
+    if hashlib.sha256(content.replace(_field(checksum), _field(_BLANK), 1)).hexdigest() != checksum:
+        raise _damaged(path, "its checksum does not match, so it was truncated or altered")
+    document = json.loads(metadata["document"])
+    for older in range(version, FORMAT_VERSION):
+        document = MIGRATIONS[older](document)
+    return document, safetensors.torch.load(content)
+
+
+def _foreign(path: object) -> ModelFileError:
+    return ModelFileError(f"{path} is not a dkgp model file. dkgp.load reads only what dkgp.save wrote.")
+
+
+def _damaged(path: object, why: str) -> ModelFileError:
+    return ModelFileError(f"{path} is damaged: {why}. Restore it from a copy, or save the model again.")

@@ -1,0 +1,124 @@
+"""The parts of a torch module that a file keeps: tensors, children, and GPyTorch's priors."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import gpytorch
+from torch import Tensor, nn
+
+from dkgp.exceptions import ModelFileError
+from dkgp.storage.registry import BY_CLASS
+from dkgp.storage.third_party import FUNCTIONS
+
+
+def can_rebuild(module: nn.Module) -> bool:
+    """Whether the registry alone can rebuild this module. If not, the caller supplies it again on loading.
+
+    A kernel that holds the caller's network can be rebuilt around it. A `torch.nn` container, or a
+    kernel with an unknown prior or constraint, is supplied again as a whole.
+    """
+    if type(module) not in BY_CLASS or module._forward_hooks or module._forward_pre_hooks:
+        return False
+    if any(prior_target(module, name) is None for name in getattr(module, "_priors", {})):
+        return False
+    for transform in (getattr(module, name, None) for name in ("_transform", "_inv_transform")):
+        if transform is not None and not isinstance(transform, nn.Module) and transform not in FUNCTIONS.values():
+            return False
+    holds_kernels = isinstance(module, nn.ModuleList) and all(isinstance(c, gpytorch.kernels.Kernel) for c in module)
+    accessories = gpytorch.priors.Prior | gpytorch.constraints.Interval
+    whole = not (isinstance(module, gpytorch.Module) or holds_kernels)
+    return all(can_rebuild(child) for child in module.children() if whole or isinstance(child, accessories))
+
+
+def prior_target(module: Any, name: str) -> str | None:
+    """The attribute that a GPyTorch prior is on, or `None` if it is on some other function of the module."""
+    value = module._priors[name][1](module)
+    candidates = [
+        name.removesuffix("_prior"),
+        *(raw.removeprefix("raw_") for raw in module._parameters),
+        *module._parameters,
+    ]
+    matches = (c for c in candidates if isinstance(own := getattr(module, c, None), Tensor) and own.equal(value))
+    return next(matches, None)
+
+
+def read_attribute(name: str, module: nn.Module) -> Tensor:
+    """A prior's closure which, unlike a lambda, can be pickled."""
+    return getattr(module, name)
+
+
+def write_attribute(name: str, module: nn.Module, value: Tensor) -> None:
+    """The closure by which a prior sets its parameter."""
+    module.initialize(**{name: value})  # type: ignore[operator]
+
+
+def attach_prior(module: gpytorch.Module, name: str, prior: gpytorch.priors.Prior, target: str) -> None:
+    """Put a GPyTorch prior on an attribute of a module."""
+    module.register_prior(name, prior, partial(read_attribute, target), partial(write_attribute, target))
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The module's own parameters and buffers."""
+    return {name: value for name, value in (module._parameters | module._buffers).items() if value is not None}
+
+
+def all_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers of a module and its children, by dotted name."""
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def set_tensor(module: nn.Module, name: str, value: Tensor) -> None:
+    """Give a module a saved parameter or buffer, whatever shape and precision it had before."""
+    current = module._parameters.get(name)
+    if current is not None:
+        current.data = value.data  # the object stays, so tied weights stay tied
+        current.requires_grad_(value.requires_grad)
+    elif name in module._buffers:
+        module._buffers[name] = value
+    else:
+        module.register_buffer(name, value)
+
+
+def find_supplied(path: list[str], supplied: dict[str, Any], class_name: str) -> tuple[str, nn.Module]:
+    """The keyword of `load` that holds the object at a path, and that object.
+
+    The keyword may be the whole path, its ending (`network` for `kernel__network`), or its beginning.
+    """
+    keys: list[tuple[str, list[str]]] = [("__".join(path[start:]), []) for start in range(len(path))]
+    keys += [("__".join(path[:stop]), path[stop:]) for stop in range(len(path) - 1, 0, -1)]
+    for key, rest in keys:
+        if key in supplied:
+            try:
+                return key, supplied[key].get_submodule(".".join(rest))
+            except AttributeError:
+                raise ModelFileError(
+                    f"{key}= must be a torch module like the one that was saved, with a {class_name} at "
+                    f"{'__'.join(path)}, but it is {supplied[key]!r}."
+                ) from None
+    raise ModelFileError(
+        f"This model holds a {class_name}, which a file cannot rebuild. Supply one like it, and it will get "
+        f"its weights from the file: dkgp.load(path, {'__'.join(path)}={class_name}(...))."
+    )
+
+
+def refill(template: nn.Module, tensors: dict[str, Tensor], training: bool, key: str) -> nn.Module:
+    """A copy of the caller's module with the saved tensors in it."""
+    module = copy.deepcopy(template).train(training)
+    present = all_tensors(module)
+    for name in sorted(present.keys() | tensors.keys()):
+        parent, _, leaf = name.rpartition(".")
+        try:
+            owner = module.get_submodule(parent)
+        except AttributeError:
+            owner = module
+        shapes = [tuple(side[name].shape) if name in side else "nothing" for side in (present, tensors)]
+        if shapes[0] != shapes[1] and not (
+            getattr(owner, "_takes_saved_shapes", False) and hasattr(owner, leaf) and name in tensors
+        ):
+            raise ModelFileError(
+                f"{key}= does not match the saved model: at {name!r} it has {shapes[0]}, and the file has "
+                f"{shapes[1]}. Supply an object built like the original."
+            )
+        set_tensor(owner, leaf, tensors[name])
+    return module

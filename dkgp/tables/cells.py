@@ -1,0 +1,180 @@
+"""Any table, array or tensor as columns of a few plain kinds. Nothing is interpreted here."""
+
+import datetime as dt
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from numbers import Real
+from typing import Any, Literal, Self
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import torch
+from narwhals.exceptions import DuplicateError
+
+Kind = Literal["number", "date", "duration", "category", "mixed"]
+
+_DAY = np.timedelta64(1, "D")
+_EPOCH = np.datetime64("1970-01-01")
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """One column.
+
+    Attributes:
+        label: How messages refer to it.
+        kind: Numbers, dates and durations are float64, with NaN where missing; the last two are in days,
+            and dates count from 1970. The other kinds hold Python objects, with `None` where missing.
+        values: One for each row.
+        zoned: Whether dates came with a time zone, and so are in UTC.
+        spacing: The relative spacing of the numbers' original type, if that was coarser than float64.
+    """
+
+    label: str
+    kind: Kind
+    values: np.ndarray
+    zoned: bool = False
+    spacing: float = 0.0
+
+    @property
+    def missing(self) -> np.ndarray:
+        """Which rows have no value."""
+        if self.values.dtype == object:
+            return np.array([value is None for value in self.values], dtype=bool)
+        return np.isnan(self.values)
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Columns of equal length, and their names if they have any."""
+
+    columns: list[Cells]
+    rows: int
+    names: list[Any] | None = None
+
+    def take(self, mask: np.ndarray) -> Self:
+        """The rows where the mask is true."""
+        if mask.all():
+            return self
+        columns = [replace(cells, values=cells.values[mask]) for cells in self.columns]
+        return replace(self, columns=columns, rows=int(mask.sum()))
+
+
+def read_table(data: Any, argument: str = "X", vector_ok: bool = False) -> Table:
+    """Split a data frame, array, tensor or nested list into columns.
+
+    Args:
+        data: The caller's object.
+        argument: Its name, for messages.
+        vector_ok: Whether one-dimensional data counts as a single column.
+    """
+    try:
+        native = nw.from_native(data, pass_through=True, allow_series=True)
+    except DuplicateError as error:
+        raise ValueError(f"{argument} has several columns of one name. Rename or drop them. {error}") from None
+    if isinstance(native, nw.LazyFrame):
+        native = native.collect()
+    if isinstance(native, nw.Series) and vector_ok:
+        return Table([_from_series(native, argument)], len(native))
+    if isinstance(native, nw.DataFrame):
+        columns = [_from_series(s, f"Column {s.name!r} of {argument}") for s in native.iter_columns()]
+        return Table(columns, len(native), list(native.columns))
+    array, spacing = _as_array(data, argument)
+    if array.ndim == 1 and vector_ok:
+        return Table([_from_array(array, argument, spacing)], len(array))
+    if array.ndim != 2:
+        remedy = "Flatten each row." if array.ndim > 2 else "Pass a table or an array."
+        if array.ndim == 1:
+            remedy = (
+                f"Reshape your data: {argument}.reshape(-1, 1) or frame[[name]] for one column, "
+                f"{argument}.reshape(1, -1) for one row."
+            )
+        raise ValueError(f"{argument} must be 2D, (rows, columns), but has shape {array.shape}. {remedy}")
+    return Table([_from_array(c, f"Column {i} of {argument}", spacing) for i, c in enumerate(array.T)], len(array))
+
+
+def _as_array(data: Any, argument: str) -> tuple[np.ndarray, float]:
+    if hasattr(data, "toarray") or getattr(data, "is_sparse", False) is True:
+        raise TypeError(f"{argument} is sparse, but dense data is required. Convert it with .toarray().")
+    if isinstance(data, dict | str):
+        raise TypeError(f"{argument} must be a data frame, an array or a tensor, not a {type(data).__name__}.")
+    if isinstance(data, torch.Tensor):
+        data = data.detach().cpu()
+        if data.dtype == torch.bfloat16:
+            return data.float().numpy(), torch.finfo(data.dtype).eps
+        data = data.numpy()
+    if isinstance(data, np.ma.MaskedArray):
+        data = np.where(np.ma.getmaskarray(data), None, data.data.astype(object))  # type: ignore[call-overload]
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"{argument}'s rows have unequal lengths. Give each the same columns. {error}") from None
+    if array.dtype.kind in "US" and not isinstance(data, np.ndarray):
+        array = np.asarray(data, dtype=object)  # or numbers beside text would turn into text
+    return array, 0.0
+
+
+def _from_series(series: Any, label: str) -> Cells:
+    dtype = series.dtype
+    if dtype == nw.Datetime:
+        zoned = dtype.time_zone is not None
+        naive = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if zoned else series
+        return replace(_from_array(naive.to_numpy(), label), zoned=zoned)
+    if dtype.is_numeric() or dtype in (nw.Boolean, nw.Date, nw.Duration):
+        return _from_array(series.to_numpy(), label)
+    values = np.fromiter(series.to_list(), dtype=object, count=len(series))
+    if dtype in (nw.Categorical, nw.Enum):
+        return Cells(label, "category", np.fromiter(map(_or_none, values), dtype=object, count=len(values)))
+    return _from_array(values, label)
+
+
+def _from_array(values: np.ndarray, label: str, spacing: float = 0.0) -> Cells:
+    kind = values.dtype.kind
+    if kind == "c":
+        raise ValueError(f"Complex data not supported. {label} is complex: split it into real and imaginary parts.")
+    if kind in "biuf":
+        if kind == "f" and values.dtype.itemsize < 8:
+            spacing = spacing or float(np.finfo(values.dtype).eps)
+        return Cells(label, "number", values.astype(np.float64), spacing=spacing)
+    if kind == "M":
+        return Cells(label, "date", (values - _EPOCH) / _DAY)
+    if kind == "m":
+        return Cells(label, "duration", values / _DAY)
+    cells = [_plain(value, label, row) for row, value in enumerate(values)]
+    present = [cell for cell in cells if cell is not None]
+    if all(isinstance(cell, Real) for cell in present):
+        return Cells(label, "number", np.array(cells, dtype=np.float64))
+    if all(isinstance(cell, dt.timedelta) for cell in present):
+        return Cells(label, "duration", np.array([np.nan if c is None else c / dt.timedelta(days=1) for c in cells]))
+    return Cells(label, "mixed", np.fromiter(cells, dtype=object, count=len(cells)))
+
+
+def _or_none(value: Any) -> Any:
+    """`None` for every spelling of a missing cell: NaN, NaT and pandas' NA."""
+    return None if type(value).__name__ == "NAType" or value != value else value
+
+
+def _plain(value: Any, label: str, row: int) -> Any:
+    """A cell as `None`, a number, text, a datetime or a timedelta."""
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        value = value.astype(f"{value.dtype.kind}8[us]")
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if isinstance(value, str):
+        return value.strip() or None
+    if hasattr(value, "to_timestamp"):  # a pandas Period
+        value = value.to_timestamp()
+    if not isinstance(value, np.ndarray) and _or_none(value) is None:
+        return None
+    if isinstance(value, Decimal):
+        return float(value)
+    if isinstance(value, Real | dt.datetime | dt.timedelta):
+        return value
+    if isinstance(value, dt.date):
+        return dt.datetime.combine(value, dt.time())
+    raise TypeError(
+        f"{label} holds a {type(value).__name__} in row {row}, but each cell of this argument must be "
+        "a string, a number, a date or a boolean. Convert or drop the column."
+    )

@@ -1,0 +1,105 @@
+"""A whole table to a tensor, in the same way at every call."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dkgp._checks import listing, suggestion
+from dkgp.exceptions import DataWarning
+from dkgp.kernels.summary import Column
+from dkgp.tables.cells import Cells, Table
+from dkgp.tables.fields import Category, Field, Quantity, infer
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Turns tables into float64 tensors. Columns keep their order, and indicators of missing cells come last.
+
+    Attributes:
+        fields: What each of the caller's columns is.
+        names: Their names, if the training table had any.
+    """
+
+    fields: list[Field]
+    names: list[str] | None
+
+    @classmethod
+    def fit(cls, table: Table, weights: np.ndarray) -> Self:
+        """Learn each column's kind, levels and fill value from the training rows."""
+        fields = []
+        for cells in table.columns:
+            found = infer(cells)
+            if isinstance(found, Quantity):
+                values = found.read(cells)
+                present = ~np.isnan(values)
+                fill = float(np.average(values[present], weights=weights[present]))
+                found = replace(found, fill=fill, has_gaps=not present.all())
+            fields.append(found)
+        return cls(fields, None if table.names is None else [str(name) for name in table.names])
+
+    def layout(self) -> tuple[list[str], list[Column]]:
+        """The name and the origin of each column of the tensor."""
+        main, gaps = [], []
+        for position, found in enumerate(self.fields):
+            name = None if self.names is None else self.names[position]
+            stem = f"x{position}" if name is None else name
+            if isinstance(found, Category):
+                levels = ("(missing)" if level is None else level for level in found.levels)
+                main += [(f"{stem}={level}", Column(position, name, "level")) for level in levels]
+            else:
+                main.append((stem, Column(position, name)))
+            if isinstance(found, Quantity) and found.has_gaps:
+                gaps.append((f"{stem}=(missing)", Column(position, name, "gap")))
+        return [label for label, _ in main + gaps], [column for _, column in main + gaps]
+
+    def transform(self, table: Table, owner: str) -> Tensor:
+        """The tensor `(n, d)` of a table with the training columns. `owner` is named in messages."""
+        main, gaps = [], []
+        for found, cells in zip(self.fields, self._match(table, owner), strict=True):
+            if isinstance(found, Category):
+                main.append(found.read(cells))
+            elif isinstance(found, Quantity):
+                values = found.read(cells)
+                missing = np.isnan(values)
+                main.append(np.where(missing, found.fill, values))
+                if found.has_gaps:
+                    gaps.append(missing)
+                elif missing.any():
+                    warnings.warn(
+                        f"{cells.label} is missing (NaN) in {missing.sum()} row(s), but never was in training. Its "
+                        "mean is used there, and those rows' intervals do not allow for the guess.",
+                        DataWarning,
+                        stacklevel=2,
+                    )
+            else:
+                main.append(np.zeros(table.rows))
+        return torch.from_numpy(np.column_stack(main + gaps))
+
+    def _match(self, table: Table, owner: str) -> list[Cells]:
+        """The table's columns in the training order: by name if both have names, and otherwise by position."""
+        if self.names is not None and table.names is not None:
+            given = dict(zip(map(str, table.names), table.columns, strict=True))
+            if absent := [name for name in self.names if name not in given]:
+                unused = [name for name in given if name not in self.names]
+                raise ValueError(
+                    f"X lacks the column(s) {listing(absent)}, which {owner} was fitted with. "
+                    f"Add or rename them.{suggestion(absent[0], unused)}"
+                )
+            return [given[name] for name in self.names]
+        if len(table.columns) != len(self.fields):
+            raise ValueError(
+                f"X has {len(table.columns)} features, but {owner} is expecting {len(self.fields)} features as "
+                "input. Pass the columns that it was fitted with."
+            )
+        if self.names is not None and self.names != [str(i) for i in range(len(self.names))]:
+            warnings.warn(
+                f"X does not have valid feature names, but {owner} was fitted with feature names. "
+                f"Its columns are taken to be {listing(self.names)}, in that order.",
+                DataWarning,
+                stacklevel=2,
+            )
+        return table.columns

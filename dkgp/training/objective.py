@@ -1,0 +1,46 @@
+"""A loss as a function of one vector of parameters."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+
+class Objective:
+    """What a full-batch optimiser minimises. A family subclasses it to offer curvature.
+
+    Args:
+        loss: Computes the loss at the parameters' current values.
+        parameters: Candidates for fitting. Those that need no gradient are left alone.
+        tolerance: A gain in the loss that is too small to matter.
+        rows: What the loss is divided by in the history.
+    """
+
+    def __init__(
+        self, loss: Callable[[], Tensor], parameters: Iterable[Tensor], tolerance: float = 1e-10, rows: float = 1
+    ) -> None:
+        self.loss, self.tolerance, self.rows = loss, tolerance, rows
+        self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
+
+    def get(self) -> Tensor:
+        """The parameters as a new float64 vector."""
+        return flatten(parameter.detach() for parameter in self.parameters)
+
+    @torch.no_grad()
+    def set(self, point: Tensor) -> None:
+        """Write a vector into the parameters."""
+        for parameter, part in zip(self.parameters, point.split([p.numel() for p in self.parameters]), strict=True):
+            parameter.copy_(part.view_as(parameter))
+
+    def gradient(self, loss: Tensor) -> Tensor:
+        """The gradient of a value of `loss()`, as a vector."""
+        return flatten(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
+
+    def curvature(self) -> Tensor | None:
+        """A positive definite estimate of the Hessian where `gradient` was last taken, if there is a new one."""
+        return None
+
+
+def flatten(tensors: Iterable[Tensor]) -> Tensor:
+    """Tensors as one float64 vector."""
+    return torch.cat([tensor.reshape(-1).double() for tensor in tensors])

@@ -1,0 +1,108 @@
+"""One training run: its budget, its history and its progress bar."""
+
+import math
+import sys
+import time
+from collections.abc import Iterable
+from typing import Any, Literal, Self
+
+from tqdm import tqdm
+
+from dkgp._checks import check_choice, check_count, check_positive
+
+Verbose = bool | int | Literal["auto"]
+Stop = Literal["converged", "stalled", "max_iter", "max_time", "diverged"]
+
+_QUIET_SECONDS = 2.0
+
+
+class History(list[dict[str, Any]]):
+    """A record for each training step, so `pandas.DataFrame(history)` is a table.
+
+    Each has the `step`, the `seconds` since training began, the `stage` of the search, and the `loss`.
+    Under L-BFGS the loss is the lowest yet on the current rows; under Adam it is the minibatch's.
+
+    Attributes:
+        stopped: Why training ended. `"converged"`; `"stalled"` if rounding error hid any further gain;
+            `"max_iter"` or `"max_time"`; or `"diverged"`.
+        evaluations: How many times the loss was computed.
+    """
+
+    def __init__(self, records: Iterable[dict[str, Any]] = (), stopped: Stop = "converged", evaluations: int = 0):
+        super().__init__(records)
+        self.stopped, self.evaluations = stopped, evaluations
+
+    @property
+    def loss(self) -> list[float]:
+        """The loss at each step."""
+        return [record["loss"] for record in self]
+
+    def _to_state(self) -> dict[str, Any]:
+        return {"records": list(self), "stopped": self.stopped, "evaluations": self.evaluations}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        return cls(**state)
+
+
+def check_budget(max_iter: Any, max_time: Any, verbose: Any) -> None:
+    """Refuse bad values of the options that every trainer takes."""
+    if max_iter is not None:
+        check_count("max_iter", max_iter, least=0)
+    if max_time is not None:
+        check_positive("max_time", max_time)
+    if not isinstance(verbose, int):
+        check_choice("verbose", verbose, ["auto", True, False])
+
+
+class Run:
+    """Counts steps and seconds against a budget, and reports them. Use it in a `with` block.
+
+    Attributes:
+        reserve: Seconds to keep back for work that follows training.
+        stage: A label for the steps that come next.
+    """
+
+    def __init__(self, max_iter: int | None, max_time: float | None, verbose: Verbose, seed: int) -> None:
+        check_budget(max_iter, max_time, verbose)
+        self.max_iter, self.max_time, self.seed = max_iter, max_time, seed
+        self.history, self.reserve, self.stage = History(), 0.0, "main"
+        self._began = time.perf_counter()
+        self._bar = None
+        if _someone_is_watching() if verbose == "auto" else verbose:
+            delay = _QUIET_SECONDS if verbose == "auto" else 0
+            self._bar = tqdm(desc="Fitting", total=max_iter, unit=" steps", delay=delay, leave=verbose != "auto")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    @property
+    def seconds(self) -> float:
+        """The time since the run began."""
+        return time.perf_counter() - self._began
+
+    @property
+    def seconds_left(self) -> float:
+        """The time that may still go into training."""
+        return math.inf if self.max_time is None else self.max_time - self.seconds - self.reserve
+
+    def spent(self, step_seconds: float = 0.0) -> Stop | None:
+        """The limit that a further step of this length would break, if any."""
+        if self.max_iter is not None and len(self.history) >= self.max_iter:
+            return "max_iter"
+        return "max_time" if step_seconds >= self.seconds_left else None
+
+    def record(self, loss: float) -> None:
+        """Count one step."""
+        self.history.append({"step": len(self.history) + 1, "seconds": self.seconds, "stage": self.stage, "loss": loss})
+        if self._bar is not None:
+            self._bar.set_postfix_str(f"loss {loss:.4g}", refresh=False)
+            self._bar.update()
+
+
+def _someone_is_watching() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
