@@ -5,7 +5,7 @@ from dkgp.estimators import GPRegressor
 from dkgp.kernels.standardized import Standardized
 from dkgp.likelihoods import Gaussian
 from dkgp.models import ExactPosterior
-from dkgp.models.gp.means import StandardizedMean
+from dkgp.models.gp.means import Plane, StandardizedMean
 from dkgp.predictive import IndependentOutputs
 from dkgp.storage import register, register_module
 from dkgp.tables import Encoder, fields
@@ -29,5 +29,6 @@ register_module("Linear", kernels.Linear, "columns")
 register_module("ArcCosine", kernels.ArcCosine, "columns bias")
 register_module("DeepKernel", kernels.DeepKernel, "network base columns")
 register_module("Standardized", Standardized, "base_kernel center scale variance")
+register_module("Plane", Plane, "slopes")
 register_module("StandardizedMean", StandardizedMean, "base_mean center scale y_center y_scale")
 register_module("GaussianLikelihood", Gaussian, "learned", variance=lambda noise: noise.variance.item())

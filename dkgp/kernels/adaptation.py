@@ -28,16 +28,25 @@ class WeakPrior(NamedTuple):
 
 
 class Lengthscale(NamedTuple):
-    """A kernel's lengthscale parameter, which a search may restart at multiples of its typical value."""
+    """A kernel's lengthscale parameter, which a search may restart at multiples of its typical value.
+
+    Attributes:
+        kernel: Its owner.
+        typical: Its typical value.
+        given: Whether the caller chose its value.
+        per_input_column: Whether it has one entry for each column of the model's inputs.
+    """
 
     kernel: AnyKernel
     typical: Tensor
     given: bool
+    per_input_column: bool = False
 
-    def restart(self, multiple: float) -> None:
-        """Set the lengthscale to a multiple of its typical value."""
-        constraint = self.kernel.raw_lengthscale_constraint
-        self.kernel.lengthscale = inside(constraint, self.typical * multiple)
+    def restart(self, multiple: float, column: int | slice = slice(None)) -> None:
+        """Set the lengthscale, or one column's, to a multiple of its typical value."""
+        value = self.kernel.lengthscale.detach().clone()
+        value[..., column] = self.typical[..., column] * multiple
+        self.kernel.lengthscale = inside(self.kernel.raw_lengthscale_constraint, value)
 
 
 @dataclass
@@ -68,7 +77,16 @@ def adapt(kernel: AnyKernel, data: DataSummary, variance: Tensor) -> tuple[AnyKe
     with torch.no_grad():
         kernel = _adapt(kernel, data, variance, hints)
         _try_out(kernel, data)
+    if not networks:
+        hints.lengthscales = [
+            one._replace(per_input_column=one.typical.numel() == data.x.shape[1] and _columns_read(one.kernel) is None)
+            for one in hints.lengthscales
+        ]
     return kernel, hints
+
+
+def _columns_read(kernel: AnyKernel) -> Tensor | None:
+    return kernel.column_index if isinstance(kernel, Kernel) else kernel.active_dims
 
 
 def _knows_units(kernel: AnyKernel) -> bool:
@@ -253,7 +271,7 @@ def lengthscales(kernel: AnyKernel, width: int) -> Tensor | None:
         return lengthscales(kernel.base_kernel, width)
     if not _measures_distance(kernel):
         return None
-    index = kernel.column_index if isinstance(kernel, Kernel) else kernel.active_dims
+    index = _columns_read(kernel)
     result = kernel.lengthscale.new_full((width,), torch.inf)
     result[slice(None) if index is None else index] = kernel.lengthscale.detach().flatten()
     return result

@@ -9,7 +9,7 @@ from gpytorch.kernels import AdditiveKernel, ProductKernel, ScaleKernel
 from linear_operator import to_dense
 from torch import Tensor
 
-from dkgp.linalg import blocks, lower_tiles
+from dkgp.linalg import blocks, broadcast, lower_tiles
 
 _TILE_ENTRIES = {"cpu": 2**17}
 _ACCELERATOR_TILE_ENTRIES = 2**24
@@ -54,7 +54,7 @@ def cross(kernel: gpytorch.kernels.Kernel, known: Tensor, query: Tensor) -> Tens
     if known.ndim == 2 and query.ndim > 2:
         flat = cross(kernel, known, query.reshape(-1, query.shape[-1]))
         return flat.reshape(len(known), *query.shape[:-1]).movedim(0, -2)
-    batch = torch.broadcast_shapes(known.shape[:-2], query.shape[:-2])
+    batch = broadcast(known.shape[:-2], query.shape[:-2])
     known, query = known.expand(*batch, -1, -1), query.expand(*batch, -1, -1)
     width = _TILE_ENTRIES.get(known.device.type, _ACCELERATOR_TILE_ENTRIES) // max(1, known.shape[:-1].numel())
     pieces = [evaluate(kernel, known, query[..., part, :]) for part in blocks(query.shape[-2], max(32, width))]

@@ -5,6 +5,7 @@ them. So the tails are drawn more often than their due, with weights that make u
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import gpytorch
@@ -12,14 +13,15 @@ import torch
 from gpytorch.kernels import MaternKernel, ProductKernel, RBFKernel, ScaleKernel
 from torch import Tensor
 
-from dkgp._state import standard_normal
+from dkgp._state import seed_from, standard_normal
 from dkgp.kernels.base import Kernel
 from dkgp.kernels.periodic import Periodic, SpectralMixture
 from dkgp.kernels.standardized import Standardized
 from dkgp.kernels.stationary import Radial, RationalQuadratic
 
 _COUNT = 2048
-_GRID = 2**14
+_GRID = 2**15
+_TEMPERING = 0.25
 
 
 class Spectrum(NamedTuple):
@@ -64,24 +66,27 @@ def _product(factors: list[Spectrum | None]) -> Spectrum | None:
 
 def _own_columns(kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Generator) -> Spectrum | None:
     """The spectrum of the kernel's correlation, over the columns that it reads."""
-    normal = standard_normal(_COUNT, x.shape[-1], like=x, generator=generator)
-    equal = x.new_full((_COUNT,), 1 / _COUNT)
-    if isinstance(kernel, Radial) or type(kernel) in (RBFKernel, MaternKernel):
+    width = x.shape[-1]
+    uniform = _evenly_spread(width + 2, generator).to(x)
+    normal = torch.special.ndtri(uniform[:, 2:])
+    if isinstance(kernel, Radial | RationalQuadratic) or type(kernel) in (RBFKernel, MaternKernel):
         freedom = kernel.map.degrees_of_freedom if isinstance(kernel, Radial) else 2 * getattr(kernel, "nu", math.inf)
-        if math.isinf(freedom):
-            squared, weights = _gamma(x.shape[-1] / 2, x, generator)
-            unit = normal / normal.norm(dim=1, keepdim=True)
-            return Spectrum(unit * (squared * x.shape[-1]).sqrt() / kernel.lengthscale, weights)
-        precision, weights = _gamma(freedom / 2, x, generator)
-        return Spectrum(normal * precision.rsqrt() / kernel.lengthscale, weights)
-    if type(kernel) is RationalQuadratic:
-        precision, weights = _gamma(kernel.alpha.item(), x, generator)
-        return Spectrum(normal * precision.sqrt() / kernel.lengthscale, weights)
+
+        def squared_norm(s: Tensor) -> Tensor:  # of a Gaussian or Student-t vector
+            tail = s if math.isinf(freedom) else (freedom + width) * (s / freedom).log1p()
+            return (width * s.log() - tail) / 2
+
+        squared, weights = _by_importance(squared_norm, uniform[:, 0], _TEMPERING)
+        if isinstance(kernel, RationalQuadratic):  # a Gamma mixture of RBF kernels
+            precision, more = _by_importance(lambda t: kernel.alpha * (t.log() - t), uniform[:, 1], 1.0)
+            squared, weights = squared * precision, weights * more
+        frequencies = normal / normal.norm(dim=1, keepdim=True) * squared.sqrt() / kernel.lengthscale
+        return Spectrum(frequencies, weights / weights.sum())
     if type(kernel) is Periodic:
         # The harmonics of exp((cos θ − 1) / λ) are the difference of two Poisson counts of mean 1 / 2λ.
         rate = (0.5 / kernel.lengthscale).expand(2, *normal.shape).to(generator.device)
         up, down = torch.poisson(rate, generator).to(x)
-        return Spectrum(2 * math.pi * (up - down) / kernel.period, equal)
+        return Spectrum(2 * math.pi * (up - down) / kernel.period, x.new_full((_COUNT,), 1 / _COUNT))
     if type(kernel) is SpectralMixture:
         return _mixture(kernel, normal, generator)
     return None
@@ -100,14 +105,21 @@ def _mixture(kernel: SpectralMixture, normal: Tensor, generator: torch.Generator
     return Spectrum(2 * math.pi * (signs * means + widths * normal), weights / weights.sum())
 
 
-def _gamma(shape: float, like: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Stratified draws `(count, 1)` from the Gamma law of mean 1, in random order, and their weights."""
-    reach = 25 / shape + 8 / math.sqrt(shape)
-    logs = torch.linspace(-reach, math.log1p(reach), _GRID, dtype=like.dtype, device=like.device)
-    log_density = shape * (logs - logs.exp())
-    target = log_density.softmax(0)
-    proposal = (target + (log_density / 4).softmax(0)) / 2
-    strata = torch.randperm(_COUNT, generator=generator, device=generator.device).to(like)
-    picks = torch.searchsorted(proposal.cumsum(0), (strata + 0.5) / _COUNT).clamp_max(_GRID - 1)
-    weights = (target / proposal)[picks]
-    return logs[picks, None].exp(), weights / weights.sum()
+def _evenly_spread(width: int, generator: torch.Generator) -> Tensor:
+    """Scrambled Sobol points `(count, width)` inside the unit cube, in random order."""
+    engine = torch.quasirandom.SobolEngine(width, scramble=True, seed=seed_from("generator", generator))
+    order = torch.randperm(_COUNT, generator=generator, device=generator.device).cpu()
+    return engine.draw(_COUNT, dtype=torch.float64)[order].clamp(1e-9, 1 - 1e-9)
+
+
+def _by_importance(log_density: Callable[[Tensor], Tensor], uniform: Tensor, power: float) -> tuple[Tensor, Tensor]:
+    """Positive draws `(count, 1)` and their weights, given the log density of their logarithm.
+
+    Half of them follow the density, and half its given power, which has heavier tails if that is below 1.
+    """
+    grid = torch.linspace(-60, 60, _GRID, dtype=uniform.dtype, device=uniform.device).exp()
+    logs = log_density(grid)
+    target = logs.softmax(0)
+    proposal = (target + (power * logs).softmax(0)) / 2
+    picks = torch.searchsorted(proposal.cumsum(0), uniform.contiguous()).clamp_max(_GRID - 1)
+    return grid[picks, None], (target / proposal)[picks]

@@ -36,6 +36,10 @@ class Gaussian(torch.nn.Module):
         """The noise variance of a complete row."""
         return self.floor + self.raw_variances[:1].exp().sum()
 
+    def sensitivities(self, x: Tensor) -> Tensor:
+        """The derivative of the noise variance at rows `(m, d)` with respect to each raw variance, `(k, m)`."""
+        return self.raw_variances.exp()[:, None] * torch.cat([x.new_ones(1, len(x)), x.T[self.gaps].square()])
+
     def forward(self, x: Tensor) -> Tensor:
         """The noise variance `(..., m)` at inputs `(..., m, d)`."""
         if len(self.raw_variances) < 2:

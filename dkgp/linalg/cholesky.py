@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.linalg import LinAlgError
 
 _LARGEST_JITTER = 1e-3
+_INVERSE_BLOCK = 96
 
 
 class NotPositiveDefiniteError(LinAlgError, ValueError):
@@ -53,7 +54,7 @@ def factorize_in_place(fill: Callable[[Tensor], None], out: Tensor) -> Tensor:
     info = torch.empty((), dtype=torch.int32, device=out.device)
     for share in _jitters(out.dtype):
         fill(out)
-        scale = _positive(out.diagonal())
+        scale = _positive(out.diagonal()) if share else out.diagonal().clone()
         jitter = share * scale
         out.diagonal().add_(jitter)
         # LAPACK works in place on column-major storage, where our lower triangle is its upper one.
@@ -65,8 +66,25 @@ def factorize_in_place(fill: Callable[[Tensor], None], out: Tensor) -> Tensor:
 
 
 def invert_in_place(lower: Tensor) -> None:
-    """Overwrite a factor from `factorize_in_place` with the whole inverse of its matrix."""
-    torch.cholesky_inverse(lower.mT, upper=True, out=lower.mT)
+    """Overwrite a factor from `factorize_in_place` with the whole inverse of its matrix.
+
+    On a CPU the inverse grows from its last corner, a block of columns at a time (Takahashi's recurrence).
+    That is the arithmetic of LAPACK's routine, but nearly all in large matrix products, and so faster.
+    """
+    if lower.device.type != "cpu":
+        torch.cholesky_inverse(lower.mT, upper=True, out=lower.mT)
+        return
+    size = len(lower)
+    step = _INVERSE_BLOCK * (1 if size < 1500 else 2)
+    identity = torch.eye(min(step, size), dtype=lower.dtype)
+    for start in reversed(range(0, size, step)):
+        own, done = slice(start, start + step), slice(start + step, size)
+        corner = lower[own, own]
+        pivot = torch.linalg.solve_triangular(corner, identity[: len(corner), : len(corner)], upper=False)
+        weights = lower[done, own] @ pivot
+        torch.addmm(lower[done, own], lower[done, done], weights, beta=0, alpha=-1, out=lower[done, own])
+        corner.copy_(torch.addmm(pivot.T @ pivot, weights.T, lower[done, own], alpha=-1))
+        lower[own, done] = lower[done, own].T
 
 
 def cholesky(matrix: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:

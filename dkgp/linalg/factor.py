@@ -1,24 +1,20 @@
 """A Cholesky factor that grows by rows without being recomputed."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-
-def concatenate(parts: Sequence[Tensor], dim: int, core: int) -> Tensor:
-    """`torch.cat`, after broadcasting every dimension but the last `core`."""
-    batch = torch.broadcast_shapes(*(part.shape[: part.ndim - core] for part in parts))
-    return torch.cat([part.expand(*batch, *part.shape[part.ndim - core :]) for part in parts], dim)
+from dkgp.linalg.batches import broadcast, concatenate
 
 
 def _solve_triangular(matrix: Tensor, rhs: Tensor, upper: bool) -> Tensor:
     """A triangular solve that treats a batch of right-hand sides as columns, so one matrix is not copied."""
+    if matrix.ndim > 2:
+        rhs = rhs.expand(*broadcast(matrix.shape[:-2], rhs.shape[:-2]), -1, -1)
     if matrix.ndim > 2 or rhs.ndim == 2:
-        batch = torch.broadcast_shapes(matrix.shape[:-2], rhs.shape[:-2])
-        return torch.linalg.solve_triangular(matrix, rhs.expand(*batch, -1, -1), upper=upper)
+        return torch.linalg.solve_triangular(matrix, rhs, upper=upper)
     columns = rhs.movedim(-2, 0)
     flat = columns.reshape(len(columns), math.prod(columns.shape[1:]))
     return torch.linalg.solve_triangular(matrix, flat, upper=upper).reshape(columns.shape).movedim(0, -2)

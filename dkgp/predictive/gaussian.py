@@ -69,8 +69,8 @@ class GaussianPredictive(Predictive[Tensor]):
     def _aligned(self, name: str, values: Any, remedy: str = " Give one value for each prediction.") -> Tensor:
         tensor = as_float64(name, values, self.mean.device)
         try:
-            torch.broadcast_shapes(tensor.shape, self.mean.shape)
-        except RuntimeError:
+            linalg.broadcast(tensor.shape, self.mean.shape)
+        except ValueError:
             raise ValueError(
                 f"{name} has shape {tuple(tensor.shape)}, but the predictions have {tuple(self.mean.shape)}.{remedy}"
             ) from None

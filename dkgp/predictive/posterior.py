@@ -162,7 +162,7 @@ class Posterior(ABC):
 
     def _batch_and_count(self, x: Tensor) -> tuple[torch.Size, int]:
         *batch, count = x.shape[: -len(self.input_shape)]
-        return torch.broadcast_shapes(self.batch_shape, tuple(batch)), count
+        return linalg.broadcast(self.batch_shape, tuple(batch)), count
 
     def __repr__(self) -> str:
         shapes = (f"{name}={tuple(getattr(self, name))}" for name in ("input_shape", "output_shape", "batch_shape"))
@@ -171,8 +171,8 @@ class Posterior(ABC):
 
 def _broadcast(name: str, value: Tensor, shape: tuple[int, ...]) -> torch.Size:
     try:
-        return torch.broadcast_shapes(value.shape, shape)
-    except RuntimeError:
+        return linalg.broadcast(value.shape, shape)
+    except ValueError:
         raise ValueError(
             f"{name} has shape {tuple(value.shape)}, which does not broadcast against {tuple(shape)}. "
             "Make their leading dimensions equal, or 1."

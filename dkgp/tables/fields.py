@@ -120,8 +120,9 @@ def infer(cells: Cells) -> Field:
     measured = [cell for cell in different if text.looks_measured(cell)]
     repeated = len(different) <= min(_FEW_LEVELS, len(cells.values) / 3)
     if 2 * len(measured) > len(different) and not repeated and not _are_codes(different):
+        culprit = text.first_unreadable(cells, text.NUMBERS | text.DATES)
         raise ValueError(
-            f"{cells.label} looks like numbers or dates, but {text.first_unreadable(cells, text.NUMBERS | text.DATES)!r} "
+            f"{cells.label} looks like numbers or dates, but {culprit!r} "
             f"cannot be read as one. Remove units and notes, and write every cell in one way. {_DECLARE}"
         )
     return _category(cells, declared=False)

@@ -15,12 +15,14 @@ from dkgp.training.objective import Objective
 from dkgp.training.run import Run, Stop
 
 DEFAULT_STEPS = 200
-# No parameter moves further in one step. Most are logarithms, and long jumps land in poor optima.
-_LONGEST_STEP = 1.0
 _MEMORY = 20
-# Pairs from further back would undo what a new curvature matrix knows.
+# Pairs from further back would undo what a new curvature matrix knows. But a descent that drags on shows
+# that the matrix is a poor model, so from then on all pairs are kept.
 _MEMORY_WITH_NEW_CURVATURE = 2
+_STEPS_OF_TRUST = 30
 _BACKTRACKS = 8
+# A descent that is within this many tolerances of its end, and no better than its rival, is given up.
+_NEAR = 400
 
 
 class Minimum(NamedTuple):
@@ -39,13 +41,13 @@ class _InverseHessian:
         self.pairs: list[tuple[Tensor, Tensor]] = []
         self.factor: Tensor | None = None
 
-    def refresh(self, curvature: Tensor | None) -> bool:
+    def refresh(self, curvature: Tensor | None, trusted: bool) -> bool:
         if curvature is None:
             return False
         factor, info = torch.linalg.cholesky_ex(curvature)
         if info or not factor.isfinite().all():
             return False
-        self.factor, self.pairs = factor, self.pairs[-_MEMORY_WITH_NEW_CURVATURE:]
+        self.factor, self.pairs = factor, self.pairs[-_MEMORY_WITH_NEW_CURVATURE:] if trusted else self.pairs
         return True
 
     def learn(self, step: Tensor, change: Tensor) -> None:
@@ -95,11 +97,12 @@ class _Descent:
         if not self.move_to(self.point, math.inf):
             return "diverged"
         inverse, small_gains = _InverseHessian(), 0
-        for _ in range(self.run.max_iter or DEFAULT_STEPS):
-            informed = inverse.refresh(self.objective.curvature())
+        for step in range(self.run.max_iter or DEFAULT_STEPS):
+            informed = inverse.refresh(self.objective.curvature(), trusted=step < _STEPS_OF_TRUST)
             direction = -(inverse @ self.gradient)
             gain = -(self.gradient @ direction).item() / 2
-            hopeless = gain < 100 * self.objective.tolerance and self.loss - 10 * gain > rival
+            near = _NEAR * self.objective.tolerance
+            hopeless = gain < near and self.loss - 2 * gain > rival - near
             small_gains = small_gains + 1 if gain < self.objective.tolerance or hopeless else 0
             if gain == 0 or small_gains >= (1 if informed else 3):
                 return "converged"
@@ -108,7 +111,7 @@ class _Descent:
             point, gradient = self.point, self.gradient
             if self.search(direction):
                 inverse.learn(self.point - point, self.gradient - gradient)
-                self.run.record(min(self.loss, rival) / self.objective.rows)
+                self.run.record(self.objective.note(self.loss))
             elif inverse.pairs:
                 inverse.pairs.clear()
             else:
@@ -118,7 +121,7 @@ class _Descent:
     def search(self, direction: Tensor) -> bool:
         """Backtrack along a direction until the loss falls by enough."""
         slope = (self.gradient @ direction).item()
-        length = min(1.0, _LONGEST_STEP / direction.abs().max().item())
+        length = min(1.0, (self.objective.reach(self.point) / direction.abs()).min().item())
         for _ in range(_BACKTRACKS):
             if self.move_to(self.point + length * direction, self.loss + 1e-4 * length * slope):
                 return True

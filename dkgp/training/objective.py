@@ -20,6 +20,7 @@ class Objective:
         self, loss: Callable[[], Tensor], parameters: Iterable[Tensor], tolerance: float = 1e-10, rows: float = 1
     ) -> None:
         self.loss, self.tolerance, self.rows = loss, tolerance, rows
+        self._lowest = torch.inf
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
 
     def get(self) -> Tensor:
@@ -35,6 +36,15 @@ class Objective:
     def gradient(self, loss: Tensor) -> Tensor:
         """The gradient of a value of `loss()`, as a vector."""
         return flatten(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
+
+    def note(self, loss: float) -> float:
+        """Take note of a loss that a step reached, and give the lowest so far for the history."""
+        self._lowest = min(self._lowest, loss)
+        return self._lowest / self.rows
+
+    def reach(self, point: Tensor) -> Tensor:
+        """How far each parameter may move in one step. Long jumps land in poor optima."""
+        return 1 + point.abs()
 
     def curvature(self) -> Tensor | None:
         """A positive definite estimate of the Hessian where `gradient` was last taken, if there is a new one."""

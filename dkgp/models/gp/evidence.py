@@ -5,6 +5,7 @@ W = (C⁻¹ − ααᵀ)/2 (Rasmussen & Williams 2006, eq. 5.9). One n-by-n buff
 its inverse. W exists a tile at a time, and each tile is contracted with the kernel's derivative at once.
 """
 
+from functools import cached_property
 from typing import Any
 
 import gpytorch
@@ -70,31 +71,35 @@ class RadialTerm:
             torch.mul(values, self.variance, out=out[rows, columns])
             self.slopes.append((rows, columns, slope))
 
-    def slope_times(self, vectors: Tensor, evidence: "Evidence | None" = None) -> Tensor:
-        """The symmetric matrix of slopes, times 2W entry by entry if an evidence is given, times vectors."""
+    def _times_slopes(self, vectors: Tensor, evidence: "Evidence | None" = None) -> Tensor:
+        """Row vectors `(k, n)` times the matrix of slopes, which an evidence weights by its 2W.
+
+        BLAS is twice as fast with the thin matrix on the left.
+        """
         product = torch.zeros_like(vectors)
         for rows, columns, slope in self.slopes:
             block = slope if evidence is None else evidence.twice_w(rows, columns).mul_(slope)
-            product[rows].addmm_(block, vectors[columns])
+            product[:, columns].addmm_(vectors[:, rows], block)
             if rows != columns:
-                product[columns].addmm_(block.T, vectors[rows])
+                product[:, rows].addmm_(vectors[:, columns], block.T)
         return product
 
     def contract(self, evidence: "Evidence") -> list[Tensor]:
         """The gradients of Σ W∘K."""
-        sums = self.slope_times(torch.column_stack([torch.ones_like(self.z[:, 0]), self.z]), evidence)
-        by_z = 2 * self.variance * (self.z * sums[:, :1] - sums[:, 1:])
+        z = self.z.T
+        sums = self._times_slopes(torch.cat([torch.ones_like(z[:1]), z]), evidence)
+        by_z = (2 * self.variance) * (z * sums[:1] - sums[1:])
         # Σ W∘C = (n − rᵀα)/2, so Σ W∘K needs no pass over K.
         whole = (len(self.z) - evidence.residual @ evidence.alpha) / 2
-        return [by_z, (whole - evidence.w_diagonal() @ evidence.added) / self.variance]
+        return [by_z.T, (whole - evidence.w_diagonal @ evidence.added) / self.variance]
 
     def lengthscale_responses(self, alpha: Tensor) -> Tensor:
-        """The derivative of Kα with respect to each column's log lengthscale, `(n, d)`."""
-        z, width, alpha = self.z, self.z.shape[1], alpha[:, None]
-        plain, once, twice = self.slope_times(torch.cat([alpha, z * alpha, z * z * alpha], 1)).split(
-            [1, width, width], 1
+        """The derivative of Kα with respect to each column's log lengthscale, `(d, n)`."""
+        z = self.z.T.contiguous()
+        plain, once, twice = self._times_slopes(torch.cat([alpha[None], z * alpha, z * z * alpha])).split(
+            [1, len(z), len(z)]
         )
-        return -2 * self.variance * (z * z * plain - 2 * z * once + twice)
+        return (-2 * self.variance) * (z * (z * plain - 2 * once) + twice)
 
 
 class Evidence:
@@ -143,6 +148,7 @@ class Evidence:
         """A new float64 tile of 2W."""
         return torch.addcmul(self.inverse[rows, columns], self.alpha[rows, None], self.alpha[columns], value=-1)
 
+    @cached_property
     def w_diagonal(self) -> Tensor:
         """The diagonal of W, which is the gradient with respect to the noise."""
         return (self.inverse.diagonal() - self.alpha.square()) / 2
@@ -172,5 +178,5 @@ class _ClosedForm(torch.autograd.Function):
         evidence: Evidence = ctx.evidence
         _, _, *inputs = ctx.saved_tensors  # raises if a parameter has changed since the forward pass
         by_kernel = evidence.term.contract(evidence) if any(ctx.needs_input_grad[3:]) else [None] * len(inputs)
-        parts = [evidence.alpha, evidence.w_diagonal(), *by_kernel]
+        parts = [evidence.alpha, evidence.w_diagonal, *by_kernel]
         return None, *(None if part is None else part * grad for part in parts)

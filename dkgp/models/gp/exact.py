@@ -16,14 +16,14 @@ from dkgp.likelihoods import Gaussian
 from dkgp.models.gp.means import adapt_mean, check_mean, is_zero
 from dkgp.models.gp.objective import ExactObjective
 from dkgp.models.gp.posterior import ExactPosterior
+from dkgp.models.gp.priors import LogPrior
 from dkgp.models.gp.rows import Replicates, Rows
 from dkgp.models.gp.search import search
 from dkgp.training import Run
 from dkgp.training.run import Stop
 
 # Noise variances, as shares of the target's variance.
-_FIRST_NOISE = 0.1
-_TYPICAL_NOISE = 0.02
+_TYPICAL_NOISE = 0.1
 _NOISE_WIDTH = 3.0
 _NOISE_FLOOR = {torch.float64: 1e-10, torch.float32: 1e-4}
 
@@ -86,7 +86,7 @@ class ExactGP(torch.nn.Module):
         hints.priors += mean_priors
         if noise_variance is None:
             gaps = [i for i, column in enumerate(data.columns) if column.kind == "gap"]
-            first, floor = (share * variance.item() for share in (_FIRST_NOISE, _NOISE_FLOOR[dtype]))
+            first, floor = (share * variance.item() for share in (_TYPICAL_NOISE, _NOISE_FLOOR[dtype]))
             likelihood = Gaussian(first, floor=floor, gaps=gaps).to(rows.x.device)
             hints.priors.append(WeakPrior(likelihood.raw_variances, (_TYPICAL_NOISE * variance).log(), _NOISE_WIDTH))
         else:
@@ -104,14 +104,7 @@ class ExactGP(torch.nn.Module):
 
     def log_prior(self) -> Tensor:
         """The log density of the weak priors, up to a constant, and of any GPyTorch priors."""
-        total = self.likelihood.floor.new_zeros(())
-        for raw, center, width in self.hints.priors:
-            if raw.requires_grad:
-                total = total - (raw - center).square().sum() / (2 * width**2)
-        for part in (self.kernel, self.mean):
-            for _, module, prior, value_of, _ in part.named_priors():
-                total = total + _log_density(prior, value_of(module))
-        return total
+        return LogPrior(self.hints.priors, [self.kernel, self.mean], self.likelihood.floor)()
 
     def search(
         self, run: Run, x: Tensor, y: Tensor, weights: Tensor | None = None, noise_variance: Tensor | None = None
@@ -143,14 +136,6 @@ class ExactGP(torch.nn.Module):
         known = self.likelihood(rows.x).detach() if rows.noise is None else rows.noise
         floor = _NOISE_FLOOR[self.precision] * location_and_scale(rows.y, rows.weights)[1].square()
         return Replicates.of(rows, known.clamp_min(floor)), False
-
-
-def _log_density(prior: gpytorch.priors.Prior, value: Tensor) -> Tensor:
-    """A prior's log density, which is minus infinity where the prior rules the value out."""
-    try:
-        return prior.log_prob(value).sum()
-    except ValueError:
-        return value.new_tensor(-torch.inf)
 
 
 def check_kernel(kernel: object) -> None:

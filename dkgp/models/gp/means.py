@@ -4,16 +4,30 @@ import copy
 
 import gpytorch
 import torch
-from gpytorch.means import ConstantMean, LinearMean, ZeroMean
+from gpytorch.means import ZeroMean
 from torch import Tensor
 
 from dkgp._checks import check_choice
-from dkgp._state import seeded
 from dkgp.kernels.adaptation import WeakPrior
 from dkgp.kernels.summary import DataSummary, location_and_scale
 
 # The width of the weak prior on a constant or a slope, in standardised units.
 _WIDTH = 2.0
+
+
+class Plane(gpytorch.means.Mean):
+    """`intercept + x · slopes`, or with no slopes a constant.
+
+    GPyTorch's linear mean draws from the global generator, and its constant one imports SymPy at first use.
+    """
+
+    def __init__(self, slopes: Tensor) -> None:
+        super().__init__()
+        self.intercept, self.slopes = torch.nn.Parameter(slopes.new_zeros(())), torch.nn.Parameter(slopes.clone())
+        self.slopes.requires_grad_(len(slopes) > 0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.intercept + x @ self.slopes if len(self.slopes) else self.intercept.expand(x.shape[:-1])
 
 
 class StandardizedMean(gpytorch.means.Mean):
@@ -52,7 +66,7 @@ def adapt_mean(mean: str | gpytorch.means.Mean, data: DataSummary) -> tuple[gpyt
         return ZeroMean(), []
     y_center, y_scale, _ = location_and_scale(data.y, data.weights)
     if isinstance(mean, str):
-        base = ConstantMean().to(data.x) if mean == "constant" else _fitted_plane(data, (data.y - y_center) / y_scale)
+        base = Plane(data.x.new_zeros(0) if mean == "constant" else _slopes(data, (data.y - y_center) / y_scale))
         priors = [WeakPrior(raw, torch.zeros_like(raw), _WIDTH) for raw in base.parameters()]
     else:
         base, priors = copy.deepcopy(mean).to(data.x).eval(), []
@@ -62,16 +76,12 @@ def adapt_mean(mean: str | gpytorch.means.Mean, data: DataSummary) -> tuple[gpyt
     return base, priors
 
 
-def _fitted_plane(data: DataSummary, y: Tensor) -> LinearMean:
+def _slopes(data: DataSummary, y: Tensor) -> Tensor:
     """Weighted least squares, with a ridge that only settles the slopes which the rows leave open."""
     z = (data.x - data.center) / data.scale
     weighted = z.T * (data.weights / data.weights.sum())
-    with seeded(0):  # its constructor draws from the global generator
-        plane = LinearMean(z.shape[1]).to(z)
     ridge = 1e-10 * torch.eye(z.shape[1], dtype=z.dtype, device=z.device)
-    plane.weights.data = torch.linalg.solve(weighted @ z + ridge, weighted @ y)[:, None]
-    plane.bias.data.zero_()
-    return plane
+    return torch.linalg.solve(weighted @ z + ridge, weighted @ y)
 
 
 @torch.no_grad()

@@ -1,17 +1,20 @@
 """The exact GP's loss on one set of rows, and its curvature."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from dkgp import linalg
+from dkgp.kernels import Kernel
 from dkgp.kernels.adaptation import is_logarithm
 from dkgp.kernels.evaluation import tile
 from dkgp.models.gp.evidence import Evidence, RadialTerm
+from dkgp.models.gp.priors import LogPrior
 from dkgp.models.gp.rows import Replicates
-from dkgp.training import Objective
+from dkgp.training.objective import Objective, flatten
 
 if TYPE_CHECKING:
     from dkgp.models.gp.exact import ExactGP
@@ -28,30 +31,45 @@ _LEAST_CURVATURE = 0.02
 class ExactObjective(Objective):
     """The negative log evidence, less the log priors.
 
-    Its curvature is the *average information* ½ VᵀC⁻¹V, where column j of V is (∂C/∂θ_j) α (Gilmour,
+    Its curvature is the *average information* ½ V C⁻¹ Vᵀ, where row j of V is (∂C/∂θ_j) α (Gilmour,
     Thompson & Cullis 1995). Since the gradient has already paid for C⁻¹, that costs only products with
     vectors. V is in closed form for a radial kernel, and comes from finite differences for any other.
 
     Attributes:
         evidence: The latest evaluation.
+        errors: The leave-one-out errors where the gradient was last taken.
     """
 
     def __init__(self, model: "ExactGP", data: Replicates, learned_noise: bool) -> None:
-        super().__init__(self._loss, model.parameters(), _TOLERANCE, data.weight.sum().item())
+        of_kernel, of_noise, of_mean = (
+            [p for p in part.parameters() if p.requires_grad] for part in (model.kernel, model.likelihood, model.mean)
+        )
+        super().__init__(self._loss, [*of_kernel, *of_noise, *of_mean], _TOLERANCE, data.weight.sum().item())
         self.model, self.data, self.learned_noise = model, data, learned_noise
         self.evidence: Evidence | None = None
+        self.errors: Tensor | None = None
+        self._of_kernel, self._fits_noise, self._of_mean = of_kernel, bool(of_noise), of_mean
+        self._log_prior = LogPrior(model.hints.priors, [model.kernel, model.mean], data.y)
+        self._scatters = bool((data.weight != 1).any() or data.scatter.any())
         self._steps_until_refresh = 0
 
-    def _level(self) -> Tensor:
-        return self.model.likelihood(self.data.x) if self.learned_noise else torch.ones_like(self.data.y)
-
     def _loss(self) -> Tensor:
-        model, data, level = self.model, self.data, self._level()
+        model, data = self.model, self.data
+        level = model.likelihood(data.x) if self.learned_noise else torch.ones_like(data.y)
+        residual = data.y - model.mean(data.x)
         self.evidence = None  # frees its matrix before the next one is made
-        self.evidence = Evidence(
-            model.kernel, data.x, data.y - model.mean(data.x), level / data.precision, model.precision
-        )
-        return self.evidence.loss() + data.scatter_loss(level) - model.log_prior()
+        self.evidence = Evidence(model.kernel, data.x, residual, level / data.precision, model.precision)
+        scatter = data.scatter_loss(level if self._scatters else level.detach())
+        return self.evidence.loss() + scatter - self._log_prior()
+
+    def gradient(self, loss: Tensor) -> Tensor:
+        gradient = super().gradient(loss)
+        assert self.evidence is not None
+        self.errors = self.evidence.alpha / self.evidence.inverse.diagonal()
+        return gradient
+
+    def reach(self, point: Tensor) -> Tensor:
+        return torch.where(self._is_logarithm, 1.0, super().reach(point))
 
     def restart(self) -> None:
         """Note that the parameters have jumped, so that the next step gets new curvature."""
@@ -59,59 +77,43 @@ class ExactObjective(Objective):
 
     @torch.no_grad()
     def curvature(self) -> Tensor | None:
-        evidence, model, x = self.evidence, self.model, self.data.x
+        evidence, data = self.evidence, self.data
         assert evidence is not None
-        known = self._closed_forms(evidence)
-        of_kernel = {id(p) for p in model.kernel.parameters()}
-        costly = [p for p in self.parameters if id(p) in of_kernel and id(p) not in known]
-        passes = sum(p.numel() for p in costly)
-        too_many = passes > _MOST_DIFFERENCED or sum(p.numel() for p in self.parameters) > _MOST_PARAMETERS
         self._steps_until_refresh -= 1
-        if too_many or any(p.dtype != torch.float64 for p in costly) or self._steps_until_refresh > 0:
+        if self._steps_until_refresh > 0 or sum(p.numel() for p in self.parameters) > _MOST_PARAMETERS:
             return None
-        # Each difference is a pass over the kernel, and a step costs about four.
-        self._steps_until_refresh = passes // 4
+        if (responses := self._kernel_responses(evidence)) is None:
+            return None
+        if self._fits_noise:
+            level = evidence.noise * data.precision
+            relative = self.model.likelihood.sensitivities(data.x) / level * self.learned_noise
+            responses.append(relative * (evidence.noise * evidence.alpha))
+        rows = torch.cat([*responses, self._mean_slopes])
+        information = (rows.to(evidence.inverse) @ evidence.inverse).double() @ rows.T
+        split = len(rows) - len(self._mean_slopes)
+        of_covariance = information[:split, :split] / 2
+        if self._fits_noise and self._scatters:
+            of_covariance[-len(relative) :, -len(relative) :] += (relative * data.scatter / level / 2) @ relative.T
+        # The mean's parameters are orthogonal to the covariance's.
+        return torch.block_diag(of_covariance, information[split:, split:]) + torch.diag(self._prior_curvature())
 
-        responses, shifts, levels = [], [], []
-        of_mean, level = {id(p) for p in model.mean.parameters()}, self._level()
-        k_alpha = self._kernel_times(evidence.alpha) if costly else None
-        for p in self.parameters:
-            response = shift = log_level = x.new_zeros(len(x), p.numel())
-            if id(p) in of_kernel:
-                response = (
-                    known[id(p)]
-                    if id(p) in known
-                    else _differences(lambda: self._kernel_times(evidence.alpha), p, k_alpha)
-                )
-            elif id(p) in of_mean:
-                shift = _differences(lambda: model.mean(x), p)
-            else:
-                log_level = _differences(self._level, p, level) / level[:, None]
-                response = log_level * (evidence.noise * evidence.alpha)[:, None]
-            responses.append(response)
-            shifts.append(shift)
-            levels.append(log_level)
-        v, j, g = torch.cat(responses, 1), torch.cat(shifts, 1), torch.cat(levels, 1)
-        # Covariance and mean parameters are orthogonal, so one product serves both and the cross terms go.
-        both, is_mean = v / 2**0.5 + j, j.any(0)
-        information = both.T @ (evidence.inverse @ both.to(evidence.inverse)).double()
-        information *= is_mean[:, None] == is_mean
-        information += g.T @ (g * (self.data.scatter / level / 2)[:, None])
-        return information + torch.diag(self._prior_precisions())
-
-    def _closed_forms(self, evidence: Evidence) -> dict[int, Tensor]:
-        """Columns of V for the parameters of a fused kernel, by their `id`."""
+    def _kernel_responses(self, evidence: Evidence) -> list[Tensor] | None:
+        """Rows of V for the kernel's parameters, or `None` if they would cost too much."""
         term, known = evidence.term, {}
-        if isinstance(term, RadialTerm) and term.kernel is self.model.kernel:
-            kernel = term.kernel
+        if isinstance(term, RadialTerm) and (kernel := term.kernel) is self.model.kernel:
             if is_logarithm(kernel, "lengthscale") and kernel.raw_lengthscale.requires_grad:
                 by_column = term.lengthscale_responses(evidence.alpha)
-                known[id(kernel.raw_lengthscale)] = by_column.sum_to_size(
-                    len(by_column), kernel.raw_lengthscale.numel()
-                )
+                known[kernel.raw_lengthscale] = by_column.sum_to_size(kernel.raw_lengthscale.numel(), len(term.z))
             if is_logarithm(kernel, "variance"):
-                known[id(kernel.raw_variance)] = (evidence.residual - evidence.added * evidence.alpha)[:, None]
-        return known
+                known[kernel.raw_variance] = (evidence.residual - evidence.added * evidence.alpha)[None]
+        if others := [p for p in self._of_kernel if p not in known]:
+            passes = sum(p.numel() for p in others)
+            if passes > _MOST_DIFFERENCED or any(p.dtype != torch.float64 for p in self.model.kernel.parameters()):
+                return None
+            # Each difference is a pass over the kernel, and a step costs about four.
+            self._steps_until_refresh = passes // 4
+            known |= zip(others, _differences(lambda: self._kernel_times(evidence.alpha), others), strict=True)
+        return [known[p] for p in self._of_kernel]
 
     def _kernel_times(self, vector: Tensor) -> Tensor:
         product, x = torch.zeros_like(vector), self.data.x
@@ -122,20 +124,39 @@ class ExactObjective(Objective):
                 product[columns] += vector[rows] @ block
         return product
 
-    def _prior_precisions(self) -> Tensor:
-        widths = {id(prior.parameter): prior.width for prior in self.model.hints.priors}
-        precisions = (widths[id(p)] ** -2 if id(p) in widths else _LEAST_CURVATURE for p in self.parameters)
-        return torch.cat(
-            [self.data.y.new_full((p.numel(),), c) for p, c in zip(self.parameters, precisions, strict=True)]
-        )
+    @cached_property
+    def _mean_slopes(self) -> Tensor:
+        """The mean's derivatives, taken once: the usual means are linear in their parameters."""
+        x = self.data.x
+        return torch.cat([x.new_zeros(0, len(x)), *_differences(lambda: self.model.mean(x), self._of_mean)])
+
+    def _prior_curvature(self) -> Tensor:
+        weak = self._weak_precisions
+        least = _LEAST_CURVATURE / self.reach(self.get()).square()
+        return torch.where(weak > 0, weak, least) + self._log_prior.curvature_of_given(self.parameters)
+
+    @cached_property
+    def _weak_precisions(self) -> Tensor:
+        return self._for_each({prior.parameter: prior.width**-2 for prior in self.model.hints.priors})
+
+    @cached_property
+    def _is_logarithm(self) -> Tensor:
+        kernels = (part for part in self.model.kernel.modules() if isinstance(part, Kernel))
+        logs = [getattr(k, f"raw_{name}") for k in kernels for name in k.declared if is_logarithm(k, name)]
+        return self._for_each(dict.fromkeys([*logs, self.model.likelihood.raw_variances], 1.0)) > 0
+
+    def _for_each(self, values: dict[Any, float]) -> Tensor:
+        """A vector with a value for all entries of each parameter; 0 for one that is not listed."""
+        return flatten(self.data.y.new_full((p.numel(),), values.get(p, 0.0)) for p in self.parameters)
 
 
-def _differences(function: Callable[[], Tensor], parameter: Tensor, now: Tensor | None = None) -> Tensor:
-    """Forward differences `(n, parameter.numel())` of a function, whose present value may be given."""
-    now, original = function().clone() if now is None else now, parameter.clone()
-    columns = []
-    for step in torch.eye(parameter.numel(), dtype=parameter.dtype, device=parameter.device) * _DIFFERENCE:
-        parameter.copy_(original + step.view_as(parameter))
-        columns.append(function() - now)
-    parameter.copy_(original)
-    return torch.stack(columns, 1) / _DIFFERENCE
+def _differences(function: Callable[[], Tensor], parameters: list[Tensor]) -> Iterator[Tensor]:
+    """For each parameter, the forward differences `(parameter.numel(), n)` of a function's n values."""
+    now = function().clone()
+    for parameter in parameters:
+        original, rows = parameter.clone(), []
+        for step in torch.eye(parameter.numel(), dtype=parameter.dtype, device=parameter.device) * _DIFFERENCE:
+            parameter.copy_(original + step.view_as(parameter))
+            rows.append(function() - now)
+        parameter.copy_(original)
+        yield torch.stack(rows) / _DIFFERENCE

@@ -1,0 +1,115 @@
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import dkgp
+from tests.problems import base, points
+
+X, Y, X_TEST, Y_TEST = (torch.tensor(part) for part in base())
+
+
+@pytest.fixture(params=[(), (2,)], ids=["one output", "two outputs"])
+def posterior(request, make, fitted):
+    return make().fit(X, torch.stack([Y, 10 * Y.cos()], 1)).posterior_ if request.param else fitted.posterior_
+
+
+def targets(posterior, *shape):
+    return points(1, int(np.prod([*shape, *posterior.output_shape])), seed=3).reshape(*shape, *posterior.output_shape)
+
+
+def test_batches_of_queries_match_single_ones(posterior):
+    assert isinstance(posterior, dkgp.Posterior)
+    x = X_TEST[:24].reshape(2, 3, 4, 2)
+    whole, one = posterior(x, joint=True), posterior(x[1, 2], joint=True)
+    assert isinstance(whole, dkgp.Predictive)
+    assert whole.mean.shape == (2, 3, 4, *posterior.output_shape)
+    assert_close(whole.covariance[1, 2], one.covariance)
+    assert_close(posterior(x).variance[1, 2], one.variance)
+    assert_close(posterior.mean(x), whole.mean)
+    assert_close(one.covariance.diagonal(), one.variance.flatten())
+    assert whole.sample(5).shape == (5, *whole.mean.shape)
+    assert whole.log_prob(whole.mean).shape == (2, 3)
+
+
+def test_no_points_give_empty_predictions(posterior):
+    assert posterior(X[:0]).mean.shape == (0, *posterior.output_shape)
+
+
+@pytest.mark.parametrize("joint", [False, True])
+def test_gradients_in_x_at_and_between_training_points(posterior, joint):
+    def moments(x):
+        p = posterior(x, joint=joint)
+        return p.mean, p.covariance if joint else p.std
+
+    x = torch.cat([X[:1], X_TEST[:2]]).requires_grad_()
+    assert torch.autograd.gradcheck(moments, x)
+    assert torch.autograd.gradgradcheck(moments, x, atol=1e-3)
+
+
+def test_conditioning_is_gaussian_conditioning_and_leaves_the_original(posterior):
+    x, y, query = X_TEST[:3], targets(posterior, 3), X_TEST[3:7]
+    before = posterior(query).mean
+    after = posterior.condition_on(x, y, noise_variance=0.02)(query, joint=True, latent=True)
+    prior, k = posterior(X_TEST[:7], joint=True, latent=True), y.numel()
+    gain = torch.linalg.solve(prior.covariance[:k, :k] + 0.02 * torch.eye(k).double(), prior.covariance[:k, k:]).T
+    assert_close(after.mean.flatten(), prior.mean[3:].flatten() + gain @ (y - prior.mean[:3]).flatten())
+    assert_close(after.covariance, prior.covariance[k:, k:] - gain @ prior.covariance[:k, k:])
+    assert torch.equal(posterior(query).mean, before)
+
+
+def test_batched_conditioning_matches_each_entry_through_several_steps(posterior):
+    x1, y1 = X_TEST[:6].reshape(3, 2, 2), targets(posterior, 4, 3, 2)
+    x2, y2 = X_TEST[6:7], targets(posterior, 1)
+    x3, y3 = X_TEST[7:19].reshape(4, 3, 1, 2), targets(posterior, 5, 1, 1, 1)
+    batched = posterior.condition_on(x1, y1).condition_on(x2, y2).condition_on(x3, y3)
+    assert batched.batch_shape == (5, 4, 3)
+    single = posterior.condition_on(torch.cat([x1[2], x2, x3[1, 2]]), torch.cat([y1[1, 2], y2, y3[4, 0, 0]]))
+    got, expected = batched(X_TEST[20:24], joint=True), single(X_TEST[20:24], joint=True)
+    assert_close(got.mean[4, 1, 2], expected.mean)
+    assert_close(got.covariance[4, 1, 2], expected.covariance)
+    assert_close(batched(X_TEST[20:24]).variance[4, 1, 2], expected.variance)
+    assert batched.sample_paths(2)(X_TEST[:6]).shape == (2, 5, 4, 3, 6, *posterior.output_shape)
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_conditioning_is_differentiable(posterior, batch):
+    def look_ahead(x, y):
+        p = posterior.condition_on(x, y)(X_TEST[10:12])
+        return p.mean, p.variance
+
+    x = X_TEST[: 2 * int(np.prod(batch))].reshape(*batch, 2, 2).clone().requires_grad_()
+    assert torch.autograd.gradcheck(look_ahead, (x, targets(posterior, *batch, 2).requires_grad_()))
+
+
+def test_sample_paths_are_fixed_functions_with_the_posteriors_law(posterior):
+    paths = posterior.sample_paths(3000, torch.Generator().manual_seed(0))
+    x = torch.cat([X[:2], X_TEST[:4], torch.tensor([[3.0, -2.0]])])
+    values, exact = paths(x), posterior(x, joint=True, latent=True)
+    assert_close(paths(x.flip(0)[None])[:, 0].flip(1), values)
+    assert_close(posterior.sample_paths(3000, torch.Generator().manual_seed(0))(x), values)
+    scale = exact.std.flatten()
+    assert ((values.mean(0) - exact.mean).flatten() / scale).abs().max() < 0.08
+    assert ((values.flatten(1).T.cov() - exact.covariance) / scale.outer(scale)).abs().max() < 0.15
+    assert paths.error < 0.05
+    assert torch.autograd.gradcheck(posterior.sample_paths(2, torch.Generator()), x[:3].requires_grad_(), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda p: p(torch.zeros(3, 5)), r"x has shape \(3, 5\).*\(\.\.\., m, 2\)"),
+        (lambda p: p(torch.zeros(2)), "x has shape"),
+        (lambda p: p(X).covariance, "joint=True"),
+        (lambda p: p.condition_on(X[:3], Y[:2]), r"y has shape \(2,\)"),
+        (lambda p: p.condition_on(X[:3], Y[:3, None]), r"y has shape \(3, 1\)"),
+        (lambda p: p.condition_on(X[:6].view(2, 3, 2), Y[:9].view(3, 3)), "does not broadcast"),
+        (lambda p: p.condition_on(X[:1], [np.nan]), "y contains NaN"),
+        (lambda p: p.condition_on(X[:1] / 0, Y[:1]), "x contains infinity"),
+        (lambda p: p.condition_on(X[:1], Y[:1], -1.0), "noise_variance must not be negative"),
+        (lambda p: p.sample_paths(0), "n must be at least 1"),
+    ],
+)
+def test_bad_arguments(fitted, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(fitted.posterior_)
