@@ -49,7 +49,7 @@ class GPRegressor(Regressor):
             dkgp's own kernels always take raw units.
         max_iter: The most L-BFGS steps for each output, over all starts. By default it runs to convergence.
         max_time: A budget in seconds for the whole fit. One factorisation of all rows is always made.
-        warm_start: Start from the last fit's hyperparameters, if the columns and the kernel are the same.
+        warm_start: Start from the last fit's hyperparameters, if the columns and the kind of kernel are the same.
         device: A torch device. The CPU by default.
         dtype: The precision of the factorisations while fitting: float64 by default, or float32.
             The posterior is float64 either way.
@@ -140,8 +140,8 @@ class GPRegressor(Regressor):
         (rows, count), (labels, columns) = data.y.shape, encoder.layout()
         require_exact_memory(rows, options.device, count)
         noises = self._fixed_noises(data)
-        recipe = [labels, count, repr(self.kernel), repr(self.mean), bool(self.standardize)]
-        warm = self.warm_start and self.__sklearn_is_fitted__() and recipe == self._recipe
+        recipe = [labels, count, _form(self.kernel), _form(self.mean), bool(self.standardize)]
+        warm = self.warm_start and self.optimize and self.__sklearn_is_fitted__() and recipe == self._recipe
         models, posteriors, histories = [], [], []
         for i in range(count):
             known = [] if data.noise is None else [data.noise[:, i]]
@@ -225,6 +225,14 @@ def _outputs(posterior: Any) -> Sequence[ExactPosterior]:
 
 def _per_output(values: list[Any]) -> Any:
     return values[0] if len(values) == 1 else np.array(values)
+
+
+def _form(part: Any) -> Any:
+    """What kind of kernel or mean this is, whatever the values of its parameters."""
+    if not isinstance(part, torch.nn.Module):
+        return part
+    pieces = {name: piece for name, piece in part.named_modules() if isinstance(piece, gpytorch.Module)}
+    return {name: [type(p).__name__, getattr(p, "nu", None), getattr(p, "columns", None)] for name, p in pieces.items()}
 
 
 def _beside_kernel(model: ExactGP) -> dict[str, torch.Tensor]:

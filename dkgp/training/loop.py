@@ -10,7 +10,7 @@ from torch import Tensor
 from dkgp._checks import check_choice, check_count, check_positive
 from dkgp._state import differentiating, seed_from, seeded
 from dkgp.training import adam, lbfgs
-from dkgp.training.objective import Objective
+from dkgp.training.objective import ModelLoss
 from dkgp.training.run import History, Run, Verbose
 
 
@@ -80,8 +80,7 @@ def train(
         elif hasattr(model, "search"):
             history.stopped = trainee.search(run, *tensors)
         else:
-            objective = Objective(lambda: trainee.loss(*tensors), model.parameters())
-            history.stopped = lbfgs.minimize(objective, run).stopped
+            history.stopped = lbfgs.minimize(ModelLoss(model, tensors), run).stopped
     if history.stopped == "diverged":
         warnings.warn(
             "The loss or its gradient was not finite, so the model keeps its last good parameters. "

@@ -1,27 +1,29 @@
 """A loss as a function of one vector of parameters."""
 
-from collections.abc import Callable, Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
-class Objective:
-    """What a full-batch optimiser minimises. A family subclasses it to offer curvature.
+class Objective(ABC):
+    """What a full-batch optimiser minimises. A family's subclass may also offer curvature.
 
     Args:
-        loss: Computes the loss at the parameters' current values.
         parameters: Candidates for fitting. Those that need no gradient are left alone.
         tolerance: A gain in the loss that is too small to matter.
         rows: What the loss is divided by in the history.
     """
 
-    def __init__(
-        self, loss: Callable[[], Tensor], parameters: Iterable[Tensor], tolerance: float = 1e-10, rows: float = 1
-    ) -> None:
-        self.loss, self.tolerance, self.rows = loss, tolerance, rows
-        self._lowest = torch.inf
+    def __init__(self, parameters: Iterable[Tensor], tolerance: float = 1e-10, rows: float = 1) -> None:
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        self.tolerance, self.rows, self._lowest = tolerance, rows, torch.inf
+
+    @abstractmethod
+    def loss(self) -> Tensor:
+        """The loss at the parameters' current values."""
 
     def get(self) -> Tensor:
         """The parameters as a new float64 vector."""
@@ -49,6 +51,17 @@ class Objective:
     def curvature(self) -> Tensor | None:
         """A positive definite estimate of the Hessian where `gradient` was last taken, if there is a new one."""
         return None
+
+
+class ModelLoss(Objective):
+    """`model.loss(*data)`."""
+
+    def __init__(self, model: Any, data: Sequence[Tensor]) -> None:
+        super().__init__(model.parameters())
+        self.model, self.data = model, data
+
+    def loss(self) -> Tensor:
+        return self.model.loss(*self.data)
 
 
 def flatten(tensors: Iterable[Tensor]) -> Tensor:

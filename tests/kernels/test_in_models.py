@@ -128,6 +128,9 @@ CO2_KERNELS = {
         kernels.RBF(50, 50**2) + kernels.RBF(100, 4) * kernels.Periodic(1) + kernels.RationalQuadratic(1, variance=0.25)
     ),
     "lengthscales": lambda: kernels.RBF(50) + kernels.RBF(100) * kernels.Periodic(1) + kernels.Matern(1.5, 1),
+    "rough trend": lambda: (
+        kernels.Matern(1.5, 50) + kernels.RBF(100) * kernels.Periodic(1) + kernels.RationalQuadratic(1)
+    ),
     "period only": lambda: kernels.RBF() + kernels.RBF() * kernels.Periodic(1) + kernels.RationalQuadratic(),
 }
 

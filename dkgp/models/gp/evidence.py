@@ -65,11 +65,14 @@ class RadialTerm:
 
     def fill(self, out: Tensor) -> None:
         """Write the lower triangle of K."""
+        tiles = linalg.lower_tiles(len(out), out.device)
+        sizes = [out[rows, columns].numel() for rows, columns in tiles]
         self.slopes = []
-        for rows, columns in linalg.lower_tiles(len(out), out.device):
+        # One allocation, since many would fragment the heap between the temporaries.
+        for (rows, columns), storage in zip(tiles, self.z.new_empty(sum(sizes)).split(sizes), strict=True):
             values, slope = self.kernel.map.at(gram.distance(self.z[rows], self.z[columns]))
             torch.mul(values, self.variance, out=out[rows, columns])
-            self.slopes.append((rows, columns, slope))
+            self.slopes.append((rows, columns, storage.view_as(slope).copy_(slope)))
 
     def _times_slopes(self, vectors: Tensor, evidence: "Evidence | None" = None) -> Tensor:
         """Row vectors `(k, n)` times the matrix of slopes, which an evidence weights by its 2W.

@@ -44,7 +44,7 @@ class ExactObjective(Objective):
         of_kernel, of_noise, of_mean = (
             [p for p in part.parameters() if p.requires_grad] for part in (model.kernel, model.likelihood, model.mean)
         )
-        super().__init__(self._loss, [*of_kernel, *of_noise, *of_mean], _TOLERANCE, data.weight.sum().item())
+        super().__init__([*of_kernel, *of_noise, *of_mean], _TOLERANCE, data.weight.sum().item())
         self.model, self.data, self.learned_noise = model, data, learned_noise
         self.evidence: Evidence | None = None
         self.errors: Tensor | None = None
@@ -53,7 +53,7 @@ class ExactObjective(Objective):
         self._scatters = bool((data.weight != 1).any() or data.scatter.any())
         self._steps_until_refresh = 0
 
-    def _loss(self) -> Tensor:
+    def loss(self) -> Tensor:
         model, data = self.model, self.data
         level = model.likelihood(data.x) if self.learned_noise else torch.ones_like(data.y)
         residual = data.y - model.mean(data.x)

@@ -1,0 +1,49 @@
+"""MkDocs hooks: run each tutorial, and show its cells with their real output and figures."""
+
+import contextlib
+import io
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jupytext
+import matplotlib.pyplot as plt
+from mkdocs.structure.files import File, Files
+
+TUTORIALS = Path(__file__).parent.parent / "tutorials"
+
+
+def on_files(files: Files, config: Any) -> Files:
+    """Add a page, and its figures, for every percent-format script in `tutorials/`."""
+    plt.switch_backend("agg")
+    for script in sorted(TUTORIALS.glob("*.py")):
+        if script.read_text(encoding="utf-8").startswith("# %%"):
+            for name, content in render(script).items():
+                files.append(File.generated(config, f"tutorials/{name}", content=content))
+    return files
+
+
+def render(script: Path) -> dict[str, str | bytes]:
+    """The files that make up one tutorial's page, by name."""
+    made: dict[str, str | bytes] = {}
+    parts, namespace = [], {"__name__": "__main__"}
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "FigureCanvasAgg is non-interactive")
+        for cell in jupytext.read(script).cells:
+            if cell.cell_type == "markdown":
+                parts.append(cell.source)
+                continue
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
+                exec(compile(cell.source, script, "exec"), namespace)
+            parts.append(f"```python\n{cell.source}\n```")
+            if printed.getvalue():
+                parts.append(f'```text title="Output"\n{printed.getvalue()}```')
+            for number in plt.get_fignums():
+                name, image = f"{script.stem}-{len(made) + 1}.png", io.BytesIO()
+                plt.figure(number).savefig(image, dpi=110)
+                made[name] = image.getvalue()
+                parts.append(f"![The figure that this code draws]({name})")
+            plt.close("all")
+    parts.append(f"This page is `tutorials/{script.name}`. Run it as a script, or open it as a notebook with Jupytext.")
+    return made | {f"{script.stem}.md": "\n\n".join(parts)}

@@ -1,0 +1,201 @@
+"""Tables as people have them."""
+
+import datetime as dt
+import io
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dkgp import GPRegressor
+from dkgp.exceptions import DataWarning
+from tests.problems import real_table
+
+NAN = np.nan
+APRIL_3, APRIL_25 = 18720.0, 18742.0  # of 2021, in days since 1970
+
+
+def fitted(frame, rows=None):
+    return GPRegressor(max_iter=0).fit(frame, np.arange(rows or len(frame)))
+
+
+def column(values, library=pd):
+    return library.DataFrame({"c": values})
+
+
+def read(frame):
+    """The one column as the model reads it, with NaN where it was missing."""
+    encoded = fitted(frame).encode(frame).numpy()
+    assert encoded.shape[1] <= 2
+    return np.where(encoded[:, 1:].any(1), NAN, encoded[:, 0])
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["1,5", "2,25", "3"], [1.5, 2.25, 3]),
+        (["1 200", "950", "1\u202f000\u202f000"], [1200, 950, 1e6]),
+        (["1,200.5", "3,400", "-7"], [1200.5, 3400, -7]),
+        (["1.200,5", "3.400", "−7"], [1200.5, 3400, -7]),
+        (["1'200", "1,5e-3"], [1200, 0.0015]),
+        ([" 1.5 ", "2E3", ".5", "0.125"], [1.5, 2000, 0.5, 0.125]),
+        (["1", "n/a", "", "-", None, "#N/A", "3"], [1, NAN, NAN, NAN, NAN, NAN, 3]),
+        (["2021.5", "2020.1"], [2021.5, 2020.1]),
+        (["TRUE", "false"], [1, 0]),
+        ([True, None, False], [1, NAN, 0]),
+        ([Decimal("1.5"), None], [1.5, NAN]),
+        (["03/04/2021", "25/04/2021"], [APRIL_3, APRIL_25]),
+        (["04/03/2021", "04/25/2021", "NA"], [APRIL_3, APRIL_25, NAN]),
+        (["3.4.2021 12:00", "25.04.2021 06:00:00"], [APRIL_3 + 0.5, APRIL_25 + 0.25]),
+        (["4/3/2021 12:00 AM", "4/25/2021 6:00 PM"], [APRIL_3, APRIL_25 + 0.75]),
+        (["2021-04-03", "2021/04/25"], [APRIL_3, APRIL_25]),
+        (["20210403", "20210425"], [APRIL_3, APRIL_25]),
+        (["3 Apr 2021", "April 25, 2021"], [APRIL_3, APRIL_25]),
+        (["2021-04-03T14:00:00+02:00", "2021-04-25T00:00:00Z"], [APRIL_3 + 0.5, APRIL_25]),
+        ([dt.date(2021, 4, 3), None], [APRIL_3, NAN]),
+        ([dt.datetime(2021, 4, 3, 12), None], [APRIL_3 + 0.5, NAN]),
+        ([dt.datetime(2021, 4, 3, 12, tzinfo=dt.UTC), None], [APRIL_3 + 0.5, NAN]),
+        ([dt.timedelta(hours=36), None], [1.5, NAN]),
+    ],
+    ids=str,
+)
+def test_cells_are_read_rightly(library, cells, expected):
+    np.testing.assert_array_equal(read(column(cells, library)), expected)
+
+
+@pytest.mark.parametrize(
+    ("series", "expected"),
+    [
+        (pd.Series([1, None], dtype="Int64"), [1, NAN]),
+        (pd.Series([True, None], dtype="boolean"), [1, NAN]),
+        (pd.Series([1.5, None], dtype="float64[pyarrow]"), [1.5, NAN]),
+        (pd.Series([1, "2,5", pd.NA], dtype=object), [1, 2.5, NAN]),
+        (pd.Series(pd.period_range("2021-04-03", periods=2, freq="D")), [APRIL_3, APRIL_3 + 1]),
+        (pd.Series(pd.to_datetime(["2021-04-03 14:00"] * 2).tz_localize("Europe/Berlin")), [APRIL_3 + 0.5] * 2),
+        (pd.Series(pd.to_datetime(["2021-04-03", None]).as_unit("s")), [APRIL_3, NAN]),
+    ],
+)
+def test_pandas_types(series, expected):
+    np.testing.assert_array_equal(read(column(series)), expected)
+
+
+@given(
+    values=st.lists(st.integers(-(10**9), 10**9), min_size=2, max_size=6),
+    marks=st.sampled_from([".,", ",.", ", ", ".'", ",\u00a0"]),
+)
+def test_numbers_in_any_locale(values, marks):
+    cells = [f"{v / 100:,.2f}".translate(str.maketrans(".,", marks)) for v in values]
+    np.testing.assert_array_equal(read(column(cells)), np.array(values) / 100)
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["03/04/2021", "05/06/2021"], "ambiguous: '03/04/2021'"),
+        (["1,200", "3,400"], "ambiguous: '1,200'"),
+        (["25/04/2021", "04/25/2021"], "looks like numbers or dates"),
+        (["1.5", "2,5", "3.5"], "'2,5' cannot be read"),
+        ([*map(str, range(30)), "oops"], "'oops' cannot be read"),
+        ([*map(str, range(30)), "<5"], "'<5' cannot be read"),
+        ([f"{i} kg" for i in range(30)], "Remove units"),
+        ([f"${i}.50" for i in range(30)], "Remove units"),
+        ([f"{i},5 %" for i in range(30)], "Remove units"),
+        ([f"12:{i:02}" for i in range(30)], "looks like numbers or dates"),
+        ([f"{i}. März 2021" for i in range(1, 30)], "looks like numbers or dates"),
+        ([f"sample-{i}" for i in range(60)], "60 different labels"),
+        (["1", "inf"], "infinity"),
+    ],
+)
+def test_what_cannot_be_read_for_sure_is_refused_by_name(cells, message):
+    with pytest.raises(ValueError, match=f"Column 'c' of X.*{message}"):
+        fitted(column(cells))
+
+
+@pytest.mark.parametrize(
+    ("cells", "levels"),
+    [
+        ([" red", "red ", "blue", None], ["blue", "red", "(missing)"]),
+        (["EU", "NA"], ["EU", "NA"]),
+        (["A1", "B2", "dose 3"], ["A1", "B2", "dose 3"]),
+        (["1", "2", "3+"] * 3, ["1", "2", "3+"]),
+        (["01234", "98765"], ["01234", "98765"]),
+        (pd.Categorical([10, 2, None]), ["10", "2", "(missing)"]),
+        (pd.Categorical(["a", "b"], categories=["b", "z", "a"]), ["a", "b"]),
+    ],
+    ids=str,
+)
+def test_labels_become_levels(cells, levels):
+    model = fitted(column(cells))
+    assert model.encoded_columns_ == [f"c={level}" for level in levels]
+    assert (model.encode(column(cells)).sum(1) == 1).all()
+
+
+def test_an_unseen_level_is_as_far_from_each_level_as_they_are_from_each_other():
+    encoded = fitted(column(list("abc"))).encode(column(list("abcz")))
+    np.testing.assert_allclose((encoded[:3] - encoded[3]).norm(dim=1), 2**0.5)
+
+
+def test_new_rows_are_read_in_the_training_notation():
+    assert fitted(column(["25/04/2021", "26/04/2021"])).encode(column(["03/04/2021"])).item() == APRIL_3
+    assert fitted(column(["1,5", "2,5"])).encode(column(["1,200"])).item() == 1.2
+    assert fitted(column(pd.to_datetime(["2020-01-01"]))).encode(column(["2021-04-03"])).item() == APRIL_3
+    assert fitted(column(pd.Categorical([1, 2]))).encode(column([2.0])).tolist() == [[0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("training", "new", "message"),
+    [
+        ([1.0, 2.0], ["many"], "must hold numbers.*'many'"),
+        (["12", "15"], ["1,200"], "is ambiguous"),
+        (pd.to_datetime(["2021-01-01"]), [5.0], "must hold dates"),
+        (pd.to_datetime(["2021-01-01"]), pd.to_datetime(["2021-01-01"], utc=True), "time zone"),
+    ],
+)
+def test_new_rows_of_another_kind_are_refused(training, new, message):
+    with pytest.raises((ValueError, TypeError), match=f"Column 'c' of X.*{message}"):
+        fitted(column(training)).predict(column(new))
+
+
+def test_guesses_are_announced():
+    model = fitted(column([1.0, 3.0]))
+    with pytest.warns(DataWarning, match="'c'.*never was in training"):
+        assert model.encode(column([None])).item() == 2
+    with pytest.warns(DataWarning, match="taken to be 'c'"):
+        model.predict([[1.0]])
+    with pytest.warns(DataWarning, match="'c' of X has no values"):
+        assert fitted(column([NAN, NAN])).encode(column([7e9])).item() == 0
+
+
+def test_repeated_column_names_are_refused():
+    with pytest.raises(ValueError, match="several columns of one name"):
+        fitted(pd.DataFrame(np.eye(2), columns=["a", "a"]))
+
+
+def test_one_table_in_many_forms_gives_one_model():
+    frame, y = real_table(rows=80)
+    european = frame.to_csv(index=False, sep=";", decimal=",", date_format="%d.%m.%Y")
+    forms = [
+        pl.from_pandas(frame),
+        pl.from_pandas(frame).with_columns(pl.col("site").cast(pl.Categorical), pl.col("day").cast(pl.Date)).lazy(),
+        frame.convert_dtypes(dtype_backend="pyarrow"),
+        frame.astype({"site": "category"}).set_index(np.arange(80)[::-1]),
+        frame.to_numpy(),
+        pd.read_csv(io.StringIO(european), sep=";"),
+        pl.read_csv(io.StringIO(european), separator=";"),
+    ]
+    expected = fitted(frame).encode(frame)
+    for form in forms:
+        np.testing.assert_allclose(fitted(form, 80).encode(form), expected, rtol=1e-12)
+    model = GPRegressor().fit(frame, y)
+    np.testing.assert_array_equal(GPRegressor().fit(forms[0], pl.Series(y)).predict(frame), model.predict(forms[0]))
+
+
+def test_named_targets_are_matched_by_name():
+    x, y = np.arange(6.0)[:, None], pd.DataFrame({"a": np.arange(6.0), "b": -np.arange(6.0)})
+    first, second = (GPRegressor().fit(x[:4], y[:4]).partial_fit(x[4:], rest[4:]) for rest in (y, y[["b", "a"]]))
+    np.testing.assert_array_equal(first.predict(x), second.predict(x))

@@ -1,0 +1,35 @@
+"""Writes the current format's example files: `python -m tests.saved.make`. Existing files are never replaced."""
+
+import json
+from pathlib import Path
+
+import gpytorch
+import numpy as np
+
+import dkgp
+from dkgp import kernels
+from dkgp.storage.file import FORMAT_VERSION
+from tests.problems import real_table, small_network
+
+frame, y = real_table(rows=30)
+every_kernel = (
+    kernels.RBF(columns="price") * kernels.Periodic(365.0, columns="day", fixed="period")
+    + kernels.RationalQuadratic(columns=["site", "treated"])
+    + kernels.Linear(columns="concentration")
+    + kernels.SpectralMixture(2, columns="day")
+    + kernels.ArcCosine(columns=[0, 1])
+    + kernels.DeepKernel(small_network(), kernels.Matern(1.5), columns=["price", "day"])
+    + gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel(), outputscale_prior=gpytorch.priors.GammaPrior(2.0, 2.0))
+)
+examples = {
+    "exact-two-outputs": (dkgp.GPRegressor(max_iter=2), np.column_stack([y, y**2])),
+    "exact-every-kernel": (dkgp.GPRegressor(every_kernel, mean="linear", max_iter=2), y),
+}
+for name, (model, targets) in examples.items():
+    path = Path(__file__).with_name(f"v{FORMAT_VERSION}-{name}.dkgp")
+    if not path.exists():
+        dkgp.save(model.fit(frame[:24], targets[:24]), path)
+        predictions = np.array(model.predict(frame[24:], return_std=True)).tolist()
+        path.with_suffix(".json").write_text(
+            json.dumps({"predictions": predictions, "loss": model.history_.loss}) + "\n"
+        )

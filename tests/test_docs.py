@@ -1,0 +1,66 @@
+"""Every example in the README, the docs, the docstrings and the tutorials runs."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import runpy
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+import dkgp
+
+ROOT = Path(__file__).parent.parent
+EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [
+    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if EXAMPLE.search(page.read_text("utf-8"))
+]
+
+pytestmark = pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plt.switch_backend("agg")
+    yield
+    plt.close("all")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order(page):
+    namespace = {"__name__": "__main__"}
+    for source in EXAMPLE.findall(page.read_text("utf-8")):
+        exec(compile(source, page, "exec"), namespace)
+    assert "dkgp" in namespace
+
+
+def test_docstring_examples():
+    modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(dkgp.__path__, "dkgp.")]
+    results = [doctest.testmod(module) for module in modules]
+    assert sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
+
+
+def test_the_api_page_has_every_public_name():
+    listed = set(re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE))
+    for name in set(dkgp.__all__) - {"__version__"}:
+        members = getattr(getattr(dkgp, name), "__all__", None)
+        assert ({f"dkgp.{name}"} if members is None else {f"dkgp.{name}.{member}" for member in members}) <= listed
+
+
+@pytest.mark.parametrize(
+    "script", sorted(set(ROOT.glob("tutorials/*.py")) - {ROOT / "tutorials/demo.py"}), ids=lambda script: script.stem
+)
+def test_a_tutorial_runs_and_draws(script):
+    runpy.run_path(str(script), run_name="__main__")
+    assert plt.get_fignums()
+
+
+def test_the_demo_forecasts_well_and_honestly(capsys):
+    runpy.run_path(str(ROOT / "tutorials/demo.py"), run_name="__main__")
+    rmse, coverage = re.search(r"last five years \(60\)\s+(\S+)\s+\S+\s+(\d+)%", capsys.readouterr().out).groups()
+    assert float(rmse) < 2
+    assert int(coverage) >= 90
+    assert Path("demo.png").stat().st_size > 10_000

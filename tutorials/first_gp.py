@@ -1,0 +1,108 @@
+# %% [markdown]
+# # A first Gaussian process
+#
+# How do I get predictions with error bars, and how do I know that the error bars are right?
+#
+# ## A curve through a few readings
+#
+# The data is the yearly flow of the Nile at Aswan, from 1871 to 1970 (Cobb 1978, through statsmodels).
+# We hide fifteen years, and fit the rest in their own units.
+
+# %%
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from statsmodels.datasets import nile
+
+import dkgp
+
+river = nile.load_pandas().data
+hidden = river.year.between(1925, 1939)
+model = dkgp.GPRegressor().fit(river.loc[~hidden, ["year"]], river.volume[~hidden])
+print(f"lengthscale: {model.lengthscales_[0]:.1f} years")
+print(f"noise: {model.noise_variance_**0.5:.0f} × 10⁸ m³")
+
+# %% [markdown]
+# The model has split the readings into a smooth function and noise. The *lengthscale* says how far
+# one must move before the function changes much.
+#
+# That split gives two kinds of uncertainty. By default a prediction is of a **new observation**, noise
+# included. With `latent=True` it is of **the function itself**.
+
+# %%
+years = pd.DataFrame({"year": np.linspace(1865, 1990, 400)})
+observation, function = model.predict_dist(years), model.predict_dist(years, latent=True)
+
+_, axes = plt.subplots(figsize=(9, 4), layout="constrained")
+axes.fill_between(years.year, *observation.interval(0.95), color="C0", alpha=0.15, lw=0, label="a new reading (95%)")
+axes.fill_between(years.year, *function.interval(0.95), color="C0", alpha=0.3, lw=0, label="the function (95%)")
+axes.plot(years.year, function.mean, label="mean")
+axes.plot(river.year[~hidden], river.volume[~hidden], "k.", label="training years")
+axes.plot(river.year[hidden], river.volume[hidden], "x", color="C3", label="hidden years")
+axes.set(xlabel="year", ylabel="flow (10⁸ m³)")
+axes.legend(ncols=2)
+plt.show()
+
+# %% [markdown]
+# Both bands widen in the gap and beyond the ends, where the mean falls back to the overall level.
+#
+# ## A table with many columns
+#
+# The call is the same for a table. This one has ten measurements of 442 diabetes patients, in mixed
+# units, and the progress of the disease a year later (Efron et al. 2004, through scikit-learn).
+
+# %%
+from sklearn.datasets import load_diabetes
+from sklearn.model_selection import train_test_split
+
+X, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
+X_train, X_test, y_train, y_test = train_test_split(X, y, random_state=0)
+model = dkgp.GPRegressor().fit(X_train, y_train)
+
+mean, std = model.predict(X_test, return_std=True)
+print(pd.DataFrame({"predicted": mean, "std": std, "actual": y_test}).head().round())
+
+# %% [markdown]
+# Each column has its own lengthscale. A column matters when its values spread over a good part of it.
+
+# %%
+relevance = X_train.std() / model.lengthscales_
+print(relevance.sort_values(ascending=False).round(2).to_string())
+
+# %% [markdown]
+# ## Do the error bars hold?
+#
+# An 80% interval should hold 80% of new rows, and so on for every level. Test rows show whether it does.
+# So do leave-one-out predictions, which need no rows to be set aside.
+
+
+# %%
+def coverage(dist, actual, level):
+    low, high = dist.interval(level)
+    return np.mean((low < actual) & (actual < high))
+
+
+levels = np.linspace(0.05, 0.99, 30)
+checks = {"test rows": (model.predict_dist(X_test), y_test), "leave-one-out": (model.leave_one_out(), y_train)}
+
+_, axes = plt.subplots(figsize=(4.5, 4.2), layout="constrained")
+axes.plot([0, 1], [0, 1], "k:", label="ideal")
+for label, (dist, actual) in checks.items():
+    axes.plot(levels, [coverage(dist, actual, level) for level in levels], label=label)
+    print(f"{label}: 95% intervals cover {coverage(dist, actual, 0.95):.0%}")
+axes.set(xlabel="level of the interval", ylabel="share of rows inside it")
+axes.legend()
+plt.show()
+
+# %% [markdown]
+# A curve well below the diagonal would mean intervals that are too narrow. With about a hundred test
+# rows, a gap of five points is within chance.
+#
+# ## Add rows, and keep the model
+#
+# `partial_fit` takes in new rows without a new search for hyperparameters. One file holds the whole model.
+
+# %%
+model.partial_fit(X_test, y_test)
+dkgp.save(model, "diabetes.dkgp")
+print(dkgp.load("diabetes.dkgp").predict(X.head(3)).round())
