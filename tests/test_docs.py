@@ -60,7 +60,8 @@ def test_a_tutorial_runs_and_draws(script):
 
 def test_the_demo_forecasts_well_and_honestly(capsys):
     runpy.run_path(str(ROOT / "tutorials/demo.py"), run_name="__main__")
-    rmse, coverage = re.search(r"last five years \(60\)\s+(\S+)\s+\S+\s+(\d+)%", capsys.readouterr().out).groups()
-    assert float(rmse) < 2
-    assert int(coverage) >= 90
+    gaps, future = re.findall(r"\(\d+\)\s+(\S+)\s+\S+\s+(\d+)%", capsys.readouterr().out)
+    assert 90 <= int(gaps[1]) <= 98
+    assert float(future[0]) < 2
+    assert int(future[1]) >= 80  # the months of one forecast err together, so their coverage swings widely
     assert Path("demo.png").stat().st_size > 10_000
