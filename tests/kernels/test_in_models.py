@@ -254,7 +254,8 @@ def test_botorch_takes_our_kernels_and_importing_it_changes_no_answer():
 import numpy as np, torch, dkgp
 from tests.problems import base
 x, y, query, _ = base()
-answer = lambda: dkgp.GPRegressor(dkgp.kernels.RBF() * dkgp.kernels.Linear() + dkgp.kernels.RBF()).fit(x, y).predict(query, True)
+kernel = dkgp.kernels.RBF() * dkgp.kernels.Linear() + dkgp.kernels.RBF()
+answer = lambda: dkgp.GPRegressor(kernel).fit(x, y).predict(query, True)
 before = answer()
 import botorch
 from botorch.acquisition import LogExpectedImprovement
