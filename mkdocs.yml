@@ -8,10 +8,14 @@ nav:
   - Quick start: index.md
   - Tutorials:
       - A first Gaussian process: tutorials/first_gp.md
+      - Large data: tutorials/large_data.md
+      - Classification: tutorials/classification.md
   - Manual:
       - GP regression: regression.md
       - Tables: tables.md
       - Kernels: kernels.md
+      - Likelihoods and classes: likelihoods.md
+      - Large data: large-data.md
       - Posteriors and training: posterior.md
       - Saving: saving.md
       - Benchmarks: benchmarks.md

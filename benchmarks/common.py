@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import platform
+import re
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -64,6 +65,11 @@ def scores(y: np.ndarray, mean: np.ndarray, std: np.ndarray) -> dict[str, float]
         "rmse": float(np.sqrt(np.mean((y - mean) ** 2))),
         "coverage": float(np.mean(np.abs(z) < 1.959964)),
     }
+
+
+def resident_bytes(label: str) -> int:
+    """This process's present (`VmRSS`) or peak (`VmHWM`) resident memory. It needs Linux."""
+    return 1024 * int(re.findall(rf"{label}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def standard_error(values: Any) -> float:

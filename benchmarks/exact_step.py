@@ -5,7 +5,6 @@ The kernel is Matérn-5/2 with a lengthscale for each column, in float64. The fl
 """
 
 import argparse
-import re
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import Report, Worker
+from common import Report, Worker, resident_bytes
 
 Step = Callable[[], object]
 
@@ -81,15 +80,12 @@ def seconds(side: Callable[..., Step], rows: int, columns: int) -> float:
 def peak_matrices(side: Callable[..., Step], rows: int, columns: int) -> float:
     """How far a step raises the process's resident memory, in n-by-n matrices. It needs Linux."""
 
-    def resident(label: str) -> int:
-        return 1024 * int(re.findall(rf"{label}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
     prepared(side, 200, columns)()
     step = prepared(side, rows, columns)
     Path("/proc/self/clear_refs").write_text("5")
-    before = resident("VmRSS")
+    before = resident_bytes("VmRSS")
     step(), step()
-    return (resident("VmHWM") - before) / (8 * rows**2)
+    return (resident_bytes("VmHWM") - before) / (8 * rows**2)
 
 
 def main() -> None:

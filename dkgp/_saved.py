@@ -1,11 +1,16 @@
 """The names by which files know dkgp's classes. A name, once written to a file, is kept for good."""
 
-from dkgp import kernels
-from dkgp.estimators import GPRegressor
+from dkgp import kernels, likelihoods
+from dkgp.estimators import GPClassifier, GPRegressor
+from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.standardized import Standardized
-from dkgp.likelihoods import Gaussian
 from dkgp.models import ExactPosterior
+from dkgp.models.gp.correlated import CorrelatedOutputs
+from dkgp.models.gp.inducing import Inducing
+from dkgp.models.gp.iterative import Iterative
+from dkgp.models.gp.latent import GPPosterior
 from dkgp.models.gp.means import Plane, StandardizedMean
+from dkgp.models.gp.process import Conditioned, Prior
 from dkgp.predictive import IndependentOutputs
 from dkgp.storage import register, register_module
 from dkgp.tables import Encoder, fields
@@ -14,6 +19,13 @@ from dkgp.training import History
 register("GPRegressor", GPRegressor)
 register("ExactPosterior", ExactPosterior)
 register("IndependentOutputs", IndependentOutputs)
+register("GPClassifier", GPClassifier)
+register("GPPosterior", GPPosterior)
+register("CorrelatedOutputs", CorrelatedOutputs)
+register("Prior", Prior)
+register("Conditioned", Conditioned)
+register("Inducing", Inducing)
+register("Iterative", Iterative)
 register("History", History)
 register("Encoder", Encoder)
 register("Quantity", fields.Quantity)
@@ -31,4 +43,10 @@ register_module("DeepKernel", kernels.DeepKernel, "network base columns")
 register_module("Standardized", Standardized, "base_kernel center scale variance")
 register_module("Plane", Plane, "slopes")
 register_module("StandardizedMean", StandardizedMean, "base_mean center scale y_center y_scale")
-register_module("GaussianLikelihood", Gaussian, "learned", variance=lambda noise: noise.variance.item())
+register_module("GaussianLikelihood", likelihoods.Gaussian, "learned", variance=lambda noise: noise.variance.item())
+register_module("StudentT", likelihoods.StudentT, "degrees_of_freedom")
+register_module("Poisson", likelihoods.Poisson)
+register_module("Heteroscedastic", likelihoods.Heteroscedastic)
+register_module("Bernoulli", likelihoods.Bernoulli)
+register_module("Softmax", likelihoods.Softmax, "n_classes")
+register_module("Coregional", Coregional, "base n_outputs")

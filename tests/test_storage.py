@@ -244,18 +244,23 @@ def test_bad_arguments(good_file, path):
 
 
 def test_every_public_kernel_can_be_saved():
-    assert {getattr(kernels, name) for name in kernels.__all__} - registry.BY_CLASS.keys() == {kernels.Kernel}
+    assert {getattr(kernels, name) for name in kernels.__all__} - registry.BY_CLASS.keys() == {
+        kernels.Kernel,
+        kernels.matrix_free,
+    }
 
 
 @pytest.mark.parametrize("saved", sorted(SAVED.glob("*.dkgp")), ids=lambda saved: saved.stem)
 def test_files_of_every_format_version_keep_opening(saved):
     expected, model = json.loads(saved.with_suffix(".json").read_text()), dkgp.load(saved)
     frame, y = real_table(rows=30)
-    np.testing.assert_allclose(model.predict(frame[24:], return_std=True), expected["predictions"], rtol=1e-6)
+    dist = model.predict_dist(frame[24:])
+    np.testing.assert_allclose([dist.mean, dist.std], expected["predictions"], rtol=1e-6)
     assert model.history_.loss == expected["loss"]
     before = model.log_marginal_likelihood_value_
-    y = np.column_stack([y, y**2]) if model.posterior_.output_shape else y
-    assert model.set_params(warm_start=True).fit(frame[:24], y[:24]).log_marginal_likelihood_value_ > before
+    y = expected.get("y", np.column_stack([y, y**2]) if model.posterior_.output_shape else y)
+    model.set_params(warm_start=True, max_iter=20, n_inducing=48)
+    assert model.fit(frame[:24], y[:24]).log_marginal_likelihood_value_ > before
 
 
 def test_the_current_format_has_a_saved_file():

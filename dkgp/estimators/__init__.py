@@ -1,5 +1,6 @@
 """scikit-learn's interface to each family."""
 
 from dkgp.estimators.gp import GPRegressor
+from dkgp.estimators.gp_classifier import GPClassifier
 
-__all__ = ["GPRegressor"]
+__all__ = ["GPClassifier", "GPRegressor"]

@@ -5,27 +5,29 @@ from collections.abc import Sequence
 from typing import Any
 
 import gpytorch
-import numpy as np
 import torch
-from sklearn.exceptions import ConvergenceWarning
 
-from dkgp._checks import as_float64, check_choice, check_count, check_non_negative
-from dkgp._state import frozen
-from dkgp.estimators.base import Examples, Regressor
+from dkgp._checks import as_float64, check_choice, check_non_negative
+from dkgp.estimators import gp_base
+from dkgp.estimators.base import Examples
+from dkgp.estimators.correlated import fit_correlated
 from dkgp.estimators.options import Options
+from dkgp.estimators.regressor import Regressor
 from dkgp.exceptions import AccuracyWarning
-from dkgp.kernels.adaptation import lengthscales
-from dkgp.models import ExactGP, ExactPosterior
-from dkgp.models.gp.exact import check_kernel, require_exact_memory
-from dkgp.models.gp.means import check_mean
+from dkgp.kernels.operator import BACKENDS
+from dkgp.likelihoods import Gaussian, Heteroscedastic, Likelihood, Poisson, StudentT
+from dkgp.likelihoods.regression import robust_spread
+from dkgp.models import ExactPosterior
+from dkgp.models.gp.rows import Rows
 from dkgp.predictive import ArrayPredictive, IndependentOutputs, Posterior
-from dkgp.predictive.arrays import to_array
 from dkgp.predictive.independent import stack_outputs
 from dkgp.tables import Encoder
-from dkgp.training import History, train
 from dkgp.training.run import Verbose
 
+_LIKELIHOODS = {"gaussian": Gaussian, "student_t": StudentT, "poisson": Poisson, "heteroscedastic": Heteroscedastic}
 _POOR_RESIDUAL = 1e-3
+# A reading looks bad if it misses its prediction by this many of the other targets' standard deviations.
+_GROSS = 4.0
 
 
 class GPRegressor(Regressor):
@@ -33,27 +35,34 @@ class GPRegressor(Regressor):
 
     By default it learns a Matérn-5/2 kernel with a lengthscale for each column, a constant mean and the
     noise, by maximising the evidence under weak priors. Everything that goes in or comes out is in the
-    caller's units. Several outputs are fitted one by one, so each has its own kernel and noise.
+    caller's units. Unless they are correlated, several outputs each have their own kernel and noise.
 
     Args:
         kernel: One of `dkgp.kernels` or of GPyTorch's, or any sum or product of them. It is copied.
         mean: `"constant"`, `"zero"`, `"linear"` or a GPyTorch mean.
-        likelihood: `"gaussian"`.
-        noise_variance: A fixed noise variance, or one for each output. `None` learns it.
+        likelihood: `"gaussian"`, `"student_t"` for outliers, `"poisson"` for counts, `"heteroscedastic"` for
+            noise that varies with x, or one of `dkgp.likelihoods`.
+        noise_variance: A fixed Gaussian noise variance, or one for each output. `None` learns it.
             For a variance for each row, pass it to `fit`.
-        inference: `"exact"`, which is also what `"auto"` chooses.
-        n_inducing: Has no effect on exact inference.
+        inference: `"exact"`, `"iterative"`, `"sparse"` or `"variational"`. `"auto"` chooses by the size, the
+            likelihood and the budget.
+        n_inducing: The most inducing points, for sparse and variational inference.
+        inducing_points: Rows like those of X, to use in place of chosen points.
+        correlated_outputs: Let several outputs inform each other. y may then have NaN where one was not observed.
+        backend: How iterative inference multiplies by the kernel; see `kernels.matrix_free`.
+        batch_size: The rows in a step of variational inference.
+        learning_rate: Adam's first step size in variational inference.
         optimize: `False` keeps the kernel as given, and the mean at its least-squares value.
             The noise is still learned, unless it is given.
         standardize: Whether GPyTorch kernels and means, and networks, see standardised data.
             dkgp's own kernels always take raw units.
-        max_iter: The most L-BFGS steps for each output, over all starts. By default it runs to convergence.
-        max_time: A budget in seconds for the whole fit. One factorisation of all rows is always made.
+        max_iter: The most training steps for each output. By default L-BFGS runs to convergence, and Adam takes 120.
+        max_time: A budget in seconds for the whole fit. One pass over all rows is always made.
         warm_start: Start from the last fit's hyperparameters, if the columns and the kind of kernel are the same.
         device: A torch device. The CPU by default.
         dtype: The precision of the factorisations while fitting: float64 by default, or float32.
             The posterior is float64 either way.
-        random_state: Chooses the rows on which a large fit warms up. `None` is seed 0, so fits repeat.
+        random_state: Chooses subsets, minibatches and inducing points. `None` is seed 0, so fits repeat.
         verbose: Show a progress bar. `"auto"` shows one for long work at a terminal or in a notebook.
 
     Attributes:
@@ -62,13 +71,14 @@ class GPRegressor(Regressor):
             Changing it changes no prediction until the next warm-started fit.
         lengthscales_ (ndarray): One for each of `encoded_columns_`, `(d,)` or `(c, d)`, and infinite for a
             column that the kernel ignores. Only a kernel that is a single function of distance has them.
-        noise_variance_ (float): That of a new observation; `(c,)` for several outputs.
-        log_marginal_likelihood_value_ (float): The log evidence, summed over rows and outputs.
+        noise_variance_ (float): That of a new observation; `(c,)` for several outputs. Only where it is constant.
+        log_marginal_likelihood_value_ (float): The log evidence or its lower bound, summed over rows and outputs.
+        output_correlation_ (ndarray): With `correlated_outputs`, the outputs' prior correlation `(c, c)`.
         encoded_columns_ (list): The names of the columns of `encode(X)`.
         history_ (History): A record for each training step.
         n_iter_ (int): The number of steps; the most of any output.
-        diagnostics_ (dict): `inference` and `solver`; the `jitter` added to the noise variance; the solve's
-            `residual`, as a share of the targets' range; whether training `converged`, and why it `stopped`.
+        diagnostics_ (dict): The solver that was chosen and why, the accuracy that it reached, and whether
+            training converged.
 
     Example:
         >>> import numpy as np, dkgp
@@ -78,19 +88,21 @@ class GPRegressor(Regressor):
         array([1.])
     """
 
-    _recipe: list[Any]
-    _other_parameters: list[dict[str, torch.Tensor]]
-
     def __init__(
         self,
         kernel: gpytorch.kernels.Kernel | None = None,
         *,
         mean: str | gpytorch.means.Mean = "constant",
-        likelihood: str = "gaussian",
+        likelihood: str | Likelihood = "gaussian",
         noise_variance: float | Sequence[float] | None = None,
         inference: str = "auto",
         n_inducing: int | str = "auto",
         optimize: bool = True,
+        inducing_points: Any = None,
+        correlated_outputs: bool = False,
+        backend: str = "auto",
+        batch_size: int | str = "auto",
+        learning_rate: float | str = "auto",
         standardize: bool = True,
         max_iter: int | None = None,
         max_time: float | None = None,
@@ -104,9 +116,14 @@ class GPRegressor(Regressor):
         self.mean = mean
         self.likelihood = likelihood
         self.noise_variance = noise_variance
+        self.correlated_outputs = correlated_outputs
+        self.backend = backend
         self.inference = inference
         self.n_inducing = n_inducing
         self.optimize = optimize
+        self.inducing_points = inducing_points
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
         self.standardize = standardize
         self.max_iter = max_iter
         self.max_time = max_time
@@ -119,77 +136,54 @@ class GPRegressor(Regressor):
     def leave_one_out(self, latent: bool = False) -> ArrayPredictive:
         """The prediction for each training row from all the others, at the cost of about one training step.
 
-        Hyperparameters are not refitted. Rows come in their training order, without those of weight 0.
+        It needs exact inference, and independent outputs. Hyperparameters are not refitted. Rows come in
+        their training order, without those of weight 0.
         """
         self._require_fit()
-        parts = [output.leave_one_out(latent) for output in _outputs(self.posterior_)]
+        if not (outputs := _exact_outputs(self.posterior_)):
+            raise ValueError("leave_one_out needs inference='exact' and independent outputs. Use held-out rows.")
+        parts = [output.leave_one_out(latent) for output in outputs]
         return ArrayPredictive(parts[0] if len(parts) == 1 else stack_outputs(parts))
 
+    @property
+    def _targets_may_be_missing(self) -> bool:
+        return bool(self.correlated_outputs)
+
     def _check_options(self) -> None:
-        check_kernel(self.kernel)
-        check_mean(self.mean)
-        check_choice("likelihood", self.likelihood, ["gaussian"])
-        check_choice("inference", self.inference, ["auto", "exact"])
-        check_choice("optimize", self.optimize, [True, False])
-        if isinstance(self.n_inducing, str):
-            check_choice("n_inducing", self.n_inducing, ["auto"])
-        else:
-            check_count("n_inducing", self.n_inducing)
+        gp_base.check_options(self)
+        check_choice("backend", self.backend, BACKENDS)
+        check_choice("correlated_outputs", self.correlated_outputs, [True, False])
+        if not isinstance(self.likelihood, tuple(_LIKELIHOODS.values())):
+            check_choice("likelihood", self.likelihood, list(_LIKELIHOODS))
 
-    def _fit(self, data: Examples, encoder: Encoder, options: Options) -> dict[str, Any]:
-        (rows, count), (labels, columns) = data.y.shape, encoder.layout()
-        require_exact_memory(rows, options.device, count)
-        noises = self._fixed_noises(data)
-        recipe = [labels, count, _form(self.kernel), _form(self.mean), bool(self.standardize)]
-        warm = self.warm_start and self.optimize and self.__sklearn_is_fitted__() and recipe == self._recipe
-        models, posteriors, histories = [], [], []
-        for i in range(count):
-            known = [] if data.noise is None else [data.noise[:, i]]
-            tensors = (data.x, data.y[:, i], data.weights, *known)
-            model = ExactGP.for_data(
-                *tensors[:3],
-                kernel=(self.kernel_[i] if count > 1 else self.kernel_) if warm else self.kernel,
-                mean=self.mean,
-                noise_variance=noises[i],
-                standardize=self.standardize,
-                columns=columns,
-                dtype=options.dtype,
-            )
-            if warm:
-                _resume(model, self._other_parameters[i])
-            with frozen(*(() if self.optimize else (model.kernel, model.mean))):
-                budget: dict[str, Any] = {"max_iter": self.max_iter, "max_time": options.seconds_for(count - i)}
-                histories.append(train(model, tensors, **budget, random_state=options.seed, verbose=self.verbose))
-            models.append(model)
-            posteriors.append(model.posterior(*tensors))
+    def _fit(self, data: Examples, encoder: Encoder, targets: Any, options: Options) -> dict[str, Any]:
+        likelihoods, points = self._likelihoods(data), gp_base.inducing(self, encoder, options)
+        if self.correlated_outputs and len(likelihoods) > 1:
+            return fit_correlated(self, options, data, likelihoods, encoder.layout(), points)
+        outputs = [
+            (Rows(data.x, data.y[:, i], data.weights, None if data.noise is None else data.noise[:, i]), likelihood)
+            for i, likelihood in enumerate(likelihoods)
+        ]
+        attributes, fits = gp_base.fit_outputs(self, options, outputs, self.kernel, encoder.layout(), points)
+        constant = [fit.likelihood for fit in fits if isinstance(fit.likelihood, Gaussian | StudentT)]
+        if constant:
+            attributes["noise_variance_"] = gp_base.per_output([noise.variance.item() for noise in constant])
+        if isinstance(likelihoods[0], Gaussian):
+            bad = [_count_outliers(fit.posterior, rows) for fit, (rows, _) in zip(fits, outputs, strict=True)]
+            attributes["diagnostics_"]["outliers"] = sum(bad)
+        return attributes
 
-        history = _joined(histories)
-        if history.stopped == "max_iter" and self.max_iter is None:
-            message = "The hyperparameters had not settled at the default limit on steps. Pass a larger max_iter."
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
-        fitted = {
-            "posterior_": posteriors[0] if count == 1 else IndependentOutputs(posteriors),
-            "kernel_": models[0].kernel if count == 1 else [model.kernel for model in models],
-            "noise_variance_": _per_output([posterior.noise_variance for posterior in posteriors]),
-            "history_": history,
-            "n_iter_": max(map(len, histories)),
-            "diagnostics_": {
-                "inference": "exact",
-                "solver": "cholesky",
-                "converged": history.stopped in ("converged", "stalled"),
-                "stopped": history.stopped,
-            },
-            "_recipe": recipe,
-            "_other_parameters": [_beside_kernel(model) for model in models],
-        }
-        scales = [lengthscales(model.kernel, len(labels)) for model in models]
-        if scales[0] is not None:
-            fitted["lengthscales_"] = _per_output([to_array(scale) for scale in scales if scale is not None])
-        return fitted
-
-    def _fixed_noises(self, data: Examples) -> list[float | None]:
-        """For each output, the noise variance of a new observation if that is not to be learned."""
+    def _likelihoods(self, data: Examples) -> list[Likelihood]:
+        """Each output's likelihood. A known noise becomes a fixed Gaussian one: that of a new observation."""
         count = data.y.shape[1]
+        likelihood = _LIKELIHOODS[self.likelihood]() if isinstance(self.likelihood, str) else self.likelihood
+        if self.noise_variance is None and data.noise is None:
+            return [likelihood] * count
+        if not isinstance(likelihood, Gaussian):
+            raise ValueError(
+                f"noise_variance applies to Gaussian noise, not to the {type(likelihood).__name__} likelihood. "
+                "Leave it as None; to fix a Student-t scale, pass likelihood=dkgp.likelihoods.StudentT(scale=...)."
+            )
         if self.noise_variance is not None:
             given = as_float64("noise_variance", self.noise_variance).reshape(-1)
             check_non_negative("noise_variance", given)
@@ -198,12 +192,12 @@ class GPRegressor(Regressor):
                     f"noise_variance has {len(given)} values, but y has {count} output(s). Give one, or one for "
                     "each output. For a variance for each row, call fit(X, y, noise_variance=...)."
                 )
-        if data.noise is not None:
-            return (data.weights @ data.noise / data.weights.sum()).tolist()
-        return [None] * count if self.noise_variance is None else given.expand(count).tolist()
+        variances = given.expand(count) if data.noise is None else data.weights @ data.noise / data.weights.sum()
+        return [Gaussian(variance) for variance in variances.tolist()]
 
     def _describe(self, posterior: Posterior, diagnostics: dict[str, Any]) -> dict[str, Any]:
-        outputs = _outputs(posterior)
+        if not (outputs := _exact_outputs(posterior)):
+            return super()._describe(posterior, diagnostics)
         jitter, residual = (max(output.jitter for output in outputs), max(output.residual for output in outputs))
         if residual > _POOR_RESIDUAL:
             warnings.warn(
@@ -211,7 +205,7 @@ class GPRegressor(Regressor):
                 f"noise_variance allows (jitter added: {jitter:.2g}), so its intervals are too narrow. Equal or "
                 "close inputs have different targets: raise noise_variance, or leave it as None to learn it.",
                 AccuracyWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
         return {
             "log_marginal_likelihood_value_": sum(output.log_marginal_likelihood.item() for output in outputs),
@@ -219,37 +213,28 @@ class GPRegressor(Regressor):
         }
 
 
-def _outputs(posterior: Any) -> Sequence[ExactPosterior]:
-    return posterior.outputs if isinstance(posterior, IndependentOutputs) else [posterior]  # type: ignore[return-value]
+def _exact_outputs(posterior: Posterior) -> list[ExactPosterior]:
+    """Each output's posterior, or none if they are not exact."""
+    outputs = posterior.outputs if isinstance(posterior, IndependentOutputs) else [posterior]
+    return [output for output in outputs if isinstance(output, ExactPosterior)]
 
 
-def _per_output(values: list[Any]) -> Any:
-    return values[0] if len(values) == 1 else np.array(values)
-
-
-def _form(part: Any) -> Any:
-    """What kind of kernel or mean this is, whatever the values of its parameters."""
-    if not isinstance(part, torch.nn.Module):
-        return part
-    pieces = {name: piece for name, piece in part.named_modules() if isinstance(piece, gpytorch.Module)}
-    return {name: [type(p).__name__, getattr(p, "nu", None), getattr(p, "columns", None)] for name, p in pieces.items()}
-
-
-def _beside_kernel(model: ExactGP) -> dict[str, torch.Tensor]:
-    """The parameters of the mean and the noise. They share the model's memory."""
-    return {name: value.detach() for name, value in model.named_parameters() if not name.startswith("kernel.")}
-
-
-def _resume(model: ExactGP, earlier: dict[str, torch.Tensor]) -> None:
-    for name, value in _beside_kernel(model).items():
-        if name in earlier and earlier[name].shape == value.shape:
-            value.copy_(earlier[name])
-
-
-def _joined(histories: list[History]) -> History:
-    """One history for all outputs. It reports the first that did not converge."""
-    if len(histories) == 1:
-        return histories[0]
-    records = (record | {"output": i} for i, history in enumerate(histories) for record in history)
-    reasons = sorted((history.stopped for history in histories), key=lambda why: (why == "converged", why == "stalled"))
-    return History(records, reasons[0], sum(history.evaluations for history in histories))
+def _count_outliers(posterior: Posterior, rows: Rows) -> int:
+    """Count readings that lie far from all others and that the rest do not predict. Warn if they spoil the fit."""
+    middle, spread = robust_spread(rows.y)
+    far = (rows.y - middle).abs() > _GROSS * spread
+    if len(rows.y) < 20 or spread == 0 or not far.any() or rows.noise is not None:
+        return 0
+    predicted = (
+        posterior.leave_one_out().mean[far] if isinstance(posterior, ExactPosterior) else posterior.mean(rows.x[far])
+    )
+    misses = (rows.y[far] - predicted).abs()
+    count = int(((misses > _GROSS * spread) & (misses > 0.7 * (rows.y[far] - middle).abs())).sum())
+    if count and misses.square().sum() > len(rows.y) * spread.square() / 2:
+        warnings.warn(
+            f"The fit looks poor: {count} target(s) miss their predictions by up to {misses.max():.3g}, while the "
+            f"others spread over about {spread:.3g}. If these are outliers, pass likelihood='student_t'.",
+            AccuracyWarning,
+            stacklevel=6,
+        )
+    return count

@@ -71,6 +71,30 @@ class RadialMap:
         """The correlation from r². A value that rounding has made negative counts as zero."""
         return _ThroughSlope.apply(squared, lambda s: self.at(safe_sqrt(s)))
 
+    @property
+    def has_cusp(self) -> bool:
+        """Whether an error in r² near zero is magnified."""
+        return self.degrees_of_freedom == 1
+
+    def consume(self, squared: Tensor) -> Tensor:
+        """The correlation alone from moderate values of r², which it overwrites. Tiles spend their time here."""
+        if math.isinf(self.degrees_of_freedom):
+            return squared.mul_(-_LOG2_E / 2).exp2_()
+        squared.clamp_min_(1e-30)
+        rate = math.sqrt(self.degrees_of_freedom)
+        r = squared.rsqrt().mul_(squared)  # torch's sqrt is slower than these two
+        polynomial = squared.mul_(5 / 3 if self.degrees_of_freedom == 5 else 0).add_(r, alpha=rate * (rate > 1))
+        decay = r.mul_(-rate * _LOG2_E).exp2_()
+        return decay.addcmul_(decay, polynomial)
+
+    def symbolic(self, squared: Any) -> tuple[Any, int]:
+        """A KeOps formula in r², and what to divide it by, since KeOps rounds fractions to float32."""
+        if math.isinf(self.degrees_of_freedom):
+            return (squared * -0.5).exp(), 1
+        freedom = int(self.degrees_of_freedom)
+        r = (squared * freedom).sqrt()
+        return {1: 1, 3: 1 + r, 5: 3 + 3 * r + r * r}[freedom] * (-r).exp(), 3 if freedom == 5 else 1
+
     def at(self, r: Tensor) -> tuple[Tensor, Tensor]:
         """The correlation at distance r, and its slope with respect to r²."""
         return self.profile(r.clamp_max(_FAR))

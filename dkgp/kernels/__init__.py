@@ -3,6 +3,7 @@
 from dkgp.kernels.base import Kernel
 from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.dot_product import ArcCosine, Linear
+from dkgp.kernels.operator import matrix_free
 from dkgp.kernels.periodic import Periodic, SpectralMixture
 from dkgp.kernels.stationary import RBF, Matern, RationalQuadratic
 
@@ -16,4 +17,5 @@ __all__ = [
     "Periodic",
     "RationalQuadratic",
     "SpectralMixture",
+    "matrix_free",
 ]

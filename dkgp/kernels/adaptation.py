@@ -12,19 +12,26 @@ from gpytorch.kernels import Kernel as AnyKernel
 from torch import Tensor
 
 from dkgp.kernels.base import Kernel, Typical, inside
+from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.dot_product import DotProduct
 from dkgp.kernels.evaluation import evaluate
 from dkgp.kernels.standardized import Standardized
 from dkgp.kernels.summary import DataSummary
 
+_MIXING_WIDTH = 2.0
+
 
 class WeakPrior(NamedTuple):
-    """A normal prior on a raw parameter, which for a positive quantity is its logarithm."""
+    """A normal prior on a raw parameter, which for a positive quantity is its logarithm.
+
+    With a `spread`, its entries are also held that close to their common distance from the centre.
+    """
 
     parameter: torch.nn.Parameter
     center: Tensor
-    width: float
+    width: float | Tensor
+    spread: float | None = None
 
 
 class Lengthscale(NamedTuple):
@@ -184,6 +191,10 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
             ) from error
         summary = DataSummary.of(features, data.y, data.weights, None, data.standardize, data.intercept)
         kernel.base = _adapt(kernel.base, summary, variance, hints)
+    if isinstance(kernel, Coregional):
+        inputs = data.select(torch.arange(data.x.shape[1] - kernel.n_outputs, device=data.x.device))
+        kernel.base = _adapt(kernel.base, inputs, variance, hints)
+        hints.priors.append(WeakPrior(kernel.raw_mixing, torch.zeros_like(kernel.raw_mixing), _MIXING_WIDTH))
     for name, typical in kernel.typical(data, variance).items():
         given = not kernel.is_unset(name)
         _start(kernel, name, typical, data)
@@ -193,8 +204,13 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
         if center.numel() != raw.numel():
             continue  # the kernel reports its wrong number of values when it is evaluated
         center = center.reshape(raw.shape)
+        if name == "lengthscale" and not given:
+            kernel.column_groups = _level_groups(data)
         if typical.width is not None and is_logarithm(kernel, name) and f"{name}_prior" not in kernel._priors:
-            hints.priors.append(WeakPrior(raw, center, typical.width))
+            groups = kernel.column_groups if name == "lengthscale" and raw.numel() > 1 else None
+            # A group's entries are one parameter, so together they get one prior's weight.
+            width = typical.width if groups is None else typical.width * groups.bincount()[groups].to(raw).sqrt()
+            hints.priors.append(WeakPrior(raw, center, width))
         if name == "lengthscale" and _measures_distance(kernel):
             # Equal terms that started alike would stay alike, so each later one starts shorter.
             twins = sum(
@@ -204,6 +220,13 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
             hints.lengthscales.append(Lengthscale(kernel, center.exp() / 5**twins, given))
             if twins and not given:
                 hints.lengthscales[-1].restart(1)
+
+
+def _level_groups(data: DataSummary) -> Tensor | None:
+    """For each column, the first of its category. Levels that are alike in the prior say what a new one is like."""
+    first: dict[int, int] = {}
+    groups = [first.setdefault(c.position, i) if c.kind == "level" else i for i, c in enumerate(data.columns)]
+    return torch.tensor(groups, device=data.x.device) if len(set(groups)) < len(groups) else None
 
 
 def _measures_distance(part: torch.nn.Module) -> bool:

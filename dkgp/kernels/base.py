@@ -46,7 +46,10 @@ class Hyperparameter:
     def __get__(self, kernel: "Kernel | None", owner: type | None = None) -> Tensor:
         if kernel is None:
             return self  # type: ignore[return-value]
-        return kernel._constraints[f"{self.raw}_constraint"].transform(getattr(kernel, self.raw))
+        raw = getattr(kernel, self.raw)
+        return kernel._constraints[f"{self.raw}_constraint"].transform(
+            kernel.tied(raw) if self.name == "lengthscale" else raw
+        )
 
     def __set__(self, kernel: "Kernel", value: Values) -> None:
         label = f"{type(kernel).__name__}'s {self.name}"
@@ -111,6 +114,8 @@ class Kernel(gpytorch.kernels.Kernel):
     # Fitting gives each column a parameter, so `dkgp.load` takes the shapes from the file.
     _takes_saved_shapes = True
     column_index: Tensor | None
+    # Columns of one group, the levels of a category, share a lengthscale.
+    column_groups: Tensor | None
 
     def __init__(self, columns: Columns = None, *, fixed: str | Sequence[str] = (), **options: Any) -> None:
         super().__init__()
@@ -118,6 +123,7 @@ class Kernel(gpytorch.kernels.Kernel):
         self.columns = _column_keys(columns, owner)
         by_position = self.columns is not None and all(isinstance(key, int) for key in self.columns)
         self.register_buffer("column_index", torch.tensor(self.columns) if by_position else None)
+        self.register_buffer("column_groups", None)
         self.unset: list[str] = []
         for name in self.declared:
             self._register(name, *(options.pop(name + end, None) for end in ("", "_constraint", "_prior")))
@@ -128,6 +134,8 @@ class Kernel(gpytorch.kernels.Kernel):
         for name in [fixed] if isinstance(fixed, str) else fixed:
             if name not in self.declared:
                 raise ValueError(f"fixed names {name!r}, but {owner} has {listing(list(self.declared))}.")
+            if name in self.unset:
+                raise ValueError(f"fixed names {name!r}, but {owner} was given no value for it. Pass {name}=... too.")
             getattr(self, f"raw_{name}").requires_grad_(False)
 
     def _register(self, name: str, value: Values, constraint: Interval | None, prior: Any) -> None:
@@ -153,6 +161,12 @@ class Kernel(gpytorch.kernels.Kernel):
     def within(self, name: str, value: Tensor) -> Tensor:
         """The nearest value that the parameter's constraint comfortably allows."""
         return inside(self._constraints[f"raw_{name}_constraint"], value)
+
+    def tied(self, values: Tensor) -> Tensor:
+        """Values `(..., d)` with those of each group of columns replaced by their mean."""
+        if (groups := self.column_groups) is None or values.shape[-1] != len(groups):
+            return values
+        return (torch.zeros_like(values).index_add(-1, groups, values / groups.bincount()[groups]))[..., groups]
 
     def is_unset(self, name: str) -> bool:
         """Whether a parameter was left as `None`, and has been neither assigned nor trained since."""
@@ -207,6 +221,15 @@ class Kernel(gpytorch.kernels.Kernel):
         """The precision of the parameters."""
         return next((raw.dtype for raw in self._parameters.values()), torch.float64)
 
+    def __add__(self, other: Any) -> gpytorch.kernels.Kernel:
+        return super().__add__(_as_kernel(other))
+
+    def __mul__(self, other: Any) -> gpytorch.kernels.Kernel:
+        return super().__mul__(_as_kernel(other))
+
+    def __rmul__(self, other: Any) -> gpytorch.kernels.Kernel:
+        return _as_kernel(other) * self
+
     def extra_repr(self) -> str:
         """The parameters in the caller's units."""
         shown = [f"{name}={_brief(self, name)}" for name in self.declared]
@@ -214,6 +237,15 @@ class Kernel(gpytorch.kernels.Kernel):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.extra_repr()})"
+
+
+def _as_kernel(other: Any) -> gpytorch.kernels.Kernel:
+    if not isinstance(other, gpytorch.kernels.Kernel):
+        raise TypeError(
+            f"A kernel combines with kernels, not with {other!r}. To scale it, pass variance=; a constant level "
+            "belongs to the model's mean."
+        )
+    return other
 
 
 def _brief(kernel: Kernel, name: str) -> str:

@@ -1,5 +1,7 @@
 """A kernel on the features of a neural network."""
 
+from typing import Any
+
 import gpytorch
 import torch
 from torch import Tensor
@@ -67,3 +69,10 @@ class DeepKernel(Kernel):
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [repr(self.network), repr(self.base), super().extra_repr()]))
+
+
+def peel(kernel: gpytorch.kernels.Kernel, *inputs: Tensor) -> tuple[Any, ...]:
+    """The kernel beneath any networks, then each input as it sees it. So a network runs once, not once a tile."""
+    while type(kernel) is DeepKernel:
+        kernel, inputs = kernel.base, tuple(kernel.embed(x) for x in inputs)
+    return kernel, *inputs

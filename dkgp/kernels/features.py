@@ -9,11 +9,14 @@ from gpytorch.kernels import AdditiveKernel
 from torch import Tensor
 
 from dkgp._state import standard_normal
+from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.dot_product import Linear
-from dkgp.kernels.evaluation import cross, diagonal
+from dkgp.kernels.evaluation import cross
+from dkgp.kernels.landmarks import choose_landmarks
 from dkgp.kernels.spectra import Spectrum, spectrum
 from dkgp.kernels.standardized import Standardized
+from dkgp.linalg import Factor
 
 _LANDMARKS = 1024
 _CANDIDATES = 2048
@@ -59,6 +62,8 @@ def features(kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Genera
     if isinstance(kernel, Standardized):
         base = features(kernel.base_kernel, kernel.embed(x), generator)
         return Features(lambda q: base.map(kernel.embed(q)) * kernel.variance.sqrt(), base.local)
+    if isinstance(kernel, Coregional):
+        return _per_output(kernel, x, generator)
     if type(kernel) is Linear:
         return Features(lambda q: kernel.select(q) * kernel.variance.sqrt())
     drawn = spectrum(kernel, x, generator)
@@ -76,24 +81,18 @@ def _fourier(drawn: Spectrum, origin: Tensor) -> Features:
 
 
 def _nystrom(kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Generator) -> Features:
-    """Choose landmarks by pivoted Cholesky: each is the candidate that those before it explain least."""
-    candidates = torch.cat([x, nearby(x, _CANDIDATES, 0.05, generator), nearby(x, _CANDIDATES, 0.5, generator)])
-    unexplained = diagonal(kernel, candidates).clone()
-    negligible = 1e-11 * unexplained.max()
-    rows = x.new_zeros(min(_LANDMARKS, len(candidates)), len(candidates))
-    chosen: list[int] = []
-    for i in range(len(rows)):
-        pivot = int(unexplained.argmax())
-        if chosen and unexplained[pivot] <= negligible:
-            break
-        row = cross(kernel, candidates[pivot, None], candidates)[0] - rows[:i, pivot] @ rows[:i]
-        rows[i] = row / unexplained[pivot].sqrt()
-        unexplained -= rows[i].square()
-        chosen.append(pivot)
-    landmarks, upper = candidates[chosen], rows[: len(chosen), chosen].triu()
+    around = [nearby(x, _CANDIDATES, reach, generator) for reach in (0.05, 0.5)]
+    candidates = torch.cat([x[:: 1 + len(x) // (2 * _CANDIDATES)], *around])
+    chosen = choose_landmarks(kernel, candidates, _LANDMARKS, generator)
+    points, factor = candidates[chosen.index], Factor(chosen.lower)
+    return Features(lambda query: factor.solve(cross(kernel, points, query)).mT, local=True)
 
-    def basis(query: Tensor) -> Tensor:
-        flat = cross(kernel, landmarks, query.reshape(-1, query.shape[-1])).T
-        return torch.linalg.solve_triangular(upper, flat, upper=True, left=False).unflatten(0, query.shape[:-1])
 
-    return Features(basis, local=True)
+def _per_output(kernel: Coregional, x: Tensor, generator: torch.Generator) -> Features:
+    base, mixing = features(kernel.base, x[:, : -kernel.n_outputs], generator), kernel.mixing
+
+    def mixed(query: Tensor) -> Tensor:
+        inputs, which = query.tensor_split([-kernel.n_outputs], -1)
+        return torch.cat([(base.map(inputs)[..., None] * (which @ mixing)[..., None, :]).flatten(-2), which], -1)
+
+    return Features(mixed, base.local)

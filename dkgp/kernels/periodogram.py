@@ -9,6 +9,7 @@ from dkgp.linalg import blocks
 
 _OVERSAMPLING = 6
 _MOST_FREQUENCIES = 30_000
+_MOST_ROWS = 5000
 _FEWEST_CYCLES = 2
 
 
@@ -18,6 +19,9 @@ def strongest_cycles(t: Tensor, y: Tensor, weights: Tensor, count: int) -> tuple
     The times t may be uneven. A cubic trend is removed first, and each peak is subtracted before the
     next one is sought, so that its side lobes are not mistaken for cycles.
     """
+    if len(t) > _MOST_ROWS:
+        rows = torch.randperm(len(t), generator=torch.Generator().manual_seed(0))[:_MOST_ROWS]
+        t, y, weights = t[rows], y[rows], weights[rows]
     times = t.unique()
     if len(times) < 8:
         span = (times[-1] - times[0]).item() or 1.0

@@ -55,6 +55,11 @@ class Radial(Stationary):
         return self.variance * self.map.of_squared_distance(self.covar_dist(z1, z2, diag))
 
 
+def is_radial(kernel: gpytorch.kernels.Kernel) -> bool:
+    """Whether the kernel is its radial map and nothing more, so that the fused paths may stand in for it."""
+    return isinstance(kernel, Radial) and type(kernel).covariance is Radial.covariance
+
+
 class RBF(Radial):
     """The squared-exponential kernel, `variance · exp(−r²/2)`, for very smooth functions.
 

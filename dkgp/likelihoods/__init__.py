@@ -1,5 +1,8 @@
-"""How observations scatter around the latent function."""
+"""How observations scatter around the latent functions."""
 
+from dkgp.likelihoods.base import Likelihood
+from dkgp.likelihoods.classes import Bernoulli, Softmax
 from dkgp.likelihoods.gaussian import Gaussian
+from dkgp.likelihoods.regression import Heteroscedastic, Poisson, StudentT
 
-__all__ = ["Gaussian"]
+__all__ = ["Bernoulli", "Gaussian", "Heteroscedastic", "Likelihood", "Poisson", "Softmax", "StudentT"]

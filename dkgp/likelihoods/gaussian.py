@@ -5,25 +5,34 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dkgp._checks import as_float64, check_non_negative
+from dkgp.likelihoods.base import Beliefs, Likelihood
+from dkgp.predictive import GaussianPredictive
 
-class Gaussian(torch.nn.Module):
+
+class Gaussian(Likelihood):
     """Noise of one variance, with an extra term for rows in which a number was missing.
 
     A filled-in cell hides part of what set the target, so such a row is noisier. Giving it its own
     variance keeps it from widening the intervals of complete rows.
 
     Args:
-        variance: The noise variance, in the target's units squared.
-        learned: Whether fitting may change it.
+        variance: The noise variance, in the target's units squared. `None` learns it.
+        learned: Set this to treat a given variance as where fitting starts.
         floor: The least variance that fitting may reach.
         gaps: The input columns that flag missing cells.
     """
 
+    damping = 1.0
     floor: Tensor
     gaps: Tensor
 
-    def __init__(self, variance: float, *, learned: bool = True, floor: float = 0.0, gaps: Sequence[int] = ()) -> None:
+    def __init__(
+        self, variance: float | None = None, *, learned: bool = False, floor: float = 0.0, gaps: Sequence[int] = ()
+    ) -> None:
         super().__init__()
+        variance, learned = (1.0, True) if variance is None else (variance, learned)
+        check_non_negative("variance", as_float64("variance", variance))
         self.learned = learned
         # A fixed variance is all floor, so it is kept to the last digit and may be zero.
         self.register_buffer("floor", torch.tensor(floor if learned else variance, dtype=torch.float64))
@@ -45,3 +54,19 @@ class Gaussian(torch.nn.Module):
         if len(self.raw_variances) < 2:
             return self.variance.expand(x.shape[:-1])
         return self.variance + x[..., self.gaps].square() @ self.raw_variances[1:].exp()
+
+    def noise(self, x: Tensor) -> Tensor:
+        return self(x)
+
+    def expected_log_prob(self, beliefs: Beliefs) -> Tensor:
+        y, mean, variance, noise = beliefs
+        assert noise is not None
+        return -(((y - mean[..., 0]).square() + variance[..., 0]) / noise + (2 * torch.pi * noise).log()) / 2
+
+    def newton(self, beliefs: Beliefs) -> tuple[Tensor, Tensor]:
+        assert beliefs.noise is not None
+        precision = 1 / beliefs.noise[..., None]
+        return (beliefs.y[..., None] - beliefs.mean) * precision, precision
+
+    def predictive(self, x: Tensor, latents: list[GaussianPredictive]) -> GaussianPredictive:
+        return latents[0].plus_noise(self(x))

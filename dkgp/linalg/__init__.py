@@ -4,6 +4,7 @@ from dkgp.linalg.batches import broadcast, concatenate
 from dkgp.linalg.cholesky import cholesky, factorize_in_place, invert_in_place, root
 from dkgp.linalg.factor import Factor
 from dkgp.linalg.memory import require_memory
+from dkgp.linalg.speed import flops_per_second
 from dkgp.linalg.tiles import blocks, lower_tiles
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "cholesky",
     "concatenate",
     "factorize_in_place",
+    "flops_per_second",
     "invert_in_place",
     "lower_tiles",
     "require_memory",

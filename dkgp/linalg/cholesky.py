@@ -41,7 +41,7 @@ def _failure(diagonal: Tensor) -> LinAlgError:
     )
 
 
-def factorize_in_place(fill: Callable[[Tensor], None], out: Tensor) -> Tensor:
+def factorize_in_place(fill: Callable[[Tensor], object], out: Tensor) -> Tensor:
     """Build a matrix in `out` `(n, n)` and overwrite it with its lower Cholesky factor. No copy is made.
 
     Args:

@@ -1,5 +1,5 @@
 """The `torch.nn.Module` behind each estimator, for people who write their own training code."""
 
-from dkgp.models.gp import ExactGP, ExactPosterior
+from dkgp.models.gp import ExactGP, ExactPosterior, VariationalGP, variational_gp
 
-__all__ = ["ExactGP", "ExactPosterior"]
+__all__ = ["ExactGP", "ExactPosterior", "VariationalGP", "variational_gp"]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dkgp._checks import as_float64
+from dkgp._checks import as_float64, listing
 from dkgp._state import generator_from
 from dkgp.predictive.base import Predictive
 
@@ -16,11 +16,19 @@ def to_array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().cpu().numpy().copy()
 
 
+def in_order(y: Any, names: list[str] | None) -> Any:
+    """A data frame of targets as an array in the training order, if it has the same columns. Otherwise y."""
+    given = [str(name) for name in getattr(y, "columns", [])]
+    if names is None or sorted(given) != sorted(names):
+        return y
+    return np.asarray(y)[:, [given.index(name) for name in names]]
+
+
 class ArrayPredictive(Predictive[np.ndarray]):
     """A view of a `Predictive` of tensors that takes array-likes and returns NumPy arrays."""
 
-    def __init__(self, tensors: Predictive[Tensor]) -> None:
-        self.tensors = tensors
+    def __init__(self, tensors: Predictive[Tensor], names: list[str] | None = None) -> None:
+        self.tensors, self.names = tensors, names
 
     @property
     def mean(self) -> np.ndarray:
@@ -33,6 +41,10 @@ class ArrayPredictive(Predictive[np.ndarray]):
     @property
     def covariance(self) -> np.ndarray:
         return to_array(self.tensors.covariance)
+
+    @property
+    def probs(self) -> np.ndarray:
+        return to_array(self.tensors.probs)
 
     def log_prob(self, y: Any) -> np.ndarray:
         return to_array(self.tensors.log_prob(self._targets(y)))
@@ -50,5 +62,31 @@ class ArrayPredictive(Predictive[np.ndarray]):
 
     def _targets(self, y: Any) -> Tensor:
         """A single column of targets is one value for each point, and must not broadcast into a square."""
-        values = as_float64("y", y)
+        values = as_float64("y", in_order(y, self.names))
         return values[:, 0] if values.shape == (*self.tensors.mean.shape, 1) and values.ndim == 2 else values
+
+
+class LabelPredictive(ArrayPredictive):
+    """A classifier's predictions, which take and give the caller's labels in place of class indices."""
+
+    def __init__(self, tensors: Predictive[Tensor], classes: np.ndarray) -> None:
+        super().__init__(tensors)
+        self.classes = classes
+
+    def sample(self, n: int = 1, generator: Any = None) -> np.ndarray:
+        return self.classes[super().sample(n, generator)]
+
+    def _targets(self, y: Any) -> Tensor:
+        return class_indices(np.ravel(y), self.classes)
+
+
+def class_indices(labels: np.ndarray, classes: np.ndarray) -> Tensor:
+    """The position of each label among the classes, as float64."""
+    place = {label: i for i, label in enumerate(classes.tolist())}
+    try:
+        return torch.tensor([place[label] for label in labels.tolist()], dtype=torch.float64)
+    except KeyError as error:
+        raise ValueError(
+            f"y has the label {error}, but the classes are {listing(classes.tolist())}. Refit, or name every "
+            "class in the first call of partial_fit(classes=...)."
+        ) from None

@@ -38,6 +38,11 @@ class Predictive(ABC, Generic[Array]):
     def covariance(self) -> Array:
         """`(..., m, m)`, or `(..., m*c, m*c)` indexed by `point*c + output`. It needs `joint=True`."""
 
+    @property
+    def probs(self) -> Array:
+        """For a classifier, the class probabilities `(..., m, classes)`."""
+        raise AttributeError("Only a classifier's predictions have probs, and only without latent=True.")
+
     @abstractmethod
     def log_prob(self, y: Any) -> Array:
         """The log density of each value of y, or with `joint=True` of all of them together, `(...)`."""

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from dkgp import linalg
-from dkgp._checks import as_float64, check_count
+from dkgp._checks import check_count
 from dkgp._state import generator_or_fresh, standard_normal
-from dkgp.predictive.base import Predictive
+from dkgp.predictive.quadrature import normal_cdf
+from dkgp.predictive.tensors import TensorPredictive
 
 
-class GaussianPredictive(Predictive[Tensor]):
+class GaussianPredictive(TensorPredictive):
     """Normal predictions.
 
     Args:
@@ -24,7 +25,7 @@ class GaussianPredictive(Predictive[Tensor]):
 
     def __init__(self, mean: Tensor, variance: Tensor, covariance: Tensor | None = None, event_dims: int = 1) -> None:
         self._mean, self._variance = torch.broadcast_tensors(mean, variance)
-        self._covariance, self._event_dims = covariance, event_dims
+        self._covariance, self._event_dims, self.joint = covariance, event_dims, covariance is not None
 
     @property
     def mean(self) -> Tensor:
@@ -50,13 +51,10 @@ class GaussianPredictive(Predictive[Tensor]):
         )
 
     def cdf(self, y: Any) -> Tensor:
-        return torch.erfc((self.mean - self._aligned("y", y)) / (self.std * math.sqrt(2))) / 2
+        return normal_cdf((self._aligned("y", y) - self.mean) / self.std)
 
     def quantile(self, q: Any) -> Tensor:
-        q = self._aligned("q", q, " For several quantiles of each point, give q an axis of its own: q[:, None].")
-        if not ((q >= 0) & (q <= 1)).all():
-            raise ValueError("q must lie between 0 and 1. For the 90th percentile, pass 0.9.")
-        return self.mean + self.std * torch.special.ndtri(q)
+        return self.mean + self.std * torch.special.ndtri(self._levels(q))
 
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
         shape = (check_count("n", n), *self.mean.shape)
@@ -66,15 +64,12 @@ class GaussianPredictive(Predictive[Tensor]):
         columns = normal.flatten(-self._event_dims).movedim(0, -1)
         return self.mean + (linalg.root(self._covariance) @ columns).movedim(-1, 0).reshape(shape)
 
-    def _aligned(self, name: str, values: Any, remedy: str = " Give one value for each prediction.") -> Tensor:
-        tensor = as_float64(name, values, self.mean.device)
-        try:
-            linalg.broadcast(tensor.shape, self.mean.shape)
-        except ValueError:
-            raise ValueError(
-                f"{name} has shape {tuple(tensor.shape)}, but the predictions have {tuple(self.mean.shape)}.{remedy}"
-            ) from None
-        return tensor
+    def plus_noise(self, noise: Tensor) -> "GaussianPredictive":
+        """This distribution plus independent noise, with variances shaped like the mean."""
+        variance, covariance = self.variance + noise, self._covariance
+        if covariance is not None:
+            covariance = self.covariance.diagonal_scatter(variance.flatten(-self._event_dims), 0, -2, -1)
+        return GaussianPredictive(self.mean, variance, covariance, self._event_dims)
 
 
 def gaussian_log_density(whitened: Tensor, pivots: Tensor) -> Tensor:

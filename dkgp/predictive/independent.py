@@ -9,6 +9,7 @@ from torch import Tensor
 from dkgp.predictive.base import Predictive
 from dkgp.predictive.gaussian import GaussianPredictive
 from dkgp.predictive.posterior import Posterior, SamplePaths
+from dkgp.predictive.tensors import TensorPredictive
 
 
 def stack_outputs(predictions: Iterable[Predictive[Tensor]], joint: bool = False) -> GaussianPredictive:
@@ -22,8 +23,45 @@ def stack_outputs(predictions: Iterable[Predictive[Tensor]], joint: bool = False
     return GaussianPredictive(mean, variance, covariance, event_dims=2)
 
 
+class Stacked(TensorPredictive):
+    """Independent distributions of any kind, along a last axis of outputs."""
+
+    def __init__(self, parts: Sequence[Predictive[Tensor]], joint: bool) -> None:
+        self.parts, self.joint = parts, joint
+
+    def _each(self, method: str, values: Tensor) -> Tensor:
+        columns = values.expand(*values.shape[:-1], len(self.parts)).unbind(-1)
+        return torch.stack(
+            [getattr(part, method)(column) for part, column in zip(self.parts, columns, strict=True)], -1
+        )
+
+    @property
+    def mean(self) -> Tensor:
+        return torch.stack([part.mean for part in self.parts], -1)
+
+    @property
+    def variance(self) -> Tensor:
+        return torch.stack([part.variance for part in self.parts], -1)
+
+    @property
+    def covariance(self) -> Tensor:
+        return stack_outputs(self.parts, joint=True).covariance
+
+    def log_prob(self, y: Any) -> Tensor:
+        return self._each("log_prob", self._aligned("y", y))
+
+    def cdf(self, y: Any) -> Tensor:
+        return self._each("cdf", self._aligned("y", y))
+
+    def quantile(self, q: Any) -> Tensor:
+        return self._each("quantile", self._levels(q))
+
+    def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
+        return torch.stack([part.sample(n, generator) for part in self.parts], -1)
+
+
 class IndependentOutputs(Posterior):
-    """A posterior over c outputs, each with its own Gaussian posterior and so its own scale and noise.
+    """A posterior over c outputs, each with its own posterior and so its own scale and noise.
 
     Attributes:
         outputs: The c posteriors.
@@ -35,8 +73,9 @@ class IndependentOutputs(Posterior):
         self.input_shape, self.batch_shape, self.device = first.input_shape, first.batch_shape, first.device
         self.output_shape = torch.Size([len(self.outputs)])
 
-    def _predict(self, x: Tensor, joint: bool, latent: bool) -> GaussianPredictive:
-        return stack_outputs((output._predict(x, joint, latent) for output in self.outputs), joint)
+    def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
+        parts = [output._predict(x, joint, latent) for output in self.outputs]
+        return stack_outputs(parts, joint) if isinstance(parts[0], GaussianPredictive) else Stacked(parts, joint)
 
     def _mean(self, x: Tensor) -> Tensor:
         return torch.stack([output._mean(x) for output in self.outputs], -1)

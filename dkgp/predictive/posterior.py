@@ -50,6 +50,10 @@ class Posterior(ABC):
     output_shape: torch.Size
     batch_shape: torch.Size
     device: torch.device
+    # How many latent functions share the joint covariance of one output.
+    _functions = 1
+    # Whether NaN in y means that an output was not observed.
+    _takes_gaps = False
 
     def __call__(self, x: Any, joint: bool = False, latent: bool = False) -> Predictive[Tensor]:
         """Predict at points `(..., m, *input_shape)`.
@@ -62,7 +66,7 @@ class Posterior(ABC):
         x = self._points(x)
         if joint:
             batch, count = self._batch_and_count(x)
-            size = count * math.prod(self.output_shape)
+            size = count * math.prod(self.output_shape) * self._functions
             linalg.require_memory(
                 3 * 8 * math.prod(batch) * size**2,
                 self.device,
@@ -94,7 +98,7 @@ class Posterior(ABC):
             raise ValueError(f"y has shape {tuple(y.shape)}, but for these {count} points it must be ({expected}).")
         shape = _broadcast("y", y, (*batch, *event))
         check_finite("x", x)
-        check_finite("y", y)
+        check_finite("y", y.nan_to_num(0, math.inf, -math.inf) if self._takes_gaps else y)
         if noise_variance is not None:
             noise_variance = as_float64("noise_variance", noise_variance, self.device)
             _broadcast("noise_variance", noise_variance, shape)
@@ -103,7 +107,7 @@ class Posterior(ABC):
         weights = x.new_ones(count) if weights is None else as_float64("weights", weights, self.device)
         if weights.shape != (count,) or not ((weights > 0) & weights.isfinite()).all():
             raise ValueError(f"weights must be {count} finite numbers above 0. Leave out rows of weight 0.")
-        return self._condition_on(x, y, noise_variance, weights)
+        return self._condition_on(x, y, noise_variance, weights) if count else self
 
     def sample_paths(self, n: int, generator: torch.Generator | None = None) -> SamplePaths:
         """Draw n whole functions, which can then be evaluated anywhere at a cost linear in the points."""

@@ -33,7 +33,8 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     and a warning says how to supply it to `load`.
     """
     if type(model) not in BY_CLASS or not hasattr(model, "_to_state"):
-        hint = " The model comes first, and then the path." if isinstance(model, str | os.PathLike) else ""
+        swapped = isinstance(model, str | os.PathLike)
+        hint = " The model comes first, and then the path." if swapped else " Save a pipeline with joblib."
         raise TypeError(f"model must be one of dkgp's estimators or posteriors, not a {type(model).__name__}.{hint}")
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a file name, not a {type(path).__name__}.")

@@ -87,7 +87,7 @@ def read_table(data: Any, argument: str = "X", vector_ok: bool = False) -> Table
         if array.ndim == 1:
             remedy = (
                 f"Reshape your data: {argument}.reshape(-1, 1) or frame[[name]] for one column, "
-                f"{argument}.reshape(1, -1) for one row."
+                f"{argument}.reshape(1, -1) or frame.iloc[[i]] for one row."
             )
         raise ValueError(f"{argument} must be 2D, (rows, columns), but has shape {array.shape}. {remedy}")
     return Table([_from_array(c, f"Column {i} of {argument}", spacing) for i, c in enumerate(array.T)], len(array))

@@ -77,12 +77,21 @@ class Category:
     def read(self, cells: Cells) -> np.ndarray:
         """The indicators `(n, levels)`.
 
-        An unseen level goes to the one further point that is as far from every level as they are from each
-        other, so it is predicted as another level of the same kind: from all of them, and less surely.
+        An unseen level goes to a point equally far from every level, so it is predicted from all of them. That
+        distance is 2, against √2 between known levels, because a few levels understate how much levels can differ.
         """
         count, place = len(self.levels), {level: i for i, level in enumerate(self.levels)}
-        points = np.vstack([np.eye(count), np.full(count, (1 - math.sqrt(1 + count)) / count)])
-        return points[[place.get(_level(cell), count) for cell in cells.values]]
+        points = np.vstack([np.eye(count), np.full(count, (1 - math.sqrt(1 + 3 * count)) / count)])
+        loose = [_loosely(level) for level in self.levels]
+        labels = [_level(cell) for cell in cells.values]
+        for label in set(labels) - place.keys():
+            if loose.count(_loosely(label)) == 1:
+                place[label] = loose.index(_loosely(label))
+            elif label is None or (cells.kind == "number" and not any(isinstance(key, float) for key in loose)):
+                problem = "a missing label" if label is None else f"numbers such as {label} in place of labels"
+                message = f"{cells.label} has {problem}, unlike in training. They count as an unseen level."
+                warnings.warn(message, DataWarning, stacklevel=2)
+        return points[[place.get(label, count) for label in labels]]
 
 
 @dataclass(frozen=True)
@@ -100,6 +109,13 @@ def _level(cell: Any) -> str | None:
     if isinstance(cell, Real) and not isinstance(cell, bool) and float(cell).is_integer():
         return str(int(cell))  # type: ignore[call-overload]
     return str(cell).strip() or None
+
+
+def _loosely(label: str | None) -> str | float | None:
+    """A label without its case or its way of writing a number, which differ from one file reader to another."""
+    if label is None:
+        return None
+    return float(label) if re.fullmatch(r"[-+]?\d+\.?\d*", label) else label.casefold()
 
 
 def infer(cells: Cells) -> Field:

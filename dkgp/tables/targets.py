@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.utils import column_or_1d
 from torch import Tensor
 
 from dkgp._checks import check_finite, check_non_negative
@@ -28,12 +29,37 @@ def _is_one_number(value: Any) -> bool:
     return isinstance(value, int | float) or getattr(value, "ndim", None) == 0
 
 
-def read_targets(y: Any, rows: int, order: list[str] | None = None) -> tuple[Tensor, list[str] | None]:
-    """Regression targets as `(rows, outputs)`, and their names. Names that match `order` are put in it."""
-    if y is None:
-        raise ValueError("Fitting requires y to be passed, but the target y is None.")
+def read_labels(y: Any, rows: int, argument: str) -> np.ndarray:
+    """Class labels as `(rows,)`."""
+    labels = column_or_1d(y.detach().cpu() if isinstance(y, Tensor) else y, warn=True)
+    if len(labels) != rows:
+        raise ValueError(
+            f"X and {argument} have inconsistent numbers of samples: {rows} and {len(labels)}. Give each row a label."
+        )
+    if (missing := read_table(labels, argument, vector_ok=True).columns[0].missing).any():
+        raise ValueError(f"{argument} contains NaN: row {missing.argmax()} has no label. Drop the unlabelled rows.")
+    if labels.dtype == object:
+        kinds = {isinstance(label, str) for label in labels}
+        if len(kinds) > 1:
+            raise TypeError(f"{argument} mixes text with other labels. Make them all text, with .astype(str).")
+        labels = labels if kinds == {True} else np.array(labels.tolist())
+    if labels.dtype.kind == "f" and (odd := ~np.isfinite(labels) | (labels != labels.round())).any():
+        raise ValueError(
+            f"Unknown label type: {argument} is continuous, with values such as {labels[odd][0]:g}. "
+            "Use a regressor, or cut it into classes."
+        )
+    return labels
+
+
+def read_targets(y: Any, rows: int, order: list[str] | None, gaps: bool) -> tuple[Tensor, list[str] | None]:
+    """Regression targets as `(rows, outputs)`, and their names. Names that match `order` are put in it.
+
+    With `gaps`, a target may be missing where there are several.
+    """
     values, given = _numbers(y, "y", rows)
-    check_finite("y", values.squeeze(1), "Drop the rows whose target is missing.")
+    if not (gaps and values.shape[1] > 1):
+        hint = ", or pass correlated_outputs=True" if values.shape[1] > 1 else ""
+        check_finite("y", values.squeeze(1), f"Drop the rows whose target is missing{hint}.")
     names = None if given is None else [str(name) for name in given]
     if names is not None and order is not None and sorted(names) == sorted(order):
         return values[:, [names.index(name) for name in order]], order

@@ -66,7 +66,13 @@ def _moment(formats: list[str], cell: Any) -> dt.datetime | None:
         )
     for form in [*formats, *_NAMED_MONTHS]:
         with suppress(ValueError):
-            return dt.datetime.strptime(re.sub(r"[-/.,\s]+", " ", cell), form) + clock
+            day = dt.datetime.strptime(re.sub(r"[-/.,\s]+", " ", cell), form)
+            if "%y" in form:
+                # The forties could be either century. Refusing them keeps a series from being cut in two.
+                if 40 <= (year := day.year % 100) < 50:
+                    return None
+                day = day.replace(year=year + (2000 if year < 40 else 1900))
+            return day + clock
     return None
 
 

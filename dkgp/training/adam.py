@@ -43,7 +43,10 @@ def descend(model: Any, batches: Iterator[Sequence[Any]], learning_rate: float, 
     good = copy.deepcopy(model.state_dict())
     while len(run.history) < steps and not run.spent():
         optimizer.zero_grad()
-        loss = model.loss(*next(batches))
+        try:
+            loss = model.loss(*next(batches))
+        except torch.linalg.LinAlgError:
+            loss = torch.tensor(torch.nan)
         run.history.evaluations += 1
         if not loss.isfinite():
             model.load_state_dict(good)

@@ -66,6 +66,11 @@ def train(
     whole = tensors is not None and batch_size is None
     if optimizer == "lbfgs" and not whole:
         raise ValueError("optimizer='lbfgs' needs all rows at once. Pass tensors and no batch_size, or use 'adam'.")
+    if hasattr(model, "search") and not whole:
+        raise ValueError(
+            f"{type(model).__name__}'s loss needs all rows at once, so minibatches would fit another model. "
+            "Pass tensors and no batch_size, or use dkgp.models.variational_gp."
+        )
     seed = 0 if random_state is None else seed_from("random_state", random_state)
 
     with Run(max_iter, max_time, verbose, seed) as run, differentiating(), seeded(seed):
@@ -84,7 +89,7 @@ def train(
     if history.stopped == "diverged":
         warnings.warn(
             "The loss or its gradient was not finite, so the model keeps its last good parameters. "
-            "Check the starting values, or lower learning_rate.",
+            "Check the kernel and its starting values, or with Adam lower learning_rate.",
             ConvergenceWarning,
             stacklevel=2,
         )

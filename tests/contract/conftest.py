@@ -1,13 +1,13 @@
 """The contract suite. A new family joins by adding its regressor to FAMILIES."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
 import dkgp
 from tests.problems import base
 
-FAMILIES = {"exact": dkgp.GPRegressor}
+FAMILIES = {name: partial(dkgp.GPRegressor, inference=name) for name in ("exact", "sparse", "iterative", "variational")}
 
 
 @cache

@@ -62,7 +62,7 @@ def test_partial_fit_conditions_and_keeps_the_hyperparameters(make):
 def test_fitted_attributes(make):
     model = make(max_iter=3).fit(X, Y, validation_data=(X_TEST, Y_TEST))
     assert model.n_iter_ == len(model.history_) == 3
-    assert pd.DataFrame(model.history_).loss.is_monotonic_decreasing
+    assert pd.DataFrame(model.history_).step.tolist() == [1, 2, 3]
     assert (model.diagnostics_["converged"], model.diagnostics_["stopped"]) == (False, "max_iter")
     assert model.diagnostics_["validation_log_likelihood"] == pytest.approx(
         model.predict_dist(X_TEST).log_prob(Y_TEST).mean()

@@ -215,3 +215,31 @@ def test_an_exact_fit_that_cannot_fit_in_memory_is_refused():
 def test_bad_options(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         GPRegressor(**options).fit(X, Y)
+
+
+def test_the_history_never_rises_within_a_set_of_rows():
+    assert pd.Series(GPRegressor().fit(X, np.sin(40 * X[:, 0])).history_.loss).is_monotonic_decreasing
+
+
+def test_an_unseen_level_is_predicted_as_another_of_its_kind():
+    covered = []
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        effects, level = 2 * rng.normal(size=7), rng.integers(6, size=60)
+        frame = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "site": [f"site {i}" for i in level]})
+        model = GPRegressor().fit(frame, Y + effects[level])
+        low, high = model.predict_dist(frame[:1].assign(site="new")).interval(0.95)
+        covered.append(low < Y[0] + effects[6] < high)
+    assert np.ptp(model.lengthscales_[2:]) < 1e-9
+    assert np.mean(covered) >= 0.8
+
+
+def test_mistakes_get_a_remedy():
+    with pytest.raises(ValueError, match=r"kernel=Matern\(\)"):
+        GPRegressor().set_params(kernel__nu=0.5)
+    with pytest.raises(TypeError, match="Call the class"):
+        GPRegressor(kernels.RBF).fit(X, Y)
+    with pytest.raises(TypeError, match="pass variance="):
+        2 * kernels.RBF()
+    with pytest.raises(ValueError, match="no value for it"):
+        kernels.Periodic(fixed="period")

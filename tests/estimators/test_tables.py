@@ -54,6 +54,7 @@ def read(frame):
         (["3.4.2021 12:00", "25.04.2021 06:00:00"], [APRIL_3 + 0.5, APRIL_25 + 0.25]),
         (["4/3/2021 12:00 AM", "4/25/2021 6:00 PM"], [APRIL_3, APRIL_25 + 0.75]),
         (["2021-04-03", "2021/04/25"], [APRIL_3, APRIL_25]),
+        (["12/31/68", "01/01/70", "04/25/21"], [-366, 0, APRIL_25]),
         (["20210403", "20210425"], [APRIL_3, APRIL_25]),
         (["3 Apr 2021", "April 25, 2021"], [APRIL_3, APRIL_25]),
         (["2021-04-03T14:00:00+02:00", "2021-04-25T00:00:00Z"], [APRIL_3 + 0.5, APRIL_25]),
@@ -97,6 +98,7 @@ def test_numbers_in_any_locale(values, marks):
     ("cells", "message"),
     [
         (["03/04/2021", "05/06/2021"], "ambiguous: '03/04/2021'"),
+        (["12/31/39", "12/31/45", "12/31/51"], "'12/31/45' cannot be read"),
         (["1,200", "3,400"], "ambiguous: '1,200'"),
         (["25/04/2021", "04/25/2021"], "looks like numbers or dates"),
         (["1.5", "2,5", "3.5"], "'2,5' cannot be read"),
@@ -135,9 +137,9 @@ def test_labels_become_levels(cells, levels):
     assert (model.encode(column(cells)).sum(1) == 1).all()
 
 
-def test_an_unseen_level_is_as_far_from_each_level_as_they_are_from_each_other():
+def test_an_unseen_level_is_equally_far_from_each_level():
     encoded = fitted(column(list("abc"))).encode(column(list("abcz")))
-    np.testing.assert_allclose((encoded[:3] - encoded[3]).norm(dim=1), 2**0.5)
+    np.testing.assert_allclose((encoded[:3] - encoded[3]).norm(dim=1), 2)
 
 
 def test_new_rows_are_read_in_the_training_notation():
@@ -199,3 +201,14 @@ def test_named_targets_are_matched_by_name():
     x, y = np.arange(6.0)[:, None], pd.DataFrame({"a": np.arange(6.0), "b": -np.arange(6.0)})
     first, second = (GPRegressor().fit(x[:4], y[:4]).partial_fit(x[4:], rest[4:]) for rest in (y, y[["b", "a"]]))
     np.testing.assert_array_equal(first.predict(x), second.predict(x))
+    assert first.score(x, y[["b", "a"]]) == first.score(x, y)
+    np.testing.assert_array_equal(first.predict_dist(x).log_prob(y[["b", "a"]]), first.predict_dist(x).log_prob(y))
+
+
+def test_labels_survive_another_readers_spelling():
+    model = fitted(column(["01", "02", "yes"] * 3))
+    assert model.encode(column([2, 1])).argmax(1).tolist() == [1, 0]
+    assert model.encode(column(["YES", "1.0"])).tolist() == [[0, 0, 1], [1, 0, 0]]
+    for new in [None], [3]:
+        with pytest.warns(DataWarning, match="unseen level"):
+            fitted(column(["a", "b"])).encode(column(new))

@@ -81,7 +81,7 @@ def test_sample_paths_have_the_posteriors_spread(name):
 def test_poor_sample_paths_say_how_poor():
     x = np.random.default_rng(0).normal(size=(40, 12))
     posterior = GPRegressor(theirs.RQKernel().initialize(lengthscale=0.3), optimize=False).fit(x, x[:, 0]).posterior_
-    with pytest.warns(AccuracyWarning, match="off by about"):
+    with pytest.warns(AccuracyWarning, match="far from the data"), pytest.warns(AccuracyWarning, match="off by about"):
         assert posterior.sample_paths(2).error > 0.25
     paths = GPRegressor(theirs.RQKernel()).fit(X, Y).posterior_.sample_paths(2)
     with pytest.warns(AccuracyWarning, match="far from the data"):
@@ -119,7 +119,9 @@ def test_a_spectral_mixture_extrapolates_two_cycles():
 def test_twin_terms_find_different_scales():
     t = np.linspace(0, 10, 200)[:, None]
     y = 3 * np.sin(t[:, 0]) + 0.3 * np.sin(12 * t[:, 0]) + 0.03 * np.random.default_rng(0).normal(size=200)
-    long, short = (k.lengthscale.item() for k in GPRegressor(kernels.RBF() + kernels.RBF()).fit(t, y).kernel_.kernels)
+    short, long = sorted(
+        k.lengthscale.item() for k in GPRegressor(kernels.RBF() + kernels.RBF()).fit(t, y).kernel_.kernels
+    )
     assert long > 5 * short
 
 

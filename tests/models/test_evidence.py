@@ -101,7 +101,7 @@ def test_the_gradient_holds_when_the_noise_is_tiny():
 def test_curvature_is_the_average_information(name):
     x, y = Rows.of(*problem(30)).canonical()[:2]
     model = ExactGP.for_data(x, y, kernel=KERNELS[name](), mean="zero")
-    objective = ExactObjective(model, *model._replicates(Rows.of(x, y)))
+    objective = ExactObjective(model, *model.replicates(Rows.of(x, y)))
     objective.gradient(objective.loss())
     got = objective.curvature() - torch.diag(objective._prior_curvature())
 

@@ -130,6 +130,7 @@ def test_training_an_exact_gp_by_hand_equals_the_estimator():
         ({"data": (X.numpy(), Y.numpy())}, "tuple of tensors"),
         ({"data": (X, Y[:3])}, "same number of rows"),
         ({"data": iter([])}, "no batches"),
+        ({"model": dkgp.models.ExactGP.for_data(X, Y), "batch_size": 5}, "needs all rows at once"),
         ({"optimizer": "adm"}, "Did you mean 'adam'"),
         ({"optimizer": "lbfgs", "batch_size": 5}, "all rows at once"),
     ],

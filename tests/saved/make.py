@@ -22,6 +22,14 @@ every_kernel = (
     + gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel(), outputscale_prior=gpytorch.priors.GammaPrior(2.0, 2.0))
 )
 examples = {
+    "sparse": (dkgp.GPRegressor(n_inducing=12, max_iter=2), y),
+    "iterative": (dkgp.GPRegressor(inference="iterative", max_iter=2), y),
+    "student-t": (dkgp.GPRegressor(likelihood="student_t", n_inducing=12, max_iter=2), y),
+    "heteroscedastic": (dkgp.GPRegressor(likelihood="heteroscedastic", n_inducing=12, max_iter=2), y),
+    "poisson": (dkgp.GPRegressor(likelihood="poisson", n_inducing=12, max_iter=2), (y**2).round()),
+    "correlated": (dkgp.GPRegressor(correlated_outputs=True, max_iter=2), np.column_stack([y, y**2])),
+    "two-classes": (dkgp.GPClassifier(n_inducing=12, max_iter=2), y > np.median(y)),
+    "four-classes": (dkgp.GPClassifier(n_inducing=12, max_iter=2), frame.site.to_numpy()),
     "exact-two-outputs": (dkgp.GPRegressor(max_iter=2), np.column_stack([y, y**2])),
     "exact-every-kernel": (dkgp.GPRegressor(every_kernel, mean="linear", max_iter=2), y),
 }
@@ -29,7 +37,6 @@ for name, (model, targets) in examples.items():
     path = Path(__file__).with_name(f"v{FORMAT_VERSION}-{name}.dkgp")
     if not path.exists():
         dkgp.save(model.fit(frame[:24], targets[:24]), path)
-        predictions = np.array(model.predict(frame[24:], return_std=True)).tolist()
-        path.with_suffix(".json").write_text(
-            json.dumps({"predictions": predictions, "loss": model.history_.loss}) + "\n"
-        )
+        dist = model.predict_dist(frame[24:])
+        expected = {"predictions": [dist.mean.tolist(), dist.std.tolist()], "loss": model.history_.loss}
+        path.with_suffix(".json").write_text(json.dumps(expected | {"y": targets[:24].tolist()}) + "\n")

@@ -2,5 +2,7 @@
 
 from dkgp.models.gp.exact import ExactGP
 from dkgp.models.gp.posterior import ExactPosterior
+from dkgp.models.gp.start import variational_gp
+from dkgp.models.gp.variational import VariationalGP
 
-__all__ = ["ExactGP", "ExactPosterior"]
+__all__ = ["ExactGP", "ExactPosterior", "VariationalGP", "variational_gp"]

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from dkgp import gram, linalg
-from dkgp.kernels import DeepKernel
 from dkgp.kernels.base import centered
+from dkgp.kernels.deep import peel
 from dkgp.kernels.evaluation import fill_lower, tile
-from dkgp.kernels.stationary import Radial
+from dkgp.kernels.stationary import Radial, is_radial
 from dkgp.predictive.gaussian import gaussian_log_density
 
 
@@ -126,10 +126,8 @@ class Evidence:
     def __init__(
         self, kernel: gpytorch.kernels.Kernel, x: Tensor, residual: Tensor, noise: Tensor, dtype: torch.dtype
     ) -> None:
-        while type(kernel) is DeepKernel:  # the network runs once, and not once for each tile
-            kernel, x = kernel.base, kernel.embed(x)
-        fused = isinstance(kernel, Radial) and type(kernel).covariance is Radial.covariance
-        self.term = RadialTerm(kernel, x) if fused else AnyKernelTerm(kernel, x)
+        kernel, x = peel(kernel, x)
+        self.term = RadialTerm(kernel, x) if is_radial(kernel) else AnyKernelTerm(kernel, x)
         self._differentiable = (residual, noise, *self.term.inputs)
         self.residual, self.noise = residual.detach(), noise.detach()
         self._buffer = x.new_empty(len(x), len(x), dtype=dtype)

@@ -39,6 +39,7 @@ class ExactGP(torch.nn.Module):
         kernel: The prior covariance.
         mean: The prior mean.
         likelihood: The observation noise.
+        most_rows: If set, `dkgp.train` fits the hyperparameters to a random subset of this size.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class ExactGP(torch.nn.Module):
         super().__init__()
         self.kernel, self.mean, self.likelihood = kernel, mean, likelihood
         self.hints, self.precision = hints or Hints(), dtype
+        self.most_rows: int | None = None
 
     @classmethod
     def for_data(
@@ -87,7 +89,7 @@ class ExactGP(torch.nn.Module):
         if noise_variance is None:
             gaps = [i for i, column in enumerate(data.columns) if column.kind == "gap"]
             first, floor = (share * variance.item() for share in (_TYPICAL_NOISE, _NOISE_FLOOR[dtype]))
-            likelihood = Gaussian(first, floor=floor, gaps=gaps).to(rows.x.device)
+            likelihood = Gaussian(first, learned=True, floor=floor, gaps=gaps).to(rows.x.device)
             hints.priors.append(WeakPrior(likelihood.raw_variances, (_TYPICAL_NOISE * variance).log(), _NOISE_WIDTH))
         else:
             check_non_negative("noise_variance", as_float64("noise_variance", noise_variance))
@@ -99,7 +101,8 @@ class ExactGP(torch.nn.Module):
 
         Where the noise is learned, a reading that has only exact copies at its input counts once.
         """
-        data, learned = self._replicates(Rows.of(x, y, weights, noise_variance))
+        data, learned = self.replicates(Rows.of(x, y, weights, noise_variance))
+        require_exact_memory(len(data.x), data.x.device)
         return ExactObjective(self, data, learned).loss()
 
     def log_prior(self) -> Tensor:
@@ -111,7 +114,8 @@ class ExactGP(torch.nn.Module):
     ) -> Stop:
         """Run L-BFGS from a few starts. `dkgp.train` calls this."""
         rows = Rows.of(x, y, weights, noise_variance)
-        data, learned = self._replicates(rows)
+        data, learned = self.replicates(rows)
+        require_exact_memory(min(len(data.x), self.most_rows or len(data.x)), data.x.device)
         # A constant target would only shrink the kernel's variance, and so every interval, to nothing.
         constant = not location_and_scale(rows.y, rows.weights)[2]
         with frozen(*((self.kernel, self.mean) if constant else ())):
@@ -127,9 +131,8 @@ class ExactGP(torch.nn.Module):
         require_exact_memory(len(rows.x), rows.x.device)
         return ExactPosterior(self.kernel, self.mean, self.likelihood, rows.x, rows.y, rows.weights, rows.noise)
 
-    def _replicates(self, rows: Rows) -> tuple[Replicates, bool]:
+    def replicates(self, rows: Rows) -> tuple[Replicates, bool]:
         """The rows grouped by input, and whether their noise is learned."""
-        require_exact_memory(len(rows.x), rows.x.device)
         rows = rows.canonical()
         if rows.noise is None and self.likelihood.learned:
             return Replicates.of(rows, None), True
@@ -143,7 +146,11 @@ def check_kernel(kernel: object) -> None:
     if kernel is not None and not isinstance(kernel, gpytorch.kernels.Kernel):
         raise TypeError(
             f"kernel must be a kernel object of dkgp's or GPyTorch's, such as dkgp.kernels.RBF(), not {kernel!r}. "
-            "scikit-learn's kernels do not work here."
+            + (
+                "Call the class to make one."
+                if isinstance(kernel, type)
+                else "scikit-learn's kernels do not work here."
+            )
         )
 
 
@@ -153,5 +160,5 @@ def require_exact_memory(rows: int, device: torch.device, outputs: int = 1) -> N
         8 * rows**2 * (outputs + 1),
         device,
         f"An exact GP on {rows:,} rows",
-        "Memory grows with the square of the rows: fit to a random subset of them, or use a larger machine.",
+        "Use inference='sparse' or 'auto', or 'iterative' for the exact GP in linear memory, or fit to a subset.",
     )

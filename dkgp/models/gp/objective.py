@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # In nats. Far below anything that the data can tell apart.
 _TOLERANCE = 1e-3
+_COSTLY_ROWS, _COSTLY_TOLERANCE = 2000, 0.05
 _DIFFERENCE = 1e-6
 _MOST_DIFFERENCED = 100
 _MOST_PARAMETERS = 1000
@@ -44,7 +45,8 @@ class ExactObjective(Objective):
         of_kernel, of_noise, of_mean = (
             [p for p in part.parameters() if p.requires_grad] for part in (model.kernel, model.likelihood, model.mean)
         )
-        super().__init__([*of_kernel, *of_noise, *of_mean], _TOLERANCE, data.weight.sum().item())
+        tolerance = _TOLERANCE if len(data.x) < _COSTLY_ROWS else _COSTLY_TOLERANCE
+        super().__init__([*of_kernel, *of_noise, *of_mean], tolerance, data.weight.sum().item())
         self.model, self.data, self.learned_noise = model, data, learned_noise
         self.evidence: Evidence | None = None
         self.errors: Tensor | None = None
@@ -102,7 +104,7 @@ class ExactObjective(Objective):
         term, known = evidence.term, {}
         if isinstance(term, RadialTerm) and (kernel := term.kernel) is self.model.kernel:
             if is_logarithm(kernel, "lengthscale") and kernel.raw_lengthscale.requires_grad:
-                by_column = term.lengthscale_responses(evidence.alpha)
+                by_column = kernel.tied(term.lengthscale_responses(evidence.alpha).T).T
                 known[kernel.raw_lengthscale] = by_column.sum_to_size(kernel.raw_lengthscale.numel(), len(term.z))
             if is_logarithm(kernel, "variance"):
                 known[kernel.raw_variance] = (evidence.residual - evidence.added * evidence.alpha)[None]
@@ -145,9 +147,9 @@ class ExactObjective(Objective):
         logs = [getattr(k, f"raw_{name}") for k in kernels for name in k.declared if is_logarithm(k, name)]
         return self._for_each(dict.fromkeys([*logs, self.model.likelihood.raw_variances], 1.0)) > 0
 
-    def _for_each(self, values: dict[Any, float]) -> Tensor:
+    def _for_each(self, values: dict[Any, Any]) -> Tensor:
         """A vector with a value for all entries of each parameter; 0 for one that is not listed."""
-        return flatten(self.data.y.new_full((p.numel(),), values.get(p, 0.0)) for p in self.parameters)
+        return flatten(self.data.y.new_ones(p.numel()) * values.get(p, 0.0) for p in self.parameters)
 
 
 def _differences(function: Callable[[], Tensor], parameters: list[Tensor]) -> Iterator[Tensor]:

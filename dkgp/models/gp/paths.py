@@ -1,11 +1,12 @@
-"""Whole functions from an exact posterior, by Matheron's rule (Wilson et al. 2020).
+"""Whole functions from a process, by Matheron's rule (Wilson et al. 2020).
 
-A function g is drawn from the prior through finite features, and corrected by the data:
-f(x) = posterior mean + g(x) − k(x, X) C⁻¹ (g(X) + noise).
+A function g is drawn from the parent, and then corrected by what is known at the points P:
+f(x) = g(x) + k(x, P) (α − solve(g(P) − mean(P) + disturbance)). The prior's draws use finite features.
 """
 
 import warnings
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +14,9 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp._state import standard_normal
 from dkgp.exceptions import AccuracyWarning
-from dkgp.kernels.evaluation import cross, diagonal
-from dkgp.kernels.features import features, nearby
-from dkgp.predictive import SamplePaths
-
-if TYPE_CHECKING:
-    from dkgp.models.gp.posterior import ExactPosterior
+from dkgp.kernels.evaluation import diagonal
+from dkgp.kernels.features import Features, features, nearby
+from dkgp.models.gp.process import Prior, Updated, prior_of
 
 _POOR = 0.25
 _PROBES = 64
@@ -26,39 +24,57 @@ _POINTS_AT_ONCE = 256
 _REMEDY = "For exact draws at a fixed set of points, use posterior(x, joint=True, latent=True).sample(n)."
 
 
-def draw_paths(posterior: "ExactPosterior", n: int, generator: torch.Generator) -> SamplePaths:
-    """n functions, and the error that the finite features cause in their spread."""
-    kernel, known, factor = posterior._kernel, posterior._x, posterior._factor
-    basis = features(kernel, posterior._known_inputs, generator)
-    at_known, spread = basis.map(known), posterior._added.sqrt()[..., None]
-    weights = standard_normal(at_known.shape[-1], n, like=known, generator=generator)
-    observed = at_known @ weights + spread * standard_normal(posterior.n_rows, n, like=known, generator=generator)
-    correction = posterior._alpha - factor.solve_transposed(factor.solve(observed))
+class Draws(NamedTuple):
+    """n functions as a map from `(..., m, d)` to `(..., m, n)`, and the relative error of their spread."""
 
-    def values(x: Tensor) -> Tensor:
-        pieces = []
-        for part in linalg.blocks(x.shape[-2], _POINTS_AT_ONCE):
-            points = x[..., part, :]
-            phi = basis.map(points)
-            if basis.local:
-                _check_reach(phi, diagonal(kernel, points))
-            update = cross(kernel, known, points).mT @ correction
-            pieces.append(posterior._prior_mean(points)[..., None] + phi @ weights + update)
-        return torch.cat(pieces, -2)
+    values: Callable[[Tensor], Tensor]
+    error: float
 
-    with torch.no_grad():
-        probes = nearby(posterior._known_inputs, _PROBES, 0.05, generator)
-        _, exact, whitened = posterior._moments(probes)
-        influence = factor.solve_transposed(whitened)
-        variance = (basis.map(probes) - influence.mT @ at_known).square().sum(-1) + (influence * spread).square().sum(
-            -2
-        )
-        rounding = 1e-12 * diagonal(kernel, probes) + torch.finfo(exact.dtype).tiny
-        error = (((variance + rounding) / (exact + rounding)).sqrt() - 1).square().mean().sqrt().item()
-    if error > _POOR:
-        message = f"The spread of these sample paths is off by about {error:.0%}. {_REMEDY}"
-        warnings.warn(message, AccuracyWarning, stacklevel=4)
-    return SamplePaths(lambda x: posterior._in_chunks(values, x).movedim(-1, 0), error)
+
+def draw(process: Updated, n: int, generator: torch.Generator) -> Draws:
+    """n functions from the process. It warns if their spread is poor."""
+    parent, points = process.parent, process.points
+    if isinstance(parent, Updated):
+        before, error = draw(parent, n, generator)
+    else:
+        prior = prior_of(parent)
+        basis = features(prior.kernel, process.known_inputs, generator)
+        before, error = _from_prior(prior, basis, points, n, generator), _error(process, basis, generator)
+        if error > _POOR:
+            message = f"The spread of these sample paths is off by about {error:.0%}. {_REMEDY}"
+            warnings.warn(message, AccuracyWarning, stacklevel=2)
+    normal = standard_normal(points.shape[-2], n, like=points, generator=generator)
+    correction = process.alpha - process.solve(
+        before(points) - parent.mean(points)[..., None] + process.disturbance(normal)
+    )
+    return Draws(lambda x: before(x) + parent.covariance(points, x).mT @ correction, error)
+
+
+def _from_prior(
+    prior: Prior, basis: Features, like: Tensor, n: int, generator: torch.Generator
+) -> Callable[[Tensor], Tensor]:
+    weights = standard_normal(basis.map(like[..., :1, :]).shape[-1], n, like=like, generator=generator)
+
+    def piece(x: Tensor) -> Tensor:
+        phi = basis.map(x)
+        if basis.local:
+            _check_reach(phi, diagonal(prior.kernel, x))
+        return prior.mean(x)[..., None] + phi @ weights
+
+    return lambda x: torch.cat([piece(x[..., part, :]) for part in linalg.blocks(x.shape[-2], _POINTS_AT_ONCE)], -2)
+
+
+@torch.no_grad()
+def _error(process: Updated, basis: Features, generator: torch.Generator) -> float:
+    """The paths' variance is known in closed form, so it can be compared with the exact one at probe points."""
+    points, probes = process.points, nearby(process.known_inputs, _PROBES, 0.05, generator)
+    influence, missed = process.solve(process.parent.covariance(points, probes)), basis.map(probes)
+    for part in linalg.blocks(points.shape[-2], _POINTS_AT_ONCE):
+        missed = missed - influence[..., part, :].mT @ basis.map(points[..., part, :])
+    variance = missed.square().sum(-1) + process.disturbance(influence, transposed=True).square().sum(-2)
+    rounding = 1e-12 * process.parent.moments(probes)[1] + torch.finfo(variance.dtype).tiny
+    ratio = (variance + rounding) / (process.moments(probes)[1] + rounding)
+    return (ratio.sqrt() - 1).square().mean().sqrt().item()
 
 
 def _check_reach(phi: Tensor, prior_variance: Tensor) -> None:

@@ -23,14 +23,21 @@ class LogPrior:
         live, self._none = [prior for prior in weak if prior.parameter.requires_grad], like.new_zeros(0)
         self._parameters = [prior.parameter for prior in live]
         self._centers = self._joined([prior.center.expand_as(prior.parameter) for prior in live])
-        self._factors = self._joined([torch.full_like(prior.parameter, -0.5 / prior.width**2) for prior in live])
+        self._factors = self._joined([torch.full_like(prior.parameter, -0.5) / prior.width**2 for prior in live])
+        self._tied = [(*prior[:3], prior.spread) for prior in live if prior.spread is not None]
         self._given = [found[1:4] for module in modules for found in module.named_priors()]
 
     def _joined(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.cat([self._none, *(tensor.reshape(-1) for tensor in tensors)])
 
     def __call__(self) -> Tensor:
-        return self._with_given((self._joined(self._parameters) - self._centers).square() @ self._factors)
+        total = (self._joined(self._parameters) - self._centers).square() @ self._factors
+        for raw, center, width, spread in self._tied:
+            offsets = raw - center
+            # The common offset is charged once, not once for each entry.
+            total = total + (offsets.mean() / width).square().expand_as(offsets).sum() * (1 - 1 / offsets.numel()) / 2
+            total = total - ((offsets - offsets.mean()) / spread).square().sum() / 2
+        return self._with_given(total)
 
     @torch.enable_grad()
     def curvature_of_given(self, parameters: Sequence[Tensor]) -> Tensor | float:

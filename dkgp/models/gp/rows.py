@@ -47,6 +47,11 @@ class Rows(NamedTuple):
         known = None if noise is None else per_row("noise_variance", noise)[kept]
         return cls(x[kept], per_row("y", y)[kept], weights[kept], known)
 
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """The rows as `dkgp.train` takes them."""
+        return tuple(part for part in self if part is not None)
+
     def canonical(self) -> Self:
         """The same information in one form: sorted, and with exact copies turned into weight.
 

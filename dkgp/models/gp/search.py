@@ -35,20 +35,21 @@ def search(model: "ExactGP", data: Replicates, make: Callable[[Replicates], Exac
 
     Large data is fitted through growing random subsets, so that only the last few steps need all rows.
     """
-    total = len(data.x)
-    order = torch.randperm(total, generator=torch.Generator().manual_seed(run.seed)).to(data.x.device)
+    total = min(len(data.x), model.most_rows or len(data.x))
+    order = torch.randperm(len(data.x), generator=torch.Generator().manual_seed(run.seed)).to(data.x.device)
+    last = 0 if model.most_rows else total  # only an exact posterior ends with a factorisation
     best, previous, origin = None, 0, None
     for size in _sizes(total):
         if best is not None and (limit := run.spent(2 * best.step_seconds * (size / previous) ** _TIME_EXPONENT)):
             return limit
-        objective = make(data if size == total else data.take(order[:size].sort().values))
+        objective = make(data if size == len(data.x) else data.take(order[:size].sort().values))
         if origin is None:
             origin = objective.get()
-            _reserve_time(objective, total / size, run)
-        guard = _Guard(objective, origin, run, "" if size == total else f", {size} rows")
+            _reserve_time(objective, last / size, run)
+        guard = _Guard(objective, origin, run, "" if size == len(data.x) else f", {size} rows")
         guard.look_for_better(first=best is None)
         best, previous = guard.best, size
-        run.reserve = _FACTORISATION_SHARE * best.step_seconds * (total / size) ** _TIME_EXPONENT
+        run.reserve = _FACTORISATION_SHARE * best.step_seconds * (last / size) ** _TIME_EXPONENT
     assert best is not None
     return best.stopped
 

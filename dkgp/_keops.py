@@ -1,0 +1,34 @@
+"""Importing KeOps, if it is installed, without noise and without letting it break anything.
+
+GPyTorch imports KeOps by itself. That prints warnings, and crashes if KeOps's cache folder is unusable.
+So dkgp goes first, and marks a KeOps that cannot start as absent.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+import io
+import os
+import sys
+from typing import Any
+
+
+def _import() -> Any:
+    if "pykeops" in sys.modules or importlib.util.find_spec("pykeops") is None:
+        return sys.modules.get("pykeops")
+    chosen = "KEOPS_VERBOSE" in os.environ
+    os.environ.setdefault("KEOPS_VERBOSE", "0")
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            importlib.import_module("pykeops.torch")
+    except (Exception, SystemExit):
+        for name in [name for name in sys.modules if name.startswith("pykeops")]:
+            del sys.modules[name]
+        sys.modules["pykeops"] = None  # type: ignore[assignment]
+    finally:
+        if not chosen:
+            del os.environ["KEOPS_VERBOSE"]
+    return sys.modules["pykeops"]
+
+
+pykeops = _import()

@@ -1,0 +1,72 @@
+"""What every classifier does, whatever its family."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+from torch import Tensor
+
+from dkgp.estimators.base import Estimator
+from dkgp.predictive import ArrayPredictive
+from dkgp.predictive.arrays import LabelPredictive, class_indices
+from dkgp.tables.targets import read_labels
+
+
+class Classifier(ClassifierMixin, Estimator):
+    """The base of dkgp's classifiers."""
+
+    _targets_attribute = "classes_"
+    classes_: np.ndarray
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, validation_data: Any = None) -> Self:
+        """Fit the model.
+
+        Args:
+            X: A pandas or polars frame, an array or a tensor, `(n, d)`, in raw units.
+            y: Labels `(n,)`: text, whole numbers or booleans.
+            sample_weight: Multiplies each row's log likelihood, and weights the scaling.
+            validation_data: A pair `(X, y)` of held-out rows, whose mean log probability goes into `diagnostics_`.
+        """
+        return self._fit_anew(X, y, sample_weight, None, validation_data)
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Condition on more rows, keeping the hyperparameters. On an unfitted model this is `fit`.
+
+        Pass every label as `classes` in the first call, if its rows lack some.
+        """
+        named = None if classes is None else np.unique(read_labels(classes, len(classes), "classes"))
+        if not self.__sklearn_is_fitted__():
+            return self._fit_anew(X, y, sample_weight, None, None, named)
+        if named is not None and not np.array_equal(named, self.classes_):
+            raise ValueError(
+                f"classes is {named}, but the model was fitted with {self.classes_}. Refit to change them."
+            )
+        return self._add_rows(X, y, sample_weight, None)
+
+    def predict_dist(self, X: Any, joint: bool = False, latent: bool = False) -> ArrayPredictive:
+        """The distribution of the labels, with `probs`, `log_prob` and `sample`.
+
+        With `latent`, that of the logits: `(m,)` log odds for two classes, and otherwise `(m, classes)`.
+        """
+        x = self.encode(X)
+        tensors = self.posterior_(x, joint=joint, latent=latent)
+        return ArrayPredictive(tensors) if latent else LabelPredictive(tensors, self.classes_)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each of `classes_`, `(m, classes)`."""
+        return self.predict_dist(X).probs
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable label of each row."""
+        likeliest = self.predict_proba(X).argmax(1)
+        return self.classes_[likeliest]
+
+    def _read_targets(self, y: Any, kept: np.ndarray, known: Any) -> tuple[Tensor, Any]:
+        labels = read_labels(y, len(kept), "y")[kept]
+        classes = np.unique(labels) if known is None else known
+        if len(classes) < 2:
+            raise ValueError(
+                f"y has only one class ({classes.tolist()[0]!r}), but a classifier needs at least two. "
+                "Add rows of another, or name them all in partial_fit(classes=...)."
+            )
+        return class_indices(labels, classes)[:, None], classes

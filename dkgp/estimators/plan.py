@@ -1,0 +1,98 @@
+"""Which solver a GP gets, and how large it is, from the rows, the likelihood and the budget."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from dkgp import linalg
+from dkgp._checks import check_choice, check_count
+from dkgp.likelihoods import Gaussian, Likelihood
+from dkgp.likelihoods.classes import Classes
+from dkgp.linalg.memory import free_memory
+from dkgp.models.gp import sparse
+
+INFERENCE = ["auto", "exact", "iterative", "sparse", "variational"]
+
+# Exact inference ends where the sparse GP has as many points as rows, so quality does not drop at the switch.
+_MOST_POINTS = 5000
+# Above some 40,000 rows, fewer points hold the time steady, down to this many.
+_ROWS_TIMES_POINTS = 2e8
+_FEWEST_POINTS = 2304
+_VARIATIONAL_POINTS = 768
+_VARIATIONAL_FLOPS = 4e11
+# The rows on which hyperparameters are fitted exactly.
+SEARCH_ROWS = {"exact": None, "sparse": 4000, "iterative": 2400}
+
+
+class Plan(NamedTuple):
+    """A solver, and the reason for it in words."""
+
+    inference: str
+    reason: str
+
+
+def check_solver_options(inference: Any, n_inducing: Any) -> None:
+    """Refuse bad values."""
+    check_choice("inference", inference, INFERENCE)
+    if isinstance(n_inducing, str):
+        check_choice("n_inducing", n_inducing, ["auto"])
+    else:
+        check_count("n_inducing", n_inducing)
+
+
+def choose(
+    inference: str,
+    likelihood: Likelihood,
+    rows: int,
+    outputs: int,
+    inducing: bool,
+    seconds: float | None,
+    device: torch.device,
+) -> Plan:
+    """The solver for `outputs` fits on these rows. `inducing` says whether the caller asked for inducing points."""
+    name = type(likelihood).__name__
+    if not isinstance(likelihood, Gaussian):
+        if inference not in ("auto", "variational"):
+            raise ValueError(
+                f"inference={inference!r} needs Gaussian noise, and cannot serve the {name} likelihood. "
+                "Use inference='variational' or 'auto'."
+            )
+        return Plan("variational", f"the likelihood is {name}")
+    if inference != "auto":
+        return Plan(inference, "it was asked for")
+    if inducing:
+        return Plan("sparse", "inducing points were asked for")
+    if rows > _MOST_POINTS:
+        return Plan("sparse", f"there are over {_MOST_POINTS:,} rows")
+    if rows > 1000 and 8 * rows**2 * (outputs + 1) > free_memory(device):
+        return Plan("sparse", "an exact fit would not fit in memory")
+    if rows > 1000 and seconds is not None and outputs * rows**3 / linalg.flops_per_second(device) > seconds:
+        return Plan("sparse", "an exact fit would not fit in max_time")
+    return Plan("exact", f"there are at most {_MOST_POINTS:,} rows")
+
+
+def sparse_points(rows: int, seconds: float | None, device: torch.device) -> int:
+    """How many inducing points a sparse GP gets: as many as the time allows, if there is a budget."""
+    count = min(rows, _MOST_POINTS, math.isqrt(int(min(free_memory(device), 1e12) / 80)))
+    if seconds is None:
+        return min(count, max(_FEWEST_POINTS, int(_ROWS_TIMES_POINTS / rows)))
+    affordable = seconds * linalg.flops_per_second(device)
+    while count > 16 and sparse.flops(rows, count) > affordable:
+        count = int(0.97 * count)
+    return count
+
+
+def variational_points(rows: int, likelihood: Likelihood, seconds: float | None, device: torch.device) -> int:
+    """How many inducing points each latent function gets, so that neither a step nor a pass takes long."""
+    functions = likelihood.n_latent
+    # A label tells less than a number does, so a classifier can resolve less detail from the same rows.
+    resolved = max(200, 3 * math.sqrt(rows)) if isinstance(likelihood, Classes) else math.inf
+    count = min(
+        resolved, _VARIATIONAL_POINTS / math.sqrt(functions), math.sqrt(_VARIATIONAL_FLOPS / (rows * functions))
+    )
+    if seconds is not None:
+        # A hundred steps of a thousand rows, and three passes, at some ten operations for each entry.
+        work = 10 * functions * (100 * min(rows, 1000) + 3 * rows)
+        count = min(count, math.sqrt(seconds * linalg.flops_per_second(device) / work))
+    return max(32, int(count))

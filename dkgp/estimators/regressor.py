@@ -1,0 +1,96 @@
+"""What every regressor does, whatever its family."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import RegressorMixin
+from torch import Tensor
+
+from dkgp.estimators.base import Estimator
+from dkgp.predictive import ArrayPredictive
+from dkgp.predictive.arrays import in_order, to_array
+from dkgp.tables import read_targets
+
+
+class Regressor(RegressorMixin, Estimator):
+    """The base of dkgp's regressors."""
+
+    _targets_attribute = "_target_names"
+    _target_names: list[str] | None
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, validation_data: Any = None, noise_variance: Any = None
+    ) -> Self:
+        """Fit the model.
+
+        Args:
+            X: A pandas or polars frame, an array or a tensor, `(n, d)`, in raw units.
+            y: `(n,)`, or `(n, c)` for c outputs. One column counts as `(n,)`.
+            sample_weight: Multiplies each row's log likelihood, and weights the scaling. A weight
+                of 2 is a repeated row, and a weight of 0 a removed one.
+            validation_data: A pair `(X, y)` of held-out rows. Their mean log density and RMSE go into
+                `diagnostics_`. They are not trained on.
+            noise_variance: Each row's known noise variance, `(n,)` or `(n, c)`, in place of learned
+                noise. A new observation then has their mean.
+        """
+        return self._fit_anew(X, y, sample_weight, noise_variance, validation_data)
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, noise_variance: Any = None) -> Self:
+        """Condition on more rows, keeping the scaling, the levels and the hyperparameters.
+
+        On an unfitted model this is `fit`. The arguments are `fit`'s.
+        """
+        if not self.__sklearn_is_fitted__():
+            return self.fit(X, y, sample_weight, noise_variance=noise_variance)
+        return self._add_rows(X, y, sample_weight, noise_variance)
+
+    def predict_dist(self, X: Any, joint: bool = False, latent: bool = False) -> ArrayPredictive:
+        """The predictive distribution at the rows of X, with `interval`, `log_prob`, `quantile` and more.
+
+        Args:
+            X: Rows with the training columns. Named columns may come in any order.
+            joint: Include the covariance between the rows.
+            latent: Describe the function itself, and not a new noisy observation.
+        """
+        x = self.encode(X)
+        return ArrayPredictive(self.posterior_(x, joint=joint, latent=latent), self._target_names)
+
+    def predict(self, X: Any, return_std: bool = False, return_cov: bool = False, latent: bool = False) -> Any:
+        """The predictive mean, `(m,)` or `(m, c)`.
+
+        Args:
+            X: Rows with the training columns. Named columns may come in any order.
+            return_std: Also return standard deviations, shaped like the mean.
+            return_cov: Also return the covariance between the rows, `(m, m)` or `(m, m, c)`.
+            latent: Give those of the function itself, and not of a new noisy observation.
+        """
+        if return_std and return_cov:
+            raise ValueError("Ask for return_std or return_cov, not both. The covariance's diagonal is std squared.")
+        if not (return_std or return_cov):
+            x = self.encode(X)
+            return to_array(self.posterior_.mean(x))
+        dist = self.predict_dist(X, joint=return_cov, latent=latent)
+        mean = dist.mean
+        if return_std:
+            return mean, dist.std
+        if mean.ndim == 1:
+            return mean, dist.covariance
+        return mean, dist.covariance.reshape(2 * mean.shape).diagonal(axis1=1, axis2=3).copy()
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² of the predictive mean. Named outputs may come in any order."""
+        self._require_fit()
+        return super().score(X, in_order(y, self._target_names), sample_weight)
+
+    @property
+    def _targets_may_be_missing(self) -> bool:
+        return False
+
+    def _read_targets(self, y: Any, kept: np.ndarray, known: Any) -> tuple[Tensor, Any]:
+        values, names = read_targets(y, len(kept), known, self._targets_may_be_missing)
+        return values[kept], names
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags

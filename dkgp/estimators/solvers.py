@@ -1,0 +1,224 @@
+"""Fitting one GP with each solver, within a budget, and saying how good the result is."""
+
+import math
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import gpytorch
+import torch
+from torch import Tensor
+
+from dkgp._state import frozen
+from dkgp.estimators import plan
+from dkgp.estimators.options import Options
+from dkgp.exceptions import AccuracyWarning
+from dkgp.kernels.evaluation import diagonal
+from dkgp.kernels.summary import Column, location_and_scale
+from dkgp.likelihoods import Gaussian, Likelihood
+from dkgp.models import ExactGP, variational_gp
+from dkgp.models.gp.exact import require_exact_memory
+from dkgp.models.gp.inducing import project
+from dkgp.models.gp.iterative import Iterative
+from dkgp.models.gp.latent import GPPosterior
+from dkgp.models.gp.posterior import weighting_constant
+from dkgp.models.gp.process import Prior
+from dkgp.models.gp.refine import refine
+from dkgp.models.gp.rows import Rows
+from dkgp.models.gp.sparse import collapse
+from dkgp.training import History, train
+
+# The share of a budget that goes to hyperparameters, where a costly solve follows.
+_SEARCH_SHARE = 0.3
+# Adam's steps and first step size.
+_COLD_SCHEDULE, _WARM_SCHEDULE = (120, 0.1), (30, 0.02)
+_WHOLE_BATCH, _MINIBATCH = 1024, 512
+_PASS_FLOPS = 3e12
+# Inducing points are too few if they leave this share of the function's variance unexplained.
+_POOR_COVERAGE = 0.5
+
+
+class Fitted(NamedTuple):
+    """One output's result."""
+
+    posterior: GPPosterior
+    kernel: gpytorch.kernels.Kernel
+    likelihood: Likelihood
+    history: History
+    log_evidence: float
+    diagnostics: dict[str, Any]
+    # The parameters of the mean and the noise, for a warm start.
+    others: dict[str, Tensor]
+
+
+@dataclass
+class Job:
+    """One output's fit.
+
+    Attributes:
+        estimator: Where the remaining options come from.
+        inducing: The caller's points or their number, or `None` to choose.
+        earlier: `Fitted.others` of a fit to go on from.
+        seconds: This job's budget.
+    """
+
+    estimator: Any
+    options: Options
+    rows: Rows
+    kernel: gpytorch.kernels.Kernel | None
+    likelihood: Likelihood
+    columns: Sequence[Column]
+    inducing: Tensor | int | None
+    earlier: dict[str, Tensor] | None
+    seconds: float | None
+
+    def run(self, inference: str) -> Fitted:
+        """Fit with the named solver."""
+        self._began = time.perf_counter()
+        return {"exact": self._exact, "sparse": self._sparse, "iterative": self._iterative}.get(
+            inference, self._variational
+        )()
+
+    def _deadline(self, share: float = 1.0) -> float:
+        return math.inf if self.seconds is None else self._began + share * self.seconds
+
+    def _left(self, share: float = 1.0) -> float | None:
+        """The seconds until that share of the budget is spent."""
+        return None if self.seconds is None else max(1e-9, self._deadline(share) - time.perf_counter())
+
+    def _search(self, inference: str, share: float) -> tuple[ExactGP, History]:
+        """Fit hyperparameters by the exact evidence: of all rows, or of a subset if the solver is not exact."""
+        estimator, likelihood = self.estimator, self.likelihood
+        assert isinstance(likelihood, Gaussian)
+        model = ExactGP.for_data(
+            *self.rows[:3],
+            kernel=self.kernel,
+            mean=estimator.mean,
+            noise_variance=None if likelihood.learned else likelihood.variance.item(),
+            standardize=estimator.standardize,
+            columns=self.columns,
+            dtype=self.options.dtype,
+        )
+        model.most_rows = plan.SEARCH_ROWS[inference]
+        for name, value in _beside_kernel(model).items():
+            if self.earlier and name in self.earlier and self.earlier[name].shape == value.shape:
+                value.copy_(self.earlier[name])
+        with frozen(*(() if estimator.optimize else (model.kernel, model.mean))):
+            budget: dict[str, Any] = {"max_iter": estimator.max_iter, "max_time": self._left(share)}
+            history = train(
+                model, self.rows.tensors, **budget, random_state=self.options.seed, verbose=estimator.verbose
+            )
+        return model, history
+
+    def _exact(self) -> Fitted:
+        require_exact_memory(len(self.rows.x), self.rows.x.device)
+        model, history = self._search("exact", 1.0)
+        posterior = model.posterior(*self.rows)
+        return _fitted(model, posterior, history, posterior.log_marginal_likelihood.item(), solver="cholesky")
+
+    def _sparse(self) -> Fitted:
+        model, history = self._search("sparse", _SEARCH_SHARE)
+        x, inducing = self.rows.x, self.inducing
+        if inducing is None:
+            inducing = plan.sparse_points(len(x), self._left(), x.device)
+        found = collapse(model, self.rows, inducing, torch.Generator().manual_seed(self.options.seed))
+        coverage = _coverage(found.n_inducing, found.unexplained, location_and_scale(*self.rows[1:3])[1].item() ** 2)
+        return _fitted(
+            model, found.posterior, history, found.bound, solver="collapsed", jitter=found.jitter, **coverage
+        )
+
+    def _iterative(self) -> Fitted:
+        (model, history), estimator, rows = (
+            self._search("iterative", _SEARCH_SHARE),
+            self.estimator,
+            self.rows.canonical(),
+        )
+        if len(rows.x) > (model.most_rows or 0):
+            with frozen(*(() if estimator.optimize else (model.kernel, model.mean))):
+                refine(model, rows, estimator.backend, history, estimator.max_iter, self._deadline(0.6))
+        with torch.no_grad():
+            noise = (model.likelihood(rows.x) if rows.noise is None else rows.noise) / rows.weights
+            process = Iterative(Prior(model.kernel, model.mean), rows.x, rows.y, noise, estimator.backend)
+            found = process.fit(self._deadline())
+        return _fitted(
+            model,
+            GPPosterior([process], model.likelihood),
+            history,
+            found.log_density + weighting_constant(process.system.noise, rows.weights).item(),
+            solver="conjugate gradients",
+            jitter=(process.system.noise - noise).max().item(),
+            residual=found.residual,
+            mean_error=found.mean_error,
+            iterations=found.iterations,
+            log_evidence_error=found.standard_error,
+        )
+
+    def _variational(self) -> Fitted:
+        estimator, rows, functions = self.estimator, self.rows.canonical(), self.likelihood.n_latent
+        count, inducing = len(rows.x), self.inducing
+        model = variational_gp(
+            *rows,
+            likelihood=self.likelihood,
+            kernel=self.kernel,
+            mean=estimator.mean,
+            inducing=plan.variational_points(count, self.likelihood, self.seconds, rows.x.device)
+            if inducing is None
+            else inducing,
+            optimize=estimator.optimize,
+            standardize=estimator.standardize,
+            columns=self.columns,
+            max_time=self._left(0.15),
+            seed=self.options.seed,
+        )
+        steps, rate = _COLD_SCHEDULE if self.earlier is None else _WARM_SCHEDULE
+        automatic = count if count <= _WHOLE_BATCH else _MINIBATCH
+        constant = not location_and_scale(rows.y, rows.weights)[2]  # see `ExactGP.search`
+        with frozen(*(() if estimator.optimize and not constant else (model.kernel,))):
+            history = train(
+                model,
+                rows.tensors,
+                optimizer="adam",
+                max_iter=steps if estimator.max_iter is None else estimator.max_iter,
+                max_time=self._left(0.7),
+                batch_size=automatic if estimator.batch_size == "auto" else estimator.batch_size,
+                learning_rate=rate if estimator.learning_rate == "auto" else estimator.learning_rate,
+                random_state=self.options.seed,
+                verbose=estimator.verbose,
+            )
+        if history.stopped == "max_iter" and estimator.max_iter is None:
+            history.stopped = "converged"  # the schedule ran to its end
+        group = model.latents[0]
+        passes = min(60, max(3, int(_PASS_FLOPS / (5 * functions * count * len(group.points) ** 2))))
+        posterior, bound, settled = model.settle(rows.tensors, passes, self._deadline())
+        with torch.no_grad():
+            sample = rows.x[:: 1 + count // 2048]
+            unexplained = project(group.kernel, group.points, group.lower, sample)[1].mean().item()
+            coverage = _coverage(len(group.points), unexplained, diagonal(group.kernel, sample).mean().item())
+            noise = model.likelihood.noise(sample) if rows.noise is None else rows.noise
+            jitter = 0.0 if noise is None else (group.least_noise - noise.min()).clamp_min(0).item()
+        diagnostics = {"solver": "natural gradients", "jitter": jitter, "settled": settled, **coverage}
+        return Fitted(posterior, model.kernel, model.likelihood, history, bound, diagnostics, {})
+
+
+def _fitted(model: ExactGP, posterior: GPPosterior, history: History, evidence: float, **diagnostics: Any) -> Fitted:
+    return Fitted(posterior, model.kernel, model.likelihood, history, evidence, diagnostics, _beside_kernel(model))
+
+
+def _beside_kernel(model: ExactGP) -> dict[str, Tensor]:
+    """The parameters of the mean and the noise. They share the model's memory."""
+    return {name: value.detach() for name, value in model.named_parameters() if not name.startswith("kernel.")}
+
+
+def _coverage(count: int, unexplained: float, variance: float) -> dict[str, Any]:
+    """How well the inducing points cover the rows."""
+    share = unexplained / variance
+    if share > _POOR_COVERAGE:
+        warnings.warn(
+            f"The {count:,} inducing points leave {min(share, 1):.0%} of the function's variance unexplained, so "
+            "predictions miss detail. Their intervals allow for that. Raise n_inducing or max_time.",
+            AccuracyWarning,
+            stacklevel=2,
+        )
+    return {"n_inducing": count, "unexplained": share}

@@ -1,0 +1,86 @@
+"""A kernel matrix as a `linear_operator` operator that is never stored."""
+
+from typing import Any
+
+import gpytorch
+import torch
+from linear_operator.operators import LinearOperator
+from torch import Tensor
+
+from dkgp._checks import check_choice
+from dkgp.kernels.evaluation import evaluate
+from dkgp.kernels.products import KeOps, Tiles
+
+BACKENDS = ["auto", "tiles", "keops"]
+
+
+def matrix_free(
+    kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor | None = None, backend: str = "auto"
+) -> LinearOperator:
+    """k(x1, x2) as an operator whose products take memory linear in the rows.
+
+    Products have gradients with respect to the vectors, the inputs and the kernel's parameters.
+
+    Args:
+        kernel: Any kernel.
+        x1: Inputs `(n, d)`.
+        x2: Inputs `(m, d)`. `None` means x1, and halves the work.
+        backend: `"tiles"` uses torch alone. `"keops"` needs the `keops` extra and a compiler, and serves RBF
+            and Matérn kernels, also on a network's features. `"auto"` takes it on a GPU where it can.
+
+    Example:
+        >>> import torch, dkgp
+        >>> x = torch.zeros(3, 1, dtype=torch.float64)
+        >>> (dkgp.kernels.matrix_free(dkgp.kernels.RBF(), x) @ torch.ones_like(x)).flatten().tolist()
+        [3.0, 3.0, 3.0]
+    """
+    check_choice("backend", backend, BACKENDS)
+    if x1.ndim != 2 or (x2 is not None and x2.shape[1:] != x1.shape[1:]):
+        raise ValueError("x1 and x2 must be (rows, columns), with the same columns and no batch dimensions.")
+    if backend == "auto":
+        backend = "keops" if x1.is_cuda and KeOps.serves(kernel) and KeOps.works(x1.device) else "tiles"
+    elif backend == "keops" and not KeOps.serves(kernel):
+        raise ValueError(f"backend='keops' serves RBF and Matern kernels, not {type(kernel).__name__}. Use 'tiles'.")
+    elif backend == "keops" and not KeOps.works(x1.device):
+        raise ValueError(
+            "backend='keops' needs dkgp's keops extra, a C++ compiler and a writable cache folder. "
+            "Install them, or use 'tiles', which gives the same answers."
+        )
+    parameters = [parameter for parameter in kernel.parameters() if parameter.requires_grad]
+    return _KernelOperator(
+        x1, x1 if x2 is None else x2, *parameters, kernel=kernel, symmetric=x2 is None, backend=backend
+    )
+
+
+class _KernelOperator(LinearOperator):
+    """The kernel's parameters are arguments only so that `linear_operator` asks for their gradients."""
+
+    def __init__(self, x1: Tensor, x2: Tensor, *parameters: Tensor, **options: Any) -> None:
+        super().__init__(x1, x2, *parameters, **options)
+        self.x1, self.x2, self.parameters, self.options = x1, x2, parameters, options
+
+    def _engine(self, x1: Tensor, x2: Tensor) -> Tiles | KeOps:
+        engine = KeOps if self.options["backend"] == "keops" else Tiles
+        return engine(self.options["kernel"], x1, None if self.options["symmetric"] else x2)
+
+    def _size(self) -> torch.Size:
+        return torch.Size([len(self.x1), len(self.x2)])
+
+    def _transpose_nonbatch(self) -> LinearOperator:
+        return type(self)(self.x2, self.x1, *self.parameters, **self.options)
+
+    def _diagonal(self) -> Tensor:
+        return evaluate(self.options["kernel"], self.x1, self.x2, diag=True)
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        columns = rhs[:, None] if rhs.ndim == 1 else rhs.movedim(-2, 0)
+        product = self._engine(self.x1, self.x2).times(columns.flatten(1))
+        return product[:, 0] if rhs.ndim == 1 else product.unflatten(1, columns.shape[1:]).movedim(0, -2)
+
+    def _bilinear_derivative(self, left_vecs: Tensor, right_vecs: Tensor) -> tuple[Tensor | None, ...]:
+        left, right = (v[:, None] if v.ndim == 1 else v.movedim(-2, 0).flatten(1) for v in (left_vecs, right_vecs))
+        x1, x2 = (x.detach().requires_grad_(x.requires_grad) for x in (self.x1, self.x2))
+        inputs = [x1, x2, *(p for p in self.options["kernel"].parameters() if p.requires_grad)]
+        wanted = [tensor for tensor in inputs if tensor.requires_grad]
+        found = iter(self._engine(x1, x2).gradients(left, right, wanted) if wanted else [])
+        return tuple(next(found) if tensor.requires_grad else None for tensor in inputs)

@@ -1,0 +1,131 @@
+"""The two back ends that multiply a kernel matrix by vectors without storing it: torch tiles and KeOps."""
+
+import contextlib
+import io
+import math
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import gpytorch
+import torch
+from torch import Tensor
+
+from dkgp import gram
+from dkgp._keops import pykeops
+from dkgp.kernels.base import centered
+from dkgp.kernels.deep import peel
+from dkgp.kernels.evaluation import evaluate
+from dkgp.kernels.stationary import Radial, is_radial
+from dkgp.linalg import blocks
+
+# About a megabyte for each core, so that a tile's temporaries stay in cache.
+_TILE_BYTES = {"cpu": 2**20}
+_ACCELERATOR_TILE_BYTES = 2**27
+# The largest error in r² that the quick formula ‖a‖² + ‖b‖² − 2a·b may make, by precision.
+_DISTANCE_ERROR = {torch.float32: 1e-4, torch.float64: 1e-12}
+
+
+class Tiles:
+    """k(x1, x2) in tiles. If x2 is `None` it is x1, and each tile above the diagonal is its mirror's transpose."""
+
+    def __init__(self, kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor | None) -> None:
+        self.kernel, self.x1, self.x2, self.symmetric = kernel, x1, x1 if x2 is None else x2, x2 is None
+
+    def _tiles(self, element_size: int) -> Iterator[tuple[slice, slice, bool]]:
+        """Rows, columns, and whether the tile also stands for its mirror image."""
+        side = math.isqrt(_TILE_BYTES.get(self.x1.device.type, _ACCELERATOR_TILE_BYTES) // element_size)
+        across = blocks(len(self.x2), side)
+        for i, rows in enumerate(blocks(len(self.x1), side)):
+            for columns in across[: i + 1] if self.symmetric else across:
+                yield rows, columns, self.symmetric and rows != columns
+
+    @torch.no_grad()
+    def times(self, vectors: Tensor) -> Tensor:
+        """K @ vectors, in the vectors' precision."""
+        tile, scale = self._tile_maker(vectors.dtype)
+        thin = vectors.T.contiguous()  # BLAS is twice as fast with the thin matrix on the left
+        product = thin.new_zeros(len(thin), len(self.x1))
+        for rows, columns, mirrored in self._tiles(vectors.element_size()):
+            block = tile(rows, columns)
+            product[:, rows].addmm_(thin[:, columns], block.T)
+            if mirrored:
+                product[:, columns].addmm_(thin[:, rows], block)
+        return product.mul_(scale).T
+
+    def _tile_maker(self, dtype: torch.dtype) -> tuple[Callable[[slice, slice], Tensor], Tensor | float]:
+        """A function that gives a tile up to a common factor, and that factor."""
+        kernel, x1, x2 = peel(self.kernel, self.x1, self.x2)
+        if not is_radial(kernel):
+            return lambda rows, columns: evaluate(kernel, x1[rows], x2[columns]).to(dtype), 1.0
+        z1, z2 = (z.to(dtype) for z in _scaled(kernel, x1, x2))
+        norms1, norms2, profile = z1.square().sum(1), z2.square().sum(1), kernel.map
+        error = 4 * torch.finfo(dtype).eps * max(norms1.max(), norms2.max())
+        if profile.has_cusp or error > _DISTANCE_ERROR[dtype]:
+            return lambda rows, columns: profile.at(gram.distance(z1[rows], z2[columns]))[0], kernel.variance
+        left = torch.column_stack([z1, norms1, torch.ones_like(norms1)])
+        right = torch.column_stack([-2 * z2, torch.ones_like(norms2), norms2]).T.contiguous()
+        return lambda rows, columns: profile.consume(left[rows] @ right[:, columns]), kernel.variance
+
+    @torch.enable_grad()
+    def gradients(self, left: Tensor, right: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+        """The gradients of Σ left ∘ (K @ right) with respect to tensors that K depends on."""
+        totals = [torch.zeros_like(tensor) for tensor in inputs]
+        for rows, columns, mirrored in self._tiles(8):
+            block, weights = evaluate(self.kernel, self.x1[rows], self.x2[columns]), left[rows] @ right[columns].T
+            if mirrored:
+                weights.addmm_(right[rows], left[columns].T)
+            parts = torch.autograd.grad(block, inputs, weights.to(block), materialize_grads=True)
+            for total, part in zip(totals, parts, strict=True):
+                total += part
+        return totals
+
+
+class KeOps:
+    """k(x1, x2) as a KeOps reduction. Each formula, precision and width is compiled once, and cached on disk."""
+
+    def __init__(self, kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor | None) -> None:
+        self.kernel, self.x1, self.x2 = kernel, x1, x1 if x2 is None else x2
+
+    @staticmethod
+    def serves(kernel: gpytorch.kernels.Kernel) -> bool:
+        """Whether there is a formula for this kernel."""
+        return is_radial(peel(kernel)[0])
+
+    @staticmethod
+    @cache
+    def works(device: torch.device) -> bool:
+        """Whether KeOps is installed, and can compile for this device."""
+        if pykeops is None:
+            return False
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                one = torch.ones(2, 1, device=device)
+                return bool((_lazy(one[:, None]) * _lazy(one[None])).sum(1).sum() == 4)
+        except Exception:
+            return False
+
+    def _product(self, vectors: Tensor) -> Tensor:
+        kernel, x1, x2 = peel(self.kernel, self.x1, self.x2)
+        z1, z2 = (z.to(vectors.dtype).contiguous() for z in _scaled(kernel, x1, x2))
+        squared = ((_lazy(z1[:, None]) - _lazy(z2[None])) ** 2).sum(-1)
+        formula, divisor = kernel.map.symbolic(squared)
+        return (formula @ vectors.contiguous()) * (kernel.variance / divisor).to(vectors)
+
+    @torch.no_grad()
+    def times(self, vectors: Tensor) -> Tensor:
+        """K @ vectors, in the vectors' precision."""
+        return self._product(vectors)
+
+    @torch.enable_grad()
+    def gradients(self, left: Tensor, right: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+        """The gradients of Σ left ∘ (K @ right) with respect to tensors that K depends on."""
+        return list(torch.autograd.grad(self._product(right), inputs, left.contiguous(), materialize_grads=True))
+
+
+def _lazy(tensor: Tensor) -> Any:
+    return pykeops.torch.LazyTensor(tensor)
+
+
+def _scaled(kernel: Radial, x1: Tensor, x2: Tensor) -> list[Tensor]:
+    return [x / kernel.lengthscale for x in centered(kernel.select(x1), kernel.select(x2))]

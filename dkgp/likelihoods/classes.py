@@ -1,0 +1,136 @@
+"""Likelihoods for class labels, which are given as indices from 0."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid, one_hot
+
+from dkgp import linalg
+from dkgp._checks import check_count
+from dkgp.likelihoods.base import Beliefs, Likelihood
+from dkgp.predictive import GaussianPredictive
+from dkgp.predictive.classes import ClassPredictive
+from dkgp.predictive.independent import stack_outputs
+from dkgp.predictive.quadrature import normal_cdf, normal_rule
+
+_NODES = 48
+_SPREADS = (1.0, 0.7, 0.5, 0.3)
+_FITTING_DRAWS, _PREDICTING_DRAWS = 32, 1024
+
+
+class Classes(Likelihood):
+    """A likelihood whose latent functions are logits.
+
+    Variational logits are too spread out on the side that the labels say nothing about, so averaging over all
+    of their spread is underconfident. Predictions average over the share of it that `calibrate` chooses.
+    """
+
+    is_centered = False
+    n_classes: int
+    spread: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("spread", torch.ones((), dtype=torch.float64))
+
+    def probabilities(self, mean: Tensor, variance: Tensor) -> Tensor:
+        """The class probabilities `(..., classes)`, averaged over independent logits `(..., n_latent)`."""
+        raise NotImplementedError
+
+    def link(self, logits: Tensor) -> Tensor:
+        """The class probabilities, given the logits as `latent=True` shapes them."""
+        raise NotImplementedError
+
+    def calibrate(self, beliefs: Beliefs, weights: Tensor) -> None:
+        """Choose the spread by the rows' leave-one-out log loss, which comes from dividing out their sites."""
+        slope, curvature = (part * weights.clamp_max(1)[:, None] for part in self.newton(beliefs))
+        variance = beliefs.variance / (1 - curvature * beliefs.variance).clamp_min(0.1)
+        mean, labels = beliefs.mean - variance * slope, beliefs.y.long()[:, None]
+        scores = [weights @ self.probabilities(mean, s**2 * variance).gather(1, labels)[:, 0].log() for s in _SPREADS]
+        self.spread.fill_(_SPREADS[int(torch.stack(scores).argmax())])
+
+    def predictive(self, x: Tensor, latents: list[GaussianPredictive]) -> ClassPredictive:
+        joint, share = latents[0].joint, self.spread.square()
+        narrowed = [
+            GaussianPredictive(f.mean, share * f.variance, share * f.covariance if joint else None) for f in latents
+        ]
+        logits = stack_outputs(narrowed, joint)
+        probs = self.probabilities(logits.mean, logits.variance)
+        return ClassPredictive(logits if len(latents) > 1 else narrowed[0], probs, self.link)
+
+    def check(self, y: Tensor) -> None:
+        if not ((y >= 0) & (y < self.n_classes) & (y == y.round())).all():
+            raise ValueError(f"y must hold class indices from 0 to {self.n_classes - 1}.")
+
+    def base_rates(self, y: Tensor, weights: Tensor) -> Tensor:
+        """The constant logits `(n_latent,)` that give the classes' frequencies."""
+        logs = (weights @ one_hot(y.long(), self.n_classes).to(weights) + 1).log()
+        return logs[1:] - logs[0] if self.n_latent == 1 else logs - logs.mean()
+
+
+class Bernoulli(Classes):
+    """Two classes. The latent function is the log odds of the second."""
+
+    n_classes = 2
+
+    def _margins(self, beliefs: Beliefs) -> tuple[Tensor, Tensor, Tensor]:
+        (nodes, weights), sign = normal_rule(_NODES, beliefs.mean), 2 * beliefs.y[..., None] - 1
+        return sign * (beliefs.mean + beliefs.variance.sqrt() * nodes), weights, sign
+
+    def expected_log_prob(self, beliefs: Beliefs) -> Tensor:
+        margins, weights, _ = self._margins(beliefs)
+        return logsigmoid(margins) @ weights
+
+    def newton(self, beliefs: Beliefs) -> tuple[Tensor, Tensor]:
+        margins, weights, sign = self._margins(beliefs)
+        wrong = (-margins).sigmoid()
+        return sign * (wrong @ weights[:, None]), (wrong * (1 - wrong)) @ weights[:, None]
+
+    def probabilities(self, mean: Tensor, variance: Tensor) -> Tensor:
+        # The second class is chosen when the logit exceeds a logistic variable. The narrower is integrated.
+        (nodes, weights), std = normal_rule(_NODES, mean), variance.sqrt()[..., None]
+        both = torch.cat([-mean, mean], -1)[..., None]
+        grid = torch.linspace(-30, 30, 61, dtype=mean.dtype, device=mean.device)
+        wide = normal_cdf((both - grid) / std) @ (logsigmoid(grid) + logsigmoid(-grid)).softmax(0)
+        return torch.where(std[..., 0] < 1.5, (both + std * nodes).sigmoid() @ weights, wide)
+
+    def link(self, logits: Tensor) -> Tensor:
+        return torch.stack([-logits, logits], -1).sigmoid()
+
+
+class Softmax(Classes):
+    """Any number of classes, with a logit for each. Expectations use a fixed set of evenly spread draws."""
+
+    damping = 0.5
+
+    def __init__(self, n_classes: int) -> None:
+        super().__init__()
+        self.n_classes = self.n_latent = self.n_shown = check_count("n_classes", n_classes, least=2)
+        uniform = torch.quasirandom.SobolEngine(n_classes, scramble=True, seed=0).draw(
+            _PREDICTING_DRAWS // 2, dtype=torch.float64
+        )
+        normal = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9))
+        self.draws: Tensor
+        self.register_buffer("draws", torch.stack([normal, -normal], 1).flatten(0, 1))
+
+    def _logits(self, mean: Tensor, variance: Tensor, count: int) -> Tensor:
+        draws = self.draws[:count]
+        return mean[..., None, :] + variance.sqrt()[..., None, :] * (draws / draws.square().mean(0).sqrt())
+
+    def expected_log_prob(self, beliefs: Beliefs) -> Tensor:
+        own = (beliefs.mean * one_hot(beliefs.y.long(), self.n_classes)).sum(-1)
+        return own - self._logits(beliefs.mean, beliefs.variance, _FITTING_DRAWS).logsumexp(-1).mean(-1)
+
+    def newton(self, beliefs: Beliefs) -> tuple[Tensor, Tensor]:
+        probs = self._logits(beliefs.mean, beliefs.variance, _FITTING_DRAWS).softmax(-1)
+        return one_hot(beliefs.y.long(), self.n_classes) - probs.mean(-2), (probs * (1 - probs)).mean(-2)
+
+    def probabilities(self, mean: Tensor, variance: Tensor) -> Tensor:
+        means, variances = mean.flatten(0, -2), variance.flatten(0, -2)
+        parts = linalg.blocks(len(means), 2**20 // math.prod(self.draws.shape))
+        probs = [self._logits(means[part], variances[part], _PREDICTING_DRAWS).softmax(-1).mean(-2) for part in parts]
+        return torch.cat(probs).view_as(mean)
+
+    def link(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1)

@@ -1,0 +1,111 @@
+"""A process that knows the data only through inducing points.
+
+With L Lᵀ = k(Z, Z), the features φ(x) = L⁻¹ k(Z, x) have weights that are standard normal under the prior.
+Rows with precisions β and targets r add Σ β φφᵀ to those weights' precision, and Σ β r φ to their shift.
+"""
+
+from typing import Any, Self
+
+import gpytorch
+import torch
+from torch import Tensor
+
+from dkgp import linalg
+from dkgp.kernels.evaluation import cross, diagonal, fill_lower
+from dkgp.kernels.landmarks import choose_landmarks
+from dkgp.models.gp.process import Prior, Updated
+
+ROWS_AT_ONCE = 2048
+_CANDIDATES_PER_POINT = 2.5
+_PANEL = 384
+
+
+def choose_points(
+    kernel: gpytorch.kernels.Kernel, x: Tensor, count: int, generator: torch.Generator, enough: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """Up to `count` distinct rows of x that explain the rest, and their Cholesky factor."""
+    sample = torch.randperm(len(x), generator=generator)[: max(4096, int(_CANDIDATES_PER_POINT * count))]
+    candidates = x[sample]
+    chosen = choose_landmarks(kernel, candidates, count, generator, enough)
+    return candidates[chosen.index], chosen.lower.contiguous()
+
+
+@torch.no_grad()
+def factor_at(kernel: gpytorch.kernels.Kernel, points: Tensor) -> Tensor:
+    """The Cholesky factor of k(points, points), with jitter only on need."""
+    lower = points.new_empty(len(points), len(points))
+    linalg.factorize_in_place(lambda out: fill_lower(kernel, points, out), lower)
+    return lower
+
+
+def project(kernel: gpytorch.kernels.Kernel, points: Tensor, lower: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The features `(m, n)` of rows, and the prior variance `(n,)` that they leave unexplained."""
+    phi = torch.linalg.solve_triangular(lower, cross(kernel, points, x), upper=False)
+    return phi, (diagonal(kernel, x) - phi.square().sum(0)).clamp_min(0)
+
+
+def add_outer(total: Tensor, columns: Tensor) -> None:
+    """Add `columns @ columns.T` to the lower triangle of `total`, at half the cost of the whole."""
+    for rows in linalg.blocks(len(total), _PANEL):
+        total[rows, : rows.stop].addmm_(columns[rows], columns[: rows.stop].T)
+
+
+class Inducing(Updated):
+    """The weights have precision R Rᵀ, and mean (R Rᵀ)⁻¹ shift.
+
+    Args:
+        parent: The prior.
+        points: Z.
+        lower: L.
+        root: R, lower triangular.
+        shift: `(m,)`.
+    """
+
+    parent: Prior
+
+    def __init__(self, parent: Prior, points: Tensor, lower: Tensor, root: Tensor, shift: Tensor) -> None:
+        self.parent, self.points, self.shift = parent, points, shift
+        self._lower, self._root = linalg.Factor(lower), linalg.Factor(root)
+        self.whitened = self._root.solve(shift[:, None])
+        self.alpha = self._lower.solve_transposed(self._root.solve_transposed(self.whitened))
+
+    def solve(self, rhs: Tensor) -> Tensor:
+        return self._lower.solve_transposed(self._lower.solve(rhs))
+
+    def reduction(self, covariance: Tensor, prior_variance: Tensor) -> list[tuple[Tensor, Tensor]]:
+        phi = self._lower.solve(covariance)
+        unknown = self._root.solve(phi)
+        return [(phi, phi), (unknown, -unknown)]
+
+    def disturbance(self, normal: Tensor, transposed: bool = False) -> Tensor:
+        lower = self._lower.corner
+        return self._root.solve(lower.T @ normal) if transposed else lower @ self._root.solve_transposed(normal)
+
+    def absorb(self, x: Tensor, y: Tensor, noise: Tensor) -> "Inducing":
+        precision, shift, lower = self._root.corner @ self._root.corner.T, self.shift.clone(), self._lower.corner
+        for part in linalg.blocks(len(x), ROWS_AT_ONCE):
+            phi, unexplained = project(self.parent.kernel, self.points, lower, x[part])
+            # These rows had no say in the points, so what the points miss of them must count as noise.
+            scale = (noise[part] + unexplained + 1e-10 * phi.square().sum(0)).rsqrt()
+            add_outer(precision, phi.mul_(scale))
+            shift += phi @ (scale * (y[part] - self.parent.mean(x[part])))
+        return Inducing(self.parent, self.points, lower, root_of(precision), shift)
+
+    def _to_state(self) -> dict[str, Any]:
+        """Both triangles share one square."""
+        lower, root = self._lower.corner, self._root.corner
+        packed = {"triangles": lower + root.T.triu(1), "root_diagonal": root.diagonal()}
+        return {"parent": self.parent, "points": self.points, "shift": self.shift} | packed
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        lower, root = state["triangles"].tril(), state["triangles"].T.contiguous().tril_()
+        root.diagonal().copy_(state["root_diagonal"])
+        return cls(state["parent"], state["points"], lower, root, state["shift"])
+
+
+def root_of(precision: Tensor, plus: float = 0.0) -> Tensor:
+    """The Cholesky factor of `precision + plus · I`, from its lower triangle."""
+    root = precision.new_empty(precision.shape)
+    linalg.factorize_in_place(lambda out: out.copy_(precision).diagonal().add_(plus), root)
+    return root

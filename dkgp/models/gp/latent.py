@@ -1,0 +1,125 @@
+"""The posterior of any GP: latent processes, seen through a likelihood."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from dkgp import linalg
+from dkgp.kernels.features import nearby
+from dkgp.likelihoods import Gaussian, Likelihood
+from dkgp.likelihoods.base import Beliefs
+from dkgp.models.gp.paths import draw
+from dkgp.models.gp.process import Updated, floored
+from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
+from dkgp.predictive.independent import stack_outputs
+
+_CHUNK_ENTRIES = 2**21
+_LEAST_CHUNK = 256
+_SITE_ROWS = 256
+_SITE_STEPS = 25
+
+
+class GPPosterior(Posterior):
+    """A process for each of a likelihood's latent functions.
+
+    `condition_on` is exact given these processes if the noise is Gaussian. Otherwise each new row is
+    replaced by the Gaussian observation that variational inference finds for it.
+    """
+
+    output_shape = torch.Size()
+
+    @torch.inference_mode(False)
+    def __init__(self, processes: Sequence[Updated], likelihood: Likelihood) -> None:
+        self._likelihood, self._functions = copy.deepcopy(likelihood).requires_grad_(False), likelihood.n_shown
+        self._hold(processes)
+
+    def _hold(self, processes: Sequence[Updated]) -> None:
+        self._processes, first = tuple(processes), processes[0]
+        self.input_shape, self.batch_shape, self.device = (
+            first.points.shape[-1:],
+            first.alpha.shape[:-2],
+            first.alpha.device,
+        )
+
+    def _chunk(self, batch: torch.Size) -> int:
+        return max(_LEAST_CHUNK, _CHUNK_ENTRIES // max(1, self._processes[0].size)) // max(1, batch.numel()) or 1
+
+    def _in_chunks(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Apply a function from `(..., m, d)` to `(..., m, k)` a few points at a time, so memory is linear."""
+        if not self.batch_shape and x.ndim > 2:
+            return self._in_chunks(function, x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+        parts = linalg.blocks(x.shape[-2], self._chunk(self._batch_and_count(x)[0]))
+        return torch.cat([function(x[..., part, :]) for part in parts], -2)
+
+    def _marginals(self, process: Updated, x: Tensor) -> GaussianPredictive:
+        both = self._in_chunks(lambda q: torch.stack(torch.broadcast_tensors(*process.moments(q)), -1), x)
+        return GaussianPredictive(both[..., 0], both[..., 1])
+
+    def _mean(self, x: Tensor) -> Tensor:
+        if not self._likelihood.is_centered:
+            return self._predict(x, False, False).mean
+        return self._in_chunks(lambda q: self._processes[0].mean(q)[..., None], x)[..., 0]
+
+    def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
+        shown = self._likelihood.n_shown
+        latents = [GaussianPredictive(*p.joint(x)) if joint else self._marginals(p, x) for p in self._processes[:shown]]
+        if latent:
+            return latents[0] if shown == 1 else stack_outputs(latents, joint)
+        return self._likelihood.predictive(x, latents + [self._marginals(p, x) for p in self._processes[shown:]])
+
+    def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
+        likelihood, processes = self._likelihood, list(self._processes)
+        if isinstance(likelihood, Gaussian):
+            processes = [processes[0].condition(x, y, (likelihood(x) if noise is None else noise) / weights)]
+        elif noise is not None:
+            raise ValueError(f"noise_variance applies to Gaussian noise, not to {type(likelihood).__name__}. Omit it.")
+        else:
+            likelihood.check(y)
+            for part in linalg.blocks(x.shape[-2], _SITE_ROWS):
+                points = x[..., part, :]
+                values, noises = _gaussian_sites(likelihood, processes, points, y[..., part], weights[part])
+                processes = [p.condition(points, values[..., i, :], noises[..., i, :]) for i, p in enumerate(processes)]
+        updated = copy.copy(self)
+        updated._hold(processes)
+        return updated
+
+    def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
+        draws = [draw(process, n, generator) for process in self._processes[: self._likelihood.n_shown]]
+
+        def values(x: Tensor) -> Tensor:
+            each = [self._in_chunks(one.values, x).movedim(-1, 0) for one in draws]
+            return each[0] if len(each) == 1 else torch.stack(each, -1)
+
+        return SamplePaths(values, max(one.error for one in draws))
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"processes": list(self._processes), "likelihood": self._likelihood}
+
+    def _probe_inputs(self) -> Tensor:
+        known = self._processes[0].known_inputs
+        return torch.cat([known[:2], nearby(known, 6, 0.0, torch.Generator().manual_seed(0))])
+
+
+def _gaussian_sites(
+    likelihood: Likelihood, processes: list[Updated], x: Tensor, y: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Values and noise variances `(..., c, k)` that stand in for observations, by natural-gradient steps."""
+    joints = [process.joint(x) for process in processes]
+    prior_mean, covariance = torch.stack([j[0] for j in joints], -2), torch.stack([j[2] for j in joints], -3)
+    prior_variance = covariance.diagonal(dim1=-2, dim2=-1)
+    mean, variance, identity = prior_mean, prior_variance, torch.eye(x.shape[-2], dtype=x.dtype, device=x.device)
+    precision = shift = x.new_zeros(())
+    for step in range(_SITE_STEPS):
+        slope, curvature = (weights * part.mT for part in likelihood.newton(Beliefs(y, mean.mT, variance.mT)))
+        curvature, share = torch.maximum(curvature, 1e-9 / prior_variance), likelihood.damping if step else 1.0
+        precision = (1 - share) * precision + share * curvature
+        shift = (1 - share) * shift + share * (slope + curvature * (mean - prior_mean))
+        scaled = precision.sqrt()[..., None] * covariance
+        lower = linalg.cholesky(identity + scaled * precision.sqrt()[..., None, :])[0]
+        reduction = linalg.Factor(lower).solve(scaled)
+        mean = prior_mean + ((covariance - reduction.mT @ reduction) @ shift[..., None])[..., 0]
+        variance = floored(prior_variance - reduction.square().sum(-2), prior_variance)
+    return torch.broadcast_tensors(prior_mean + shift / precision, 1 / precision)

@@ -1,0 +1,216 @@
+"""Gaussian random functions that never change: a prior, and what observing one leaves.
+
+Every solver's result has one form. Its mean is `parent mean + k(x, P) α` for some points P, and its
+covariance is the parent's less a reduction. Solvers differ only in how they apply an inverse to k(P, x).
+"""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+import gpytorch
+import torch
+from torch import Tensor
+
+from dkgp import linalg
+from dkgp.kernels.evaluation import cross, diagonal, fill_lower
+
+# Beyond this many rows, those added to an approximate process are folded into the approximation.
+_MOST_EXACT_ADDITIONS = 1024
+
+
+class Process(ABC):
+    """One Gaussian random function. Points are `(..., m, d)`."""
+
+    @abstractmethod
+    def mean(self, x: Tensor) -> Tensor:
+        """The mean `(..., m)`."""
+
+    @abstractmethod
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the variance, which broadcast against each other."""
+
+    @abstractmethod
+    def covariance(self, known: Tensor, query: Tensor) -> Tensor:
+        """The covariance `(..., n, m)`."""
+
+    @abstractmethod
+    def _to_state(self) -> dict[str, Any]: ...
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        return cls(**state)
+
+
+class Prior(Process):
+    """A kernel and a mean. It keeps frozen copies of them."""
+
+    @torch.inference_mode(False)
+    def __init__(self, kernel: gpytorch.kernels.Kernel, mean: gpytorch.means.Mean) -> None:
+        self.kernel, self.mean_function = (copy.deepcopy(part).eval().requires_grad_(False) for part in (kernel, mean))
+
+    def mean(self, x: Tensor) -> Tensor:
+        return self.mean_function(x)
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.mean(x), diagonal(self.kernel, x)
+
+    def covariance(self, known: Tensor, query: Tensor) -> Tensor:
+        return cross(self.kernel, known, query)
+
+    def _to_state(self) -> dict[str, Any]:
+        return {"kernel": self.kernel, "mean": self.mean_function}
+
+
+class Updated(Process):
+    """A parent process, updated through what is known of its values at some points.
+
+    Attributes:
+        parent: The process before.
+        points: P, `(..., n, d)`.
+        alpha: α, `(..., n, 1)`.
+    """
+
+    parent: Process
+    points: Tensor
+    alpha: Tensor
+
+    @abstractmethod
+    def solve(self, rhs: Tensor) -> Tensor:
+        """The inverse that turns covariances with P, `(..., n, k)`, into weights on the values there."""
+
+    @abstractmethod
+    def reduction(self, covariance: Tensor, prior_variance: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Pairs (a, b) from k(P, x), such that the covariance falls by Σ a(x)ᵀ b(x′)."""
+
+    @abstractmethod
+    def disturbance(self, normal: Tensor, transposed: bool = False) -> Tensor:
+        """A linear map from standard normal columns to the uncertainty of the values at P, or its transpose."""
+
+    @property
+    def size(self) -> int:
+        """How many points a prediction is compared with."""
+        return self.points.shape[-2] + (self.parent.size if isinstance(self.parent, Updated) else 0)
+
+    @property
+    def known_inputs(self) -> Tensor:
+        """Points `(n, d)` where the data is; those of the first batch entry if there are several."""
+        if isinstance(self.parent, Updated):
+            return self.parent.known_inputs
+        return self.points.detach().reshape(-1, *self.points.shape[-2:])[0]
+
+    def mean(self, x: Tensor) -> Tensor:
+        return self.parent.mean(x) + self._shift(self.parent.covariance(self.points, x))
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self._moments(x)[:2]
+
+    def joint(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean, the variance, and a symmetric covariance with that variance on its diagonal."""
+        mean, variance, pairs = self._moments(x)
+        covariance = self.parent.covariance(x, x)
+        for a, b in pairs:
+            covariance = covariance - a.mT @ b
+        covariance = (covariance + covariance.mT).div_(2)
+        covariance.diagonal(dim1=-2, dim2=-1).copy_(variance)
+        return mean, variance, covariance
+
+    def covariance(self, known: Tensor, query: Tensor) -> Tensor:
+        covariance = self.parent.covariance(known, query)
+        for (a, _), (_, b) in zip(self._moments(known)[2], self._moments(query)[2], strict=True):
+            covariance = covariance - a.mT @ b
+        return covariance
+
+    def _shift(self, covariance: Tensor) -> Tensor:
+        return (self.alpha.mT @ covariance)[..., 0, :]
+
+    def _moments(self, x: Tensor) -> tuple[Tensor, Tensor, list[tuple[Tensor, Tensor]]]:
+        (mean, prior), covariance = self.parent.moments(x), self.parent.covariance(self.points, x)
+        pairs = self.reduction(covariance, prior)
+        return mean + self._shift(covariance), floored(prior - sum((a * b).sum(-2) for a, b in pairs), prior), pairs
+
+    def condition(self, x: Tensor, y: Tensor, noise: Tensor) -> "Updated":
+        """The process after observing y with Gaussian noise."""
+        return self.absorb(x, y, noise) if _is_bulk(x, y, noise) else Conditioned.on(self, x, y, noise)
+
+    def absorb(self, x: Tensor, y: Tensor, noise: Tensor) -> "Updated":
+        """`condition` for many rows with no batch, in the process's own approximation if it has one."""
+        return Conditioned.on(self, x, y, noise)
+
+
+class Conditioned(Updated):
+    """Exact conditioning on noisy values, through a Cholesky factor of C = covariance + diag(noise + jitter)."""
+
+    def __init__(
+        self, parent: Process, x: Tensor, y: Tensor, noise: Tensor, jitter: Tensor, factor: linalg.Factor
+    ) -> None:
+        self.parent, self.points, self.y, self.noise, self.jitter, self.factor = parent, x, y, noise, jitter, factor
+        self.whitened = factor.solve((y - parent.mean(x))[..., None])
+        self.alpha = factor.solve_transposed(self.whitened)
+
+    @classmethod
+    def on(cls, parent: Process, x: Tensor, y: Tensor, noise: Tensor, jitter: Tensor | None = None) -> Self:
+        """Factorise and condition. A jitter that is given is added from the start."""
+        jitter = torch.zeros_like(noise) if jitter is None else jitter
+        added = noise + jitter
+        if isinstance(parent, Prior) and x.ndim == 2 and added.ndim == 1 and not x.requires_grad:
+
+            def fill(out: Tensor) -> None:
+                fill_lower(parent.kernel, x, out)
+                out.diagonal().add_(added)
+
+            lower = x.new_empty(len(x), len(x))
+            more = linalg.factorize_in_place(fill, lower)
+        else:
+            lower, more = linalg.cholesky(parent.covariance(x, x) + torch.diag_embed(added), _scale(parent, x, added))
+        return cls(parent, x.clone(), y.clone(), noise.clone(), jitter + more, linalg.Factor(lower))
+
+    def solve(self, rhs: Tensor) -> Tensor:
+        return self.factor.solve_transposed(self.factor.solve(rhs))
+
+    def reduction(self, covariance: Tensor, prior_variance: Tensor) -> list[tuple[Tensor, Tensor]]:
+        whitened = self.factor.solve(covariance)
+        return [(whitened, whitened)]
+
+    def disturbance(self, normal: Tensor, transposed: bool = False) -> Tensor:
+        return (self.noise + self.jitter).sqrt()[..., None] * normal
+
+    def condition(self, x: Tensor, y: Tensor, noise: Tensor) -> Updated:
+        """Extend the factor."""
+        points = linalg.concatenate([self.points, x], -2, core=2)
+        values, noises = (linalg.concatenate(pair, -1, core=1) for pair in ((self.y, y), (self.noise, noise)))
+        if isinstance(self.parent, Updated) and _is_bulk(points, values, noises):
+            return self.parent.absorb(points, values, noises)
+        below = self.factor.solve(self.parent.covariance(self.points, x)).mT
+        prior = self.parent.covariance(x, x) + torch.diag_embed(noise)
+        corner, jitter = linalg.cholesky(prior - below @ below.mT, _scale(self.parent, x, noise))
+        jitters = linalg.concatenate([self.jitter, jitter], -1, core=1)
+        return Conditioned(self.parent, points, values, noises, jitters, self.factor.extend(below, corner))
+
+    def _to_state(self) -> dict[str, Any]:
+        return {"parent": self.parent, "x": self.points, "y": self.y, "noise": self.noise, "jitter": self.jitter}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        return cls.on(**state)
+
+
+def _is_bulk(x: Tensor, y: Tensor, noise: Tensor) -> bool:
+    plain = x.ndim == 2 and y.ndim == noise.ndim == 1 and not any(part.requires_grad for part in (x, y, noise))
+    return plain and len(x) > _MOST_EXACT_ADDITIONS
+
+
+def prior_of(process: Process) -> Prior:
+    """The prior beneath any updates."""
+    return process if isinstance(process, Prior) else prior_of(process.parent)  # type: ignore[attr-defined]
+
+
+def _scale(process: Process, x: Tensor, noise: Tensor) -> Tensor:
+    """The size of the covariances from which rounding errors come."""
+    return diagonal(prior_of(process).kernel, x.detach()) + noise
+
+
+def floored(variance: Tensor, before: Tensor) -> Tensor:
+    """A variance that came from a subtraction, kept above that subtraction's rounding error."""
+    limits = torch.finfo(variance.dtype)
+    return torch.maximum(variance, limits.eps * before.detach() + limits.tiny)

@@ -1,0 +1,70 @@
+"""Counts whose log rate is Gaussian."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dkgp._state import generator_or_fresh
+from dkgp.predictive.gaussian import GaussianPredictive
+from dkgp.predictive.quadrature import bisect, log_gamma_rule, normal_cdf, normal_rule
+from dkgp.predictive.tensors import TensorPredictive
+
+_LARGEST_COUNT = 1e15
+
+
+class CountPredictive(TensorPredictive):
+    """The Poisson-lognormal distribution. Its quantiles are whole numbers."""
+
+    def __init__(self, latent: GaussianPredictive) -> None:
+        self.latent, self.joint = latent, latent.joint
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.latent.mean + self.latent.variance / 2).exp()
+
+    @property
+    def variance(self) -> Tensor:
+        return self.mean + self.mean.square() * self.latent.variance.expm1()
+
+    @property
+    def covariance(self) -> Tensor:
+        mean = self.mean
+        return mean[..., :, None] * mean[..., None, :] * self.latent.covariance.expm1() + torch.diag_embed(mean)
+
+    def log_prob(self, y: Any) -> Tensor:
+        self._require_marginal()
+        y, center, variance = self._aligned("y", y), self.latent.mean, self.latent.variance
+        # The rule is centred on the integrand's peak, which for a large count is far narrower than the prior.
+        with torch.no_grad():
+            peak = torch.maximum(center, (y.clamp_min(0) + 1).log())
+            for _ in range(30):
+                peak = peak + (y - peak.exp() - (peak - center) / variance) / (peak.exp() + 1 / variance)
+            width = (peak.exp() + 1 / variance).rsqrt()[..., None]
+        nodes, weights = normal_rule(48, center)
+        f = peak[..., None] + width * nodes
+        prior = -((f - center[..., None]).square() / variance[..., None] + variance.log()[..., None]) / 2
+        terms = y[..., None] * f - f.exp() + prior + nodes.square() / 2 + (weights * width).log()
+        return torch.where((y >= 0) & (y == y.round()), terms.logsumexp(-1) - torch.lgamma(y + 1), -math.inf)
+
+    def cdf(self, y: Any) -> Tensor:
+        """A count is at most y when a Gamma(y + 1) variable exceeds the rate. The narrower of the two is integrated."""
+        y, center, std = self._aligned("y", y).floor(), self.latent.mean[..., None], self.latent.std[..., None]
+        shape = y.clamp(0, _LARGEST_COUNT) + 1
+        nodes, weights = normal_rule(48, center)
+        over_rate = torch.special.gammaincc(shape[..., None], (center + std * nodes).exp()) @ weights
+        logs, shares = log_gamma_rule(shape)
+        over_gamma = (normal_cdf((logs + shape.log()[..., None] - center) / std) * shares).sum(-1)
+        return torch.where(y < 0, 0.0, torch.where(self.latent.variance * shape < 1, over_rate, over_gamma))
+
+    def quantile(self, q: Any) -> Tensor:
+        q = self._levels(q)
+        rate = (self.latent.mean + 9 * self.latent.std).exp()
+        high = (rate + 9 * rate.sqrt() + 40).clamp_max(_LARGEST_COUNT).ceil() + 0 * q
+        return torch.where(q == 1, math.inf, bisect(self.cdf, q, torch.full_like(high, -1), high, whole=True))
+
+    def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
+        generator = generator_or_fresh(generator)
+        rates = self.latent.sample(n, generator).exp().clamp_max(_LARGEST_COUNT)
+        return torch.poisson(rates.to(generator.device), generator).to(rates)

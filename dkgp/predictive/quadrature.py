@@ -1,0 +1,47 @@
+"""Fixed rules for expectations, and the inversion of a distribution function."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@cache
+def _hermite(count: int) -> tuple[np.ndarray, np.ndarray]:
+    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
+    return nodes, weights / weights.sum()
+
+
+def normal_rule(count: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Gauss-Hermite nodes and weights `(count,)` for an expectation under the standard normal."""
+    nodes, weights = _hermite(count)
+    return like.new_tensor(nodes), like.new_tensor(weights)
+
+
+def log_gamma_rule(shape: Tensor, count: int = 96) -> tuple[Tensor, Tensor]:
+    """Nodes and weights `(..., count)` for the logarithm of a Gamma variable of mean 1, on an even grid."""
+    shape = shape[..., None]
+    reach = 16 / shape + 6 / shape.sqrt()
+    share = torch.linspace(0, 1, count, dtype=shape.dtype, device=shape.device)
+    nodes = share * (reach + reach.log1p()) - reach
+    return nodes, (shape * (nodes - nodes.exp())).softmax(-1)
+
+
+def normal_cdf(z: Tensor) -> Tensor:
+    """Φ(z), accurate in the lower tail."""
+    return torch.erfc(z / -math.sqrt(2)) / 2
+
+
+@torch.no_grad()
+def bisect(cdf: Callable[[Tensor], Tensor], q: Tensor, low: Tensor, high: Tensor, whole: bool = False) -> Tensor:
+    """The least value in (low, high] at which the function reaches q; a whole number if `whole` is set."""
+    for _ in range(64):
+        middle = ((low + high) / 2).ceil() if whole else (low + high) / 2
+        reached = cdf(middle) >= q
+        low, high = torch.where(reached, low, middle), torch.where(reached, middle, high)
+        if whole and (high - low <= 1).all():
+            break
+    return high

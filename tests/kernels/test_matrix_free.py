@@ -1,0 +1,81 @@
+"""Both back ends against the dense matrix."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from dkgp import kernels
+from tests.problems import points, small_network
+
+KERNELS = {
+    "rbf": lambda: kernels.RBF([0.7, 1.9], 2.0),
+    "matern12": lambda: kernels.Matern(0.5, [0.7, 1.9], 2.0),
+    "matern32": lambda: kernels.Matern(1.5, 0.7, 2.0, columns=1),
+    "matern52": lambda: kernels.Matern(2.5, [0.7, 1.9], 2.0),
+    "short": lambda: kernels.Matern(2.5, [0.002, 1.9], 2.0),
+    "deep": lambda: kernels.DeepKernel(small_network(outputs=2), kernels.Matern()),
+    "composite": lambda: kernels.Periodic(2.0) * kernels.RBF() + kernels.Linear(),
+}
+# KeOps compiles each formula and each of its gradients, so it gets the cases that share the most.
+CASES = [*((name, "tiles") for name in KERNELS), ("matern52", "keops"), ("deep", "keops")]
+
+
+@pytest.mark.parametrize(("name", "backend"), CASES)
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_products_and_their_gradients(name, backend, symmetric):
+    offset = 0 if name == "deep" else 100
+    kernel, x1 = KERNELS[name](), (offset + points(500, 2)).requires_grad_()
+    x2 = None if symmetric else (offset + points(400, 2, seed=1)).requires_grad_()
+    vectors, weights = points(500 if symmetric else 400, 2, seed=2).requires_grad_(), points(500, 2, seed=3)
+    got, expected = kernels.matrix_free(kernel, x1, x2, backend) @ vectors, kernel(x1, x2).to_dense() @ vectors
+    assert_close(got, expected, atol=1e-9, rtol=1e-9)
+    inputs = [x1, vectors, *kernel.parameters(), *([] if symmetric else [x2])]
+    assert_close(*(torch.autograd.grad(product, inputs, weights) for product in (got, expected)), atol=1e-6, rtol=1e-7)
+
+
+@pytest.mark.parametrize("name", ["rbf", "matern12", "matern32"])
+def test_the_other_keops_formulas(name):
+    kernel, x = KERNELS[name](), points(50, 2)
+    assert_close(kernels.matrix_free(kernel, x, backend="keops") @ x, kernel(x).to_dense() @ x)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_float32_centres_before_it_casts(name):
+    kernel, x, vector = KERNELS[name](), points(600, 2) + (1e9 if "matern" in name else 0), points(1, 600)[0]
+    operator = kernels.matrix_free(kernel, x)
+    assert_close(operator @ vector.float(), (kernel(x).to_dense() @ vector).float(), atol=2e-3, rtol=1e-3)
+    assert_close(operator.diagonal(), kernel(x, diag=True))
+
+
+def test_keops_refuses_a_kernel_without_a_formula():
+    with pytest.raises(ValueError, match="Use 'tiles'"):
+        kernels.matrix_free(kernels.Linear(), points(3, 2), backend="keops")
+
+
+@pytest.mark.parametrize("trouble", ["none", "no compiler", "unusable cache", "not installed"])
+def test_row_23_a_bare_environment(trouble, tmp_path):
+    (tmp_path / "file").touch()
+    changes = {
+        "no compiler": {"PATH": "", "CXX": "no-such-compiler", "KEOPS_CACHE_FOLDER": str(tmp_path / "cache")},
+        "unusable cache": {"KEOPS_CACHE_FOLDER": str(tmp_path / "file" / "cache")},
+    }
+    script = f"""
+import sys
+if {trouble == "not installed"}:
+    sys.modules["pykeops"] = None
+import dkgp, torch
+assert abs(dkgp.GPRegressor(inference="iterative").fit([[0.0], [1.0], [2.0]], [3, 3, 3]).predict([[0.5]])[0] - 3) < 1e-9
+if {trouble != "none"}:
+    try:
+        dkgp.kernels.matrix_free(dkgp.kernels.RBF(), torch.ones(2, 1), backend="keops")
+    except ValueError as error:
+        sys.exit("use 'tiles'" not in str(error))
+    sys.exit("KeOps was not refused")
+"""
+    environment = os.environ | changes.get(trouble, {})
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
