@@ -41,7 +41,10 @@ def inducing(estimator: Any, encoder: Encoder, options: Options) -> Tensor | int
     if estimator.inducing_points is None:
         return None if estimator.n_inducing == "auto" else int(estimator.n_inducing)
     try:
-        points = encoder.transform(read_table(estimator.inducing_points), type(estimator).__name__)
+        table = read_table(estimator.inducing_points)
+        if any(cells.missing.any() for cells in table.columns):
+            raise ValueError("some cells are missing. Fill them, or drop those rows.")
+        points = encoder.transform(table, type(estimator).__name__)
     except (ValueError, TypeError) as error:
         raise type(error)(f"inducing_points must be rows like those of X: {error}") from None
     if not len(points):

@@ -4,12 +4,13 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import RegressorMixin
+from sklearn.metrics import r2_score
 from torch import Tensor
 
 from dkgp.estimators.base import Estimator
 from dkgp.predictive import ArrayPredictive
 from dkgp.predictive.arrays import in_order, to_array
-from dkgp.tables import read_targets
+from dkgp.tables import read_targets, read_weights
 
 
 class Regressor(RegressorMixin, Estimator):
@@ -78,9 +79,14 @@ class Regressor(RegressorMixin, Estimator):
         return mean, dist.covariance.reshape(2 * mean.shape).diagonal(axis1=1, axis2=3).copy()
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R² of the predictive mean. Named outputs may come in any order."""
+        """R² of the predictive mean. Named outputs may come in any order, and unobserved values are left out."""
         self._require_fit()
-        return super().score(X, in_order(y, self._target_names), sample_weight)
+        y = in_order(y, self._target_names)
+        if not (self._targets_may_be_missing and self.posterior_.output_shape):
+            return super().score(X, y, sample_weight)
+        actual, weights = np.asarray(y, dtype=float), read_weights(sample_weight, len(y)).numpy()
+        columns = zip(actual.T, self.predict(X).T, ~np.isnan(actual).T, strict=True)
+        return float(np.mean([r2_score(a[s], p[s], sample_weight=weights[s]) for a, p, s in columns if s.any()]))
 
     @property
     def _targets_may_be_missing(self) -> bool:

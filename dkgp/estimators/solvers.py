@@ -217,7 +217,8 @@ def _coverage(count: int, unexplained: float, variance: float) -> dict[str, Any]
     if share > _POOR_COVERAGE:
         warnings.warn(
             f"The {count:,} inducing points leave {min(share, 1):.0%} of the function's variance unexplained, so "
-            "predictions miss detail. Their intervals allow for that. Raise n_inducing or max_time.",
+            "predictions miss detail. Their intervals allow for that. Raise n_inducing or max_time, or spread any"
+            " inducing_points over the data.",
             AccuracyWarning,
             stacklevel=2,
         )

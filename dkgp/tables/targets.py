@@ -31,6 +31,8 @@ def _is_one_number(value: Any) -> bool:
 
 def read_labels(y: Any, rows: int, argument: str) -> np.ndarray:
     """Class labels as `(rows,)`."""
+    if isinstance(y, list | tuple):
+        y = np.array(y, dtype=object)  # or a NaN among text would turn into the label "nan"
     labels = column_or_1d(y.detach().cpu() if isinstance(y, Tensor) else y, warn=True)
     if len(labels) != rows:
         raise ValueError(

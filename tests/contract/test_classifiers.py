@@ -78,6 +78,7 @@ def test_real_data(make):
         (["a"] * 4, "only one class"),
         ([0.1, 0.2, 0.3, 0.4], "continuous"),
         (["a", None, "b", "b"], "row 1 has no label"),
+        (["a", np.nan, "b", "b"], "row 1 has no label"),
     ],
 )
 def test_bad_labels(make, y, message):

@@ -159,6 +159,7 @@ def test_a_correlated_output_is_predicted_where_only_the_other_was_seen(inferenc
     model = GPRegressor(correlated_outputs=True, inference=inference).fit(x, both)
     mean, std = model.predict(x_test[unseen], return_std=True)
     errors = mean[:, 1] - (50 - 20 * np.sin(5 * x_test[unseen]).sum(1))
+    assert 0.95 < model.score(x, both) < 1
     assert model.output_correlation_[0, 1] < -0.95
     assert np.sqrt(np.mean(errors**2)) < 4
     assert np.mean(np.abs(errors) < 2 * std[:, 1]) > 0.85

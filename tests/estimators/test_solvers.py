@@ -197,6 +197,7 @@ def test_a_wild_learning_rate_never_gives_nan(likelihood):
         ({"likelihood": "poisson"}, "needs counts"),
         ({"likelihood": "heteroscedastic", "noise_variance": 1.0}, "applies to Gaussian noise"),
         ({"inducing_points": np.zeros((3, 5))}, "inducing_points must be rows like those of X"),
+        ({"inducing_points": np.full((3, 2), np.nan)}, "inducing_points.*missing"),
         ({"batch_size": 0}, "batch_size must be at least 1"),
         ({"backend": "gpu"}, "backend='gpu' is not an option"),
     ],
