@@ -18,7 +18,11 @@ PAGES = [
     page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if EXAMPLE.search(page.read_text("utf-8"))
 ]
 
-pytestmark = pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive"),
+    # How many inducing points an example's time budget buys depends on the machine.
+    pytest.mark.filterwarnings("ignore:The .* inducing points leave"),
+]
 
 
 @pytest.fixture(autouse=True)
