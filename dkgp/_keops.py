@@ -10,7 +10,10 @@ import importlib.util
 import io
 import os
 import sys
+from collections.abc import Hashable, Iterator
 from typing import Any
+
+from filelock import FileLock
 
 
 def _import() -> Any:
@@ -32,3 +35,17 @@ def _import() -> Any:
 
 
 pykeops = _import()
+_compiled: set[Hashable] = set()
+
+
+def cache_lock() -> FileLock:
+    """The lock on the folder in which KeOps compiles, which all of a user's processes share."""
+    return FileLock(os.path.join(pykeops.get_build_folder(), "dkgp.lock"))
+
+
+@contextlib.contextmanager
+def compiling(formula: Hashable) -> Iterator[None]:
+    """Hold the lock while a formula is first used. Without it, a process can load another's half-written library."""
+    with contextlib.nullcontext() if formula in _compiled else cache_lock():
+        yield
+    _compiled.add(formula)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dkgp import gram
-from dkgp._keops import pykeops
+from dkgp._keops import compiling, pykeops
 from dkgp.kernels.base import centered
 from dkgp.kernels.deep import peel
 from dkgp.kernels.evaluation import evaluate
@@ -99,28 +99,34 @@ class KeOps:
         if pykeops is None:
             return False
         try:
-            with contextlib.redirect_stdout(io.StringIO()):
+            with contextlib.redirect_stdout(io.StringIO()), compiling(device):
                 one = torch.ones(2, 1, device=device)
                 return bool((_lazy(one[:, None]) * _lazy(one[None])).sum(1).sum() == 4)
         except Exception:
             return False
 
-    def _product(self, vectors: Tensor) -> Tensor:
+    @contextlib.contextmanager
+    def _product(self, vectors: Tensor) -> Iterator[Tensor]:
+        """K @ vectors. Take its gradients inside the block, since they too are compiled."""
         kernel, x1, x2 = peel(self.kernel, self.x1, self.x2)
         z1, z2 = (z.to(vectors.dtype).contiguous() for z in _scaled(kernel, x1, x2))
         squared = ((_lazy(z1[:, None]) - _lazy(z2[None])) ** 2).sum(-1)
         formula, divisor = kernel.map.symbolic(squared)
-        return (formula @ vectors.contiguous()) * (kernel.variance / divisor).to(vectors)
+        operands = ((part.shape[1], part.requires_grad) for part in (z1, z2, vectors))
+        with compiling((kernel.map, vectors.dtype, vectors.device, torch.is_grad_enabled(), *operands)):
+            yield (formula @ vectors.contiguous()) * (kernel.variance / divisor).to(vectors)
 
     @torch.no_grad()
     def times(self, vectors: Tensor) -> Tensor:
         """K @ vectors, in the vectors' precision."""
-        return self._product(vectors)
+        with self._product(vectors) as product:
+            return product
 
     @torch.enable_grad()
     def gradients(self, left: Tensor, right: Tensor, inputs: list[Tensor]) -> list[Tensor]:
         """The gradients of Σ left ∘ (K @ right) with respect to tensors that K depends on."""
-        return list(torch.autograd.grad(self._product(right), inputs, left.contiguous(), materialize_grads=True))
+        with self._product(right) as product:
+            return list(torch.autograd.grad(product, inputs, left.contiguous(), materialize_grads=True))
 
 
 def _lazy(tensor: Tensor) -> Any:

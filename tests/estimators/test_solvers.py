@@ -176,7 +176,7 @@ def test_a_variational_gp_streams_from_a_memory_mapped_file(tmp_path):
     model = variational_gp(*collate(rows[:100]), likelihood=StudentT(30), inducing=60, n_rows=len(rows))
     dkgp.train(model, loader, max_iter=60, learning_rate=0.05)
     predictive = model.settle(loader, most_passes=4).posterior(x_test)
-    assert (predictive.mean - np.sin(5 * x_test).sum(1)).square().mean().sqrt() < 0.012
+    assert (predictive.mean - torch.tensor(np.sin(5 * x_test).sum(1))).square().mean().sqrt() < 0.012
     assert predictive.log_prob(y_test).mean() > 0.8
 
 

@@ -3,12 +3,13 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from dkgp import kernels
+from dkgp import _keops, kernels
 from tests.problems import points, small_network
 
 KERNELS = {
@@ -41,6 +42,19 @@ def test_products_and_their_gradients(name, backend, symmetric):
 def test_the_other_keops_formulas(name):
     kernel, x = KERNELS[name](), points(50, 2)
     assert_close(kernels.matrix_free(kernel, x, backend="keops") @ x, kernel(x).to_dense() @ x)
+
+
+def test_a_new_keops_formula_waits_for_whoever_is_compiling_and_a_known_one_does_not(monkeypatch):
+    kernel, x = KERNELS["rbf"](), points(50, 2)
+    operator = kernels.matrix_free(kernel, x, backend="keops")
+    expected = operator @ x
+    with ThreadPoolExecutor(1) as pool:
+        with _keops.cache_lock():
+            assert_close(pool.submit(operator.matmul, x).result(timeout=60), expected)
+            monkeypatch.setattr(_keops, "_compiled", set())
+            product = pool.submit(operator.matmul, x)
+            assert not wait([product], timeout=0.5).done
+        assert_close(product.result(), expected)
 
 
 @pytest.mark.parametrize("name", KERNELS)
