@@ -1,6 +1,7 @@
 """GPClassifier beside scikit-learn's GP classifier and logistic regression, on scikit-learn's own data."""
 
 import argparse
+import itertools
 import time
 import warnings
 
@@ -15,7 +16,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-SPLITS = {"breast_cancer": 10, "wine": 10, "digits": 1}
+SETS, SPLITS = ["breast_cancer", "wine", "digits"], 10
 SIDES = ["dkgp", "sklearn_gp", "logistic"]
 
 
@@ -43,18 +44,17 @@ def main() -> None:
     report = Report("classification", parser.parse_args().write)
     with Worker() as first, Worker() as second:
         first(run, "dkgp", "wine", 0)
-        for name, count in SPLITS.items():
-            runs = [
-                [(first if side == "dkgp" else second)(run, side, name, seed) for side in SIDES]
-                for seed in range(count)
-            ]
-            losses, seconds = np.array(runs).T
+        for name in SETS:
+            losses, seconds = np.full((2, len(SIDES), SPLITS), np.nan)
+            for seed, (i, side) in itertools.product(range(SPLITS), enumerate(SIDES)):
+                if not (seed and (name, side) == ("digits", "sklearn_gp")):  # each of those takes minutes
+                    losses[i, seed], seconds[i, seed] = (first if side == "dkgp" else second)(run, side, name, seed)
             for side, loss, took in zip(SIDES, losses, seconds, strict=True):
-                report.row(set=name, model=side, log_loss=loss.mean(), seconds=np.median(took))
-            gap = losses[0] - losses[1 + losses[1:].mean(1).argmin()]
+                report.row(set=name, model=side, log_loss=np.nanmean(loss), seconds=np.nanmedian(took))
+            gap = losses[0] - losses[1 + np.nanmean(losses[1:], 1).argmin()]
             text = f"log loss less the better peer's is {gap.mean():+.4f} ± {standard_error(gap):.4f}"
             report.target(f"{text}; at most one standard error above 0", gap.mean() <= standard_error(gap))
-        ratio = np.median(seconds[1]) / np.median(seconds[0])
+        ratio = seconds[1, 0] / seconds[0, 0]
         report.target(f"{ratio:.1f} times faster than scikit-learn's GP on digits; at least 5", ratio >= 5)
     report.finish()
 

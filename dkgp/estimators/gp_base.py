@@ -91,6 +91,8 @@ def fit_outputs(
         key: (min if key == "settled" else max)(fit.diagnostics[key] for fit in fits) for key in fits[0].diagnostics
     }
     progress = {"converged": history.stopped in ("converged", "stalled"), "stopped": history.stopped}
+    if history.stopped == "schedule":  # Adam has no test of convergence, but the passes that follow it do
+        progress["converged"] = worst["settled"]
     attributes = {
         "posterior_": fits[0].posterior if count == 1 else IndependentOutputs([fit.posterior for fit in fits]),
         "kernel_": fits[0].kernel if count == 1 else [fit.kernel for fit in fits],

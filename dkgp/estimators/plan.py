@@ -83,6 +83,11 @@ def sparse_points(rows: int, seconds: float | None, device: torch.device) -> int
     return count
 
 
+def can_refine(rows: int, seconds: float | None, device: torch.device) -> bool:
+    """Whether an iterative step on all rows fits the time: two solves of 30 products, at 100 operations an entry."""
+    return seconds is None or 6000 * rows**2 < seconds * linalg.flops_per_second(device)
+
+
 def variational_points(rows: int, likelihood: Likelihood, seconds: float | None, device: torch.device) -> int:
     """How many inducing points each latent function gets, so that neither a step nor a pass takes long."""
     functions = likelihood.n_latent

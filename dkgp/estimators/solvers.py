@@ -15,16 +15,11 @@ from dkgp._state import frozen
 from dkgp.estimators import plan
 from dkgp.estimators.options import Options
 from dkgp.exceptions import AccuracyWarning
-from dkgp.kernels.evaluation import diagonal
 from dkgp.kernels.summary import Column, location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.models import ExactGP, variational_gp
-from dkgp.models.gp.exact import require_exact_memory
-from dkgp.models.gp.inducing import project
-from dkgp.models.gp.iterative import Iterative
+from dkgp.models.gp.iterative import solve_rows
 from dkgp.models.gp.latent import GPPosterior
-from dkgp.models.gp.posterior import weighting_constant
-from dkgp.models.gp.process import Prior
 from dkgp.models.gp.refine import refine
 from dkgp.models.gp.rows import Rows
 from dkgp.models.gp.sparse import collapse
@@ -113,7 +108,6 @@ class Job:
         return model, history
 
     def _exact(self) -> Fitted:
-        require_exact_memory(len(self.rows.x), self.rows.x.device)
         model, history = self._search("exact", 1.0)
         posterior = model.posterior(*self.rows)
         return _fitted(model, posterior, history, posterior.log_marginal_likelihood.item(), solver="cholesky")
@@ -121,39 +115,23 @@ class Job:
     def _sparse(self) -> Fitted:
         model, history = self._search("sparse", _SEARCH_SHARE)
         x, inducing = self.rows.x, self.inducing
+        deadline = self._deadline() if inducing is None else math.inf
         if inducing is None:
             inducing = plan.sparse_points(len(x), self._left(), x.device)
-        found = collapse(model, self.rows, inducing, torch.Generator().manual_seed(self.options.seed))
+        found = collapse(model, self.rows, inducing, torch.Generator().manual_seed(self.options.seed), deadline)
         coverage = _coverage(found.n_inducing, found.unexplained, location_and_scale(*self.rows[1:3])[1].item() ** 2)
         return _fitted(
             model, found.posterior, history, found.bound, solver="collapsed", jitter=found.jitter, **coverage
         )
 
     def _iterative(self) -> Fitted:
-        (model, history), estimator, rows = (
-            self._search("iterative", _SEARCH_SHARE),
-            self.estimator,
-            self.rows.canonical(),
-        )
-        if len(rows.x) > (model.most_rows or 0):
+        model, history = self._search("iterative", _SEARCH_SHARE)
+        estimator, rows = self.estimator, self.rows.canonical()
+        if len(rows.x) > (model.most_rows or 0) and plan.can_refine(len(rows.x), self._left(0.6), rows.x.device):
             with frozen(*(() if estimator.optimize else (model.kernel, model.mean))):
                 refine(model, rows, estimator.backend, history, estimator.max_iter, self._deadline(0.6))
-        with torch.no_grad():
-            noise = (model.likelihood(rows.x) if rows.noise is None else rows.noise) / rows.weights
-            process = Iterative(Prior(model.kernel, model.mean), rows.x, rows.y, noise, estimator.backend)
-            found = process.fit(self._deadline())
-        return _fitted(
-            model,
-            GPPosterior([process], model.likelihood),
-            history,
-            found.log_density + weighting_constant(process.system.noise, rows.weights).item(),
-            solver="conjugate gradients",
-            jitter=(process.system.noise - noise).max().item(),
-            residual=found.residual,
-            mean_error=found.mean_error,
-            iterations=found.iterations,
-            log_evidence_error=found.standard_error,
-        )
+        posterior, evidence, accuracy = solve_rows(model, rows, estimator.backend, self._deadline())
+        return _fitted(model, posterior, history, evidence, solver="conjugate gradients", **accuracy)
 
     def _variational(self) -> Fitted:
         estimator, rows, functions = self.estimator, self.rows.canonical(), self.likelihood.n_latent
@@ -187,17 +165,13 @@ class Job:
                 random_state=self.options.seed,
                 verbose=estimator.verbose,
             )
-        if history.stopped == "max_iter" and estimator.max_iter is None:
-            history.stopped = "converged"  # the schedule ran to its end
-        group = model.latents[0]
-        passes = min(60, max(3, int(_PASS_FLOPS / (5 * functions * count * len(group.points) ** 2))))
+        size = len(model.latents[0].points)
+        passes = min(60, max(3, int(_PASS_FLOPS / (5 * functions * count * size**2))))
         posterior, bound, settled = model.settle(rows.tensors, passes, self._deadline())
-        with torch.no_grad():
-            sample = rows.x[:: 1 + count // 2048]
-            unexplained = project(group.kernel, group.points, group.lower, sample)[1].mean().item()
-            coverage = _coverage(len(group.points), unexplained, diagonal(group.kernel, sample).mean().item())
-            noise = model.likelihood.noise(sample) if rows.noise is None else rows.noise
-            jitter = 0.0 if noise is None else (group.least_noise - noise.min()).clamp_min(0).item()
+        if history.stopped == "max_iter" and estimator.max_iter is None:
+            history.stopped = "schedule"
+        missed, variance, jitter = model.shortfall(rows.x, rows.noise)
+        coverage = _coverage(size, missed, variance)
         diagnostics = {"solver": "natural gradients", "jitter": jitter, "settled": settled, **coverage}
         return Fitted(posterior, model.kernel, model.likelihood, history, bound, diagnostics, {})
 

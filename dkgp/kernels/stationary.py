@@ -32,7 +32,7 @@ class Stationary(Kernel):
         # Distances grow as the root of the number of columns, so lengthscales must too
         # (Hvarfner, Hellsten & Nardi 2024).
         return {
-            "lengthscale": Typical(data.scale * math.sqrt(data.dimension), LENGTHSCALE_WIDTH),
+            "lengthscale": Typical(data.spread * math.sqrt(data.dimension), LENGTHSCALE_WIDTH),
             "variance": Typical(variance, VARIANCE_WIDTH),
         }
 

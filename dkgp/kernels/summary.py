@@ -55,6 +55,7 @@ class DataSummary:
         varies: Which columns are not constant, `(d,)`.
         standardize: Whether things without units see standardised data.
         intercept: Whether the model has a mean that can absorb a shift of the origin.
+        heavy_tails: Whether `spread` allows for columns that are mostly still, with rare large values.
     """
 
     x: Tensor
@@ -66,6 +67,7 @@ class DataSummary:
     varies: Tensor
     standardize: bool = True
     intercept: bool = True
+    heavy_tails: bool = False
 
     @classmethod
     def of(
@@ -89,6 +91,14 @@ class DataSummary:
         """How many of the caller's columns vary; at least 1."""
         live = zip(self.columns, self.varies.tolist(), strict=True)
         return max(1, len({column.position for column, varies in live if varies}))
+
+    @property
+    def spread(self) -> Tensor:
+        """The columns' scales. With `heavy_tails`, those of a normal law with the same fourth moment, if larger."""
+        if not self.heavy_tails:
+            return self.scale
+        kurtosis = (self.weights / self.weights.sum()) @ ((self.x - self.center) / self.scale) ** 4
+        return self.scale * (kurtosis / 3).clamp_min(1) ** 0.25
 
     def select(self, index: Tensor) -> Self:
         """The summary of some columns."""

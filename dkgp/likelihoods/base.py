@@ -60,3 +60,7 @@ class Likelihood(torch.nn.Module):
     def predictive(self, x: Tensor, latents: list[GaussianPredictive]) -> Predictive[Tensor]:
         """The distribution of new observations at x, given each function's."""
         raise NotImplementedError
+
+    def point_prediction(self, predictive: Predictive[Tensor]) -> Tensor:
+        """The mean, for a caller who has asked for no error bar."""
+        return predictive.mean

@@ -42,12 +42,20 @@ class Classes(Likelihood):
         """The class probabilities, given the logits as `latent=True` shapes them."""
         raise NotImplementedError
 
-    def calibrate(self, beliefs: Beliefs, weights: Tensor) -> None:
-        """Choose the spread by the rows' leave-one-out log loss, which comes from dividing out their sites."""
+    def _rough(self, mean: Tensor, variance: Tensor) -> Tensor:
+        """`probabilities`, accurate enough to compare sums over many rows."""
+        return self.probabilities(mean, variance)
+
+    def calibrate(self, beliefs: Beliefs, weights: Tensor, unexplained: Tensor) -> None:
+        """Choose the spread by the rows' leave-one-out log loss, which comes from dividing out their sites.
+
+        A site acts through the inducing points alone, so it has no hold on the variance `(n,)` that they miss.
+        """
         slope, curvature = (part * weights.clamp_max(1)[:, None] for part in self.newton(beliefs))
-        variance = beliefs.variance / (1 - curvature * beliefs.variance).clamp_min(0.1)
-        mean, labels = beliefs.mean - variance * slope, beliefs.y.long()[:, None]
-        scores = [weights @ self.probabilities(mean, s**2 * variance).gather(1, labels)[:, 0].log() for s in _SPREADS]
+        reached = (beliefs.variance - unexplained[:, None]).clamp_min(0)
+        cavity = reached / (1 - curvature * reached).clamp_min(0.1)
+        mean, variance, labels = beliefs.mean - cavity * slope, cavity + unexplained[:, None], beliefs.y.long()[:, None]
+        scores = [weights @ self._rough(mean, s**2 * variance).gather(1, labels)[:, 0].log() for s in _SPREADS]
         self.spread.fill_(_SPREADS[int(torch.stack(scores).argmax())])
 
     def predictive(self, x: Tensor, latents: list[GaussianPredictive]) -> ClassPredictive:
@@ -125,6 +133,9 @@ class Softmax(Classes):
     def newton(self, beliefs: Beliefs) -> tuple[Tensor, Tensor]:
         probs = self._logits(beliefs.mean, beliefs.variance, _FITTING_DRAWS).softmax(-1)
         return one_hot(beliefs.y.long(), self.n_classes) - probs.mean(-2), (probs * (1 - probs)).mean(-2)
+
+    def _rough(self, mean: Tensor, variance: Tensor) -> Tensor:
+        return self._logits(mean, variance, 2 * _FITTING_DRAWS).softmax(-1).mean(-2)
 
     def probabilities(self, mean: Tensor, variance: Tensor) -> Tensor:
         means, variances = mean.flatten(0, -2), variance.flatten(0, -2)

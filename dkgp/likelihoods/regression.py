@@ -1,13 +1,15 @@
 """Likelihoods for numbers that are not plain Gaussian: outliers, counts, and noise that varies."""
 
 import math
+import warnings
 
 import torch
 from torch import Tensor
 
 from dkgp._checks import check_positive
+from dkgp.exceptions import AccuracyWarning
 from dkgp.likelihoods.base import Beliefs, Likelihood
-from dkgp.predictive import GaussianPredictive
+from dkgp.predictive import GaussianPredictive, Predictive
 from dkgp.predictive.counts import CountPredictive
 from dkgp.predictive.mixture import NoiseMixture
 from dkgp.predictive.quadrature import log_gamma_rule, normal_rule
@@ -15,6 +17,8 @@ from dkgp.predictive.quadrature import log_gamma_rule, normal_rule
 _NODES = 32
 # Keeps an exponential finite while a fit is still far from the data.
 _LARGEST_EXPONENT = 50.0
+# With this standard deviation of its logarithm, a rate is below its own mean 95% of the time.
+_REMOTE_TAIL = 3.3
 
 
 def robust_spread(y: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,6 +110,17 @@ class Poisson(Likelihood):
 
     def predictive(self, x: Tensor, latents: list[GaussianPredictive]) -> CountPredictive:
         return CountPredictive(latents[0])
+
+    def point_prediction(self, predictive: Predictive[Tensor]) -> Tensor:
+        assert isinstance(predictive, CountPredictive)
+        if count := int((predictive.latent.std > _REMOTE_TAIL).sum()):
+            warnings.warn(
+                f"At {count} point(s) the rate is so uncertain that a remote tail makes the mean count far larger "
+                "than any likely one. Use predict_dist(X).quantile(0.5) and .interval() there.",
+                AccuracyWarning,
+                stacklevel=2,
+            )
+        return predictive.mean
 
 
 class Heteroscedastic(Likelihood):

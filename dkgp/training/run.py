@@ -11,7 +11,7 @@ from tqdm import tqdm
 from dkgp._checks import check_choice, check_count, check_positive
 
 Verbose = bool | int | Literal["auto"]
-Stop = Literal["converged", "stalled", "max_iter", "max_time", "diverged"]
+Stop = Literal["converged", "stalled", "schedule", "max_iter", "max_time", "diverged"]
 
 _QUIET_SECONDS = 2.0
 
@@ -24,7 +24,8 @@ class History(list[dict[str, Any]]):
 
     Attributes:
         stopped: Why training ended. `"converged"`; `"stalled"` if rounding error hid any further gain;
-            `"max_iter"` or `"max_time"`; or `"diverged"`.
+            `"schedule"` if an estimator's default schedule for Adam ran to its end; `"max_iter"` or
+            `"max_time"`; or `"diverged"`.
         evaluations: How many times the loss was computed.
     """
 

@@ -8,7 +8,7 @@ import torch
 from scipy import integrate, special, stats
 
 import dkgp
-from dkgp import GPRegressor, likelihoods
+from dkgp import GPRegressor, kernels, likelihoods
 from dkgp.exceptions import AccuracyWarning
 from dkgp.likelihoods.base import Beliefs
 from dkgp.predictive import GaussianPredictive
@@ -110,6 +110,26 @@ def test_poisson_recovers_the_rate():
     log_rate, truth = model.predict_dist(x, latent=True), 2 + 2 * np.sin(6 * x[:, 0])
     assert np.abs((log_rate.mean - truth) / log_rate.std).max() < 3
     assert np.median(np.abs(model.predict(x) / np.exp(truth) - 1)) < 0.08
+
+
+def test_a_mean_count_that_only_a_remote_tail_explains_is_announced():
+    model = GPRegressor(kernels.RBF(0.3, 25.0), likelihood="poisson", optimize=False).fit(X, np.round(Y**2))
+    model.predict(X)
+    with pytest.warns(AccuracyWarning, match=r"At 1 point.*quantile"):
+        model.predict([[0.5, 0.5], [9, 9]])
+
+
+def test_the_spread_of_logits_is_the_one_that_real_leave_one_out_fits_prefer():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(50, 6))
+    y = (x[:, 0] + 0.2 * rng.normal(size=50) > 0).astype(int)
+    options = {"optimize": False, "inducing_points": rng.normal(size=(15, 6)), "mean": "zero", "max_iter": 0}
+    model = dkgp.GPClassifier(kernels.RBF(4.0, 60.0), **options)
+    left_out = [model.fit(np.delete(x, i, 0), np.delete(y, i)).predict_dist(x[[i]], latent=True) for i in range(50)]
+    margin, std = (2 * y - 1) * np.ravel([f.mean for f in left_out]), np.ravel([f.std for f in left_out])
+    nodes = stats.norm.ppf((np.arange(500)[:, None] + 0.5) / 500)
+    scores = {s: np.log(special.expit(margin + s * std * nodes).mean(0)).sum() for s in (1.0, 0.7, 0.5, 0.3)}
+    assert model.fit(x, y).posterior_._likelihood.spread.item() == max(scores, key=scores.get) < 1
 
 
 def test_heteroscedastic_intervals_hold_where_it_is_quiet_and_where_it_is_loud():

@@ -16,6 +16,7 @@ from dkgp.models import ExactGP, variational_gp
 from dkgp.models.gp import iterative
 from dkgp.models.gp.refine import stochastic_loss
 from dkgp.models.gp.rows import Rows
+from dkgp.models.gp.sparse import collapse
 from tests.problems import base
 
 X, Y, X_TEST, Y_TEST = base()
@@ -62,6 +63,17 @@ def test_chosen_points_beat_random_ones_and_too_few_are_announced():
     assert chosen.diagnostics_["unexplained"] < 0.8 * random.diagnostics_["unexplained"]
     with pytest.warns(AccuracyWarning, match="unexplained"):
         fixed("sparse", n_inducing=2).fit(x, y)
+
+
+def test_a_pass_that_falls_behind_equals_one_on_the_points_that_it_kept():
+    x, y, query, _ = map(torch.tensor, base(rows=5000))
+    model, rows = ExactGP.for_data(x, y, kernel=kernels.Matern(1.5, 0.3)), Rows.of(x, y, 0.5 + x[:, 0])
+    late = collapse(model, rows, 90, torch.Generator().manual_seed(0), deadline=0.0)
+    assert late.n_inducing == 30
+    calm = collapse(model, rows, late.posterior._processes[0].points, torch.Generator())
+    assert late[1:] == pytest.approx(calm[1:], rel=1e-8)
+    torch.testing.assert_close(late.posterior(query).std, calm.posterior(query).std)
+    torch.testing.assert_close(late.posterior.mean(query), calm.posterior.mean(query))
 
 
 @pytest.mark.parametrize("inference", ["sparse", "iterative"])

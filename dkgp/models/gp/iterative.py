@@ -20,11 +20,14 @@ from dkgp.kernels import matrix_free
 from dkgp.kernels.evaluation import diagonal
 from dkgp.kernels.landmarks import choose_landmarks
 from dkgp.linalg.cg import LowRankPlusDiagonal, Solve, conjugate_gradients, log_quadrature
-from dkgp.models.gp.process import Prior, Updated
+from dkgp.models.gp.exact import ExactGP
+from dkgp.models.gp.latent import GPPosterior
+from dkgp.models.gp.posterior import weighting_constant
+from dkgp.models.gp.process import LEAST_NOISE, Prior, Updated
+from dkgp.models.gp.rows import Rows
 
 _MOST_ITERATIONS = 1000
 _PRECONDITIONER_ENTRIES = 1.2e8
-_LEAST_NOISE = 1e-11
 # Means are certain to within this share of the targets' spread, and variances to this share of themselves.
 _MEAN_ERROR = 3e-4
 _VARIANCE_ERROR = 1e-4
@@ -65,7 +68,7 @@ class System:
         self.kernel, self.x, self.backend = kernel, x, backend
         with torch.no_grad():
             self._variance = diagonal(kernel, x).max()
-        self.noise = noise.detach().clamp_min(_LEAST_NOISE * self._variance)
+        self.noise = noise.detach().clamp_min(LEAST_NOISE * self._variance)
 
     @cached_property
     @torch.inference_mode(False)
@@ -191,3 +194,15 @@ class Iterative(Updated):
     def _to_state(self) -> dict[str, Any]:
         rows = {"x": self.points, "y": self.y, "noise": self.system.noise, "alpha": self.alpha}
         return {"parent": self.parent, "backend": "auto"} | rows
+
+
+@torch.no_grad()
+def solve_rows(model: ExactGP, rows: Rows, backend: str, deadline: float) -> tuple[GPPosterior, float, dict[str, Any]]:
+    """The posterior given canonical rows, an estimate of their log evidence, and the accuracy reached."""
+    noise = (model.likelihood(rows.x) if rows.noise is None else rows.noise) / rows.weights
+    process = Iterative(Prior(model.kernel, model.mean), rows.x, rows.y, noise, backend)
+    found, used = process.fit(deadline), process.system.noise
+    accuracy = {name: getattr(found, name) for name in ("residual", "mean_error", "iterations")}
+    accuracy |= {"log_evidence_error": found.standard_error, "jitter": (used - noise).max().item()}
+    evidence = found.log_density + weighting_constant(used, rows.weights).item()
+    return GPPosterior([process], model.likelihood), evidence, accuracy

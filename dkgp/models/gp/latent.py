@@ -38,11 +38,8 @@ class GPPosterior(Posterior):
 
     def _hold(self, processes: Sequence[Updated]) -> None:
         self._processes, first = tuple(processes), processes[0]
-        self.input_shape, self.batch_shape, self.device = (
-            first.points.shape[-1:],
-            first.alpha.shape[:-2],
-            first.alpha.device,
-        )
+        self.input_shape, self.batch_shape = first.points.shape[-1:], first.alpha.shape[:-2]
+        self.device = first.alpha.device
 
     def _chunk(self, batch: torch.Size) -> int:
         return max(_LEAST_CHUNK, _CHUNK_ENTRIES // max(1, self._processes[0].size)) // max(1, batch.numel()) or 1
@@ -60,7 +57,7 @@ class GPPosterior(Posterior):
 
     def _mean(self, x: Tensor) -> Tensor:
         if not self._likelihood.is_centered:
-            return self._predict(x, False, False).mean
+            return self._likelihood.point_prediction(self._predict(x, False, False))
         return self._in_chunks(lambda q: self._processes[0].mean(q)[..., None], x)[..., 0]
 
     def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:

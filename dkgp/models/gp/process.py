@@ -15,6 +15,8 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp.kernels.evaluation import cross, diagonal, fill_lower
 
+# The noise's least share of the prior variance. Only an exact solver can pass exactly through every row.
+LEAST_NOISE = 1e-11
 # Beyond this many rows, those added to an approximate process are folded into the approximation.
 _MOST_EXACT_ADDITIONS = 1024
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 
 import gpytorch
 import torch
@@ -80,9 +81,9 @@ def variational_gp(
         return DataSummary.of(rows.x, rows.y, rows.weights, columns, standardize, intercept)
 
     if isinstance(likelihood, Classes):
-        adapted, hints = adapt(
-            kernel or kernels.Matern(), summary(not is_zero(mean)), rows.y.new_tensor(_LOGIT_VARIANCE)
-        )
+        # The lengthscales stay near their typical values, which a column's rare large values must not spoil.
+        described = replace(summary(not is_zero(mean)), heavy_tails=True)
+        adapted, hints = adapt(kernel or kernels.Matern(), described, rows.y.new_tensor(_LOGIT_VARIANCE))
         scales = {one.kernel.raw_lengthscale for one in hints.lengthscales}
         tied = [
             prior._replace(spread=_LENGTHSCALE_SPREAD) if prior.parameter in scales else prior for prior in hints.priors

@@ -23,7 +23,7 @@ from dkgp.likelihoods.classes import Classes
 from dkgp.models.gp.inducing import ROWS_AT_ONCE, Inducing, factor_at
 from dkgp.models.gp.latent import GPPosterior
 from dkgp.models.gp.priors import LogPrior
-from dkgp.models.gp.process import Prior
+from dkgp.models.gp.process import LEAST_NOISE, Prior
 
 # Relative jitter while hyperparameters move, so that the loss stays smooth in them.
 _TRAINING_JITTER = 1e-7
@@ -92,8 +92,8 @@ class Latents(torch.nn.Module):
 
     @property
     def least_noise(self) -> Tensor:
-        """A tiny share of the prior variance. Inducing points cannot pass exactly through every row."""
-        return 1e-11 * self.lower[0].square().sum()
+        """The least noise variance that a row may have."""
+        return LEAST_NOISE * self.lower[0].square().sum()
 
     def keep(self, sites: Sites) -> None:
         """Replace them."""
@@ -118,13 +118,17 @@ class Latents(torch.nn.Module):
         """`(n, c)`."""
         return torch.stack([mean(x) for mean in self.means], -1)
 
+    def unexplained(self, x: Tensor, phi: Tensor) -> Tensor:
+        """The prior variance `(n,)` that the inducing points miss."""
+        prior = diagonal(self.kernel, x)
+        return (prior - phi.square().sum(0)).clamp_min(0) + 1e-14 * prior
+
     def marginals(self, x: Tensor, phi: Tensor, held: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
         """The means and variances `(n, c)`. `held` equals φ, but may have another gradient."""
-        spread, prior = weights.covariance @ held.detach(), diagonal(self.kernel, x)
+        spread = weights.covariance @ held.detach()
         # The quadratic form and its gradient, from one product with the covariance.
         unknown = (spread * (2 * held - held.detach())).sum(-2).T
-        unexplained = (prior - phi.square().sum(0)).clamp_min(0) + 1e-14 * prior
-        return self.prior_mean(x) + (weights.mean @ held).T, unexplained[:, None] + unknown.clamp_min(0)
+        return self.prior_mean(x) + (weights.mean @ held).T, self.unexplained(x, phi)[:, None] + unknown.clamp_min(0)
 
     @torch.no_grad()
     def target(self, x: Tensor, phi: Tensor, mean: Tensor, slope: Tensor, curvature: Tensor) -> Sites:
@@ -154,12 +158,8 @@ class VariationalGP(torch.nn.Module):
 
     def __init__(self, latents: Sequence[Latents], likelihood: Likelihood, priors: Sequence[WeakPrior], n_rows: int):
         super().__init__()
-        self.groups, self.likelihood, self.priors, self.n_rows = (
-            torch.nn.ModuleList(latents),
-            likelihood,
-            priors,
-            n_rows,
-        )
+        self.groups = torch.nn.ModuleList(latents)
+        self.likelihood, self.priors, self.n_rows = likelihood, priors, n_rows
 
     @property
     def latents(self) -> list[Latents]:
@@ -234,6 +234,15 @@ class VariationalGP(torch.nn.Module):
         """The posterior given tensors `x, y, ...`, or one `DataLoader`, after `settle`."""
         return self.settle(data if isinstance(data[0], Tensor) else data[0]).posterior
 
+    @torch.no_grad()
+    def shortfall(self, x: Tensor, noise: Tensor | None) -> tuple[float, float, float]:
+        """On a sample of rows: the mean variance that the points miss, the mean prior variance, and the jitter."""
+        group, sample = self.latents[0], x[:: 1 + len(x) // ROWS_AT_ONCE]
+        missed = group.unexplained(sample, group.features(sample, group.lower)).mean()
+        noise = self.likelihood.noise(sample) if noise is None else noise
+        jitter = 0.0 if noise is None else (group.least_noise - noise.min()).clamp_min(0).item()
+        return missed.item(), diagonal(group.kernel, sample).mean().item(), jitter
+
     def _calibrate(self, likelihood: Classes, data: Any) -> None:
         stride = 1 + self.n_rows // _CALIBRATION_ROWS
         sample = [
@@ -241,7 +250,8 @@ class VariationalGP(torch.nn.Module):
         ]
         (x, y, weights, _), (group,) = self._batch(sample), self.latents
         phi = group.features(x, group.lower)
-        likelihood.calibrate(_joined(y, [group.marginals(x, phi, phi, Weights.of(group.sites))], None), weights)
+        beliefs = _joined(y, [group.marginals(x, phi, phi, Weights.of(group.sites))], None)
+        likelihood.calibrate(beliefs, weights, group.unexplained(x, phi))
 
     def _pass(self, data: Any, sites: list[Sites]) -> tuple[float, list[Sites]]:
         """The bound at some sites, and where a whole natural step would take them."""
