@@ -25,9 +25,9 @@ _SHORTER, _QUIETER = 0.2, 0.2
 _MOST_COLUMNS_RESTARTED = 3
 _FIRST_SUBSET = 800
 _GROWTH = 3
-# Measured: a step's time grows a little more slowly than n³, and the last factorisation is half a step.
+# Measured: a step's time grows a little more slowly than n³, and the last factorisation is under a step.
 _TIME_EXPONENT = 2.7
-_FACTORISATION_SHARE = 0.5
+_FACTORISATION_SHARE = 0.65
 
 
 def search(model: "ExactGP", data: Replicates, make: Callable[[Replicates], ExactObjective], run: Run) -> Stop:
@@ -40,7 +40,7 @@ def search(model: "ExactGP", data: Replicates, make: Callable[[Replicates], Exac
     last = 0 if model.most_rows else total  # only an exact posterior ends with a factorisation
     best, previous, origin = None, 0, None
     for size in _sizes(total):
-        if best is not None and (limit := run.spent(2 * best.step_seconds * (size / previous) ** _TIME_EXPONENT)):
+        if best is not None and (limit := run.spent(3 * best.step_seconds * (size / previous) ** _TIME_EXPONENT)):
             return limit
         objective = make(data if size == len(data.x) else data.take(order[:size].sort().values))
         if origin is None:
@@ -135,4 +135,5 @@ def _reserve_time(objective: ExactObjective, growth: float, run: Run) -> None:
         began = run.seconds
         with torch.no_grad():
             objective.loss()
-        run.reserve = (run.seconds - began) * growth**_TIME_EXPONENT
+        # This first timing is rough, so it may not take all the time from the first subset.
+        run.reserve = min((run.seconds - began) * growth**_TIME_EXPONENT, 0.8 * run.max_time)
