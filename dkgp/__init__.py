@@ -3,12 +3,14 @@
 from dkgp import _keops  # noqa: F401, I001 (it must come before GPyTorch)
 from dkgp import _saved, exceptions, kernels, likelihoods, models  # noqa: F401 (_saved fills the registry)
 from dkgp._version import __version__
-from dkgp.estimators import GPClassifier, GPRegressor
+from dkgp.estimators import DeepKernelClassifier, DeepKernelRegressor, GPClassifier, GPRegressor
 from dkgp.predictive import Posterior, Predictive
 from dkgp.storage import load, save
 from dkgp.training import train
 
 __all__ = [
+    "DeepKernelClassifier",
+    "DeepKernelRegressor",
     "GPClassifier",
     "GPRegressor",
     "Posterior",

@@ -1,10 +1,12 @@
 """The names by which files know dkgp's classes. A name, once written to a file, is kept for good."""
 
 from dkgp import kernels, likelihoods
-from dkgp.estimators import GPClassifier, GPRegressor
+from dkgp.estimators import DeepKernelClassifier, DeepKernelRegressor, GPClassifier, GPRegressor
 from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.standardized import Standardized
 from dkgp.models import ExactPosterior
+from dkgp.models.deep.networks import Residual
+from dkgp.models.deep.posterior import DeepPosterior
 from dkgp.models.gp.correlated import CorrelatedOutputs
 from dkgp.models.gp.inducing import Inducing
 from dkgp.models.gp.iterative import Iterative
@@ -14,6 +16,7 @@ from dkgp.models.gp.process import Conditioned, Prior
 from dkgp.predictive import IndependentOutputs
 from dkgp.storage import register, register_module
 from dkgp.tables import Encoder, fields
+from dkgp.tables.images import ImageEncoder
 from dkgp.training import History
 
 register("GPRegressor", GPRegressor)
@@ -26,6 +29,10 @@ register("Prior", Prior)
 register("Conditioned", Conditioned)
 register("Inducing", Inducing)
 register("Iterative", Iterative)
+register("DeepKernelRegressor", DeepKernelRegressor)
+register("DeepKernelClassifier", DeepKernelClassifier)
+register("DeepPosterior", DeepPosterior)
+register("ImageEncoder", ImageEncoder)
 register("History", History)
 register("Encoder", Encoder)
 register("Quantity", fields.Quantity)
@@ -39,7 +46,7 @@ register_module("Periodic", kernels.Periodic, "columns")
 register_module("SpectralMixture", kernels.SpectralMixture, "n_components columns")
 register_module("Linear", kernels.Linear, "columns")
 register_module("ArcCosine", kernels.ArcCosine, "columns bias")
-register_module("DeepKernel", kernels.DeepKernel, "network base columns")
+register_module("DeepKernel", kernels.DeepKernel, "network base columns input_shape")
 register_module("Standardized", Standardized, "base_kernel center scale variance")
 register_module("Plane", Plane, "slopes")
 register_module("StandardizedMean", StandardizedMean, "base_mean center scale y_center y_scale")
@@ -50,3 +57,4 @@ register_module("Heteroscedastic", likelihoods.Heteroscedastic)
 register_module("Bernoulli", likelihoods.Bernoulli)
 register_module("Softmax", likelihoods.Softmax, "n_classes")
 register_module("Coregional", Coregional, "base n_outputs")
+register_module("Residual", Residual, "main shortcut")

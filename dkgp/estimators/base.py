@@ -14,10 +14,11 @@ from dkgp._state import differentiating, generator_from
 from dkgp.estimators.options import Options
 from dkgp.predictive import ArrayPredictive, Posterior
 from dkgp.tables import Encoder, Table, read_noise, read_table, read_weights
+from dkgp.tables.images import ImageEncoder, Images, read_inputs
 
 
 class Examples(NamedTuple):
-    """Encoded rows of non-zero weight: x `(n, d)`, y `(n, c)`, weights `(n,)` and known noise `(n, c)`."""
+    """Encoded rows of non-zero weight: x `(n, ...)`, y `(n, c)`, weights `(n,)` and known noise `(n, c)`."""
 
     x: Tensor
     y: Tensor
@@ -28,13 +29,13 @@ class Examples(NamedTuple):
 class _Given(NamedTuple):
     """The same rows before encoding, and the targets' names or classes."""
 
-    table: Table
+    table: Table | Images
     y: Tensor
     weights: Tensor
     noise: Tensor | None
     targets: Any
 
-    def encoded(self, encoder: Encoder, owner: str, device: torch.device) -> Examples:
+    def encoded(self, encoder: Encoder | ImageEncoder, owner: str, device: torch.device) -> Examples:
         x, noise = encoder.transform(self.table, owner), self.noise
         return Examples(
             x.to(device), self.y.to(device), self.weights.to(device), noise if noise is None else noise.to(device)
@@ -50,16 +51,20 @@ class Estimator(BaseEstimator, ABC):
 
     posterior_: Posterior
     diagnostics_: dict[str, Any]
-    _encoder: Encoder
+    _encoder: Encoder | ImageEncoder
     # Where the targets' names or classes are kept.
     _targets_attribute: ClassVar[str]
+    # Whether a row of X may be an array.
+    _takes_images: ClassVar[bool] = False
 
     @abstractmethod
     def _check_options(self) -> None:
         """Refuse bad values of the family's own options."""
 
     @abstractmethod
-    def _fit(self, data: Examples, encoder: Encoder, targets: Any, options: Options) -> dict[str, Any]:
+    def _fit(
+        self, data: Examples, held_out: Examples | None, encoder: Any, targets: Any, options: Options
+    ) -> dict[str, Any]:
         """Train, and return the fitted attributes, `posterior_` and `diagnostics_` among them."""
 
     @abstractmethod
@@ -83,9 +88,9 @@ class Estimator(BaseEstimator, ABC):
         return super().set_params(**params)
 
     def encode(self, X: Any) -> Tensor:
-        """The float64 tensor that `posterior_` takes. Numbers are unscaled; see `encoded_columns_`."""
+        """The tensor that `posterior_` takes. Numbers are unscaled; see `encoded_columns_`. Images stay as they are."""
         self._require_fit()
-        return self._encoder.transform(read_table(X), type(self).__name__).to(self.posterior_.device)
+        return self._encoder.transform(self._inputs(X), type(self).__name__).to(self.posterior_.device)
 
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0, latent: bool = False) -> np.ndarray:
         """Joint draws at the rows of X, `(m, n_samples)` or `(m, c, n_samples)`.
@@ -101,17 +106,22 @@ class Estimator(BaseEstimator, ABC):
         self._check_options()
         with differentiating():
             given = self._read(X, y, weights, noise, targets)
-            encoder = Encoder.fit(given.table, given.weights.numpy())
+            table = given.table
+            encoder = (
+                ImageEncoder(table.shape[1:])
+                if isinstance(table, Images)
+                else Encoder.fit(table, given.weights.numpy())
+            )
             held_out = self._held_out(validation_data, given, encoder, options.device)
             data = given.encoded(encoder, type(self).__name__, options.device)
-            fitted = self._fit(data, encoder, given.targets, options)
+            fitted = self._fit(data, held_out, encoder, given.targets, options)
             fitted |= self._describe(fitted["posterior_"], fitted["diagnostics_"])
             if held_out is not None:
                 fitted["diagnostics_"] |= _scores(fitted["posterior_"], held_out)
         names = given.table.names
         if names is not None and all(isinstance(name, str) for name in names):
             fitted["feature_names_in_"] = np.array(names, dtype=object)
-        fitted |= {"n_features_in_": len(encoder.fields), "encoded_columns_": encoder.layout()[0]}
+        fitted |= {"n_features_in_": encoder.n_features, "encoded_columns_": encoder.layout()[0]}
         fitted |= {"_encoder": encoder, self._targets_attribute: given.targets}
         self.__dict__ = {name: value for name, value in vars(self).items() if not name.endswith("_")} | fitted
         return self
@@ -128,12 +138,15 @@ class Estimator(BaseEstimator, ABC):
             self.__dict__.update(self._describe(posterior, kept), posterior_=posterior)
         return self
 
+    def _inputs(self, X: Any) -> Table | Images:
+        return read_inputs(X) if self._takes_images else read_table(X)
+
     def _read(self, X: Any, y: Any, sample_weight: Any, noise_variance: Any, targets: Any) -> _Given:
-        table = read_table(X)
-        shape = (table.rows, len(table.columns))
+        table = self._inputs(X)
+        shape = table.shape
         if table.rows == 0:
             raise ValueError(f"X has no rows: 0 sample(s) (shape={shape}) while a minimum of 1 is required.")
-        if not table.columns:
+        if 0 in shape:
             raise ValueError(f"X has no columns: 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
         if y is None:
             raise ValueError("Fitting requires y to be passed, but the target y is None.")
@@ -143,7 +156,9 @@ class Estimator(BaseEstimator, ABC):
         noise = read_noise(noise_variance, table.rows, values.shape[1])
         return _Given(table.take(kept.numpy()), values, weights[kept], noise if noise is None else noise[kept], targets)
 
-    def _held_out(self, pair: Any, training: _Given, encoder: Encoder, device: torch.device) -> Examples | None:
+    def _held_out(
+        self, pair: Any, training: _Given, encoder: Encoder | ImageEncoder, device: torch.device
+    ) -> Examples | None:
         if pair is None:
             return None
         if not isinstance(pair, tuple | list) or len(pair) != 2:

@@ -7,24 +7,22 @@ from typing import Any
 import gpytorch
 import torch
 
-from dkgp._checks import as_float64, check_choice, check_non_negative
-from dkgp.estimators import gp_base
+from dkgp._checks import check_choice
+from dkgp.estimators import gp_base, noise
 from dkgp.estimators.base import Examples
 from dkgp.estimators.correlated import fit_correlated
 from dkgp.estimators.options import Options
 from dkgp.estimators.regressor import Regressor
 from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels.operator import BACKENDS
-from dkgp.likelihoods import Gaussian, Heteroscedastic, Likelihood, Poisson, StudentT
+from dkgp.likelihoods import Gaussian, Likelihood, StudentT
 from dkgp.likelihoods.regression import robust_spread
 from dkgp.models import ExactPosterior
 from dkgp.models.gp.rows import Rows
 from dkgp.predictive import ArrayPredictive, IndependentOutputs, Posterior
 from dkgp.predictive.independent import stack_outputs
-from dkgp.tables import Encoder
 from dkgp.training.run import Verbose
 
-_LIKELIHOODS = {"gaussian": Gaussian, "student_t": StudentT, "poisson": Poisson, "heteroscedastic": Heteroscedastic}
 _POOR_RESIDUAL = 1e-3
 # A reading looks bad if it misses its prediction by this many of the other targets' standard deviations.
 _GROSS = 4.0
@@ -153,11 +151,13 @@ class GPRegressor(Regressor):
         gp_base.check_options(self)
         check_choice("backend", self.backend, BACKENDS)
         check_choice("correlated_outputs", self.correlated_outputs, [True, False])
-        if not isinstance(self.likelihood, tuple(_LIKELIHOODS.values())):
-            check_choice("likelihood", self.likelihood, list(_LIKELIHOODS))
+        noise.check_likelihood(self.likelihood)
 
-    def _fit(self, data: Examples, encoder: Encoder, targets: Any, options: Options) -> dict[str, Any]:
-        likelihoods, points = self._likelihoods(data), gp_base.inducing(self, encoder, options)
+    def _fit(
+        self, data: Examples, held_out: Examples | None, encoder: Any, targets: Any, options: Options
+    ) -> dict[str, Any]:
+        likelihoods = noise.likelihoods(self.likelihood, self.noise_variance, data)
+        points = gp_base.inducing(self, encoder, options)
         if self.correlated_outputs and len(likelihoods) > 1:
             return fit_correlated(self, options, data, likelihoods, encoder.layout(), points)
         outputs = [
@@ -167,33 +167,11 @@ class GPRegressor(Regressor):
         attributes, fits = gp_base.fit_outputs(self, options, outputs, self.kernel, encoder.layout(), points)
         constant = [fit.likelihood for fit in fits if isinstance(fit.likelihood, Gaussian | StudentT)]
         if constant:
-            attributes["noise_variance_"] = gp_base.per_output([noise.variance.item() for noise in constant])
+            attributes["noise_variance_"] = gp_base.per_output([one.variance.item() for one in constant])
         if isinstance(likelihoods[0], Gaussian):
             bad = [_count_outliers(fit.posterior, rows) for fit, (rows, _) in zip(fits, outputs, strict=True)]
             attributes["diagnostics_"]["outliers"] = sum(bad)
         return attributes
-
-    def _likelihoods(self, data: Examples) -> list[Likelihood]:
-        """Each output's likelihood. A known noise becomes a fixed Gaussian one: that of a new observation."""
-        count = data.y.shape[1]
-        likelihood = _LIKELIHOODS[self.likelihood]() if isinstance(self.likelihood, str) else self.likelihood
-        if self.noise_variance is None and data.noise is None:
-            return [likelihood] * count
-        if not isinstance(likelihood, Gaussian):
-            raise ValueError(
-                f"noise_variance applies to Gaussian noise, not to the {type(likelihood).__name__} likelihood. "
-                "Leave it as None; to fix a Student-t scale, pass likelihood=dkgp.likelihoods.StudentT(scale=...)."
-            )
-        if self.noise_variance is not None:
-            given = as_float64("noise_variance", self.noise_variance).reshape(-1)
-            check_non_negative("noise_variance", given)
-            if len(given) not in (1, count):
-                raise ValueError(
-                    f"noise_variance has {len(given)} values, but y has {count} output(s). Give one, or one for "
-                    "each output. For a variance for each row, call fit(X, y, noise_variance=...)."
-                )
-        variances = given.expand(count) if data.noise is None else data.weights @ data.noise / data.weights.sum()
-        return [Gaussian(variance) for variance in variances.tolist()]
 
     def _describe(self, posterior: Posterior, diagnostics: dict[str, Any]) -> dict[str, Any]:
         if not (outputs := _exact_outputs(posterior)):

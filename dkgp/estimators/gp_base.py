@@ -24,15 +24,24 @@ from dkgp.predictive.arrays import to_array
 from dkgp.tables import Encoder, read_table
 from dkgp.training import History
 
+_SETTLED = ("converged", "stalled", "schedule", "early")
+
 
 def check_options(estimator: Any) -> None:
     """Refuse bad values of the options that both estimators take."""
     check_kernel(estimator.kernel)
     check_mean(estimator.mean)
     check_choice("optimize", estimator.optimize, [True, False])
-    plan.check_solver_options(estimator.inference, estimator.n_inducing)
-    for name, check in ("batch_size", check_count), ("learning_rate", check_positive):
-        if (value := getattr(estimator, name)) != "auto":
+    check_choice("inference", estimator.inference, plan.INFERENCE)
+    check_training_options(estimator)
+
+
+def check_training_options(estimator: Any) -> None:
+    """Refuse bad values of the options that are `"auto"` or a number."""
+    for name, check in ("n_inducing", check_count), ("batch_size", check_count), ("learning_rate", check_positive):
+        if isinstance(value := getattr(estimator, name), str):
+            check_choice(name, value, ["auto"])
+        else:
             check(name, value)
 
 
@@ -67,14 +76,7 @@ def fit_outputs(
     )
     if chosen.inference == "exact":
         require_exact_memory(len(first.x), options.device, count)
-    recipe = [
-        labels,
-        count,
-        _form(kernel),
-        _form(estimator.mean),
-        type(likelihood).__name__,
-        bool(estimator.standardize),
-    ]
+    recipe = [labels, count, form(kernel), form(estimator.mean), type(likelihood).__name__, bool(estimator.standardize)]
     warm = estimator.warm_start and estimator.optimize and recipe == getattr(estimator, "_recipe", None)
     fits = []
     for i, (rows, likelihood) in enumerate(outputs):
@@ -83,7 +85,7 @@ def fit_outputs(
         job = Job(estimator, options, rows, start, likelihood, columns, points, earlier, options.seconds_for(count - i))
         fits.append(job.run(chosen.inference))
 
-    history = _joined([fit.history for fit in fits])
+    history = joined([fit.history for fit in fits])
     if history.stopped == "max_iter" and estimator.max_iter is None:
         message = "The hyperparameters had not settled at the default limit on steps. Pass a larger max_iter."
         warnings.warn(message, ConvergenceWarning, stacklevel=5)
@@ -114,7 +116,7 @@ def per_output(values: list[Any]) -> Any:
     return values[0] if len(values) == 1 else np.array(values)
 
 
-def _form(part: Any) -> Any:
+def form(part: Any) -> Any:
     """What kind of kernel or mean this is, whatever the values of its parameters."""
     if not isinstance(part, torch.nn.Module):
         return part
@@ -122,10 +124,10 @@ def _form(part: Any) -> Any:
     return {name: [type(p).__name__, getattr(p, "nu", None), getattr(p, "columns", None)] for name, p in pieces.items()}
 
 
-def _joined(histories: list[History]) -> History:
+def joined(histories: list[History]) -> History:
     """One history for all outputs. It reports the first that did not converge."""
     if len(histories) == 1:
         return histories[0]
     records = (record | {"output": i} for i, history in enumerate(histories) for record in history)
-    reasons = sorted((history.stopped for history in histories), key=lambda why: (why == "converged", why == "stalled"))
+    reasons = sorted((history.stopped for history in histories), key=lambda why: why in _SETTLED)
     return History(records, reasons[0], sum(history.evaluations for history in histories))

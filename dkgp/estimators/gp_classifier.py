@@ -10,9 +10,8 @@ from dkgp.estimators import gp_base
 from dkgp.estimators.base import Examples
 from dkgp.estimators.classifier import Classifier
 from dkgp.estimators.options import Options
-from dkgp.likelihoods import Bernoulli, Softmax
+from dkgp.likelihoods.classes import for_classes
 from dkgp.models.gp.rows import Rows
-from dkgp.tables import Encoder
 from dkgp.training.run import Verbose
 
 
@@ -77,8 +76,9 @@ class GPClassifier(Classifier):
         check_choice("mean", self.mean, ["constant", "zero"])
         gp_base.check_options(self)
 
-    def _fit(self, data: Examples, encoder: Encoder, targets: Any, options: Options) -> dict[str, Any]:
-        likelihood = Bernoulli() if len(targets) == 2 else Softmax(len(targets))
-        output = Rows(data.x, data.y[:, 0], data.weights, None), likelihood
+    def _fit(
+        self, data: Examples, held_out: Examples | None, encoder: Any, targets: Any, options: Options
+    ) -> dict[str, Any]:
+        output = Rows(data.x, data.y[:, 0], data.weights, None), for_classes(len(targets))
         points = gp_base.inducing(self, encoder, options)
         return gp_base.fit_outputs(self, options, [output], self.kernel, encoder.layout(), points)[0]

@@ -1,12 +1,11 @@
 """Which solver a GP gets, and how large it is, from the rows, the likelihood and the budget."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from dkgp import linalg
-from dkgp._checks import check_choice, check_count
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.classes import Classes
 from dkgp.linalg.memory import free_memory
@@ -32,13 +31,13 @@ class Plan(NamedTuple):
     reason: str
 
 
-def check_solver_options(inference: Any, n_inducing: Any) -> None:
-    """Refuse bad values."""
-    check_choice("inference", inference, INFERENCE)
-    if isinstance(n_inducing, str):
-        check_choice("n_inducing", n_inducing, ["auto"])
-    else:
-        check_count("n_inducing", n_inducing)
+def check_serves(inference: str, likelihood: Likelihood) -> None:
+    """Refuse a solver that needs Gaussian noise, for any other likelihood."""
+    if not isinstance(likelihood, Gaussian) and inference not in ("auto", "variational"):
+        raise ValueError(
+            f"inference={inference!r} needs Gaussian noise, and cannot serve the {type(likelihood).__name__} "
+            "likelihood. Use inference='variational' or 'auto'."
+        )
 
 
 def choose(
@@ -51,14 +50,9 @@ def choose(
     device: torch.device,
 ) -> Plan:
     """The solver for `outputs` fits on these rows. `inducing` says whether the caller asked for inducing points."""
-    name = type(likelihood).__name__
+    check_serves(inference, likelihood)
     if not isinstance(likelihood, Gaussian):
-        if inference not in ("auto", "variational"):
-            raise ValueError(
-                f"inference={inference!r} needs Gaussian noise, and cannot serve the {name} likelihood. "
-                "Use inference='variational' or 'auto'."
-            )
-        return Plan("variational", f"the likelihood is {name}")
+        return Plan("variational", f"the likelihood is {type(likelihood).__name__}")
     if inference != "auto":
         return Plan(inference, "it was asked for")
     if inducing:

@@ -179,9 +179,10 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
         if not (nameless and kernel.column_index is not None and any(isinstance(k, str) for k in kernel.columns)):
             kernel.column_index = data.locate(kernel.columns, type(kernel).__name__)
         data = data.select(kernel.column_index)
-    if isinstance(kernel, DotProduct | DeepKernel):
+    if isinstance(kernel, DotProduct):
         kernel.place(data)
     if isinstance(kernel, DeepKernel):
+        kernel.place(data.center, data.scale, data.standardize)
         try:
             features = kernel.features(data.x)
         except (RuntimeError, IndexError) as error:

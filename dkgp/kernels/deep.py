@@ -1,5 +1,6 @@
 """A kernel on the features of a neural network."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gpytorch
@@ -8,7 +9,9 @@ from torch import Tensor
 
 from dkgp.kernels.base import Columns, Kernel
 from dkgp.kernels.evaluation import evaluate
-from dkgp.kernels.summary import DataSummary
+
+# In standard deviations. Anything further is as far as a network can express.
+_FARTHEST = 1e6
 
 
 class DeepKernel(Kernel):
@@ -17,45 +20,59 @@ class DeepKernel(Kernel):
     In a model, the network runs in evaluation mode and in its own precision. It sees standardised inputs,
     unless it has frozen weights, starts with an embedding of integer tokens, or the model has
     `standardize=False`. A large network that is trained on the evidence of few rows overfits, and its
-    intervals are then too narrow: check them on held-out rows.
+    intervals are then too narrow: `DeepKernelRegressor` guards against that.
 
     Args:
         network: Maps rows `(n, d)` to features `(n, p)`.
         base: Any kernel. Its columns and units are those of the features.
         columns: The columns that the network reads; see `Kernel`.
+        input_shape: The shape, such as an image's, that each flat row takes on its way into the network.
     """
 
     center: Tensor | None
     scale: Tensor | None
 
-    def __init__(self, network: torch.nn.Module, base: gpytorch.kernels.Kernel, columns: Columns = None) -> None:
+    def __init__(
+        self,
+        network: torch.nn.Module,
+        base: gpytorch.kernels.Kernel,
+        columns: Columns = None,
+        *,
+        input_shape: Sequence[int] | None = None,
+    ) -> None:
         super().__init__(columns)
         if not isinstance(network, torch.nn.Module):
             raise TypeError(f"DeepKernel's network must be a torch.nn.Module, not {network!r}.")
         if not isinstance(base, gpytorch.kernels.Kernel):
             raise TypeError(f"DeepKernel's base must be a kernel, such as kernels.RBF(), not {base!r}.")
         self.network, self.base = network, base
+        self.input_shape = None if input_shape is None else tuple(input_shape)
         self.register_buffer("center", None)
         self.register_buffer("scale", None)
 
     @property
-    def _takes_tokens(self) -> bool:
+    def takes_tokens(self) -> bool:
+        """Whether the network starts by looking up whole numbers."""
         layers = (layer for layer in self.network.modules() if next(layer.children(), None) is None)
-        return isinstance(next(layers), torch.nn.Embedding)
+        return isinstance(next(layers), torch.nn.Embedding | torch.nn.EmbeddingBag)
 
-    def place(self, data: DataSummary) -> None:
+    def place(self, center: Tensor, scale: Tensor, standardize: bool) -> None:
         """Fix the scaling of the network's inputs, unless that is done or the network wants them raw."""
         trainable = [weight.requires_grad for weight in self.network.parameters()]
-        if self.center is None and data.standardize and trainable and all(trainable) and not self._takes_tokens:
-            self.center, self.scale = data.center.clone(), data.scale.clone()
+        if self.center is None and standardize and trainable and all(trainable) and not self.takes_tokens:
+            self.center, self.scale = center.clone(), scale.clone()
+
+    def inputs(self, rows: Tensor) -> Tensor:
+        """Flat rows `(n, d)` as the network takes them: scaled, shaped, and in its precision."""
+        if self.center is not None and self.scale is not None:
+            rows = ((rows - self.center) / self.scale).clamp(-_FARTHEST, _FARTHEST)
+        precision = next((w.dtype for w in self.network.parameters() if w.is_floating_point()), torch.float64)
+        rows = rows.to(torch.long if self.takes_tokens else precision)
+        return rows if self.input_shape is None else rows.unflatten(1, self.input_shape)
 
     def features(self, x: Tensor) -> Tensor:
         """The network's features `(..., n, p)` of the kernel's own columns `(..., n, d)`."""
-        rows = x.reshape(-1, x.shape[-1])
-        if self.center is not None and self.scale is not None:
-            rows = (rows - self.center) / self.scale
-        precision = next((weight.dtype for weight in self.network.parameters()), x.dtype)
-        features = self.network(rows.to(torch.long if self._takes_tokens else precision))
+        features = self.network(self.inputs(x.reshape(-1, x.shape[-1])))
         features = features[:, None] if features.ndim == 1 else features.flatten(1)
         return features.to(x.dtype).unflatten(0, x.shape[:-1])
 

@@ -1,11 +1,15 @@
 """What inference needs to know of a likelihood."""
 
-from typing import NamedTuple
+import copy
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from dkgp.predictive import GaussianPredictive, Predictive
+
+# The logarithms of the factors by which held-out rows may widen the noise.
+_WIDENINGS = [step / 8 for step in range(-3, 17)]
 
 
 class Beliefs(NamedTuple):
@@ -64,3 +68,31 @@ class Likelihood(torch.nn.Module):
     def point_prediction(self, predictive: Predictive[Tensor]) -> Tensor:
         """The mean, for a caller who has asked for no error bar."""
         return predictive.mean
+
+    def copy(self) -> Self:
+        """One that shares nothing with this."""
+        return copy.deepcopy(self)
+
+    def misfit(self, y: Tensor, mean: Tensor, shares: Tensor) -> Tensor:
+        """How badly latent means `(n, c)` predict rows with these shares of the weight, whatever their confidence."""
+        return -shares @ self.expected_log_prob(Beliefs(y, mean, torch.zeros_like(mean)))
+
+    def log_densities(self, beliefs: Beliefs) -> Tensor:
+        """log E p(y | f), `(n,)`."""
+        latents = [GaussianPredictive(*pair) for pair in zip(beliefs.mean.T, beliefs.variance.T, strict=True)]
+        return self.predictive(beliefs.mean, latents).log_prob(beliefs.y)
+
+    @property
+    def log_width(self) -> Tensor | None:
+        """The tensor to which `recalibrate` adds, if the noise has a width that is ours to choose."""
+        return None
+
+    @torch.no_grad()
+    def recalibrate(self, beliefs: Beliefs, weights: Tensor) -> None:
+        """Suit the confidence of predictions to held-out rows."""
+        if (width := self.log_width) is not None:
+            start, totals = width.clone(), []
+            for step in _WIDENINGS:
+                width.copy_(start + step)
+                totals.append(weights @ self.log_densities(beliefs))
+            width.copy_(start + _WIDENINGS[int(torch.stack(totals).argmax())])

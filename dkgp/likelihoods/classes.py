@@ -4,7 +4,7 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid, one_hot
+from torch.nn.functional import cross_entropy, logsigmoid, one_hot
 
 from dkgp import linalg
 from dkgp._checks import check_count
@@ -14,7 +14,10 @@ from dkgp.predictive.classes import ClassPredictive
 from dkgp.predictive.independent import stack_outputs
 from dkgp.predictive.quadrature import normal_cdf, normal_rule
 
+# The typical prior variance of a logit.
+LOGIT_VARIANCE = 16.0
 _NODES = 48
+_SHARPNESSES = [2 ** (step / 4) for step in range(-6, 5)]
 _SPREADS = (1.0, 0.7, 0.5, 0.3)
 _FITTING_DRAWS, _PREDICTING_DRAWS = 32, 1024
 
@@ -24,15 +27,18 @@ class Classes(Likelihood):
 
     Variational logits are too spread out on the side that the labels say nothing about, so averaging over all
     of their spread is underconfident. Predictions average over the share of it that `calibrate` chooses.
+    A network's logits can be too large as well, so `recalibrate` also chooses a factor for them, `sharpness`.
     """
 
     is_centered = False
     n_classes: int
     spread: Tensor
+    sharpness: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("spread", torch.ones((), dtype=torch.float64))
+        for name in ("spread", "sharpness"):
+            self.register_buffer(name, torch.ones((), dtype=torch.float64))
 
     def probabilities(self, mean: Tensor, variance: Tensor) -> Tensor:
         """The class probabilities `(..., classes)`, averaged over independent logits `(..., n_latent)`."""
@@ -58,10 +64,28 @@ class Classes(Likelihood):
         scores = [weights @ self._rough(mean, s**2 * variance).gather(1, labels)[:, 0].log() for s in _SPREADS]
         self.spread.fill_(_SPREADS[int(torch.stack(scores).argmax())])
 
+    def recalibrate(self, beliefs: Beliefs, weights: Tensor) -> None:
+        """Choose the sharpness, under a prior that few rows cannot overrule, and then the spread."""
+        labels = beliefs.y.long()[:, None]
+
+        def total(sharpness: float, spread: float) -> float:
+            probs = self._rough(sharpness * beliefs.mean, (sharpness * spread) ** 2 * beliefs.variance)
+            return (weights @ probs.gather(1, labels)[:, 0].log()).item() - 4 * math.log(sharpness) ** 2
+
+        sharpness = max(_SHARPNESSES, key=lambda factor: total(factor, 1.0))
+        self.sharpness.fill_(sharpness)
+        self.spread.fill_(max(_SPREADS, key=lambda share: total(sharpness, share) + share))
+
+    def misfit(self, y: Tensor, mean: Tensor, shares: Tensor) -> Tensor:
+        logits = torch.cat([torch.zeros_like(mean), mean], 1) if self.n_latent == 1 else mean
+        losses = (cross_entropy(factor * logits, y.long(), reduction="none") for factor in _SHARPNESSES)
+        return torch.stack([shares @ loss for loss in losses]).min()
+
     def predictive(self, x: Tensor, latents: list[GaussianPredictive]) -> ClassPredictive:
-        joint, share = latents[0].joint, self.spread.square()
+        joint, share = latents[0].joint, (self.sharpness * self.spread).square()
         narrowed = [
-            GaussianPredictive(f.mean, share * f.variance, share * f.covariance if joint else None) for f in latents
+            GaussianPredictive(self.sharpness * f.mean, share * f.variance, share * f.covariance if joint else None)
+            for f in latents
         ]
         logits = stack_outputs(narrowed, joint)
         probs = self.probabilities(logits.mean, logits.variance)
@@ -145,3 +169,8 @@ class Softmax(Classes):
 
     def link(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)
+
+
+def for_classes(count: int) -> Classes:
+    """The likelihood for that many classes."""
+    return Bernoulli() if count == 2 else Softmax(count)

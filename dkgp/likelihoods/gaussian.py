@@ -68,5 +68,8 @@ class Gaussian(Likelihood):
         precision = 1 / beliefs.noise[..., None]
         return (beliefs.y[..., None] - beliefs.mean) * precision, precision
 
+    def misfit(self, y: Tensor, mean: Tensor, shares: Tensor) -> Tensor:
+        return shares @ (y - mean[:, 0]).square()
+
     def predictive(self, x: Tensor, latents: list[GaussianPredictive]) -> GaussianPredictive:
         return latents[0].plus_noise(self(x))

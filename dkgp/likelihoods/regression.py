@@ -61,6 +61,13 @@ class StudentT(Likelihood):
         if self.raw_scale.requires_grad:
             self.raw_scale.data = noise_variance.detach().log() / 2
 
+    @property
+    def log_width(self) -> Tensor | None:
+        return self.raw_scale if self.raw_scale.requires_grad else None
+
+    def misfit(self, y: Tensor, mean: Tensor, shares: Tensor) -> Tensor:
+        return shares @ (y - mean[:, 0]).abs()
+
     def _residuals(self, beliefs: Beliefs) -> tuple[Tensor, Tensor, Tensor]:
         nodes, weights = normal_rule(_NODES, beliefs.mean)
         residuals = beliefs.y[..., None] - beliefs.mean - beliefs.variance.sqrt() * nodes
@@ -127,6 +134,15 @@ class Heteroscedastic(Likelihood):
     """Gaussian noise whose log variance is a second function of x (Lázaro-Gredilla & Titsias 2011)."""
 
     n_latent = 2
+    widening: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("widening", torch.zeros((), dtype=torch.float64))
+
+    @property
+    def log_width(self) -> Tensor:
+        return self.widening
 
     def _parts(self, beliefs: Beliefs) -> tuple[Tensor, Tensor, Tensor]:
         """The residual, the expected precision, and the expected squared residual times that precision."""
@@ -145,5 +161,6 @@ class Heteroscedastic(Likelihood):
 
     def predictive(self, x: Tensor, latents: list[GaussianPredictive]) -> NoiseMixture:
         (function, log_noise), (nodes, weights) = latents, normal_rule(_NODES, x)
-        noises = (log_noise.mean[..., None] + log_noise.std[..., None] * nodes).exp()
-        return NoiseMixture(function, noises, weights, (log_noise.mean + log_noise.variance / 2).exp())
+        center = log_noise.mean + 2 * self.widening
+        noises = (center[..., None] + log_noise.std[..., None] * nodes).exp()
+        return NoiseMixture(function, noises, weights, (center + log_noise.variance / 2).exp())

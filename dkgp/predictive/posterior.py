@@ -152,8 +152,11 @@ class Posterior(ABC):
             )
         return posterior
 
+    def _tensor(self, x: Any) -> Tensor:
+        return as_float64("x", x, self.device)
+
     def _points(self, x: Any) -> Tensor:
-        x = as_float64("x", x, self.device)
+        x = self._tensor(x)
         rank = len(self.input_shape)
         if x.ndim <= rank or x.shape[-rank:] != self.input_shape:
             expected = ", ".join(map(str, ("...", "m", *self.input_shape)))

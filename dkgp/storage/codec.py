@@ -1,6 +1,7 @@
 """Objects to a JSON document and tensors, and back."""
 
 import dataclasses
+import hashlib
 import math
 import os
 import warnings
@@ -42,7 +43,9 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     with torch.no_grad():
         document = writer.encode(model, [])
     if writer.foreign:
-        wanted = ", ".join(f"{key}={name}(...)" for key, name in writer.foreign.items())
+        # One keyword also serves every path that ends with it.
+        own = {k: v for k, v in writer.foreign.items() if not any(k.endswith(f"__{end}") for end in writer.foreign)}
+        wanted = ", ".join(f"{key}={name}(...)" for key, name in own.items())
         message = f"The file holds only the weights of your own modules. Open it with dkgp.load(path, {wanted})."
         warnings.warn(message, UserWarning, stacklevel=2)
     file.write(path, document, writer.tensors)
@@ -84,6 +87,7 @@ class _Writer:
         self.tensors: dict[str, Tensor] = {}
         self.foreign: dict[str, str] = {}
         self._seen: list[nn.Module] = []
+        self._keys: dict[Any, str] = {}
 
     def encode(self, value: Any, path: list[str]) -> Any:
         if isinstance(value, np.generic):
@@ -105,10 +109,16 @@ class _Writer:
             # `kernel`, `kernel_` and the posterior's kernel are all copies of the caller's one parameter.
             return {"type": "dict", "items": {key: self.encode(item, [key.strip("_")]) for key, item in value.items()}}
         if isinstance(value, Tensor):
-            key = str(len(self.tensors))
-            self.tensors[key] = value.detach().to("cpu", copy=True).contiguous()
+            key = self._store(value.detach().to("cpu", copy=True).contiguous())
             return {"type": "tensor", "key": key, "trainable": isinstance(value, nn.Parameter) and value.requires_grad}
         return self._other(value, path)
+
+    def _store(self, tensor: Tensor) -> str:
+        """The key of a tensor. Equal ones share it, since a model holds several copies of a network."""
+        content = hashlib.sha256(tensor.reshape(-1).view(torch.uint8).numpy()).digest()
+        key = self._keys.setdefault((tensor.shape, tensor.dtype, content), str(len(self.tensors)))
+        self.tensors.setdefault(key, tensor)
+        return key
 
     def _other(self, value: Any, path: list[str]) -> Any:
         if isinstance(value, np.ndarray):

@@ -52,6 +52,11 @@ class Table:
     rows: int
     names: list[Any] | None = None
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`(rows, columns)`."""
+        return self.rows, len(self.columns)
+
     def take(self, mask: np.ndarray) -> Self:
         """The rows where the mask is true."""
         if mask.all():
@@ -79,7 +84,7 @@ def read_table(data: Any, argument: str = "X", vector_ok: bool = False) -> Table
     if isinstance(native, nw.DataFrame):
         columns = [_from_series(s, f"Column {s.name!r} of {argument}") for s in native.iter_columns()]
         return Table(columns, len(native), list(native.columns))
-    array, spacing = _as_array(data, argument)
+    array, spacing = as_array(data, argument)
     if array.ndim == 1 and vector_ok:
         return Table([_from_array(array, argument, spacing)], len(array))
     if array.ndim != 2:
@@ -93,7 +98,8 @@ def read_table(data: Any, argument: str = "X", vector_ok: bool = False) -> Table
     return Table([_from_array(c, f"Column {i} of {argument}", spacing) for i, c in enumerate(array.T)], len(array))
 
 
-def _as_array(data: Any, argument: str) -> tuple[np.ndarray, float]:
+def as_array(data: Any, argument: str) -> tuple[np.ndarray, float]:
+    """The data as an array, and the relative spacing of its numbers if NumPy has no type for them."""
     if hasattr(data, "toarray") or getattr(data, "is_sparse", False) is True:
         raise TypeError(f"{argument} is sparse, but dense data is required. Convert it with .toarray().")
     if isinstance(data, dict | str):

@@ -13,6 +13,7 @@ from dkgp.exceptions import DataWarning
 from dkgp.kernels.summary import Column
 from dkgp.tables.cells import Cells, Table
 from dkgp.tables.fields import Category, Field, Quantity, infer
+from dkgp.tables.images import Images
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Encoder:
             fields.append(found)
         return cls(fields, None if table.names is None else [str(name) for name in table.names])
 
+    @property
+    def n_features(self) -> int:
+        """How many columns the caller's table has."""
+        return len(self.fields)
+
     def layout(self) -> tuple[list[str], list[Column]]:
         """The name and the origin of each column of the tensor."""
         main, gaps = [], []
@@ -56,8 +62,10 @@ class Encoder:
                 gaps.append((f"{stem}=(missing)", Column(position, name, "gap")))
         return [label for label, _ in main + gaps], [column for _, column in main + gaps]
 
-    def transform(self, table: Table, owner: str) -> Tensor:
+    def transform(self, table: Table | Images, owner: str) -> Tensor:
         """The tensor `(n, d)` of a table with the training columns. `owner` is named in messages."""
+        if isinstance(table, Images):
+            raise ValueError(f"X has shape {table.shape}, but {owner} was fitted with a 2D table. Pass one like it.")
         main, gaps = [], []
         for found, cells in zip(self.fields, self._match(table, owner), strict=True):
             if isinstance(found, Category):

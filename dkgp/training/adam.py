@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dkgp.training.averaging import BestAverage
 from dkgp.training.run import Run, Stop
 
 DEFAULT_STEPS = 1000
@@ -15,10 +16,10 @@ _STEPS_BETWEEN_SNAPSHOTS = 25
 
 
 def shuffled(tensors: Sequence[Tensor], size: int, seed: int) -> Iterator[list[Tensor]]:
-    """Minibatches without end, in a new order each epoch."""
-    generator = torch.Generator().manual_seed(seed)
+    """Minibatches without end, in a new order each epoch. A short last one is left out: batch norm needs rows."""
+    generator, total = torch.Generator().manual_seed(seed), len(tensors[0])
     while True:
-        for rows in torch.randperm(len(tensors[0]), generator=generator).split(size):
+        for rows in torch.randperm(total, generator=generator).split(size)[: max(1, total // size)]:
             yield [tensor[rows] for tensor in tensors]
 
 
@@ -33,33 +34,49 @@ def repeated(loader: Iterable[Any]) -> Iterator[Sequence[Any]]:
             raise ValueError("data gave no batches. Pass a DataLoader that has rows and can be read again.")
 
 
-def descend(model: Any, batches: Iterator[Sequence[Any]], learning_rate: float, run: Run) -> Stop:
+def descend(
+    model: Any, batches: Iterator[Sequence[Any]], learning_rate: float, run: Run, best: BestAverage | None = None
+) -> Stop:
     """Take steps whose size falls linearly to zero at the end of the budget.
 
     If the loss stops being finite, the model goes back to a recent state at which it was.
     """
     steps = run.max_iter if run.max_iter is not None else DEFAULT_STEPS if run.max_time is None else math.inf
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=learning_rate)
-    good = copy.deepcopy(model.state_dict())
-    while len(run.history) < steps and not run.spent():
+    optimizer, warm_up = _optimizer(model), min(getattr(model, "warm_up", 0), steps / 10)
+    good, stopped, history = copy.deepcopy(model.state_dict()), None, run.history
+    while len(history) < steps and not (stopped := run.spent()):
         optimizer.zero_grad()
         try:
             loss = model.loss(*next(batches))
         except torch.linalg.LinAlgError:
             loss = torch.tensor(torch.nan)
-        run.history.evaluations += 1
-        if not loss.isfinite():
-            model.load_state_dict(good)
-            return "diverged"
-        if len(run.history) % _STEPS_BETWEEN_SNAPSHOTS == 0:
+        history.evaluations += 1
+        if not math.isfinite(value := loss.item()):
+            stopped = "diverged"
+            break
+        if len(history) % _STEPS_BETWEEN_SNAPSHOTS == 0:
             good = copy.deepcopy(model.state_dict())
-        progress = max(len(run.history) / steps, run.seconds / (run.max_time or math.inf))
-        optimizer.param_groups[0]["lr"] = learning_rate * max(0.0, 1 - progress)
+        progress = max(len(history) / steps, run.seconds / (run.max_time or math.inf))
+        share = max(0.0, 1 - progress) * min(1, (len(history) + 1) / (warm_up + 1))
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate * share * group.get("pace", 1)
         loss.backward()
         optimizer.step()
-        run.record(loss.item())
+        run.record(value)
+        if best is not None and best.follow(len(history), history[-1]):
+            stopped = "early"
+            break
     optimizer.zero_grad()
-    if not all(parameter.isfinite().all() for parameter in model.parameters()):
+    if stopped == "diverged" or not all(parameter.isfinite().all() for parameter in model.parameters()):
         model.load_state_dict(good)
-        return "diverged"
-    return run.spent() or "max_iter"
+        stopped = "diverged"
+    if best is not None:
+        best.finish(len(history))
+    return stopped or "max_iter"
+
+
+def _optimizer(model: Any) -> torch.optim.AdamW:
+    groups = model.parameter_groups() if hasattr(model, "parameter_groups") else [{"params": model.parameters()}]
+    groups = [group | {"params": [p for p in group["params"] if p.requires_grad]} for group in groups]
+    fused = all(p.device.type in ("cpu", "cuda") and p.is_contiguous() for group in groups for p in group["params"])
+    return torch.optim.AdamW(groups, weight_decay=0.0, fused=fused)

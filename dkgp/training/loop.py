@@ -10,6 +10,7 @@ from torch import Tensor
 from dkgp._checks import check_choice, check_count, check_positive
 from dkgp._state import differentiating, seed_from, seeded
 from dkgp.training import adam, lbfgs
+from dkgp.training.averaging import BestAverage
 from dkgp.training.objective import ModelLoss
 from dkgp.training.run import History, Run, Verbose
 
@@ -23,6 +24,7 @@ def train(
     max_time: float | None = None,
     batch_size: int | None = None,
     learning_rate: float = 0.01,
+    validation_data: Any = None,
     random_state: Any = None,
     verbose: Verbose = "auto",
 ) -> History:
@@ -30,13 +32,16 @@ def train(
 
     Args:
         model: A module with a `loss` method: one from `dkgp.models`, or your own. If it also has
-            `search(run, *data)`, that chooses where L-BFGS starts.
+            `search(run, *data)`, that chooses where L-BFGS starts. Adam looks for a number of `warm_up`
+            steps, and for `parameter_groups()`: torch's, where `pace` multiplies the step size.
         data: A tuple of tensors with a row for each example, such as `(x, y)`, or a `DataLoader`.
         optimizer: `"lbfgs"` on all rows at once, or `"adam"`. `"auto"` takes Adam for minibatches.
         max_iter: The most steps. By default 200 for each start of L-BFGS, and 1,000 for Adam.
         max_time: The most seconds. Adam's schedule stretches to fill them unless `max_iter` ends it first.
         batch_size: Cut the tensors into minibatches of this many rows.
         learning_rate: Adam's first step size, which falls linearly to zero.
+        validation_data: Held-out tensors, for Adam. A running average of the weights is scored on them, by the
+            model's `validation_loss` or else its `loss`. The best is kept, and training ends once it is long past.
         random_state: Seeds the order of the rows, and any randomness inside the loss. `None` is seed 0.
         verbose: Show a progress bar. `"auto"` shows one for long work at a terminal or in a notebook.
 
@@ -63,6 +68,9 @@ def train(
     tensors = _tensors(data)
     if batch_size is not None and tensors is None:
         raise ValueError("batch_size applies to tensors. Set a DataLoader's batch size on the DataLoader.")
+    held_out = None if validation_data is None else _tensors(validation_data)
+    if validation_data is not None and (held_out is None or optimizer == "lbfgs"):
+        raise ValueError("validation_data must be a tuple of tensors, such as (x, y), and needs optimizer='adam'.")
     whole = tensors is not None and batch_size is None
     if optimizer == "lbfgs" and not whole:
         raise ValueError("optimizer='lbfgs' needs all rows at once. Pass tensors and no batch_size, or use 'adam'.")
@@ -77,14 +85,17 @@ def train(
         history = run.history
         if not any(parameter.requires_grad for parameter in model.parameters()):
             return history
-        if tensors is None:
-            history.stopped = adam.descend(model, adam.repeated(data), learning_rate, run)
-        elif optimizer == "adam" or not whole:
-            size = len(tensors[0]) if batch_size is None else check_count("batch_size", batch_size)
-            history.stopped = adam.descend(model, adam.shuffled(tensors, size, seed), learning_rate, run)
-        elif hasattr(model, "search"):
+        if optimizer == "adam" or not whole or held_out:
+            if tensors is None:
+                size, batches = getattr(data, "batch_size", None) or 256, adam.repeated(data)
+            else:
+                size = len(tensors[0]) if batch_size is None else check_count("batch_size", batch_size)
+                batches = adam.shuffled(tensors, size, seed)
+            best = BestAverage(model, held_out, size) if held_out else None
+            history.stopped = adam.descend(model, batches, learning_rate, run, best)
+        elif tensors and hasattr(model, "search"):
             history.stopped = trainee.search(run, *tensors)
-        else:
+        elif tensors:
             history.stopped = lbfgs.minimize(ModelLoss(model, tensors), run).stopped
     if history.stopped == "diverged":
         warnings.warn(

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from dkgp._checks import check_choice, check_count, check_positive
 
 Verbose = bool | int | Literal["auto"]
-Stop = Literal["converged", "stalled", "schedule", "max_iter", "max_time", "diverged"]
+Stop = Literal["converged", "stalled", "schedule", "early", "max_iter", "max_time", "diverged"]
 
 _QUIET_SECONDS = 2.0
 
@@ -21,11 +21,12 @@ class History(list[dict[str, Any]]):
 
     Each has the `step`, the `seconds` since training began, the `stage` of the search, and the `loss`.
     Under L-BFGS the loss is the lowest yet on the current rows; under Adam it is the minibatch's.
+    Some also have a `validation_loss`.
 
     Attributes:
         stopped: Why training ended. `"converged"`; `"stalled"` if rounding error hid any further gain;
-            `"schedule"` if an estimator's default schedule for Adam ran to its end; `"max_iter"` or
-            `"max_time"`; or `"diverged"`.
+            `"schedule"` if an estimator's default schedule for Adam ran to its end; `"early"` if the held-out
+            rows stopped improving; `"max_iter"` or `"max_time"`; or `"diverged"`.
         evaluations: How many times the loss was computed.
     """
 

@@ -55,6 +55,11 @@ class GPPosterior(Posterior):
         both = self._in_chunks(lambda q: torch.stack(torch.broadcast_tensors(*process.moments(q)), -1), x)
         return GaussianPredictive(both[..., 0], both[..., 1])
 
+    def latent_moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The means and variances `(..., m, c)` of all the likelihood's functions."""
+        latents = stack_outputs(self._marginals(process, x) for process in self._processes)
+        return latents.mean, latents.variance
+
     def _mean(self, x: Tensor) -> Tensor:
         if not self._likelihood.is_centered:
             return self._likelihood.point_prediction(self._predict(x, False, False))

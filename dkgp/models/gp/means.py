@@ -30,6 +30,13 @@ class Plane(gpytorch.means.Mean):
         return self.intercept + x @ self.slopes if len(self.slopes) else self.intercept.expand(x.shape[:-1])
 
 
+def constant(level: Tensor) -> Plane:
+    """A mean that is this number everywhere."""
+    plane = Plane(level.new_zeros(0))
+    plane.intercept.data = level.detach().clone()
+    return plane
+
+
 class StandardizedMean(gpytorch.means.Mean):
     """`y_center + y_scale · base_mean((x − center) / scale)`, with the four held fixed."""
 

@@ -13,18 +13,17 @@ from dkgp._state import differentiating, frozen
 from dkgp.kernels.adaptation import WeakPrior, adapt
 from dkgp.kernels.summary import Column, DataSummary
 from dkgp.likelihoods import Gaussian, Heteroscedastic, Likelihood
-from dkgp.likelihoods.classes import Classes
+from dkgp.likelihoods.classes import LOGIT_VARIANCE, Classes
 from dkgp.models.gp.exact import ExactGP
 from dkgp.models.gp.inducing import choose_points
-from dkgp.models.gp.means import Plane, is_zero
+from dkgp.models.gp.means import constant, is_zero
 from dkgp.models.gp.rows import Rows
 from dkgp.models.gp.variational import Latents, VariationalGP
 from dkgp.training import train
 
 _WARM_UP_ROWS = 1200
 _ROWS_PER_POINT = 6
-# Typical prior variances of a logit, and of the logarithm of a noise variance.
-_LOGIT_VARIANCE = 16.0
+# The typical prior variance of the logarithm of a noise variance.
 _LOG_NOISE_VARIANCE = 1.0
 # Labels say too little to set each column's lengthscale freely, so their logarithms are held this close together.
 _LENGTHSCALE_SPREAD = 0.5
@@ -83,13 +82,13 @@ def variational_gp(
     if isinstance(likelihood, Classes):
         # The lengthscales stay near their typical values, which a column's rare large values must not spoil.
         described = replace(summary(not is_zero(mean)), heavy_tails=True)
-        adapted, hints = adapt(kernel or kernels.Matern(), described, rows.y.new_tensor(_LOGIT_VARIANCE))
+        adapted, hints = adapt(kernel or kernels.Matern(), described, rows.y.new_tensor(LOGIT_VARIANCE))
         scales = {one.kernel.raw_lengthscale for one in hints.lengthscales}
         tied = [
             prior._replace(spread=_LENGTHSCALE_SPREAD) if prior.parameter in scales else prior for prior in hints.priors
         ]
         levels = likelihood.base_rates(rows.y, rows.weights) * (not is_zero(mean))
-        return VariationalGP([latents(adapted, [_constant(level) for level in levels])], likelihood, tied, n_rows)
+        return VariationalGP([latents(adapted, [constant(level) for level in levels])], likelihood, tied, n_rows)
 
     targets, known = likelihood.stand_in(rows.y, rows.weights)
     known = rows.noise if known is None else known
@@ -115,7 +114,7 @@ def variational_gp(
     priors: list[WeakPrior] = first.hints.priors
     if isinstance(likelihood, Heteroscedastic):
         adapted, hints = adapt(kernels.Matern(), summary(True), rows.y.new_tensor(_LOG_NOISE_VARIANCE))
-        groups.append(latents(adapted, [_constant(noise.log())]))
+        groups.append(latents(adapted, [constant(noise.log())]))
         priors = priors + hints.priors
 
     with torch.no_grad():
@@ -127,9 +126,3 @@ def variational_gp(
         group.keep(group.target(rows.x[sample], phi, targets[sample, None], 0 * precision, precision))
     trained = {id(p) for part in (*groups, likelihood) for p in part.parameters()}
     return VariationalGP(groups, likelihood, [prior for prior in priors if id(prior.parameter) in trained], n_rows)
-
-
-def _constant(level: Tensor) -> Plane:
-    plane = Plane(level.new_zeros(0))
-    plane.intercept.data = level.detach().clone()
-    return plane

@@ -7,7 +7,7 @@ hyperparameters are left to Adam.
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import gpytorch
@@ -31,6 +31,8 @@ _LEAST_SHARE = 0.1
 _MOST_PASSES = 60
 _CALIBRATION_ROWS = 4096
 _TOLERANCE = 1e-3
+
+Guess = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 class Sites(NamedTuple):
@@ -197,18 +199,30 @@ class VariationalGP(torch.nn.Module):
         return (divergence - log_prior - scale * weights @ self.likelihood.expected_log_prob(beliefs)) / self.n_rows
 
     @torch.no_grad()
-    def settle(self, data: Any, most_passes: int = _MOST_PASSES, deadline: float = math.inf) -> Settled:
+    def settle(
+        self,
+        data: Any,
+        most_passes: int = _MOST_PASSES,
+        deadline: float = math.inf,
+        *,
+        guess: Guess | None = None,
+        calibrate: bool = True,
+    ) -> Settled:
         """Take natural steps on all rows, with the hyperparameters fixed, until the bound stops rising.
 
         Args:
             data: Tensors as for `loss`, or a `DataLoader` of such batches.
             most_passes: The most passes over the data. One is always made.
             deadline: The `time.perf_counter()` by which to end.
+            guess: Gives latent means and variances `(n, c)` at rows. One more pass starts the steps from those.
+            calibrate: Whether a classifier chooses the spread of its logits, by leaving out each row.
         """
         for group in self.latents:
             group.move_to(factor_at(group.kernel, group.points))
         trial, share, began = [group.sites for group in self.latents], self.likelihood.damping, time.perf_counter()
         best, converged = None, False
+        if guess is not None:
+            trial, began = self._pass(data, trial, guess)[1], time.perf_counter()
         for made in range(1, most_passes + 1):
             bound, targets = self._pass(data, trial)
             if best is None or bound > best[0]:
@@ -226,7 +240,7 @@ class VariationalGP(torch.nn.Module):
             group.keep(sites)
             for mean, root, shift in zip(group.means, Weights.of(sites).root, sites.shift, strict=True):
                 processes.append(Inducing(Prior(group.kernel, mean), group.points, group.lower, root, shift))
-        if isinstance(self.likelihood, Classes):
+        if calibrate and isinstance(self.likelihood, Classes):
             self._calibrate(self.likelihood, data)
         return Settled(GPPosterior(processes, self.likelihood), best[0], converged)
 
@@ -253,15 +267,15 @@ class VariationalGP(torch.nn.Module):
         beliefs = _joined(y, [group.marginals(x, phi, phi, Weights.of(group.sites))], None)
         likelihood.calibrate(beliefs, weights, group.unexplained(x, phi))
 
-    def _pass(self, data: Any, sites: list[Sites]) -> tuple[float, list[Sites]]:
+    def _pass(self, data: Any, sites: list[Sites], guess: Guess | None = None) -> tuple[float, list[Sites]]:
         """The bound at some sites, and where a whole natural step would take them."""
         qs = [Weights.of(one) for one in sites]
         bound, totals = -sum(q.divergence for q in qs), [Sites(*map(torch.zeros_like, one)) for one in sites]
         for batch in _batches(data):
             x, y, weights, noise = self._batch(batch)
             phis = [group.features(x, group.lower) for group in self.latents]
-            moments = [group.marginals(x, phi, phi, q) for group, phi, q in zip(self.latents, phis, qs, strict=True)]
-            beliefs = _joined(y, moments, noise)
+            moments = (group.marginals(x, phi, phi, q) for group, phi, q in zip(self.latents, phis, qs, strict=True))
+            beliefs = _joined(y, list(moments) if guess is None else [guess(x)], noise)
             bound = bound + weights @ self.likelihood.expected_log_prob(beliefs)
             for total, part in zip(totals, self._targets(x, phis, beliefs, weights), strict=True):
                 total.gram.add_(part.gram), total.shift.add_(part.shift)

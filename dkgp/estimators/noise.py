@@ -1,0 +1,38 @@
+"""From a regressor's options and known noise to a likelihood for each output."""
+
+from typing import Any
+
+from dkgp._checks import as_float64, check_choice, check_non_negative
+from dkgp.estimators.base import Examples
+from dkgp.likelihoods import Gaussian, Heteroscedastic, Likelihood, Poisson, StudentT
+
+_LIKELIHOODS = {"gaussian": Gaussian, "student_t": StudentT, "poisson": Poisson, "heteroscedastic": Heteroscedastic}
+
+
+def check_likelihood(likelihood: Any) -> None:
+    """Refuse anything but the name of a regressor's likelihood, or such an object."""
+    if not isinstance(likelihood, tuple(_LIKELIHOODS.values())):
+        check_choice("likelihood", likelihood, list(_LIKELIHOODS))
+
+
+def likelihoods(option: str | Likelihood, noise_variance: Any, data: Examples) -> list[Likelihood]:
+    """Each output's likelihood. A known noise becomes a fixed Gaussian one: that of a new observation."""
+    count = data.y.shape[1]
+    likelihood = _LIKELIHOODS[option]() if isinstance(option, str) else option
+    if noise_variance is None and data.noise is None:
+        return [likelihood] * count
+    if not isinstance(likelihood, Gaussian):
+        raise ValueError(
+            f"noise_variance applies to Gaussian noise, not to the {type(likelihood).__name__} likelihood. "
+            "Leave it as None; to fix a Student-t scale, pass likelihood=dkgp.likelihoods.StudentT(scale=...)."
+        )
+    if noise_variance is not None:
+        given = as_float64("noise_variance", noise_variance).reshape(-1)
+        check_non_negative("noise_variance", given)
+        if len(given) not in (1, count):
+            raise ValueError(
+                f"noise_variance has {len(given)} values, but y has {count} output(s). Give one, or one for "
+                "each output. For a variance for each row, call fit(X, y, noise_variance=...)."
+            )
+    variances = given.expand(count) if data.noise is None else data.weights @ data.noise / data.weights.sum()
+    return [Gaussian(variance) for variance in variances.tolist()]

@@ -1,0 +1,101 @@
+"""Running anybody's network: checking it, keeping its frozen parts still, and applying it to many rows."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from dkgp import linalg
+from dkgp.kernels import DeepKernel
+from dkgp.kernels.summary import DataSummary
+
+_NUMBERS_AT_ONCE, _MOST_ROWS = 2**17, 2048
+_SCALING_ROWS = 4096
+
+
+def in_chunks(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """A function of rows, applied to a few at a time so that its activations stay small."""
+    size = min(_MOST_ROWS, max(8, _NUMBERS_AT_ONCE // math.prod(x.shape[1:])))
+    return torch.cat([function(x[part]) for part in linalg.blocks(len(x), size)])
+
+
+def is_frozen(network: nn.Module) -> bool:
+    """Whether training could change nothing in it."""
+    return not any(parameter.requires_grad for parameter in network.parameters())
+
+
+def set_mode(network: nn.Module, training: bool) -> None:
+    """Switch dropout and batch statistics on or off. Parts whose weights are all frozen stay off."""
+    network.train(training)
+    for part in network.modules():
+        if next(part.parameters(), None) is not None and is_frozen(part):
+            part.eval()
+
+
+def frozen_layers(network: nn.Module) -> int:
+    """How many of a `Sequential`'s first layers end with its last frozen weights, and so need running only once."""
+    count = 0
+    for i, layer in enumerate(network if type(network) is nn.Sequential else []):
+        if not is_frozen(layer):
+            break
+        count = count if next(layer.parameters(), None) is None else i + 1
+    return count
+
+
+def place(kernel: DeepKernel, x: Tensor, summary: DataSummary | None, standardize: bool) -> None:
+    """Fix the scaling of a network's inputs: by column for a table's summary, and for images by channel."""
+    if summary is not None:
+        kernel.place(summary.center, summary.scale, standardize)
+        return
+    sample = x[:: 1 + len(x) // _SCALING_ROWS]
+    sample = sample.flatten(2) if x.ndim > 3 else sample.flatten(1)[:, None]
+    center = in_chunks(lambda rows: rows.double().mean(2), sample).mean(0)
+    scale = in_chunks(lambda rows: (rows - center[:, None]).square().mean(2), sample).mean(0).sqrt()
+    kernel.place(*(v.repeat_interleave(sample.shape[2]) for v in (center, scale.where(scale > 0, 1))), standardize)
+
+
+@torch.no_grad()
+def try_out(kernel: DeepKernel, x: Tensor) -> None:
+    """Refuse a network that does not turn these rows into a row of finite features each."""
+    inputs = kernel.inputs(x[torch.arange(3) % len(x)].flatten(1))
+    shape = tuple(inputs.shape)
+    try:
+        output = kernel.network.eval()(inputs)
+    except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
+        raise ValueError(
+            f"network cannot take X's rows, which have shape {shape[1:]} once encoded{_first_layer(kernel.network)}. "
+            f"Change its input size, or reshape X. On a batch of shape {shape} it raised: {error}"
+        ) from error
+    if not isinstance(output, Tensor):
+        raise TypeError(
+            f"network must return one tensor of features, not a {type(output).__name__}. "
+            "Wrap it in a module whose forward picks that tensor out."
+        )
+    if output.shape[:1] != shape[:1] or not output.numel():
+        raise ValueError(
+            f"network turns a batch of shape {shape} into shape {tuple(output.shape)}, but must give "
+            f"({shape[0]}, features): a row of features for each row."
+        )
+    require_finite(output)
+
+
+def require_finite(features: Tensor) -> None:
+    """Refuse features that no kernel can use."""
+    if not (finite := features.isfinite().reshape(len(features), -1).all(1)).all():
+        raise ValueError(
+            f"network gives NaN or infinite features for {int((~finite).sum())} of {len(finite)} row(s). "
+            "Check its weights, and that X is in the range that it expects."
+        )
+
+
+def _first_layer(network: nn.Module) -> str:
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear):
+            return f", while its first Linear takes shape ({layer.in_features},)"
+        if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+            sides = ", ".join(["depth", "height", "width"][-len(layer.kernel_size) :])
+            return f", while its first {type(layer).__name__} takes shape ({layer.in_channels}, {sides})"
+        if isinstance(layer, nn.Embedding):
+            return f", while its Embedding takes tokens below {layer.num_embeddings}"
+    return ""

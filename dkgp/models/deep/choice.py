@@ -1,0 +1,137 @@
+"""Choosing the finished GP by rows that the network never saw.
+
+The network has fitted its training rows, so their evidence says that the noise is tiny and the network perfect.
+Only held-out rows can tell how far to trust it.
+"""
+
+import copy
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gpytorch
+import torch
+from torch import Tensor
+
+from dkgp import linalg
+from dkgp.kernels.evaluation import diagonal
+from dkgp.likelihoods import Gaussian
+from dkgp.models.deep.mixing import Mix
+from dkgp.models.gp.inducing import ROWS_AT_ONCE, add_outer, choose_points, factor_at, project
+from dkgp.models.gp.rows import Rows
+
+_RATIOS = torch.logspace(-9, 1, 81, dtype=torch.float64)
+# The kernel's variance may be multiplied by a factor in this range, under a log-normal prior of this width.
+_FACTORS, _FACTOR_WIDTH = (0.5, 300.0), 2.0
+# Early stopping and this choice both flatter the held-out rows, by about this many rows' worth of error.
+_FLATTERY = 6.0
+_LEAST_GAIN = 2.0
+
+
+class Trial(NamedTuple):
+    """A mix, the log densities `(h,)` that it gives the held-out rows, and what is needed to finish it."""
+
+    mix: Mix
+    scores: Tensor
+    state: Any
+
+
+def choose(
+    candidates: list[Mix], attempt: Callable[[Mix], Trial], weights: Tensor, stretch: bool, deadline: float
+) -> Trial:
+    """The best mix that there is time to try. The plain GP stands unless the network beats it beyond chance."""
+    trials, began = [], time.perf_counter()
+
+    def total(trial: Trial) -> float:
+        return (weights @ trial.scores).nan_to_num(-math.inf).item()
+
+    def tried(mix: Mix) -> bool:
+        now = time.perf_counter()
+        if trials and now + 2 * (now - began) / len(trials) > deadline:  # finishing costs about one more
+            return False
+        trials.append(attempt(mix))
+        return True
+
+    for mix in candidates:
+        tried(mix)
+    plain = next((trial for trial in trials if not trial.mix.share), None)
+    best = max((trial for trial in trials if trial is not plain), key=total)
+    if stretch and best.mix.can_stretch:
+        start = next(mix for mix in candidates if mix.share == best.mix.share)
+        for factor in 1 / 2, 1 / 4, 1 / 8:
+            if not tried(start.stretched(factor)) or total(trials[-1]) < total(best) + _LEAST_GAIN:
+                break
+            best = trials[-1]
+    if plain is None:
+        return best
+    gains = best.scores - plain.scores
+    chance = (weights * (gains - weights @ gains / weights.sum())).norm()
+    return best if weights @ gains > _LEAST_GAIN + chance else plain
+
+
+@torch.no_grad()
+def try_gaussian(
+    mix: Mix,
+    kernel: gpytorch.kernels.Kernel,
+    mean: gpytorch.means.Mean,
+    noise: Gaussian,
+    rows: Rows,
+    held: Rows,
+    count: int | None,
+    seed: int,
+) -> Trial:
+    """Score a mix at the best factors for its variance and its noise. The state is that noise and the points.
+
+    One eigendecomposition gives the predictions at every ratio of the two. The plain GP is scored as it is.
+
+    Args:
+        mix: The candidate.
+        kernel: Its kernel on the rows' columns.
+        mean: The prior mean.
+        noise: The plain GP's noise, which also says how much noisier rows with missing cells are.
+        rows: The network's training rows.
+        held: The others.
+        count: How many inducing points; `None` for the exact GP.
+        seed: Chooses the points.
+    """
+    prior = diagonal(kernel, rows.x[:ROWS_AT_ONCE]).mean()
+    own, new = ((noise(part.x) if part.noise is None else part.noise).clamp_min(1e-10 * prior) for part in (rows, held))
+    learned = noise.learned and rows.noise is None
+    if count is None:
+        points, lower = rows.x, factor_at(kernel, rows.x)
+    else:
+        points, lower = choose_points(kernel, rows.x, count, torch.Generator().manual_seed(seed))
+    gram, shift, missed = torch.zeros_like(lower), lower.new_zeros(len(lower)), lower.new_zeros(())
+    for part in linalg.blocks(len(rows.x), ROWS_AT_ONCE):
+        x, scale = rows.x[part], (rows.weights[part] / own[part]).sqrt()
+        if count is None:
+            phi = lower[part].T.clone()
+        else:
+            phi, unexplained = project(kernel, points, lower, x)
+            missed += unexplained @ rows.weights[part] / rows.weights.sum()
+        add_outer(gram, phi.mul_(scale))
+        shift += phi @ (scale * (rows.y[part] - mean(x)))
+    values, vectors = torch.linalg.eigh(gram)
+    phi, unexplained = project(kernel, points, lower, held.x)
+    phi = vectors.T @ phi
+
+    # Each ratio multiplies the noise while the kernel stays. Then a factor multiplies both.
+    ratios = prior.new_ones(1) if not mix.share else _RATIOS.to(prior) * prior / own.mean()
+    if mix.share and not learned:
+        ratios = 1 / torch.logspace(*map(math.log10, _FACTORS), 20).to(prior)
+    effective = (ratios + missed / own.mean())[:, None]  # as `collapse` counts what the points miss
+    shrink = 1 / (values.clamp_min(0) + effective)
+    errors = (held.y - mean(held.x) - (shrink * (shift @ vectors)) @ phi).square()
+    variances = unexplained + (effective * shrink) @ phi.square() + ratios[:, None] * new
+    factors, weight = 1 / ratios, held.weights.sum()
+    if mix.share and learned:
+        factors = ((errors / variances) @ held.weights / weight * (1 + _FLATTERY / len(held.y))).clamp(*_FACTORS)
+    variances = factors[:, None] * variances
+    scores = -(errors / variances + (2 * math.pi * variances).log()) / 2
+    best = (scores @ held.weights - (factors.log() / _FACTOR_WIDTH).square() / 2).argmax()
+    if learned:
+        noise = copy.deepcopy(noise)
+        noise.raw_variances.data += (factors * ratios)[best].log()
+        noise.floor *= (factors * ratios)[best]
+    return Trial(mix.times(factors[best].item()), scores[best], (noise, points))

@@ -1,0 +1,200 @@
+"""A network and a GP on its features, as one module to train (Wilson, Hu, Salakhutdinov & Xing 2016)."""
+
+import copy
+import math
+from typing import Any, Self
+
+import gpytorch
+import torch
+from torch import Tensor, nn
+
+from dkgp import kernels
+from dkgp._state import differentiating
+from dkgp.kernels.adaptation import adapt
+from dkgp.kernels.summary import DataSummary, location_and_scale
+from dkgp.likelihoods import Gaussian, Likelihood
+from dkgp.likelihoods.base import Beliefs
+from dkgp.likelihoods.classes import LOGIT_VARIANCE, Classes
+from dkgp.models.deep import backbone
+from dkgp.models.deep.heads import ExactHead, InducingHead
+from dkgp.models.gp.priors import LogPrior
+
+_WEIGHT_DECAY = 0.05
+# The GP's few parameters have far to go, so they take larger steps than the network's weights.
+_HEAD_PACE = 2.5
+_FIRST_NOISE, _LEAST_NOISE = 0.1, 1e-6
+_SAMPLE_ROWS = 512
+
+
+class DeepKernelGP(nn.Module):
+    """The module that deep kernel estimators train. Build one with `for_data`, and fit it with `dkgp.train`.
+
+    A batch is `(x, y)`, optionally followed by weights and known noise variances. x goes to the network as it is.
+
+    Attributes:
+        network: Maps a batch to features.
+        head: The GP on them. Its `kernel` is the base kernel.
+        likelihood: The likelihood.
+        levels: The latent functions' constant means.
+        n_rows: The number of rows in the whole data.
+    """
+
+    warm_up = 50
+    sizes: Tensor
+
+    def __init__(
+        self, network: nn.Module, head: ExactHead | InducingHead, likelihood: Likelihood, levels: Tensor, n_rows: int
+    ) -> None:
+        super().__init__()
+        self.network, self.head, self.likelihood, self.n_rows = network, head, likelihood, n_rows
+        self._levels, self.shifts = levels, nn.Parameter(torch.zeros_like(levels))
+        sizes = levels.new_full(levels.shape, head.unit)
+        sizes[likelihood.n_shown :] = 1  # the logarithm of a noise variance has no units
+        self.register_buffer("sizes", sizes)
+        self._anchors: tuple[Tensor, ...] = ()
+        self._log_prior = LogPrior([], [head.kernel], levels) if any(head.kernel.named_priors()) else None
+
+    @classmethod
+    @differentiating()
+    def for_data(
+        cls,
+        network: nn.Module,
+        x: Tensor,
+        y: Tensor,
+        weights: Tensor | None = None,
+        noise_variance: Tensor | None = None,
+        *,
+        kernel: gpytorch.kernels.Kernel | None = None,
+        likelihood: Likelihood | None = None,
+        n_inducing: int | None = 128,
+        n_rows: int | None = None,
+    ) -> Self:
+        """A model whose starting values suit the rows, which should be in random order.
+
+        Args:
+            network: It is trained in place.
+            x: What the network takes.
+            y: Targets `(n,)`; class indices for a classifier.
+            weights: Row weights `(n,)`.
+            noise_variance: The rows' known noise variances, for a Gaussian likelihood.
+            kernel: The base kernel; Matérn-5/2 with one lengthscale by default. It is copied.
+            likelihood: One of `dkgp.likelihoods`; Gaussian by default. It is copied.
+            n_inducing: How many points the variational bound learns. `None` trains on each batch's exact evidence.
+            n_rows: The number of rows in the whole data, if these are a sample.
+        """
+        y = y.double()
+        weights = torch.ones_like(y) if weights is None else weights
+        likelihood, levels, unit = _scales(copy.deepcopy(likelihood or Gaussian()).to(y.device), y, weights)
+        if n_inducing is None and not isinstance(likelihood, Gaussian):
+            raise ValueError(
+                f"The exact evidence needs Gaussian noise, not {type(likelihood).__name__}. Set n_inducing."
+            )
+        sample = slice(max(_SAMPLE_ROWS, n_inducing or 0))
+        backbone.set_mode(network, len(x) > 1)
+        with torch.no_grad():  # in batches like those of training, which batch norm tells from others
+            pieces = x[sample].tensor_split(math.ceil(len(x[sample]) / 64))
+            features = torch.cat([_as_rows(network(piece)) for piece in pieces])
+        backbone.require_finite(features)
+        described = DataSummary.of(features.double(), y[sample], weights[sample])
+        base = adapt(kernel or default_base(described.x), described, y.new_tensor(unit**2))[0]
+        if n_inducing is None:
+            head: Any = ExactHead(base, features, unit)
+        else:
+            head = InducingHead(base, features, unit, likelihood.n_latent, n_inducing)
+        model = cls(network, head, likelihood, levels, n_rows or len(x))
+        model._anchors = tuple(part[:_SAMPLE_ROWS] for part in (x, y, weights, noise_variance) if part is not None)
+        return model.train()
+
+    @property
+    def levels(self) -> Tensor:
+        return torch.addcmul(self._levels, self.sizes, self.shifts)
+
+    def train(self, mode: bool = True) -> Self:
+        """As for any module, but the network's frozen parts stay in evaluation mode."""
+        self.training = mode
+        backbone.set_mode(self.network, mode)
+        return self
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """The network's weights decay, and the GP's parameters do not."""
+        own = [self.shifts, *self.head.parameters(), *self.likelihood.parameters()]
+        return [
+            {"params": list(self.network.parameters()), "weight_decay": _WEIGHT_DECAY},
+            {"params": own, "pace": _HEAD_PACE},
+        ]
+
+    def loss(self, x: Tensor, y: Tensor, weights: Tensor | None = None, noise_variance: Tensor | None = None) -> Tensor:
+        """Per row, the negative evidence of the batch, or the negative lower bound on that of all rows."""
+        features, y = _as_rows(self.network(x)), y.double()
+        if isinstance(self.head, ExactHead):
+            loss = self.head(features, *self._in_units(y, weights, noise_variance)) / len(y) + math.log(self.head.unit)
+        else:
+            mean, variance, divergence = self.moments(features)
+            fit = self.likelihood.expected_log_prob(Beliefs(y, mean, variance, self._noise(y, noise_variance)))
+            loss = divergence / self.n_rows - (fit if weights is None else weights * fit).mean()
+        return loss if self._log_prior is None else loss - self._log_prior() / self.n_rows
+
+    @torch.no_grad()
+    def validation_loss(
+        self, x: Tensor, y: Tensor, weights: Tensor | None = None, noise_variance: Tensor | None = None
+    ) -> Tensor:
+        """How well the mean predicts held-out rows. Confidence is left out of it, since that can be tuned later."""
+        features, y = self.features(x), y.double()
+        weights = torch.ones_like(y) if weights is None else weights
+        if isinstance(self.head, ExactHead):
+            known, *rows = self._anchors
+            change = self.head.predict(torch.cat([self.features(known), features]), *self._in_units(*rows))
+            mean = self.levels + self.sizes * change[:, None]
+        else:
+            mean = self.moments(features)[0]
+        if not features.isfinite().all():
+            return y.new_tensor(math.nan)
+        return self.likelihood.misfit(y, mean, weights / weights.sum())
+
+    def features(self, x: Tensor) -> Tensor:
+        """The network's features `(n, p)` of any number of rows."""
+        return backbone.in_chunks(lambda rows: _as_rows(self.network(rows)), x)
+
+    def moments(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """With inducing points: the latent means and variances `(n, c)`, and the KL divergence."""
+        mean, variance, divergence = self.head(features)
+        return torch.addcmul(self._levels, self.sizes, mean + self.shifts), self.sizes.square() * variance, divergence
+
+    def _noise(self, y: Tensor, known: Tensor | None) -> Tensor | None:
+        noise = self.likelihood.noise(y[:, None]) if known is None else known
+        return None if noise is None else noise.clamp_min(_LEAST_NOISE * self.head.unit**2)
+
+    def _in_units(self, y: Tensor, weights: Tensor | None, known: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        noise = self._noise(y, known)
+        assert noise is not None
+        return (y - self.levels) / self.sizes, (noise if weights is None else noise / weights) / self.sizes.square()
+
+
+def default_base(features: Tensor) -> kernels.Matern:
+    """A Matérn kernel whose one lengthscale is the features' spread."""
+    return kernels.Matern(lengthscale=features.var(0, correction=0).sum().sqrt().item() or 1.0)
+
+
+def function_size(likelihood: Likelihood, y: Tensor, weights: Tensor) -> float:
+    """The typical standard deviation of the first latent function."""
+    if isinstance(likelihood, Classes):
+        return math.sqrt(LOGIT_VARIANCE)
+    return location_and_scale(likelihood.stand_in(y, weights)[0], weights)[1].item()
+
+
+def _scales(likelihood: Likelihood, y: Tensor, weights: Tensor) -> tuple[Likelihood, Tensor, float]:
+    """The likelihood with its open parameters started, the functions' levels, and their typical size."""
+    likelihood.check(y)
+    unit = function_size(likelihood, y, weights)
+    if isinstance(likelihood, Classes):
+        return likelihood, likelihood.base_rates(y, weights), unit
+    center, noise = location_and_scale(likelihood.stand_in(y, weights)[0], weights)[0], _FIRST_NOISE * unit**2
+    if isinstance(likelihood, Gaussian) and likelihood.learned:
+        likelihood = Gaussian(noise, learned=True).to(y.device)
+    likelihood.start(y.new_tensor(noise))
+    return likelihood, torch.stack([center, y.new_tensor(math.log(noise))])[: likelihood.n_latent], unit
+
+
+def _as_rows(output: Tensor) -> Tensor:
+    rows = output if output.ndim == 2 else output.reshape(len(output), -1)
+    return rows if rows.dtype == torch.float64 else rows.float()

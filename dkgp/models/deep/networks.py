@@ -1,0 +1,66 @@
+"""The default networks. Their shortcuts keep distant inputs apart, so that a kernel can tell that they are new."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dkgp._checks import check_count
+
+_FLOAT32: dict[str, Any] = {"dtype": torch.float32}
+_STEM_CHANNELS, _MOST_CHANNELS = 16, 128
+_LAST_SIDE = 8
+
+
+class Residual(nn.Module):
+    """`shortcut(x) + main(x)`."""
+
+    def __init__(self, main: nn.Module, shortcut: nn.Module | None = None) -> None:
+        super().__init__()
+        self.main, self.shortcut = main, shortcut
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x if self.shortcut is None else self.shortcut(x)) + self.main(x)
+
+
+def residual_mlp(n_inputs: int, n_features: int = 16, width: int = 128, depth: int = 4) -> nn.Sequential:
+    """The default network for tables, in float32: a linear layer, `depth` residual SiLU blocks, and a linear layer."""
+    for name, value in {"n_inputs": n_inputs, "n_features": n_features, "width": width}.items():
+        check_count(name, value)
+    blocks = (
+        Residual(nn.Sequential(nn.Linear(width, width, **_FLOAT32), nn.SiLU(), nn.Linear(width, width, **_FLOAT32)))
+        for _ in range(check_count("depth", depth, least=0))
+    )
+    return nn.Sequential(nn.Linear(n_inputs, width, **_FLOAT32), *blocks, nn.Linear(width, n_features, **_FLOAT32))
+
+
+def residual_cnn(input_shape: tuple[int, ...], n_features: int | None = None) -> nn.Sequential:
+    """The default network for images, in float32 (He, Zhang, Ren & Sun 2016).
+
+    Residual blocks halve the image and double the channels until it is at most 8 pixels wide. One more block
+    follows, and then the mean over the pixels.
+
+    Args:
+        input_shape: `(channels, height, width)`, or `(height, width)`.
+        n_features: If given, a last linear layer maps the channels to this many features.
+    """
+    layers: list[nn.Module] = [nn.Unflatten(1, (1, input_shape[0]))] if len(input_shape) == 2 else []
+    side = max(input_shape[-2:])
+    channels = _STEM_CHANNELS if side > 2 * _LAST_SIDE else 2 * _STEM_CHANNELS
+    layers += [*_convolution(1 if layers else input_shape[0], channels, 3, 1), nn.ReLU()]
+    while side > _LAST_SIDE:
+        layers += _block(channels, wider := min(2 * channels, _MOST_CHANNELS), 2)
+        side, channels = (side + 1) // 2, wider
+    layers += [*_block(channels, channels, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    return nn.Sequential(*layers, *([] if n_features is None else [nn.Linear(channels, n_features, **_FLOAT32)]))
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int) -> list[nn.Module]:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False, **_FLOAT32)
+    return [convolution, nn.BatchNorm2d(outputs, **_FLOAT32)]
+
+
+def _block(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
+    main = nn.Sequential(*_convolution(inputs, outputs, 3, stride), nn.ReLU(), *_convolution(outputs, outputs, 3, 1))
+    shortcut = nn.Sequential(*_convolution(inputs, outputs, 1, stride)) if stride > 1 else None
+    return [Residual(main, shortcut), nn.ReLU()]

@@ -1,0 +1,87 @@
+"""The posterior of a GP on a network's features."""
+
+import copy
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from dkgp.exceptions import ModelFileError
+from dkgp.kernels import DeepKernel
+from dkgp.models.deep import backbone
+from dkgp.predictive import Posterior, Predictive, SamplePaths
+
+
+def embed(kernel: DeepKernel, sketch: DeepKernel | None, rows: Tensor) -> Tensor:
+    """The float64 columns that the GP reads of rows `(n, ...)`: any sketch of them, then the network's features."""
+    views = [kernel] if sketch is None else [sketch, kernel]
+    with torch.autocast(rows.device.type, enabled=False):
+        return backbone.in_chunks(lambda x: torch.cat([v.features(x.flatten(1).double()) for v in views], 1), rows)
+
+
+class DeepPosterior(Posterior):
+    """A GP's posterior behind a network, which runs once for each point however many the GP knows.
+
+    Args:
+        kernel: The network and the scaling of its inputs. It is copied.
+        sketch: What the GP sees of the inputs themselves, if anything.
+        inner: The posterior over `embed`'s columns.
+        probes: A few rows, by which `dkgp.load` checks a network.
+    """
+
+    @torch.inference_mode(False)
+    def __init__(self, kernel: DeepKernel, sketch: DeepKernel | None, inner: Posterior, probes: Tensor) -> None:
+        self._kernel, self._sketch = (k and copy.deepcopy(k).eval().requires_grad_(False) for k in (kernel, sketch))
+        self._probes, self.input_shape, self._functions = probes.clone(), probes.shape[1:], inner._functions
+        self._hold(inner)
+
+    def _hold(self, inner: Posterior) -> None:
+        self._inner, self.device = inner, inner.device
+        self.output_shape, self.batch_shape = inner.output_shape, inner.batch_shape
+
+    def _tensor(self, x: Any) -> Tensor:
+        return x.to(self.device) if isinstance(x, Tensor) else super()._tensor(x)  # images widen a chunk at a time
+
+    def _embed(self, x: Tensor) -> Tensor:
+        points = x.shape[: -len(self.input_shape)]
+        if not points.numel():
+            return x.new_zeros(*points, *self._inner.input_shape, dtype=torch.float64)
+        z = embed(self._kernel, self._sketch, x.reshape(-1, *self.input_shape))
+        backbone.require_finite(z)
+        return z.unflatten(0, points)
+
+    def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
+        return self._inner._predict(self._embed(x), joint, latent)
+
+    def _mean(self, x: Tensor) -> Tensor:
+        return self._inner._mean(self._embed(x))
+
+    def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
+        updated = copy.copy(self)
+        updated._hold(self._inner._condition_on(self._embed(x), y, noise, weights))
+        return updated
+
+    def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
+        paths = self._inner._sample_paths(n, generator)
+        return SamplePaths(lambda x: paths(self._embed(x)), paths.error)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"kernel": self._kernel, "sketch": self._sketch, "inner": self._inner, "probes": self._probes}
+
+    def _probe_inputs(self) -> Tensor:
+        return self._probes
+
+    def _to_state(self) -> dict[str, Any]:
+        return super()._to_state() | {"features": embed(self._kernel, None, self._probes)}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        """The features are checked too, since predictions may hardly depend on them."""
+        arguments, saved = state["arguments"], state["features"]
+        now = embed(arguments["kernel"].eval(), None, arguments["probes"])
+        if now.shape != saved.shape or not (now - saved).abs().max() <= 1e-3 * saved.abs().max():
+            raise ModelFileError(
+                "The loaded network's features differ from the saved ones. "
+                "Pass load the same kind of network that the model was fitted with."
+            )
+        return super()._from_state(state)

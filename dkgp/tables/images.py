@@ -1,0 +1,85 @@
+"""Inputs whose rows are arrays: images, and anything else that only a network can read."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dkgp._checks import check_finite
+from dkgp.kernels.summary import Column
+from dkgp.tables.cells import Table, as_array, read_table
+
+_COLOUR_CHANNELS = (1, 3, 4)
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    """`(n, ...)` numbers. They keep their type, since as float64 they could take eight times the memory."""
+
+    values: Tensor
+    names = None
+
+    @property
+    def rows(self) -> int:
+        """How many there are."""
+        return len(self.values)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`(n, ...)`."""
+        return tuple(self.values.shape)
+
+    def take(self, mask: np.ndarray) -> Self:
+        """The rows where the mask is true."""
+        return self if mask.all() else type(self)(self.values[torch.from_numpy(mask)])
+
+
+def read_inputs(data: Any) -> Table | Images:
+    """Images if the data has three dimensions or more, and otherwise a table."""
+    first = data[0] if isinstance(data, list | tuple) and data else None
+    nested = isinstance(first, list | tuple) and first and isinstance(first[0], list | tuple | np.ndarray)
+    if not (getattr(data, "ndim", 0) > 2 or getattr(first, "ndim", 0) > 1 or nested):
+        return read_table(data)
+    array = as_array(data, "X")[0]
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"X has shape {array.shape}, so it must hold numbers, not {array.dtype}. Convert it.")
+    if array.ndim == 4 and array.shape[3] in _COLOUR_CHANNELS and min(array.shape[1:3]) > max(_COLOUR_CHANNELS):
+        raise ValueError(
+            f"X has shape {array.shape}, which looks channels-last, but images must be (n, channels, height, "
+            "width). Pass X.transpose(0, 3, 1, 2), or for a tensor X.permute(0, 3, 1, 2)."
+        )
+    usable = array.dtype in (np.uint8, np.int64, np.float32, np.float64)
+    values = torch.from_numpy(np.require(array, None if usable else np.float64, ["C", "W"]))
+    check_finite("X", values)
+    return Images(values)
+
+
+@dataclass(frozen=True)
+class ImageEncoder:
+    """Checks that later images are shaped like those of training.
+
+    Attributes:
+        shape: That of one image.
+    """
+
+    shape: tuple[int, ...]
+
+    @property
+    def n_features(self) -> int:
+        """The size of X's second dimension, as scikit-learn counts features."""
+        return self.shape[0]
+
+    def layout(self) -> tuple[list[str], list[Column]]:
+        """Images have no columns."""
+        return [], []
+
+    def transform(self, images: Table | Images, owner: str) -> Tensor:
+        """The tensor `(n, *shape)`. `owner` is named in messages."""
+        if not isinstance(images, Images) or images.shape[1:] != self.shape:
+            raise ValueError(
+                f"X has shape {images.shape}, but {owner} was fitted with rows of shape {self.shape}. "
+                f"Pass (n, {', '.join(map(str, self.shape))}); for one row, X[None]."
+            )
+        return images.values

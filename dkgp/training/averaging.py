@@ -1,0 +1,70 @@
+"""Early stopping on a running average of the weights (Polyak & Juditsky 1992; Izmailov et al. 2018)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_STEPS_BETWEEN_UPDATES = 4
+# The average reaches back over this share of the steps so far.
+_MEMORY = 0.05
+# Training is given up when it has lasted this many times as long as it took to reach its best, and a little more.
+_PATIENCE, _LEAST_PATIENCE = 3, 100
+
+
+class BestAverage:
+    """Follows a model's weights, and remembers their average at the time when it did best on held-out rows.
+
+    Args:
+        model: Its `validation_loss` scores the rows, or if it has none its `loss`.
+        held_out: Their tensors.
+        batch_size: That of training, which with the number of rows sets how often a check is worth its cost.
+    """
+
+    def __init__(self, model: Any, held_out: Sequence[Tensor], batch_size: int) -> None:
+        self.model, self.held_out = model, held_out
+        self._interval = max(10, 8 * len(held_out[0]) // batch_size)
+        self._average = [tensor.clone() for tensor in self._live()]
+        self._best, self._lowest, self._best_step, self._checked = self._average, math.inf, 0, 0
+        self._check(0)
+
+    def _live(self) -> list[Tensor]:
+        learned = [parameter.detach() for parameter in self.model.parameters() if parameter.requires_grad]
+        return learned + [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
+
+    def follow(self, step: int, record: dict[str, Any]) -> bool:
+        """Take note of a finished step, add any new score to its record, and say whether to give up."""
+        if step % _STEPS_BETWEEN_UPDATES:
+            return False
+        torch._foreach_lerp_(self._average, self._live(), min(1.0, _STEPS_BETWEEN_UPDATES / (_MEMORY * step)))
+        if step - self._checked < max(self._interval, _MEMORY * step):
+            return False
+        record["validation_loss"] = self._check(step)
+        return step > _PATIENCE * self._best_step + _LEAST_PATIENCE + 2 * self._interval
+
+    def finish(self, step: int) -> None:
+        """Leave the best weights in the model. Its last ones are a candidate too."""
+        self._average = [tensor.clone() for tensor in self._live()]
+        if step > self._checked:
+            self._check(step)
+        torch._foreach_copy_(self._live(), self._best)
+
+    @torch.no_grad()
+    def _check(self, step: int) -> float:
+        live, training = self._live(), self.model.training
+        kept = [tensor.clone() for tensor in live]
+        torch._foreach_copy_(live, self._average)
+        try:
+            loss = float(getattr(self.model.eval(), "validation_loss", self.model.loss)(*self.held_out))
+        except torch.linalg.LinAlgError:
+            loss = math.nan
+        finally:
+            torch._foreach_copy_(live, kept)
+            self.model.train(training)
+        if loss < self._lowest or not step:
+            self._best, self._best_step = [tensor.clone() for tensor in self._average], step
+            self._lowest = loss if math.isfinite(loss) else math.inf
+        self._checked = step
+        return loss
