@@ -10,12 +10,15 @@ nav:
       - A first Gaussian process: tutorials/first_gp.md
       - Large data: tutorials/large_data.md
       - Classification: tutorials/classification.md
+      - Deep kernels, the failure and the cure: tutorials/deep_kernels.md
+      - A pretrained network: tutorials/pretrained.md
   - Manual:
       - GP regression: regression.md
       - Tables: tables.md
       - Kernels: kernels.md
       - Likelihoods and classes: likelihoods.md
       - Large data: large-data.md
+      - Deep kernel learning: deep-kernels.md
       - Posteriors and training: posterior.md
       - Saving: saving.md
       - Benchmarks: benchmarks.md

@@ -15,6 +15,9 @@ CASES = [
     ("iterative", dkgp.GPRegressor, {"inference": "iterative"}, 10_000),
     ("variational", dkgp.GPRegressor, {"likelihood": "student_t"}, 20_000),
     ("classifier", dkgp.GPClassifier, {}, 20_000),
+    ("deep, exact", dkgp.DeepKernelRegressor, {}, 1500),
+    ("deep", dkgp.DeepKernelRegressor, {}, 50_000),
+    ("deep classifier", dkgp.DeepKernelClassifier, {}, 20_000),
 ]
 BUDGETS = [3, 10]
 

@@ -60,7 +60,10 @@ def main() -> None:
     options = parser.parse_args()
     report, rows = Report("deep_images", options.write), []
     (x, y), (x_test, y_test) = read(options.folder, "train"), read(options.folder, "t10k")
-    queries = np.concatenate([x_test, mnist_data()[0].reshape(-1, 1, 28, 28).astype(np.uint8)])
+    # Every fifth digit helped to choose dkgp's defaults, so those are left out.
+    queries = np.concatenate(
+        [x_test, np.delete(mnist_data()[0], slice(None, None, 5), 0).reshape(-1, 1, 28, 28).astype(np.uint8)]
+    )
     strange = np.arange(len(queries)) >= len(x_test)
     for name, side in ("dkgp", ours), ("bare", bare):
         with Worker() as worker:

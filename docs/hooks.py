@@ -1,6 +1,7 @@
 """MkDocs hooks: run each tutorial, and show its cells with their real output and figures."""
 
 import contextlib
+import importlib.util
 import io
 import tempfile
 import warnings
@@ -28,6 +29,8 @@ def render(script: Path) -> dict[str, str | bytes]:
     """The files that make up one tutorial's page, by name."""
     made: dict[str, str | bytes] = {}
     parts, namespace = [], {"__name__": "__main__"}
+    # Without the `pretrained` extra, that tutorial is shown without its output.
+    runnable = script.stem != "pretrained" or importlib.util.find_spec("transformers") is not None
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "FigureCanvasAgg is non-interactive")
         for cell in jupytext.read(script).cells:
@@ -35,7 +38,8 @@ def render(script: Path) -> dict[str, str | bytes]:
                 parts.append(cell.source)
                 continue
             with contextlib.redirect_stdout(io.StringIO()) as printed:
-                exec(compile(cell.source, script, "exec"), namespace)
+                if runnable:
+                    exec(compile(cell.source, script, "exec"), namespace)
             parts.append(f"```python\n{cell.source}\n```")
             if printed.getvalue():
                 parts.append(f'```text title="Output"\n{printed.getvalue()}```')

@@ -32,6 +32,12 @@ def real_table(seed=0, rows=200):
     return frame, y + 0.05 * rng.normal(size=rows)
 
 
+def blots():
+    """30 small random images, and the ink in each one's top row."""
+    images = np.random.default_rng(0).integers(256, size=(30, 1, 4, 4), dtype=np.uint8)
+    return images, images[:, 0, 0].sum(1)
+
+
 def dense_gp(kernel, x, y, noise, query, mean=0.0):
     """The latent mean and covariance at the query, and the log evidence, by NumPy's general solver."""
     covariance = kernel(x, x) + np.diag(np.broadcast_to(noise, len(x)))

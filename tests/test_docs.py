@@ -58,6 +58,8 @@ def test_the_api_page_has_every_public_name():
     "script", sorted(set(ROOT.glob("tutorials/*.py")) - {ROOT / "tutorials/demo.py"}), ids=lambda script: script.stem
 )
 def test_a_tutorial_runs_and_draws(script):
+    if script.stem == "pretrained":
+        pytest.importorskip("transformers", reason="needs the pretrained extra, and downloads a model")
     runpy.run_path(str(script), run_name="__main__")
     assert plt.get_fignums()
 

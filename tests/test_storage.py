@@ -19,7 +19,7 @@ import dkgp
 from dkgp import GPRegressor, kernels
 from dkgp.exceptions import ModelFileError
 from dkgp.storage import file, registry
-from tests.problems import base, real_table, small_network
+from tests.problems import base, blots, real_table, small_network
 
 X, Y, X_TEST, _ = base(rows=25)
 SAVED = Path(__file__).parent / "saved"
@@ -261,6 +261,12 @@ def test_files_of_every_format_version_keep_opening(saved):
     y = expected.get("y", np.column_stack([y, y**2]) if model.posterior_.output_shape else y)
     model.set_params(warm_start=True, max_iter=20, n_inducing=48)
     assert model.fit(frame[:24], y[:24]).log_marginal_likelihood_value_ > before
+
+
+@pytest.mark.parametrize("saved", sorted(SAVED.glob("images/*.dkgp")), ids=lambda saved: saved.stem)
+def test_image_models_of_every_format_version_keep_opening(saved):
+    expected = json.loads(saved.with_suffix(".json").read_text())
+    np.testing.assert_allclose(dkgp.load(saved).predict(blots()[0][24:], True), expected, rtol=1e-4)
 
 
 def test_the_current_format_has_a_saved_file():

@@ -11,19 +11,17 @@ import gpytorch
 import torch
 from torch import Tensor, nn
 
-from dkgp import kernels
 from dkgp._checks import check_choice
-from dkgp._state import seeded
 from dkgp.estimators import deep_fit, gp_base, plan
 from dkgp.estimators.base import Estimator, Examples
+from dkgp.estimators.deep_network import check_network, starting_network
 from dkgp.estimators.gp import GPRegressor
 from dkgp.estimators.options import Options
 from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels import DeepKernel
-from dkgp.kernels.stationary import is_radial
 from dkgp.kernels.summary import Column, DataSummary
 from dkgp.likelihoods import Gaussian, Likelihood, StudentT
-from dkgp.models.deep import backbone, mixing, residual_cnn, residual_mlp
+from dkgp.models.deep import backbone, mixing
 from dkgp.models.deep.mixing import Mix
 from dkgp.models.deep.model import default_base, function_size
 from dkgp.models.deep.posterior import DeepPosterior, embed
@@ -35,8 +33,6 @@ from dkgp.training import History
 # The plain GP that the network must beat: its most rows, its Adam steps, and its share of a budget.
 _PLAIN_ROWS, _PLAIN_STEPS, _PLAIN_SHARE = 1200, 40, 0.2
 _PROBES = 4
-# Features for a base kernel whose cost and difficulty grow with its columns, such as a spectral mixture.
-_FEW_FEATURES = 2
 
 
 class Output(NamedTuple):
@@ -61,11 +57,7 @@ class DeepEstimator(Estimator):
 
     def _check_options(self) -> None:
         options: Any = self
-        if options.network is not None and not isinstance(options.network, nn.Module):
-            hint = "Call the class to make one." if isinstance(options.network, type) else "Wrap a function in one."
-            raise TypeError(f"network must be a torch.nn.Module or None, not {options.network!r}. {hint}")
-        if isinstance(options.network, gpytorch.kernels.Kernel):
-            raise TypeError("network, the first argument, is a kernel. Pass that as kernel=...")
+        check_network(options.network)
         check_kernel(options.kernel)
         check_choice("inference", options.inference, ["auto", "exact", "variational"])
         gp_base.check_training_options(options)
@@ -84,7 +76,7 @@ class DeepEstimator(Estimator):
         rows = [_column(data, i) for i in range(len(likelihoods))]
         rows = [one.canonical() for one in rows] if data.x.ndim == 2 else rows
         table = DataSummary.of(*rows[0][:3], layout[1]) if data.x.ndim == 2 else None
-        kernel = self._deep_kernel(rows[0].x, table, options)
+        kernel = starting_network(self, rows[0].x, table, options)
         sketch = None if kernel.takes_tokens else mixing.sketch_of(tuple(data.x.shape[1:]))
         table = sketch and table
         recipe = [layout[0], list(data.x.shape[1:]), len(rows), repr(kernel.network), gp_base.form(own.kernel)]
@@ -103,18 +95,6 @@ class DeepEstimator(Estimator):
                 )
                 outputs.append(self._fit_trained(job, layout))
         return _attributes(outputs) | {"_recipe": recipe}
-
-    def _deep_kernel(self, x: Tensor, table: DataSummary | None, options: Options) -> DeepKernel:
-        """A checked copy of the caller's network, or the default one, with the scaling of its inputs."""
-        own: Any = self
-        with seeded(options.seed):
-            network = _default_network(x, own.kernel) if own.network is None else _copy_of(own.network)
-            coarse = any(p.dtype in (torch.float16, torch.bfloat16) for p in network.parameters())
-            precision = options.dtype if own.dtype is not None else torch.float32 if coarse else None
-            kernel = DeepKernel(network.to(options.device, precision), kernels.RBF(), input_shape=x.shape[1:])
-            backbone.place(kernel, x, table, own.standardize)
-            backbone.try_out(kernel, x)
-        return kernel
 
     def _warm_start(self, output: int, rows: Rows) -> tuple[DeepKernel | None, Tensor | None]:
         """The last fit's network and the rows that it has seen, unless too few others are left to judge it."""
@@ -135,10 +115,10 @@ class DeepEstimator(Estimator):
         if exact:
             require_exact_memory(len(rows.x), rows.x.device, outputs=4)
         plain = None if job.table is None else self._fit_plain(job, layout, exact)
-        if own.network is None:  # the convolutions train a third faster with their channels last
-            network.to(memory_format=torch.channels_last if rows.x.ndim > 2 else torch.contiguous_format)  # type: ignore[call-overload]
+        convolutions: Any = network if own.network is None else nn.Identity()
+        convolutions.to(memory_format=torch.channels_last)  # they train faster that way
         trained = job.run(exact, plain)
-        network.to(memory_format=torch.contiguous_format) if own.network is None else None  # type: ignore[call-overload]
+        convolutions.to(memory_format=torch.contiguous_format)
         final, found = copy.deepcopy(job.kernel), trained.finished
         if own.network is None and rows.x.ndim == 2:  # cheap, and it makes predictions smooth to the last digits
             final.network.double()
@@ -217,32 +197,6 @@ def _column(data: Examples, i: int, known: Tensor | None = None) -> Rows:
     return Rows(data.x, data.y[:, i].double(), data.weights, noise)
 
 
-def _copy_of(network: nn.Module) -> nn.Module:
-    try:
-        return copy.deepcopy(network)
-    except (RuntimeError, TypeError) as error:
-        raise TypeError(f"network must allow copy.deepcopy, so that fitting leaves it unchanged: {error}") from error
-
-
-def _default_network(x: Tensor, base: gpytorch.kernels.Kernel | None) -> nn.Module:
-    features = None if base is None else _features_for(base)
-    if x.ndim > 4:
-        raise ValueError(
-            f"X has shape {tuple(x.shape)}, but there is a default network only for tables and 2D images. Pass network=."
-        )
-    return residual_cnn(tuple(x.shape[1:]), features) if x.ndim > 2 else residual_mlp(x.shape[1], features or 16)
-
-
-def _features_for(base: gpytorch.kernels.Kernel) -> int | None:
-    """As many features as the caller's kernel has values for. `None` if any number is cheap."""
-    widths = [part.ard_num_dims or 1 for part in base.modules() if isinstance(part, gpytorch.kernels.Kernel)]
-    for part in base.modules():
-        if isinstance(part, kernels.Kernel):
-            widths += [getattr(part, name).shape[-1] for name, one in part.declared.items() if one.per_column]
-            widths += [key + 1 for key in part.columns or [] if isinstance(key, int)]
-    return max(widths) if max(widths) > 1 else None if is_radial(base) else _FEW_FEATURES
-
-
 def _whole_kernel(kernel: DeepKernel, sketch: DeepKernel | None, mix: Mix) -> gpytorch.kernels.Kernel:
     """The mix as a kernel on flattened raw rows."""
     terms = []
@@ -256,9 +210,9 @@ def _whole_kernel(kernel: DeepKernel, sketch: DeepKernel | None, mix: Mix) -> gp
 
 def _attributes(outputs: list[Output]) -> dict[str, Any]:
     history, single = gp_base.joined([output.history for output in outputs]), len(outputs) == 1
-    diagnostics = {key: [output.diagnostics.get(key) for output in outputs] for key in outputs[0].diagnostics}
-    diagnostics = {
-        key: values[0] if single or isinstance(values[0], str) else values for key, values in diagnostics.items()
+    diagnostics: dict[str, Any] = {
+        key: value if single or isinstance(value, str) else [output.diagnostics.get(key) for output in outputs]
+        for key, value in outputs[0].diagnostics.items()
     }
     diagnostics["jitter"] = max(output.diagnostics["jitter"] for output in outputs)
     diagnostics.setdefault("converged", history.stopped in ("converged", "early", "schedule"))

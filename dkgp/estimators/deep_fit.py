@@ -15,6 +15,7 @@ from dkgp.estimators.options import Options
 from dkgp.kernels import DeepKernel
 from dkgp.kernels.summary import DataSummary
 from dkgp.likelihoods import Gaussian, Likelihood
+from dkgp.likelihoods.classes import Classes
 from dkgp.models.deep import DeepKernelGP, backbone, finish
 from dkgp.models.deep.posterior import embed
 from dkgp.models.gp.latent import GPPosterior
@@ -25,8 +26,12 @@ MOST_EXACT_ROWS = 2000
 _LEARNED_POINTS = 128
 # With fewer rows there are too few to hold out, so the network is not trained.
 _FEWEST_ROWS = 10
+_RARE_CLASS = 5
 # The finish may take this share of a budget.
 _FINISH_SHARE = 0.15
+# Early steps move the features further than a kernel with a short or wavy reach can follow. So the default kernel
+# shapes them for this share of the training, before the caller's takes over.
+_SHAPING_SHARE = 0.6
 
 
 class Schedule(NamedTuple):
@@ -36,6 +41,10 @@ class Schedule(NamedTuple):
     epochs: int
     least: int
     most: int
+
+    def steps(self, rows: int, batch_size: int) -> int:
+        """The default number of steps. Very few rows are learned, or overfitted, sooner."""
+        return min(max(min(self.least, 250 + 2 * rows), self.epochs * rows // batch_size), self.most)
 
 
 _TABLES, _IMAGES = Schedule(256, 100, 1000, 20_000), Schedule(128, 12, 400, 20_000)
@@ -107,6 +116,9 @@ class DeepJob:
         if self.validation is not None or total < _FEWEST_ROWS:
             return order, order[:0]
         unseen = order if self.seen is None else order[~torch.isin(keys[order], self.seen)]
+        if isinstance(self.likelihood, Classes):  # the network must see a rare class
+            labels = self.rows.y.long()
+            unseen = unseen[labels.bincount()[labels[unseen]] >= _RARE_CLASS]
         held = torch.isin(keys[order], keys[unseen[:size]])  # with any other readings at the same inputs
         return (order, order[:0]) if held.all() else (order[~held], order[held])
 
@@ -131,30 +143,41 @@ class DeepJob:
     def _train(self, own: Tensor, held: Tensor, learned: int | None, reserve: float) -> tuple[DeepKernelGP, History]:
         estimator, schedule = self.estimator, _TABLES if self.table else _IMAGES
         network, prepare = self._trainable_part()
-        training = take(self.rows, own)
-        judges = self.validation or (take(self.rows, held) if len(held) else None)
-        training, judges = (part and part._replace(x=prepare(part.x)) for part in (training, judges))
-        with seeded(self.options.seed):
-            model = DeepKernelGP.for_data(
-                network, *training, kernel=self.base, likelihood=self.likelihood, n_inducing=learned
-            )
-        if judges is None:
-            return model.eval(), History()
+        training, judges = take(self.rows, own), self.validation or (take(self.rows, held) if len(held) else None)
+        training, judges = training._replace(x=prepare(training.x)), judges and judges._replace(x=prepare(judges.x))
         size = min(len(own), schedule.batch_size if estimator.batch_size == "auto" else estimator.batch_size)
-        steps, seconds = estimator.max_iter, max(1e-9, self.deadline - time.perf_counter() - reserve)
-        if steps is None and math.isinf(seconds):
-            steps = min(max(schedule.least, schedule.epochs * len(own) // size), schedule.most)
-        history = train(
-            model,
-            training.tensors,
-            max_iter=steps,
-            max_time=None if math.isinf(seconds) else seconds,
-            batch_size=size,
-            learning_rate=self._learning_rate(),
-            validation_data=judges.tensors,
-            random_state=self.options.seed,
-            verbose=estimator.verbose,
-        )
+        steps, end = estimator.max_iter, self.deadline - reserve
+        if steps is None and math.isinf(end):
+            steps = schedule.steps(len(own), size) // (1 if self.seen is None else 4)
+
+        def start(base: gpytorch.kernels.Kernel | None) -> DeepKernelGP:
+            with seeded(self.options.seed):
+                options: dict[str, Any] = {"kernel": base, "likelihood": self.likelihood, "n_inducing": learned}
+                return DeepKernelGP.for_data(network, *training, **options)
+
+        model, history, rate = start(self.base), History(), self._learning_rate()
+        if judges is None:
+            return model.eval(), history
+
+        def stage(model: DeepKernelGP, share: float, rate: float) -> History:
+            """Train for a share of the steps and the time that are left."""
+            return train(
+                model,
+                training.tensors,
+                max_iter=steps and round(share * (steps - len(history))),
+                max_time=None if math.isinf(end) else max(1e-9, share * (end - time.perf_counter())),
+                batch_size=size,
+                learning_rate=rate,
+                validation_data=judges.tensors,
+                random_state=self.options.seed,
+                verbose=estimator.verbose,
+            )
+
+        if self.base is not None:
+            history.follow(stage(start(None), _SHAPING_SHARE, rate), "default kernel")
+            model, rate = start(self.base), rate / 8
+        if history.stopped != "diverged":
+            history.follow(stage(model, 1.0, rate), "main")
         if history.stopped == "max_iter" and estimator.max_iter is None:
             history.stopped = "schedule"
         return model.eval(), history

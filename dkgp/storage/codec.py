@@ -115,7 +115,7 @@ class _Writer:
 
     def _store(self, tensor: Tensor) -> str:
         """The key of a tensor. Equal ones share it, since a model holds several copies of a network."""
-        content = hashlib.sha256(tensor.reshape(-1).view(torch.uint8).numpy()).digest()
+        content = hashlib.sha256(tensor.reshape(-1).view(torch.uint8).numpy().data).digest()
         key = self._keys.setdefault((tensor.shape, tensor.dtype, content), str(len(self.tensors)))
         self.tensors.setdefault(key, tensor)
         return key

@@ -43,7 +43,7 @@ def descend(
     """
     steps = run.max_iter if run.max_iter is not None else DEFAULT_STEPS if run.max_time is None else math.inf
     optimizer, warm_up = _optimizer(model), min(getattr(model, "warm_up", 0), steps / 10)
-    good, stopped, history = copy.deepcopy(model.state_dict()), None, run.history
+    good, stopped, history = _snapshot(model), None, run.history
     while len(history) < steps and not (stopped := run.spent()):
         optimizer.zero_grad()
         try:
@@ -55,7 +55,7 @@ def descend(
             stopped = "diverged"
             break
         if len(history) % _STEPS_BETWEEN_SNAPSHOTS == 0:
-            good = copy.deepcopy(model.state_dict())
+            good = _snapshot(model)
         progress = max(len(history) / steps, run.seconds / (run.max_time or math.inf))
         share = max(0.0, 1 - progress) * min(1, (len(history) + 1) / (warm_up + 1))
         for group in optimizer.param_groups:
@@ -80,3 +80,9 @@ def _optimizer(model: Any) -> torch.optim.AdamW:
     groups = [group | {"params": [p for p in group["params"] if p.requires_grad]} for group in groups]
     fused = all(p.device.type in ("cpu", "cuda") and p.is_contiguous() for group in groups for p in group["params"])
     return torch.optim.AdamW(groups, weight_decay=0.0, fused=fused)
+
+
+def _snapshot(model: torch.nn.Module) -> dict[str, Any]:
+    state = model.state_dict()
+    state.update({k: v.clone() if isinstance(v, Tensor) else copy.deepcopy(v) for k, v in state.items()})
+    return state

@@ -25,14 +25,17 @@ class BestAverage:
 
     def __init__(self, model: Any, held_out: Sequence[Tensor], batch_size: int) -> None:
         self.model, self.held_out = model, held_out
-        self._interval = max(10, 8 * len(held_out[0]) // batch_size)
+        self._interval = max(10, 12 * len(held_out[0]) // batch_size)
+        self._learned = [parameter.detach() for parameter in model.parameters() if parameter.requires_grad]
+        self._keepers = [module._buffers for module in model.modules() if module._buffers]
         self._average = [tensor.clone() for tensor in self._live()]
         self._best, self._lowest, self._best_step, self._checked = self._average, math.inf, 0, 0
         self._check(0)
 
     def _live(self) -> list[Tensor]:
-        learned = [parameter.detach() for parameter in self.model.parameters() if parameter.requires_grad]
-        return learned + [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
+        """The trained parameters, and the buffers of real numbers, such as batch norm's, which a step may replace."""
+        buffers = (buffer for keeper in self._keepers for buffer in keeper.values())
+        return self._learned + [buffer for buffer in buffers if buffer is not None and buffer.is_floating_point()]
 
     def follow(self, step: int, record: dict[str, Any]) -> bool:
         """Take note of a finished step, add any new score to its record, and say whether to give up."""

@@ -39,6 +39,12 @@ class History(list[dict[str, Any]]):
         """The loss at each step."""
         return [record["loss"] for record in self]
 
+    def follow(self, later: "History", stage: str) -> None:
+        """Add the records of a later run, whose steps and seconds count on from these."""
+        steps, seconds = len(self), self[-1]["seconds"] if self else 0.0
+        self += [r | {"step": steps + r["step"], "seconds": seconds + r["seconds"], "stage": stage} for r in later]
+        self.stopped, self.evaluations = later.stopped, self.evaluations + later.evaluations
+
     def _to_state(self) -> dict[str, Any]:
         return {"records": list(self), "stopped": self.stopped, "evaluations": self.evaluations}
 

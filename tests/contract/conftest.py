@@ -8,6 +8,8 @@ import dkgp
 from tests.problems import base
 
 FAMILIES = {name: partial(dkgp.GPRegressor, inference=name) for name in ("exact", "sparse", "iterative", "variational")}
+# Few steps keep the suite quick.
+FAMILIES["deep"] = partial(dkgp.DeepKernelRegressor, max_iter=12)
 
 
 @cache

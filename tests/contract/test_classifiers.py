@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +11,7 @@ from sklearn.utils.estimator_checks import check_estimator
 import dkgp
 
 
-@pytest.fixture(params=[dkgp.GPClassifier])
+@pytest.fixture(params=[dkgp.GPClassifier, partial(dkgp.DeepKernelClassifier, max_iter=40)], ids=["gp", "deep"])
 def make(request):
     return request.param
 

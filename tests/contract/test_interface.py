@@ -72,11 +72,13 @@ def test_fitted_attributes(make):
 
 
 def test_a_warm_start_goes_on_from_the_last_fit(make):
-    model = make(warm_start=True).fit(X, Y)
+    model = make(warm_start=True, max_iter=None).fit(X, Y)
     steps, mean = model.n_iter_, model.predict(X_TEST)
     assert model.fit(X, Y).n_iter_ < steps / 3
     np.testing.assert_allclose(model.predict(X_TEST), mean, atol=1e-3)
-    np.testing.assert_array_equal(model.fit(X[:, :1], Y).predict(X[:, :1]), make().fit(X[:, :1], Y).predict(X[:, :1]))
+    np.testing.assert_array_equal(
+        model.fit(X[:, :1], Y).predict(X[:, :1]), make(max_iter=None).fit(X[:, :1], Y).predict(X[:, :1])
+    )
 
 
 def test_a_spent_time_budget_still_gives_a_usable_model(make):

@@ -17,7 +17,15 @@ _SCALING_ROWS = 4096
 def in_chunks(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """A function of rows, applied to a few at a time so that its activations stay small."""
     size = min(_MOST_ROWS, max(8, _NUMBERS_AT_ONCE // math.prod(x.shape[1:])))
-    return torch.cat([function(x[part]) for part in linalg.blocks(len(x), size)])
+    head, *others = linalg.blocks(len(x), size)
+    first = function(x[head])
+    if not others:
+        return first
+    result = first.new_empty(len(x), *first.shape[1:])  # a list of pieces would fragment the memory between them
+    result[head] = first
+    for part in others:
+        result[part] = function(x[part])
+    return result
 
 
 def is_frozen(network: nn.Module) -> bool:
@@ -52,7 +60,8 @@ def place(kernel: DeepKernel, x: Tensor, summary: DataSummary | None, standardiz
     sample = sample.flatten(2) if x.ndim > 3 else sample.flatten(1)[:, None]
     center = in_chunks(lambda rows: rows.double().mean(2), sample).mean(0)
     scale = in_chunks(lambda rows: (rows - center[:, None]).square().mean(2), sample).mean(0).sqrt()
-    kernel.place(*(v.repeat_interleave(sample.shape[2]) for v in (center, scale.where(scale > 0, 1))), standardize)
+    center, scale = (v.repeat_interleave(sample.shape[2]) for v in (center, scale.where(scale > 0, 1)))
+    kernel.place(center, scale, standardize)
 
 
 @torch.no_grad()
@@ -82,7 +91,7 @@ def try_out(kernel: DeepKernel, x: Tensor) -> None:
 
 def require_finite(features: Tensor) -> None:
     """Refuse features that no kernel can use."""
-    if not (finite := features.isfinite().reshape(len(features), -1).all(1)).all():
+    if not (finite := features.detach().reshape(len(features), -1).sum(1).isfinite()).all():
         raise ValueError(
             f"network gives NaN or infinite features for {int((~finite).sum())} of {len(finite)} row(s). "
             "Check its weights, and that X is in the range that it expects."

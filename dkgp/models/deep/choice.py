@@ -25,26 +25,36 @@ _RATIOS = torch.logspace(-9, 1, 81, dtype=torch.float64)
 # The kernel's variance may be multiplied by a factor in this range, under a log-normal prior of this width.
 _FACTORS, _FACTOR_WIDTH = (0.5, 300.0), 2.0
 # Early stopping and this choice both flatter the held-out rows, by about this many rows' worth of error.
-_FLATTERY = 6.0
-_LEAST_GAIN = 2.0
+_FLATTERY = 10.0
+# To win, a mix must gain this many nats, and this many standard errors more.
+_LEAST_GAIN, _STANDARD_ERRORS = 2.0, 1.5
+# A shorter lengthscale must leave the prior variance this many times the posterior's. Else it just mimics noise.
+_LEAST_CONTRAST = 36.0
 
 
 class Trial(NamedTuple):
-    """A mix, the log densities `(h,)` that it gives the held-out rows, and what is needed to finish it."""
+    """A mix, the log densities `(h,)` that it gives the held-out rows, and what is needed to finish it.
+
+    `contrast` is the prior variance over the median posterior variance at those rows.
+    """
 
     mix: Mix
     scores: Tensor
     state: Any
+    contrast: float = 0.0
 
 
 def choose(
     candidates: list[Mix], attempt: Callable[[Mix], Trial], weights: Tensor, stretch: bool, deadline: float
 ) -> Trial:
-    """The best mix that there is time to try. The plain GP stands unless the network beats it beyond chance."""
-    trials, began = [], time.perf_counter()
+    """The best mix that there is time to try. One that trusts the network more must win by more than chance."""
+    trials: list[Trial] = []
+    began = time.perf_counter()
 
-    def total(trial: Trial) -> float:
-        return (weights @ trial.scores).nan_to_num(-math.inf).item()
+    def beats(challenger: Trial, holder: Trial) -> bool:
+        gains = challenger.scores - holder.scores
+        chance = (weights * (gains - weights @ gains / weights.sum())).norm()
+        return bool(weights @ gains > _LEAST_GAIN + _STANDARD_ERRORS * chance)
 
     def tried(mix: Mix) -> bool:
         now = time.perf_counter()
@@ -56,18 +66,17 @@ def choose(
     for mix in candidates:
         tried(mix)
     plain = next((trial for trial in trials if not trial.mix.share), None)
-    best = max((trial for trial in trials if trial is not plain), key=total)
+    best, *bolder = sorted((trial for trial in trials if trial is not plain), key=lambda trial: trial.mix.share)
+    best = next((trial for trial in bolder if beats(trial, best)), best)
     if stretch and best.mix.can_stretch:
         start = next(mix for mix in candidates if mix.share == best.mix.share)
         for factor in 1 / 2, 1 / 4, 1 / 8:
-            if not tried(start.stretched(factor)) or total(trials[-1]) < total(best) + _LEAST_GAIN:
+            if not (
+                tried(start.stretched(factor)) and trials[-1].contrast > _LEAST_CONTRAST and beats(trials[-1], best)
+            ):
                 break
             best = trials[-1]
-    if plain is None:
-        return best
-    gains = best.scores - plain.scores
-    chance = (weights * (gains - weights @ gains / weights.sum())).norm()
-    return best if weights @ gains > _LEAST_GAIN + chance else plain
+    return best if plain is None or beats(best, plain) else plain
 
 
 @torch.no_grad()
@@ -119,11 +128,17 @@ def try_gaussian(
     # Each ratio multiplies the noise while the kernel stays. Then a factor multiplies both.
     ratios = prior.new_ones(1) if not mix.share else _RATIOS.to(prior) * prior / own.mean()
     if mix.share and not learned:
-        ratios = 1 / torch.logspace(*map(math.log10, _FACTORS), 20).to(prior)
+        ratios = (
+            1
+            / torch.linspace(
+                math.log(_FACTORS[0]), math.log(_FACTORS[1]), 20, dtype=prior.dtype, device=prior.device
+            ).exp()
+        )
     effective = (ratios + missed / own.mean())[:, None]  # as `collapse` counts what the points miss
     shrink = 1 / (values.clamp_min(0) + effective)
     errors = (held.y - mean(held.x) - (shrink * (shift @ vectors)) @ phi).square()
-    variances = unexplained + (effective * shrink) @ phi.square() + ratios[:, None] * new
+    latent = unexplained + (effective * shrink) @ phi.square()
+    variances = latent + ratios[:, None] * new
     factors, weight = 1 / ratios, held.weights.sum()
     if mix.share and learned:
         factors = ((errors / variances) @ held.weights / weight * (1 + _FLATTERY / len(held.y))).clamp(*_FACTORS)
@@ -134,4 +149,4 @@ def try_gaussian(
         noise = copy.deepcopy(noise)
         noise.raw_variances.data += (factors * ratios)[best].log()
         noise.floor *= (factors * ratios)[best]
-    return Trial(mix.times(factors[best].item()), scores[best], (noise, points))
+    return Trial(mix.times(factors[best].item()), scores[best], (noise, points), (prior / latent[best].median()).item())

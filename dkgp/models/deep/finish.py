@@ -2,15 +2,18 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dkgp.kernels.evaluation import diagonal
 from dkgp.kernels.summary import DataSummary
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
+from dkgp.likelihoods.classes import Classes
 from dkgp.models.deep import mixing
 from dkgp.models.deep.choice import Trial, choose, try_gaussian
 from dkgp.models.deep.mixing import Mix
@@ -19,7 +22,7 @@ from dkgp.models.gp.exact import ExactGP
 from dkgp.models.gp.inducing import choose_points
 from dkgp.models.gp.latent import GPPosterior
 from dkgp.models.gp.means import constant
-from dkgp.models.gp.process import prior_of
+from dkgp.models.gp.process import LEAST_NOISE, prior_of
 from dkgp.models.gp.rows import Rows
 from dkgp.models.gp.sparse import collapse
 from dkgp.models.gp.variational import Latents, VariationalGP
@@ -27,6 +30,9 @@ from dkgp.models.gp.variational import Latents, VariationalGP
 _TRIAL_PASSES, _FINAL_PASSES = 6, 4
 # With more rows than this, a likelihood that needs many passes gets only the first mix.
 _MOST_ROWS_COMPARED = 5000
+# A strange image is no further from the data's centre than a usual one, and the logits of unlikely classes are
+# uncertain everywhere. Only with these shorter lengthscales does the variance tell strange images from usual ones.
+_IMAGE_REACH, _IMAGE_STRETCH = 1.0, 0.7
 
 
 class Finished(NamedTuple):
@@ -70,14 +76,7 @@ class Finish:
     @torch.no_grad()
     def run(self) -> Finished:
         """Choose and solve."""
-        head, gaussian = self.model.head, isinstance(self.model.likelihood, Gaussian)
-        guard = mixing.guard(self.training.x[:, : self.split], self.table, head.unit**2) if self.split else None
-        plain = self.plain and prior_of(self.plain._processes[0]).kernel
-        candidates = mixing.mixes(head.kernel, plain, guard)
-        if self.held is None:
-            candidates = [min(candidates, key=lambda mix: mix.share)]
-        elif not gaussian and len(self.training.x) > _MOST_ROWS_COMPARED:
-            candidates = candidates[:1]
+        candidates, gaussian = self._candidates(), isinstance(self.model.likelihood, Gaussian)
         attempt = self._try_gaussian if gaussian else self._try_variational
         if self.held is None:
             best, scores = attempt(candidates[0]), {}
@@ -87,6 +86,17 @@ class Finish:
         finished = self._solve_gaussian(best) if gaussian else self._solve_variational(best)
         finished.diagnostics.update(scores, network_share=best.mix.share)
         return finished
+
+    def _candidates(self) -> list[Mix]:
+        head, likelihood, sketch = self.model.head, self.model.likelihood, self.training.x[:, : self.split]
+        if self.split and self.table is None and isinstance(likelihood, Classes):
+            alert = Mix(head.kernel, mixing.guard(sketch, None, head.unit**2, _IMAGE_REACH), 1.0)
+            return [alert.stretched(_IMAGE_STRETCH) if alert.can_stretch else alert]
+        guard = mixing.guard(sketch, self.table, head.unit**2) if self.split else None
+        candidates = mixing.mixes(head.kernel, self.plain and prior_of(self.plain._processes[0]).kernel, guard)
+        if self.held is None:
+            return [min(candidates, key=lambda mix: mix.share)]
+        return candidates if isinstance(likelihood, Gaussian) or len(sketch) <= _MOST_ROWS_COMPARED else candidates[:1]
 
     def _kernel(self, mix: Mix) -> torch.nn.Module:
         return mix.on_columns(self.split, self.training.x.shape[1])
@@ -108,8 +118,12 @@ class Finish:
         noise, points = best.state
         gp = ExactGP(self._kernel(best.mix), constant(self._levels(best.mix)[0]), noise)
         if self.count is None:
-            exact = gp.posterior(*self.everything)
-            return Finished(exact, best.mix, noise, exact.log_marginal_likelihood.item(), {"jitter": exact.jitter})
+            x, y, weights, known = self.everything
+            given = noise(x) if known is None else known
+            raised = given.clamp_min(LEAST_NOISE * diagonal(gp.kernel, x).mean())
+            exact = gp.posterior(x, y, weights, raised)
+            jitter = exact.jitter + (raised - given).max().item()
+            return Finished(exact, best.mix, noise, exact.log_marginal_likelihood.item(), {"jitter": jitter})
         found = collapse(gp, self.everything, points, torch.Generator().manual_seed(self.seed))
         accuracy = {"jitter": found.jitter, "n_inducing": found.n_inducing}
         accuracy["unexplained"] = found.unexplained / self.model.head.unit**2
@@ -128,7 +142,7 @@ class Finish:
 
         def guess(z: Tensor) -> tuple[Tensor, Tensor]:
             if plain is None:
-                return model.moments(z[:, self.split :].to(model.head.origin.dtype))[:2]
+                return model.moments(z[:, self.split :].to(model.head.origin.dtype))
             return plain.latent_moments(z[:, : self.split])
 
         halfway = (time.perf_counter() + self.deadline) / 2
@@ -137,7 +151,7 @@ class Finish:
             return Trial(mix, rows.y[:0], gp)
         return Trial(mix, self._scores(gp, posterior, mix), gp)
 
-    def _latents(self, mix: Mix, means: list[torch.nn.Module]) -> Latents:
+    def _latents(self, mix: Mix, means: Sequence[torch.nn.Module]) -> Latents:
         kernel, generator = self._kernel(mix), torch.Generator().manual_seed(self.seed)
         return Latents(kernel, means, choose_points(kernel, self.training.x, self.count or 1, generator)[0])
 

@@ -4,7 +4,7 @@ Both work with the kernel divided by `unit`², so that the targets' units cannot
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import gpytorch
 import torch
@@ -50,9 +50,10 @@ class _Moments(torch.autograd.Function):
     def forward(ctx: Any, matrix: Tensor, mean: Tensor, excess: Tensor) -> tuple[Tensor, Tensor]:
         count = len(matrix)
         identity = torch.eye(count, dtype=matrix.dtype, device=matrix.device)
-        own = torch.addcmul(matrix[:, :count], identity, matrix.diagonal().mean(), value=_JITTER)
-        lower, failed = torch.linalg.cholesky_ex(own)
-        inverse = torch.linalg.solve_triangular(linalg.cholesky(own)[0] if failed else lower, identity, upper=False)
+        own = torch.add(matrix[:, :count], identity, alpha=_JITTER * matrix.trace().item() / count)
+        upper, failed = torch.linalg.cholesky_ex(own, upper=True)  # these two layouts suit LAPACK best
+        upper = linalg.cholesky(own)[0].T if failed else upper
+        inverse = torch.linalg.solve_triangular(upper.T, identity, upper=False, left=False)
         phi = inverse @ matrix[:, count:]
         squares = phi.square()
         ctx.save_for_backward(inverse, phi, squares, mean, excess)
@@ -65,10 +66,22 @@ class _Moments(torch.autograd.Function):
         # Murray 2016, eq. 10. It is left unsymmetrised, since K_zz depends on its inputs symmetrically.
         of_lower = (of_phi @ phi.T).tril_()
         of_lower.diagonal().mul_(0.5)
-        of_matrix = inverse.T @ torch.cat([(of_lower @ inverse).neg_(), of_phi], 1)
         count = len(inverse)
+        of_matrix = inverse.T @ torch.cat([torch.addmm(inverse, of_lower, inverse, beta=0, alpha=-1), of_phi], 1)
         of_matrix.diagonal().add_(of_matrix.trace(), alpha=_JITTER / count)
         return of_matrix, of_mean @ phi.T, of_variance @ squares.T
+
+
+class Moments(NamedTuple):
+    """Functions in units of `unit`, with means `√factor · mean` and variances `factor · variance`, both `(c, n)`.
+
+    The factor is kept apart because a step's time goes by the number of operations, whatever their size.
+    """
+
+    mean: Tensor
+    variance: Tensor
+    factor: Tensor
+    twice_divergence: Tensor
 
 
 class Head(nn.Module):
@@ -114,16 +127,30 @@ class InducingHead(Head):
         shape, dtype = (functions, len(self.points)), features.dtype if self._fused else torch.float64
         self.mean, self.log_variance = (nn.Parameter(features.new_zeros(shape, dtype=dtype)) for _ in range(2))
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The functions' means and variances `(n, c)` in units of `unit`, and the weights' KL divergence."""
-        matrix, factor = self.covariance(
-            torch.cat([self.spread * self.points, features - self.origin]), len(self.points)
-        )
-        excess = self.log_variance.expm1()
+    @torch.no_grad()
+    def start(self, features: Tensor, slope: Tensor, curvature: Tensor, repeats: float) -> None:
+        """Take a Newton step on a sample, whose log likelihood has that slope and curvature `(n, c)` at zero.
+
+        From the prior, the bound's only pull on the network would be to collapse all features into one point.
+        `repeats` says how many rows each of the sample stands for.
+        """
+        matrix, factor = self._covariance(features)
+        identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+        phi = factor.sqrt() * _Moments.apply(matrix, identity, identity)[0].double()
+        gram = (phi * curvature.T[:, None]) @ phi.T
+        self.mean.copy_(torch.linalg.solve(gram + identity, (slope.T @ phi.T)[..., None])[..., 0])
+        self.log_variance.copy_(-(repeats * gram.diagonal(dim1=1, dim2=2)).log1p())
+
+    def _covariance(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        return self.covariance(torch.cat([self.spread * self.points, features - self.origin]), len(self.points))
+
+    def forward(self, features: Tensor) -> Moments:
+        """The functions at the features."""
+        (matrix, factor), excess = self._covariance(features), self.log_variance.expm1()
         mean, change = _Moments.apply(matrix, self.mean, excess)
         prior = 1 if self._fused else evaluate(self.kernel, z := features.double(), z, diag=True) / self.unit**2
-        divergence = (torch.addcmul(excess, self.mean, self.mean) - self.log_variance).sum() / 2
-        return factor.sqrt() * mean.T.double(), factor * (prior + change).clamp_min(1e-9).T.double(), divergence
+        twice = (torch.addcmul(excess, self.mean, self.mean) - self.log_variance).sum()
+        return Moments(mean, prior + change, factor, twice)
 
 
 class ExactHead(Head):

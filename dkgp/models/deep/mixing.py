@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import gpytorch
 import torch
@@ -62,13 +62,13 @@ def mixes(deep: gpytorch.kernels.Kernel, plain: gpytorch.kernels.Kernel | None, 
     return [alone] if plain is None else [alone, Mix(None, plain, 0.0), Mix(deep, plain, 0.5).times(0.5)]
 
 
-def guard(sketch: Tensor, table: DataSummary | None, variance: float) -> kernels.RBF:
+def guard(sketch: Tensor, table: DataSummary | None, variance: float, reach: float = _GUARD_REACH) -> kernels.RBF:
     """A term so smooth that the data pins it down, and that is free again far away, whatever the network does there."""
     if table is None:
-        reach = sketch.var(0, correction=0).sum().sqrt().item() or 1.0
+        spread: Any = sketch.var(0, correction=0).sum().sqrt().item() or 1.0
     else:
-        reach = table.scale * math.sqrt(table.dimension)  # type: ignore[assignment]
-    return kernels.RBF(_GUARD_REACH * reach, variance, fixed=["lengthscale", "variance"]).to(sketch.device)
+        spread = table.scale * math.sqrt(table.dimension)
+    return kernels.RBF(reach * spread, variance, fixed=["lengthscale", "variance"]).to(sketch.device)
 
 
 def sketch_of(shape: tuple[int, ...]) -> DeepKernel | None:
@@ -76,7 +76,7 @@ def sketch_of(shape: tuple[int, ...]) -> DeepKernel | None:
     if len(shape) > 3:
         return None
     sides = tuple(min(side, _SKETCH_SIDE) for side in shape[-2:])
-    network = nn.Identity() if len(shape) == 1 else nn.AdaptiveAvgPool2d(sides)  # type: ignore[arg-type]
+    network = nn.Identity() if len(shape) == 1 else nn.AdaptiveAvgPool2d(sides)
     return DeepKernel(network, kernels.RBF(), input_shape=shape)
 
 

@@ -16,7 +16,7 @@ from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.likelihoods.classes import LOGIT_VARIANCE, Classes
 from dkgp.models.deep import backbone
-from dkgp.models.deep.heads import ExactHead, InducingHead
+from dkgp.models.deep.heads import ExactHead, InducingHead, Moments
 from dkgp.models.gp.priors import LogPrior
 
 _WEIGHT_DECAY = 0.05
@@ -35,7 +35,6 @@ class DeepKernelGP(nn.Module):
         network: Maps a batch to features.
         head: The GP on them. Its `kernel` is the base kernel.
         likelihood: The likelihood.
-        levels: The latent functions' constant means.
         n_rows: The number of rows in the whole data.
     """
 
@@ -102,11 +101,23 @@ class DeepKernelGP(nn.Module):
         else:
             head = InducingHead(base, features, unit, likelihood.n_latent, n_inducing)
         model = cls(network, head, likelihood, levels, n_rows or len(x))
-        model._anchors = tuple(part[:_SAMPLE_ROWS] for part in (x, y, weights, noise_variance) if part is not None)
+        model._start(features, *(None if part is None else part[sample] for part in (x, y, weights, noise_variance)))
         return model.train()
+
+    @torch.no_grad()
+    def _start(self, features: Tensor, *sample: Any) -> None:
+        _, y, weights, known = sample
+        if isinstance(self.head, ExactHead):
+            self._anchors = sample
+            return
+        level = self.levels.expand(len(y), -1)
+        slope, curvature = self.likelihood.newton(Beliefs(y, level, torch.zeros_like(level), self._noise(y, known)))
+        scale = weights[:, None] * self.sizes
+        self.head.start(features, scale * slope, scale * self.sizes * curvature, self.n_rows / len(y))
 
     @property
     def levels(self) -> Tensor:
+        """The latent functions' constant means."""
         return torch.addcmul(self._levels, self.sizes, self.shifts)
 
     def train(self, mode: bool = True) -> Self:
@@ -128,10 +139,12 @@ class DeepKernelGP(nn.Module):
         features, y = _as_rows(self.network(x)), y.double()
         if isinstance(self.head, ExactHead):
             loss = self.head(features, *self._in_units(y, weights, noise_variance)) / len(y) + math.log(self.head.unit)
+        elif isinstance(self.likelihood, Gaussian) and noise_variance is None:
+            loss = self._gaussian_loss(self.head(features), y, weights)
         else:
-            mean, variance, divergence = self.moments(features)
-            fit = self.likelihood.expected_log_prob(Beliefs(y, mean, variance, self._noise(y, noise_variance)))
-            loss = divergence / self.n_rows - (fit if weights is None else weights * fit).mean()
+            found = self.head(features)
+            fit = self.likelihood.expected_log_prob(Beliefs(y, *self._scaled(found), self._noise(y, noise_variance)))
+            loss = found.twice_divergence / (2 * self.n_rows) - (fit if weights is None else weights * fit).mean()
         return loss if self._log_prior is None else loss - self._log_prior() / self.n_rows
 
     @torch.no_grad()
@@ -155,14 +168,28 @@ class DeepKernelGP(nn.Module):
         """The network's features `(n, p)` of any number of rows."""
         return backbone.in_chunks(lambda rows: _as_rows(self.network(rows)), x)
 
-    def moments(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """With inducing points: the latent means and variances `(n, c)`, and the KL divergence."""
-        mean, variance, divergence = self.head(features)
-        return torch.addcmul(self._levels, self.sizes, mean + self.shifts), self.sizes.square() * variance, divergence
+    def moments(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """With inducing points: the latent means and variances `(n, c)`."""
+        return self._scaled(self.head(features))
+
+    def _scaled(self, found: Moments) -> tuple[Tensor, Tensor]:
+        sizes = self.sizes * found.factor.sqrt()
+        return torch.addcmul(self.levels, sizes, found.mean.T), sizes.square() * found.variance.T.clamp_min(1e-9)
+
+    def _gaussian_loss(self, found: Moments, y: Tensor, weights: Tensor | None) -> Tensor:
+        """The same bound in half the operations, for the usual case of one noise level."""
+        assert isinstance(self.likelihood, Gaussian)
+        unit, like = self.head.unit, found.mean
+        shares = (torch.ones_like(y) if weights is None else weights).to(like) / (2 * len(y))
+        noise, weight = self.likelihood.variance / unit**2 + _LEAST_NOISE, shares.sum().item()
+        errors = torch.addcmul(((y - self._levels) / unit).to(like) - self.shifts, found.factor.sqrt(), like, value=-1)
+        misfit = (torch.addcmul(errors * errors, found.factor, found.variance) * shares).sum() / noise
+        loss = misfit.add(noise.log(), alpha=weight).add(found.twice_divergence, alpha=0.5 / self.n_rows)
+        return loss + weight * math.log(2 * math.pi * unit**2)
 
     def _noise(self, y: Tensor, known: Tensor | None) -> Tensor | None:
         noise = self.likelihood.noise(y[:, None]) if known is None else known
-        return None if noise is None else noise.clamp_min(_LEAST_NOISE * self.head.unit**2)
+        return None if noise is None else noise + _LEAST_NOISE * self.head.unit**2
 
     def _in_units(self, y: Tensor, weights: Tensor | None, known: Tensor | None = None) -> tuple[Tensor, Tensor]:
         noise = self._noise(y, known)

@@ -31,7 +31,7 @@ class DeepPosterior(Posterior):
 
     @torch.inference_mode(False)
     def __init__(self, kernel: DeepKernel, sketch: DeepKernel | None, inner: Posterior, probes: Tensor) -> None:
-        self._kernel, self._sketch = (k and copy.deepcopy(k).eval().requires_grad_(False) for k in (kernel, sketch))
+        self._kernel, self._sketch = copy.deepcopy(kernel).eval().requires_grad_(False), sketch
         self._probes, self.input_shape, self._functions = probes.clone(), probes.shape[1:], inner._functions
         self._hold(inner)
 

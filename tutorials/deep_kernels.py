@@ -1,0 +1,80 @@
+# %% [markdown]
+# # Deep kernels: the failure and the cure
+#
+# A deep kernel lets a network bend the inputs before a GP sees them. Can its error bars still be trusted?
+#
+# The data is made up: a wave with a jump, which no single lengthscale suits.
+
+# %%
+import matplotlib.pyplot as plt
+import numpy as np
+import torch
+
+import dkgp
+
+rng = np.random.default_rng(0)
+
+
+def readings(rows, columns):
+    X = rng.normal(size=(rows, columns))
+    return X, np.sin(2 * X[:, 0]) + 2 * (X[:, 0] > 0.3) + 0.15 * rng.normal(size=rows)
+
+
+def report(models, X, y):
+    for name, model in models.items():
+        dist = model.predict_dist(X)
+        low, high = dist.interval(0.95)
+        covered = np.mean((low < y) & (y < high))
+        print(f"{name:20} covers {covered:4.0%}, median log density {np.median(dist.log_prob(y)):6.2f}")
+
+
+# %% [markdown]
+# ## The failure
+#
+# The textbook recipe puts a network inside the kernel and maximises the evidence. Here it gets 100 rows, and four
+# columns that are only noise. The network uses them to fit every row exactly, so the evidence says that there is no noise.
+
+# %%
+torch.manual_seed(0)
+network = dkgp.models.residual_mlp(5, n_features=2, width=32, depth=2).double()
+textbook = dkgp.GPRegressor(dkgp.kernels.DeepKernel(network, dkgp.kernels.RBF()), max_iter=300)
+
+X, y = readings(100, 5)
+models = {
+    "plain GP": dkgp.GPRegressor(),
+    "textbook": textbook,
+    "DeepKernelRegressor": dkgp.DeepKernelRegressor(network),
+}
+for model in models.values():
+    model.fit(X, y)
+report(models, *readings(1000, 5))
+
+# %% [markdown]
+# ## The cure
+#
+# `DeepKernelRegressor` hides some rows from the network. They decide when training stops, how much noise there is,
+# and whether the network beats a plain GP at all. `network_share` is 0 where it does not.
+
+# %%
+print("with 100 rows, the network's share is", models["DeepKernelRegressor"].diagnostics_["network_share"])
+
+X, y = readings(500, 1)
+models = {"plain GP": dkgp.GPRegressor().fit(X, y), "DeepKernelRegressor": dkgp.DeepKernelRegressor().fit(X, y)}
+print("with 500 rows, it is", models["DeepKernelRegressor"].diagnostics_["network_share"])
+report(models, *readings(1000, 1))
+
+# %%
+grid = np.linspace(-6, 6, 1200)
+figure, panels = plt.subplots(1, 2, figsize=(11, 4), sharey=True, layout="constrained")
+for axes, (name, model) in zip(panels, models.items(), strict=True):
+    dist = model.predict_dist(grid[:, None])
+    axes.fill_between(grid, *dist.interval(0.95), alpha=0.25, label="95% interval")
+    axes.plot(X[:, 0], y, "k.", markersize=2, label="data")
+    axes.plot(grid, dist.mean, label="mean")
+    axes.set(title=name, xlabel="x", ylim=(-3, 5))
+panels[0].legend(loc="upper left")
+plt.show()
+
+# %% [markdown]
+# To follow the jump, the plain GP needs a short lengthscale everywhere, so it also follows the noise. The network
+# stretches the inputs at the jump alone. Both grow uncertain where the data ends.
