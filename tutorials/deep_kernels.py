@@ -15,9 +15,9 @@ import dkgp
 rng = np.random.default_rng(0)
 
 
-def readings(rows, columns):
-    X = rng.normal(size=(rows, columns))
-    return X, np.sin(2 * X[:, 0]) + 2 * (X[:, 0] > 0.3) + 0.15 * rng.normal(size=rows)
+def readings(rows, columns, noise=0.15):
+    X = rng.uniform(-2, 2, size=(rows, columns))
+    return X, np.sin(2 * X[:, 0]) + 2 * (X[:, 0] > 0.3) + noise * rng.normal(size=rows)
 
 
 def report(models, X, y):
@@ -58,23 +58,23 @@ report(models, *readings(1000, 5))
 # %%
 print("with 100 rows, the network's share is", models["DeepKernelRegressor"].diagnostics_["network_share"])
 
-X, y = readings(500, 1)
+X, y = readings(400, 1, noise=0.05)
 models = {"plain GP": dkgp.GPRegressor().fit(X, y), "DeepKernelRegressor": dkgp.DeepKernelRegressor().fit(X, y)}
-print("with 500 rows, it is", models["DeepKernelRegressor"].diagnostics_["network_share"])
-report(models, *readings(1000, 1))
+print("with 400 cleaner rows, it is", models["DeepKernelRegressor"].diagnostics_["network_share"])
+report(models, *readings(1000, 1, noise=0.05))
 
 # %%
-grid = np.linspace(-6, 6, 1200)
+grid = np.linspace(-3, 3, 1200)
 figure, panels = plt.subplots(1, 2, figsize=(11, 4), sharey=True, layout="constrained")
 for axes, (name, model) in zip(panels, models.items(), strict=True):
     dist = model.predict_dist(grid[:, None])
     axes.fill_between(grid, *dist.interval(0.95), alpha=0.25, label="95% interval")
     axes.plot(X[:, 0], y, "k.", markersize=2, label="data")
     axes.plot(grid, dist.mean, label="mean")
-    axes.set(title=name, xlabel="x", ylim=(-3, 5))
+    axes.set(title=name, xlabel="x", ylim=(-2, 4))
 panels[0].legend(loc="upper left")
 plt.show()
 
 # %% [markdown]
-# To follow the jump, the plain GP needs a short lengthscale everywhere, so it also follows the noise. The network
-# stretches the inputs at the jump alone. Both grow uncertain where the data ends.
+# To follow the jump, the plain GP needs a short lengthscale everywhere, so it knows nothing a step beyond the
+# data. The network stretches the inputs at the jump alone, and its doubt grows gradually.

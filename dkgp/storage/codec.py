@@ -109,7 +109,7 @@ class _Writer:
             # `kernel`, `kernel_` and the posterior's kernel are all copies of the caller's one parameter.
             return {"type": "dict", "items": {key: self.encode(item, [key.strip("_")]) for key, item in value.items()}}
         if isinstance(value, Tensor):
-            key = self._store(value.detach().to("cpu", copy=True).contiguous())
+            key = self._store(torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value))
             return {"type": "tensor", "key": key, "trainable": isinstance(value, nn.Parameter) and value.requires_grad}
         return self._other(value, path)
 

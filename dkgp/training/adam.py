@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dkgp.training.adamw import AdamW
 from dkgp.training.averaging import BestAverage
 from dkgp.training.run import Run, Stop
 
@@ -42,7 +43,7 @@ def descend(
     If the loss stops being finite, the model goes back to a recent state at which it was.
     """
     steps = run.max_iter if run.max_iter is not None else DEFAULT_STEPS if run.max_time is None else math.inf
-    optimizer, warm_up = _optimizer(model), min(getattr(model, "warm_up", 0), steps / 10)
+    optimizer, warm_up = AdamW(model), min(getattr(model, "warm_up", 0), steps / 10)
     good, stopped, history = _snapshot(model), None, run.history
     while len(history) < steps and not (stopped := run.spent()):
         optimizer.zero_grad()
@@ -58,10 +59,8 @@ def descend(
             good = _snapshot(model)
         progress = max(len(history) / steps, run.seconds / (run.max_time or math.inf))
         share = max(0.0, 1 - progress) * min(1, (len(history) + 1) / (warm_up + 1))
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate * share * group.get("pace", 1)
         loss.backward()
-        optimizer.step()
+        optimizer.step(learning_rate * share)
         run.record(value)
         if best is not None and best.follow(len(history), history[-1]):
             stopped = "early"
@@ -73,13 +72,6 @@ def descend(
     if best is not None:
         best.finish(len(history))
     return stopped or "max_iter"
-
-
-def _optimizer(model: Any) -> torch.optim.AdamW:
-    groups = model.parameter_groups() if hasattr(model, "parameter_groups") else [{"params": model.parameters()}]
-    groups = [group | {"params": [p for p in group["params"] if p.requires_grad]} for group in groups]
-    fused = all(p.device.type in ("cpu", "cuda") and p.is_contiguous() for group in groups for p in group["params"])
-    return torch.optim.AdamW(groups, weight_decay=0.0, fused=fused)
 
 
 def _snapshot(model: torch.nn.Module) -> dict[str, Any]:

@@ -73,13 +73,13 @@ def test_batched_conditioning_matches_each_entry_through_several_steps(posterior
 
 
 @pytest.mark.parametrize("batch", [(), (2,)])
-def test_conditioning_is_differentiable(posterior, batch):
+def test_conditioning_is_differentiable(posterior, batch, step=1e-6):
     def look_ahead(x, y):
         p = posterior.condition_on(x, y)(X_TEST[10:12])
         return p.mean, p.variance
 
     x = X_TEST[: 2 * int(np.prod(batch))].reshape(*batch, 2, 2).clone().requires_grad_()
-    assert torch.autograd.gradcheck(look_ahead, (x, targets(posterior, *batch, 2).requires_grad_()))
+    assert torch.autograd.gradcheck(look_ahead, (x, targets(posterior, *batch, 2).requires_grad_()), eps=step)
 
 
 def test_sample_paths_are_fixed_functions_with_the_posteriors_law(posterior):

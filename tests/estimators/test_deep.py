@@ -34,6 +34,12 @@ def mlp(activation=nn.Tanh, *middle):
         return nn.Sequential(nn.Linear(2, 16), *middle, activation(), nn.Linear(16, 2))
 
 
+@pytest.fixture
+def network_only(monkeypatch):
+    """Leaves no plain GP to fall back on, so that the network's own result is tested."""
+    monkeypatch.setattr(DeepKernelRegressor, "_fit_plain", lambda *_: None)
+
+
 @cache
 def on_jump(inference):
     return DeepKernelRegressor(inference=inference, max_iter=400, batch_size=96).fit(*jump(400))
@@ -67,7 +73,7 @@ def test_the_posteriors_contract_holds_through_the_network(inference):
     contract.test_batches_of_queries_match_single_ones(posterior)
     contract.test_conditioning_is_gaussian_conditioning_and_leaves_the_original(posterior)
     contract.test_batched_conditioning_matches_each_entry_through_several_steps(posterior)
-    contract.test_conditioning_is_differentiable(posterior, (2,))
+    contract.test_conditioning_is_differentiable(posterior, (2,), step=1e-5)  # rounding swamps a smaller one
     x = contract.X_TEST[:40]
     draws, exact = posterior.sample_paths(2000, torch.Generator().manual_seed(0))(x), posterior(x, latent=True)
     assert ((draws.mean(0) - exact.mean) / exact.std).abs().max() < 0.15
@@ -118,8 +124,8 @@ def test_uncertainty_grows_where_the_network_saturates(frozen):
     ids=["spectral mixture", "sum", "gpytorch"],
 )
 @pytest.mark.parametrize("inference", ["exact", "variational"])
-def test_any_base_kernel(kernel, inference):
-    options = {"inference": inference, "n_inducing": 32, "max_iter": 200, "batch_size": 64}
+def test_any_base_kernel(kernel, inference, network_only):
+    options = {"inference": inference, "n_inducing": 32, "max_iter": 400, "batch_size": 64}
     model = DeepKernelRegressor(kernel=kernel, **options).fit(*jump(400))
     assert model.history_[-1]["stage"] == "main"
     assert model.diagnostics_["network_share"] > 0
@@ -128,7 +134,7 @@ def test_any_base_kernel(kernel, inference):
 
 
 @pytest.mark.parametrize("likelihood", ["student_t", "heteroscedastic", "poisson"])
-def test_other_likelihoods(likelihood):
+def test_other_likelihoods(likelihood, network_only):
     (x, y), (x_test, y_test), rng = jump(400), jump(500, seed=1), np.random.default_rng(0)
     if likelihood == "poisson":
         y, y_test = (rng.poisson(np.where(values > 1, 60, 3)) for values in (y, y_test))

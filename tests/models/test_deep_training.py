@@ -18,6 +18,7 @@ from dkgp.models.deep.mixing import Mix
 from dkgp.models.gp.means import constant
 from dkgp.models.gp.rows import Rows
 from dkgp.models.gp.sparse import collapse
+from dkgp.training.adamw import AdamW
 from tests.problems import base, points, small_network
 
 X, Y, X_TEST, Y_TEST = map(torch.tensor, base(rows=30))
@@ -99,3 +100,19 @@ def test_training_keeps_the_best_average_and_stops_early():
     assert len(history) < 600
     best = np.min([record.get("validation_loss", np.inf) for record in history])
     assert model.loss(*held_out).item() == pytest.approx(best)
+
+
+def test_adamw_takes_torchs_steps_in_any_memory_layout():
+    def module():
+        weights = points(6, 24).reshape(2, 3, 4, 6)
+        layouts = weights.clone(), weights.to(memory_format=torch.channels_last), weights[..., ::2], weights.float()
+        return nn.ParameterList([*layouts, torch.ones(2)])  # the last one gets no gradient
+
+    ours, theirs = module(), module()
+    ours.parameter_groups = lambda: [{"params": ours.parameters(), "weight_decay": 0.3, "pace": 2}]
+    mine, reference = AdamW(ours), torch.optim.AdamW(theirs.parameters(), 0.1, weight_decay=0.3)
+    for _ in range(5):
+        mine.zero_grad(), reference.zero_grad()
+        sum(weight.sin().sum() for weight in (*list(ours)[:4], *list(theirs)[:4])).backward()
+        mine.step(0.05), reference.step()
+    assert_close(list(ours), list(theirs))

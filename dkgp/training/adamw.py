@@ -1,0 +1,58 @@
+"""torch's fused AdamW update, without the bookkeeping of its optimiser class.
+
+That bookkeeping takes a tenth of a deep kernel's step, and a second or more of imports at first use.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CONSTANTS: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+
+
+class _Alike:
+    """Parameters of one group, precision and device, with their moments."""
+
+    def __init__(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+        self.pace, self.decay = group.get("pace", 1), group.get("weight_decay", 0.0)
+        self.states = [(p, torch.zeros_like(p), torch.zeros_like(p)) for p in parameters]
+        self.count = parameters[0].new_zeros((), dtype=torch.float32)
+
+    def step(self, rate: float) -> None:
+        used = [(p, p.grad, *moments) for p, *moments in self.states if p.grad is not None]
+        if used:
+            parameters, *others = zip(*used, strict=True)
+            counts = [self.count.add_(1)] * len(used)
+            torch._fused_adamw_(
+                parameters, *others, [], counts, lr=rate * self.pace, weight_decay=self.decay, **_CONSTANTS
+            )
+
+
+class AdamW:
+    """Updates a model's trainable parameters. Its `parameter_groups()` may set `pace` and `weight_decay`."""
+
+    def __init__(self, model: Any) -> None:
+        groups = model.parameter_groups() if hasattr(model, "parameter_groups") else [{"params": model.parameters()}]
+        self._parts: list[_Alike] = []
+        self._parameters: list[Tensor] = []
+        for group in groups:
+            kinds: dict[Any, list[Tensor]] = {}
+            for parameter in group["params"]:
+                if parameter.requires_grad:
+                    if torch.empty_like(parameter).stride() != parameter.stride():
+                        parameter.data = parameter.data.clone()  # the fused update takes memory to have no gaps
+                    kinds.setdefault((parameter.dtype, parameter.device), []).append(parameter)
+                    self._parameters.append(parameter)
+            self._parts += [_Alike(parameters, group) for parameters in kinds.values()]
+
+    def zero_grad(self) -> None:
+        """Forget the gradients."""
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        """Move the parameters that have a gradient."""
+        for part in self._parts:
+            part.step(rate)
