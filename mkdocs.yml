@@ -12,6 +12,7 @@ nav:
       - Classification: tutorials/classification.md
       - Deep kernels, the failure and the cure: tutorials/deep_kernels.md
       - A pretrained network: tutorials/pretrained.md
+      - From finite networks to the limit: tutorials/infinite_width.md
   - Manual:
       - GP regression: regression.md
       - Tables: tables.md
@@ -19,6 +20,7 @@ nav:
       - Likelihoods and classes: likelihoods.md
       - Large data: large-data.md
       - Deep kernel learning: deep-kernels.md
+      - Networks of infinite width: infinite-width.md
       - Posteriors and training: posterior.md
       - Saving: saving.md
       - Benchmarks: benchmarks.md

@@ -1,11 +1,12 @@
 """Deep kernel learning on tables: large ones beside three peers, small ones beside the exact GP, and a step's time."""
 
 import argparse
+import json
 import time
 
 import deep_peers
 import numpy as np
-from common import Report, Split, Worker, scores, splits, standard_error
+from common import RESULTS, Report, Split, Worker, scores, splits, standard_error
 
 import dkgp
 
@@ -39,14 +40,15 @@ def step_ms(data: Split, side: str, seconds: float) -> float:
     return 1e3 * seconds / train(*deep_peers.standardized(data)[:2], seconds)[1]
 
 
-def large(report: Report, first: Worker, second: Worker) -> None:
-    wins = 0
+def large(report: Report, first: Worker, second: Worker, keep_peers: bool) -> None:
+    kept = json.loads((RESULTS / "deep_large.json").read_text())["rows"] if keep_peers else []
+    wins, known = 0, {(row.pop("set"), row.pop("model")): row for row in kept}
     for name in LARGE:
         data = splits(name)[0]
         mine, peers = first(ours, data, "DeepKernelRegressor", BUDGET), {}
         report.row(set=name, model="dkgp", **mine)
         for side in "bare", "ensemble", "gpytorch":
-            peers[side] = second(peer, data, side)
+            peers[side] = known.get((name, side)) or second(peer, data, side)
             report.row(set=name, model=side, **peers[side])
         ratio, wins = mine["rmse"] / peers["bare"]["rmse"], wins + (mine["ll"] > peers["ensemble"]["ll"])
         report.target(f"RMSE is {ratio:.2f} of the bare network's; at most 1.05", ratio <= 1.05)
@@ -84,14 +86,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["large", "small", "step"])
     parser.add_argument("--splits", type=int, default=20, help="how many splits of each small set")
+    parser.add_argument("--keep-peers", action="store_true", help="reuse the peers' results; only on their machine")
     parser.add_argument("--write", action="store_true", help="replace the file under results/")
     options = parser.parse_args()
     report = Report(f"deep_{options.part}", options.write)
     with Worker() as first, Worker() as second:
         if options.part == "small":
             small(report, first, options.splits)
+        elif options.part == "large":
+            large(report, first, second, options.keep_peers)
         else:
-            (large if options.part == "large" else step)(report, first, second)
+            step(report, first, second)
     report.finish()
 
 

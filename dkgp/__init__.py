@@ -1,7 +1,7 @@
 """Gaussian processes and deep kernels: predictions with error bars that you can trust."""
 
 from dkgp import _keops  # noqa: F401, I001 (it must come before GPyTorch)
-from dkgp import _saved, exceptions, kernels, likelihoods, models  # noqa: F401 (_saved fills the registry)
+from dkgp import _saved, exceptions, infinite, kernels, likelihoods, models  # noqa: F401 (_saved fills the registry)
 from dkgp._version import __version__
 from dkgp.estimators import DeepKernelClassifier, DeepKernelRegressor, GPClassifier, GPRegressor
 from dkgp.predictive import Posterior, Predictive
@@ -17,6 +17,7 @@ __all__ = [
     "Predictive",
     "__version__",
     "exceptions",
+    "infinite",
     "kernels",
     "likelihoods",
     "load",

@@ -39,6 +39,14 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def check_shape(name: str, value: Any) -> tuple[int, ...]:
+    """Require the shape of one input: a size, or a sequence of them."""
+    sizes = [value] if isinstance(value, Integral) else value
+    if not isinstance(sizes, tuple | list) or not sizes:
+        raise TypeError(f"{name} must be the shape of one input, such as (channels, height, width), not {value!r}.")
+    return tuple(check_count(f"Each size in {name}", size) for size in sizes)
+
+
 def check_positive(name: str, value: Any) -> float:
     """Require a finite number above zero."""
     if isinstance(value, bool) or not isinstance(value, Real):

@@ -1,11 +1,11 @@
 """The names by which files know dkgp's classes. A name, once written to a file, is kept for good."""
 
-from dkgp import kernels, likelihoods
+from dkgp import infinite, kernels, likelihoods
 from dkgp.estimators import DeepKernelClassifier, DeepKernelRegressor, GPClassifier, GPRegressor
+from dkgp.infinite.base import Finite
 from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.standardized import Standardized
 from dkgp.models import ExactPosterior
-from dkgp.models.deep.networks import Residual
 from dkgp.models.deep.posterior import DeepPosterior
 from dkgp.models.gp.correlated import CorrelatedOutputs
 from dkgp.models.gp.inducing import Inducing
@@ -13,6 +13,7 @@ from dkgp.models.gp.iterative import Iterative
 from dkgp.models.gp.latent import GPPosterior
 from dkgp.models.gp.means import Plane, StandardizedMean
 from dkgp.models.gp.process import Conditioned, Prior
+from dkgp.networks import Residual
 from dkgp.predictive import IndependentOutputs
 from dkgp.storage import register, register_module
 from dkgp.tables import Encoder, fields
@@ -38,6 +39,11 @@ register("Encoder", Encoder)
 register("Quantity", fields.Quantity)
 register("Category", fields.Category)
 register("Empty", fields.Empty)
+for _name in (
+    *("Sequential", "Residual", "Dense", "Conv", "AvgPool", "GlobalAvgPool", "Flatten", "LayerNorm"),
+    *("ReLU", "LeakyReLU", "Abs", "Erf", "GELU", "Sin", "Tanh", "SiLU", "Activation"),
+):
+    register(f"infinite.{_name}", getattr(infinite, _name))
 
 register_module("RBF", kernels.RBF, "columns")
 register_module("Matern", kernels.Matern, "nu columns")
@@ -58,3 +64,7 @@ register_module("Bernoulli", likelihoods.Bernoulli)
 register_module("Softmax", likelihoods.Softmax, "n_classes")
 register_module("Coregional", Coregional, "base n_outputs")
 register_module("Residual", Residual, "main shortcut")
+register_module("infinite.Finite", Finite, "layer weight bias")
+register_module("NNGP", kernels.NNGP, "input_shape columns", net=lambda kernel: kernel.architecture)
+register_module("NTK", kernels.NTK, "input_shape columns", net=lambda kernel: kernel.architecture)
+register_module("EmpiricalNTK", kernels.EmpiricalNTK, "network outputs input_shape weights columns")

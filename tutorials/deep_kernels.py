@@ -32,7 +32,7 @@ def report(models, X, y):
 # ## The failure
 #
 # The textbook recipe puts a network inside the kernel and maximises the evidence. Here it gets 100 rows, and four
-# columns that are only noise. The network uses them to fit every row exactly, so the evidence says that there is no noise.
+# columns that are only noise. The network uses them to fit every row exactly, so the evidence finds no noise.
 
 # %%
 torch.manual_seed(0)

@@ -9,11 +9,12 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
+from dkgp import linalg
 from dkgp._checks import check_count
 from dkgp._state import differentiating, generator_from
 from dkgp.estimators.options import Options
 from dkgp.predictive import ArrayPredictive, Posterior
-from dkgp.tables import Encoder, Table, read_noise, read_table, read_weights
+from dkgp.tables import Encoder, Table, read_noise, read_weights
 from dkgp.tables.images import ImageEncoder, Images, read_inputs
 
 
@@ -54,8 +55,8 @@ class Estimator(BaseEstimator, ABC):
     _encoder: Encoder | ImageEncoder
     # Where the targets' names or classes are kept.
     _targets_attribute: ClassVar[str]
-    # Whether a row of X may be an array.
-    _takes_images: ClassVar[bool] = False
+    # Whether images reach the posterior as flat rows, as kernels take them.
+    _flattens_images: ClassVar[bool] = True
 
     @abstractmethod
     def _check_options(self) -> None:
@@ -88,9 +89,9 @@ class Estimator(BaseEstimator, ABC):
         return super().set_params(**params)
 
     def encode(self, X: Any) -> Tensor:
-        """The tensor that `posterior_` takes. Numbers are unscaled; see `encoded_columns_`. Images stay as they are."""
+        """The tensor that `posterior_` takes. Numbers are unscaled; see `encoded_columns_`. A GP's images are flat."""
         self._require_fit()
-        return self._encoder.transform(self._inputs(X), type(self).__name__).to(self.posterior_.device)
+        return self._encoder.transform(read_inputs(X), type(self).__name__).to(self.posterior_.device)
 
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0, latent: bool = False) -> np.ndarray:
         """Joint draws at the rows of X, `(m, n_samples)` or `(m, c, n_samples)`.
@@ -104,11 +105,11 @@ class Estimator(BaseEstimator, ABC):
     def _fit_anew(self, X: Any, y: Any, weights: Any, noise: Any, validation_data: Any, targets: Any = None) -> Self:
         options = Options.of(self)
         self._check_options()
-        with differentiating():
+        with differentiating(), linalg.remembering():
             given = self._read(X, y, weights, noise, targets)
             table = given.table
             encoder = (
-                ImageEncoder(table.shape[1:])
+                ImageEncoder(table.shape[1:], self._flattens_images)
                 if isinstance(table, Images)
                 else Encoder.fit(table, given.weights.numpy())
             )
@@ -138,11 +139,8 @@ class Estimator(BaseEstimator, ABC):
             self.__dict__.update(self._describe(posterior, kept), posterior_=posterior)
         return self
 
-    def _inputs(self, X: Any) -> Table | Images:
-        return read_inputs(X) if self._takes_images else read_table(X)
-
     def _read(self, X: Any, y: Any, sample_weight: Any, noise_variance: Any, targets: Any) -> _Given:
-        table = self._inputs(X)
+        table = read_inputs(X)
         shape = table.shape
         if table.rows == 0:
             raise ValueError(f"X has no rows: 0 sample(s) (shape={shape}) while a minimum of 1 is required.")

@@ -23,10 +23,11 @@ from dkgp.kernels.summary import Column, DataSummary
 from dkgp.likelihoods import Gaussian, Likelihood, StudentT
 from dkgp.models.deep import backbone, mixing
 from dkgp.models.deep.mixing import Mix
-from dkgp.models.deep.model import default_base, function_size
+from dkgp.models.deep.model import default_base
 from dkgp.models.deep.posterior import DeepPosterior, embed
 from dkgp.models.gp.exact import check_kernel, require_exact_memory
 from dkgp.models.gp.rows import Rows
+from dkgp.models.gp.start import function_size
 from dkgp.predictive import IndependentOutputs
 from dkgp.training import History
 
@@ -51,7 +52,7 @@ class Output(NamedTuple):
 class DeepEstimator(Estimator):
     """The base of `DeepKernelRegressor` and `DeepKernelClassifier`."""
 
-    _takes_images = True
+    _flattens_images = False
     network_: Any
     _seen: list[Tensor]
 
@@ -136,7 +137,7 @@ class DeepEstimator(Estimator):
         """The posterior of a GP on the table itself: on all rows under exact inference, and otherwise on some."""
         rows, gaussian = job.rows, isinstance(job.likelihood, Gaussian)
         some = torch.randperm(len(rows.x), generator=torch.Generator().manual_seed(job.options.seed))
-        rows = rows if exact else deep_fit.take(rows, some[:_PLAIN_ROWS])
+        rows = rows if exact else rows.take(some[:_PLAIN_ROWS])
         now, most = time.perf_counter(), getattr(self, "max_iter", None)
         share = _PLAIN_SHARE if exact or job.deadline - now < 30 else _PLAIN_SHARE / 5
         budget = None if math.isinf(job.deadline) else now + share * (job.deadline - now)

@@ -98,11 +98,11 @@ class DeepJob:
         with torch.no_grad():
             everything = rows._replace(x=embed(self.kernel, self.sketch, rows.x))
             backbone.require_finite(everything.x)
-            judges = take(everything, held) if len(held) else None
+            judges = everything.take(held) if len(held) else None
             if self.validation is not None:
                 judges = self.validation._replace(x=embed(self.kernel, self.sketch, self.validation.x))
         split = everything.x.shape[1] - len(model.head.origin)
-        parts = take(everything, own), judges, everything
+        parts = everything.take(own), judges, everything
         finished = finish.Finish(model, plain, self.table, split, *parts, count, self.options.seed, self.deadline).run()
         finished.diagnostics["held_out_rows"] = 0 if judges is None else len(judges.x)
         seen = keys[own] if self.seen is None else torch.cat([self.seen, keys[own]]).unique()
@@ -143,7 +143,7 @@ class DeepJob:
     def _train(self, own: Tensor, held: Tensor, learned: int | None, reserve: float) -> tuple[DeepKernelGP, History]:
         estimator, schedule = self.estimator, _TABLES if self.table else _IMAGES
         network, prepare = self._trainable_part()
-        training, judges = take(self.rows, own), self.validation or (take(self.rows, held) if len(held) else None)
+        training, judges = self.rows.take(own), self.validation or (self.rows.take(held) if len(held) else None)
         training, judges = training._replace(x=prepare(training.x)), judges and judges._replace(x=prepare(judges.x))
         size = min(len(own), schedule.batch_size if estimator.batch_size == "auto" else estimator.batch_size)
         steps, end = estimator.max_iter, self.deadline - reserve
@@ -238,8 +238,3 @@ def fingerprints(x: Tensor) -> Tensor:
         return ((bits ^ (bits >> 32)) * odd).sum(1)
 
     return backbone.in_chunks(mixed, x)
-
-
-def take(rows: Rows, index: Tensor) -> Rows:
-    """Some of the rows."""
-    return Rows(*(None if part is None else part[index] for part in rows))  # type: ignore[arg-type]

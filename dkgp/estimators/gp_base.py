@@ -11,17 +11,19 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from dkgp._checks import check_choice, check_count, check_positive
-from dkgp.estimators import plan
+from dkgp.estimators import costly, plan
 from dkgp.estimators.options import Options
 from dkgp.estimators.solvers import Fitted, Job
 from dkgp.kernels.adaptation import lengthscales
+from dkgp.kernels.network import costly_parts
 from dkgp.likelihoods import Likelihood
 from dkgp.models.gp.exact import check_kernel, require_exact_memory
 from dkgp.models.gp.means import check_mean
 from dkgp.models.gp.rows import Rows
 from dkgp.predictive import IndependentOutputs
 from dkgp.predictive.arrays import to_array
-from dkgp.tables import Encoder, read_table
+from dkgp.tables import Encoder, Table
+from dkgp.tables.images import read_inputs
 from dkgp.training import History
 
 _SETTLED = ("converged", "stalled", "schedule", "early")
@@ -50,8 +52,8 @@ def inducing(estimator: Any, encoder: Encoder, options: Options) -> Tensor | int
     if estimator.inducing_points is None:
         return None if estimator.n_inducing == "auto" else int(estimator.n_inducing)
     try:
-        table = read_table(estimator.inducing_points)
-        if any(cells.missing.any() for cells in table.columns):
+        table: Any = read_inputs(estimator.inducing_points)
+        if isinstance(table, Table) and any(cells.missing.any() for cells in table.columns):
             raise ValueError("some cells are missing. Fill them, or drop those rows.")
         points = encoder.transform(table, type(estimator).__name__)
     except (ValueError, TypeError) as error:
@@ -71,8 +73,9 @@ def fit_outputs(
 ) -> tuple[dict[str, Any], list[Fitted]]:
     """Fit each output by itself, and give the estimator's fitted attributes and each output's result."""
     (labels, columns), (first, likelihood), count = layout, outputs[0], len(outputs)
+    cost, seconds = sum(costly_parts(kernel, columns[0].image or first.x.shape[1:]).values()), options.seconds_for(1)
     chosen = plan.choose(
-        estimator.inference, likelihood, len(first.x), count, points is not None, options.seconds_for(1), options.device
+        estimator.inference, likelihood, len(first.x), count, points is not None, seconds, options.device, cost
     )
     if chosen.inference == "exact":
         require_exact_memory(len(first.x), options.device, count)
@@ -83,7 +86,7 @@ def fit_outputs(
         start = (estimator.kernel_[i] if count > 1 else estimator.kernel_) if warm else kernel
         earlier = estimator._other_parameters[i] if warm else None
         job = Job(estimator, options, rows, start, likelihood, columns, points, earlier, options.seconds_for(count - i))
-        fits.append(job.run(chosen.inference))
+        fits.append(costly.run(job, chosen.inference, cost) if cost else job.run(chosen.inference))
 
     history = joined([fit.history for fit in fits])
     if history.stopped == "max_iter" and estimator.max_iter is None:
@@ -121,7 +124,10 @@ def form(part: Any) -> Any:
     if not isinstance(part, torch.nn.Module):
         return part
     pieces = {name: piece for name, piece in part.named_modules() if isinstance(piece, gpytorch.Module)}
-    return {name: [type(p).__name__, getattr(p, "nu", None), getattr(p, "columns", None)] for name, p in pieces.items()}
+    forms = {
+        name: [type(p).__name__, getattr(p, "nu", None), getattr(p, "columns", None)] for name, p in pieces.items()
+    }
+    return forms | {f"{name}.net": [repr(p.architecture)] for name, p in pieces.items() if hasattr(p, "architecture")}
 
 
 def joined(histories: list[History]) -> History:

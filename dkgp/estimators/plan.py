@@ -20,6 +20,9 @@ _ROWS_TIMES_POINTS = 2e8
 _FEWEST_POINTS = 2304
 _VARIATIONAL_POINTS = 768
 _VARIATIONAL_FLOPS = 4e11
+# Work is counted in entries of an infinite network's ReLU, each of which takes as long as this many operations.
+_COSTLY_WORK, _FLOPS_PER_WORK = 6e10, 400
+FEWEST_COSTLY_POINTS = 32
 # The rows on which hyperparameters are fitted exactly.
 SEARCH_ROWS = {"exact": None, "sparse": 4000, "iterative": 2400}
 
@@ -48,8 +51,12 @@ def choose(
     inducing: bool,
     seconds: float | None,
     device: torch.device,
+    cost: float = 0.0,
 ) -> Plan:
-    """The solver for `outputs` fits on these rows. `inducing` says whether the caller asked for inducing points."""
+    """The solver for `outputs` fits on these rows.
+
+    `inducing` says whether the caller asked for inducing points, and `cost` is that of a costly kernel's entry.
+    """
     check_serves(inference, likelihood)
     if not isinstance(likelihood, Gaussian):
         return Plan("variational", f"the likelihood is {type(likelihood).__name__}")
@@ -59,11 +66,20 @@ def choose(
         return Plan("sparse", "inducing points were asked for")
     if rows > _MOST_POINTS:
         return Plan("sparse", f"there are over {_MOST_POINTS:,} rows")
+    if cost and rows > FEWEST_COSTLY_POINTS and 0.7 * rows**2 > costly_entries(cost, seconds, device):
+        return Plan("sparse", "the kernel is too costly to compute for all pairs of rows")
     if rows > 1000 and 8 * rows**2 * (outputs + 1) > free_memory(device):
         return Plan("sparse", "an exact fit would not fit in memory")
     if rows > 1000 and seconds is not None and outputs * rows**3 / linalg.flops_per_second(device) > seconds:
         return Plan("sparse", "an exact fit would not fit in max_time")
     return Plan("exact", f"there are at most {_MOST_POINTS:,} rows")
+
+
+def costly_entries(cost: float, seconds: float | None, device: torch.device) -> float:
+    """How many entries of a costly kernel a fit can afford: some minutes' worth, or half of a budget."""
+    if seconds is None:
+        return _COSTLY_WORK / cost
+    return seconds / 2 * linalg.flops_per_second(device) / (_FLOPS_PER_WORK * cost)
 
 
 def sparse_points(rows: int, seconds: float | None, device: torch.device) -> int:

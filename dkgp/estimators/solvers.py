@@ -1,6 +1,7 @@
 """Fitting one GP with each solver, within a budget, and saying how good the result is."""
 
 import math
+import sys
 import time
 import warnings
 from collections.abc import Sequence
@@ -57,6 +58,8 @@ class Job:
         inducing: The caller's points or their number, or `None` to choose.
         earlier: `Fitted.others` of a fit to go on from.
         seconds: This job's budget.
+        most_points: A limit on the inducing points that dkgp chooses.
+        schedule: Adam's default steps and first step size, if not the usual ones.
     """
 
     estimator: Any
@@ -68,6 +71,8 @@ class Job:
     inducing: Tensor | int | None
     earlier: dict[str, Tensor] | None
     seconds: float | None
+    most_points: int = sys.maxsize
+    schedule: tuple[int, float] | None = None
 
     def run(self, inference: str) -> Fitted:
         """Fit with the named solver."""
@@ -117,7 +122,7 @@ class Job:
         x, inducing = self.rows.x, self.inducing
         deadline = self._deadline() if inducing is None else math.inf
         if inducing is None:
-            inducing = plan.sparse_points(len(x), self._left(), x.device)
+            inducing = min(self.most_points, plan.sparse_points(len(x), self._left(), x.device))
         found = collapse(model, self.rows, inducing, torch.Generator().manual_seed(self.options.seed), deadline)
         coverage = _coverage(found.n_inducing, found.unexplained, location_and_scale(*self.rows[1:3])[1].item() ** 2)
         return _fitted(
@@ -136,21 +141,23 @@ class Job:
     def _variational(self) -> Fitted:
         estimator, rows, functions = self.estimator, self.rows.canonical(), self.likelihood.n_latent
         count, inducing = len(rows.x), self.inducing
+        if inducing is None:
+            inducing = min(
+                self.most_points, plan.variational_points(count, self.likelihood, self.seconds, rows.x.device)
+            )
         model = variational_gp(
             *rows,
             likelihood=self.likelihood,
             kernel=self.kernel,
             mean=estimator.mean,
-            inducing=plan.variational_points(count, self.likelihood, self.seconds, rows.x.device)
-            if inducing is None
-            else inducing,
+            inducing=inducing,
             optimize=estimator.optimize,
             standardize=estimator.standardize,
             columns=self.columns,
             max_time=self._left(0.15),
             seed=self.options.seed,
         )
-        steps, rate = _COLD_SCHEDULE if self.earlier is None else _WARM_SCHEDULE
+        steps, rate = (self.schedule or _COLD_SCHEDULE) if self.earlier is None else _WARM_SCHEDULE
         automatic = count if count <= _WHOLE_BATCH else _MINIBATCH
         constant = not location_and_scale(rows.y, rows.weights)[2]  # see `ExactGP.search`
         with frozen(*(() if estimator.optimize and not constant else (model.kernel,))):

@@ -1,9 +1,9 @@
-"""Pointwise Gram maps `(G_aa, G_ab, G_bb) -> K_ab`, one for each nonlinearity.
+"""Pointwise Gram maps `(G_aa, G_ab, G_bb) -> K_ab`, for the kernels that depend on distance.
 
 Each formula is written once, as a *profile* that returns a value and its slope. Autograd uses that slope
-and not the chain rule through a square root or an arc cosine, which is 0 times infinity at coincident
+and not the chain rule through a square root, which is 0 times infinity at coincident
 points. So first and second derivatives there are right wherever they exist. At a cusp, where they do not
-(Matérn 1/2 at distance zero, the arc-cosine map at a zero vector), the singular factor counts as zero.
+(Matérn 1/2 at distance zero), the singular factor counts as zero.
 """
 
 import math
@@ -129,19 +129,3 @@ def _matern52(r: Tensor) -> tuple[Tensor, Tensor]:
 
 RBF = RadialMap(_rbf, math.inf)
 MATERN = {0.5: RadialMap(_matern12, 1), 1.5: RadialMap(_matern32, 3), 2.5: RadialMap(_matern52, 5)}
-
-
-def _relu_correlation(cosine: Tensor) -> tuple[Tensor, Tensor]:
-    sine = safe_sqrt((1 - cosine) * (1 + cosine))
-    slope = torch.atan2(sine, -cosine) / math.pi
-    return sine / math.pi + slope * cosine, slope
-
-
-def arc_cosine(g_aa: Tensor, g_ab: Tensor, g_bb: Tensor) -> Tensor:
-    """2 E[relu(u) relu(v)] for a zero-mean Gaussian pair with covariance G (Cho & Saul 2009).
-
-    It equals √(G_aa G_bb) (sin θ + (π − θ) cos θ) / π, where θ is the angle between the two points.
-    """
-    norm = safe_sqrt(g_aa) * safe_sqrt(g_bb)
-    cosine = g_ab / torch.where(norm == 0, 1.0, norm)
-    return norm * _ThroughSlope.apply(cosine, _relu_correlation)

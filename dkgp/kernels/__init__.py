@@ -3,14 +3,19 @@
 from dkgp.kernels.base import Kernel
 from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.dot_product import ArcCosine, Linear
+from dkgp.kernels.empirical import EmpiricalNTK
+from dkgp.kernels.infinite_width import NNGP, NTK
 from dkgp.kernels.operator import matrix_free
 from dkgp.kernels.periodic import Periodic, SpectralMixture
 from dkgp.kernels.stationary import RBF, Matern, RationalQuadratic
 
 __all__ = [
+    "NNGP",
+    "NTK",
     "RBF",
     "ArcCosine",
     "DeepKernel",
+    "EmpiricalNTK",
     "Kernel",
     "Linear",
     "Matern",

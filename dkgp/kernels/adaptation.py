@@ -16,8 +16,10 @@ from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.dot_product import DotProduct
 from dkgp.kernels.evaluation import evaluate
+from dkgp.kernels.network import NetworkKernel
 from dkgp.kernels.standardized import Standardized
 from dkgp.kernels.summary import DataSummary
+from dkgp.networks import takes_rows
 
 _MIXING_WIDTH = 2.0
 
@@ -179,10 +181,12 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
         if not (nameless and kernel.column_index is not None and any(isinstance(k, str) for k in kernel.columns)):
             kernel.column_index = data.locate(kernel.columns, type(kernel).__name__)
         data = data.select(kernel.column_index)
-    if isinstance(kernel, DotProduct):
+    if isinstance(kernel, DotProduct | NetworkKernel):
         kernel.place(data)
     if isinstance(kernel, DeepKernel):
         kernel.place(data.center, data.scale, data.standardize)
+        if kernel.input_shape is None and not takes_rows(kernel.network, data.x.shape[1]):
+            kernel.input_shape = data.image
         try:
             features = kernel.features(data.x)
         except (RuntimeError, IndexError) as error:
@@ -245,7 +249,8 @@ def is_logarithm(kernel: Kernel, name: str) -> bool:
 def _start(kernel: Kernel, name: str, typical: Typical, data: DataSummary) -> None:
     """Set a parameter left as `None`, and spread values given by the caller's column over its levels."""
     if kernel.is_unset(name):
-        start = typical.value
+        # Pixels are too many, and too alike, to have a lengthscale each.
+        start = typical.value.log().mean().exp() if name == "lengthscale" and data.image else typical.value
         if f"{name}_prior" in kernel._priors:
             start = _likely(kernel._priors[f"{name}_prior"][0], start)
         setattr(kernel, name, kernel.within(name, start))

@@ -7,6 +7,7 @@ import gpytorch
 import torch
 from torch import Tensor
 
+from dkgp import networks
 from dkgp.kernels.base import Columns, Kernel
 from dkgp.kernels.evaluation import evaluate
 
@@ -27,6 +28,7 @@ class DeepKernel(Kernel):
         base: Any kernel. Its columns and units are those of the features.
         columns: The columns that the network reads; see `Kernel`.
         input_shape: The shape, such as an image's, that each flat row takes on its way into the network.
+            An estimator that is given images fills it in.
     """
 
     center: Tensor | None
@@ -53,8 +55,7 @@ class DeepKernel(Kernel):
     @property
     def takes_tokens(self) -> bool:
         """Whether the network starts by looking up whole numbers."""
-        layers = (layer for layer in self.network.modules() if next(layer.children(), None) is None)
-        return isinstance(next(layers), torch.nn.Embedding | torch.nn.EmbeddingBag)
+        return networks.takes_tokens(self.network)
 
     def place(self, center: Tensor, scale: Tensor, standardize: bool) -> None:
         """Fix the scaling of the network's inputs, unless that is done or the network wants them raw."""
@@ -66,8 +67,7 @@ class DeepKernel(Kernel):
         """Flat rows `(n, d)` as the network takes them: scaled, shaped, and in its precision."""
         if self.center is not None and self.scale is not None:
             rows = ((rows - self.center) / self.scale).clamp(-_FARTHEST, _FARTHEST)
-        precision = next((w.dtype for w in self.network.parameters() if w.is_floating_point()), torch.float64)
-        rows = rows.to(torch.long if self.takes_tokens else precision)
+        rows = rows.to(networks.precision(self.network))
         return rows if self.input_shape is None else rows.unflatten(1, self.input_shape)
 
     def features(self, x: Tensor) -> Tensor:

@@ -57,8 +57,10 @@ def cross(kernel: gpytorch.kernels.Kernel, known: Tensor, query: Tensor) -> Tens
     batch = broadcast(known.shape[:-2], query.shape[:-2])
     known, query = known.expand(*batch, -1, -1), query.expand(*batch, -1, -1)
     width = _TILE_ENTRIES.get(known.device.type, _ACCELERATOR_TILE_ENTRIES) // max(1, known.shape[:-1].numel())
-    pieces = [evaluate(kernel, known, query[..., part, :]) for part in blocks(query.shape[-2], max(32, width))]
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
+    parts = blocks(query.shape[-2], max(32, width))
+    if len(parts) == 1 or any(getattr(part, "tiles_itself", False) for part in kernel.modules()):
+        return evaluate(kernel, known, query)
+    return torch.cat([evaluate(kernel, known, query[..., part, :]) for part in parts], -1)
 
 
 def tile(kernel: gpytorch.kernels.Kernel, x: Tensor, rows: slice, columns: slice) -> Tensor:

@@ -1,5 +1,6 @@
 """What a kernel may know about the training data in order to choose its starting values."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
@@ -18,11 +19,13 @@ class Column:
         position: The index of the caller's column. A categorical one gives a column for each level.
         name: The caller's name for it, if the table had names.
         kind: A number, the indicator of a level, or the indicator of a missing number.
+        image: The shape of the image that it is a pixel of, if it is one.
     """
 
     position: int
     name: str | None = None
     kind: Literal["number", "level", "gap"] = "number"
+    image: tuple[int, ...] | None = None
 
 
 def location_and_scale(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -41,6 +44,15 @@ def location_and_scale(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor,
     return values[0] + shift * unit, torch.where(varies, spread * unit, size.clamp_min(1)), varies
 
 
+def by_channel(x: Tensor, weights: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """For each column of flat images, the mean and standard deviation of its whole channel."""
+    channels = shape[0] if len(shape) > 2 else 1
+    pixels = x.shape[1] // channels
+    values = x.reshape(len(x), channels, pixels).mT.flatten(0, 1)
+    center, scale, _ = location_and_scale(values, weights.repeat_interleave(pixels))
+    return center.repeat_interleave(pixels), scale.repeat_interleave(pixels)
+
+
 @dataclass(frozen=True, eq=False)
 class DataSummary:
     """Training rows with their locations and scales, in the caller's units.
@@ -51,7 +63,7 @@ class DataSummary:
         weights: Row weights `(n,)`.
         columns: The origin of each input column.
         center: Column means `(d,)`.
-        scale: Column standard deviations `(d,)`; 1 for indicators.
+        scale: Column standard deviations `(d,)`; 1 for indicators. For images, both are by channel.
         varies: Which columns are not constant, `(d,)`.
         standardize: Whether things without units see standardised data.
         intercept: Whether the model has a mean that can absorb a shift of the origin.
@@ -82,9 +94,17 @@ class DataSummary:
         """Summarise rows. Without `columns`, each column is a nameless number."""
         columns = tuple(columns or (Column(position) for position in range(x.shape[1])))
         center, scale, varies = location_and_scale(x, weights)
+        if columns and columns[0].image:
+            center, scale = by_channel(x, weights, columns[0].image)
         is_number = torch.tensor([column.kind == "number" for column in columns], device=x.device)
         scale = torch.where(is_number, scale, 1.0)
         return cls(x, y, weights, columns, center, scale, varies, standardize, intercept)
+
+    @property
+    def image(self) -> tuple[int, ...] | None:
+        """The rows' shape, if they are whole images."""
+        shape = self.columns[0].image
+        return shape if shape and math.prod(shape) == len(self.columns) else None
 
     @property
     def dimension(self) -> int:
@@ -95,7 +115,7 @@ class DataSummary:
     @property
     def spread(self) -> Tensor:
         """The columns' scales. With `heavy_tails`, those of a normal law with the same fourth moment, if larger."""
-        if not self.heavy_tails:
+        if not self.heavy_tails or self.image:
             return self.scale
         kurtosis = (self.weights / self.weights.sum()) @ ((self.x - self.center) / self.scale) ** 4
         return self.scale * (kurtosis / 3).clamp_min(1) ** 0.25

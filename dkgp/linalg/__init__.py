@@ -4,6 +4,7 @@ from dkgp.linalg.batches import broadcast, concatenate
 from dkgp.linalg.cholesky import cholesky, factorize_in_place, invert_in_place, root
 from dkgp.linalg.factor import Factor
 from dkgp.linalg.memory import require_memory
+from dkgp.linalg.recall import is_remembering, recall, remembering
 from dkgp.linalg.speed import flops_per_second
 from dkgp.linalg.tiles import blocks, lower_tiles
 
@@ -16,7 +17,10 @@ __all__ = [
     "factorize_in_place",
     "flops_per_second",
     "invert_in_place",
+    "is_remembering",
     "lower_tiles",
+    "recall",
+    "remembering",
     "require_memory",
     "root",
 ]

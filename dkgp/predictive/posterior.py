@@ -73,11 +73,13 @@ class Posterior(ABC):
                 f"The joint covariance of {count:,} points",
                 "Ask for fewer points, for standard deviations alone, or for draws from sample_paths.",
             )
-        return self._predict(x, joint, latent)
+        with linalg.remembering():
+            return self._predict(x, joint, latent)
 
     def mean(self, x: Any) -> Tensor:
         """`posterior(x).mean`, without the cost of the variances."""
-        return self._mean(self._points(x))
+        with linalg.remembering():
+            return self._mean(self._points(x))
 
     def condition_on(self, x: Any, y: Any, noise_variance: Any = None, *, weights: Any = None) -> Self:
         """A new posterior that has also seen these rows, with the same hyperparameters.
@@ -107,7 +109,8 @@ class Posterior(ABC):
         weights = x.new_ones(count) if weights is None else as_float64("weights", weights, self.device)
         if weights.shape != (count,) or not ((weights > 0) & weights.isfinite()).all():
             raise ValueError(f"weights must be {count} finite numbers above 0. Leave out rows of weight 0.")
-        return self._condition_on(x, y, noise_variance, weights) if count else self
+        with linalg.remembering():
+            return self._condition_on(x, y, noise_variance, weights) if count else self
 
     def sample_paths(self, n: int, generator: torch.Generator | None = None) -> SamplePaths:
         """Draw n whole functions, which can then be evaluated anywhere at a cost linear in the points."""

@@ -57,7 +57,7 @@ _allow(kernels, "RFFKernel", "num_samples ard_num_dims")
 _allow(kernels, "IndexKernel", num_tasks=lambda k: k.covar_factor.shape[-2], rank=lambda k: k.covar_factor.shape[-1])
 _allow(kernels, "ScaleKernel", "base_kernel")
 
-_allow(nn, "Sequential ModuleList Identity Tanh Sigmoid ReLU SiLU Mish SELU PReLU")
+_allow(nn, "Sequential ModuleList Identity Tanh Sigmoid ReLU SiLU Mish SELU PReLU Softsign ReLU6 Hardswish")
 _allow(nn, "Linear", "in_features out_features", bias=_has_bias)
 _allow(
     nn,
@@ -77,6 +77,7 @@ _allow(nn, "Flatten", "start_dim end_dim")
 _allow(nn, "Unflatten", "dim unflattened_size")
 _allow(nn, "Dropout Dropout2d", "p")
 _allow(nn, "LeakyReLU", "negative_slope")
-_allow(nn, "ELU", "alpha")
+_allow(nn, "ELU CELU", "alpha")
+_allow(nn, "Hardtanh", "min_val max_val")
 _allow(nn, "GELU", "approximate")
 _allow(nn, "Softplus", "beta threshold")

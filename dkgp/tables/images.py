@@ -1,4 +1,4 @@
-"""Inputs whose rows are arrays: images, and anything else that only a network can read."""
+"""Inputs whose rows are arrays: images, and anything else with more than one dimension."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -62,9 +62,11 @@ class ImageEncoder:
 
     Attributes:
         shape: That of one image.
+        flat: Whether each becomes a float64 row with a column for each number.
     """
 
     shape: tuple[int, ...]
+    flat: bool = False
 
     @property
     def n_features(self) -> int:
@@ -72,14 +74,15 @@ class ImageEncoder:
         return self.shape[0]
 
     def layout(self) -> tuple[list[str], list[Column]]:
-        """Images have no columns."""
-        return [], []
+        """The columns' names and origins. Only flat images have any."""
+        labels = [f"pixel {list(index)}" for index in np.ndindex(self.shape)] if self.flat else []
+        return labels, [Column(i, image=self.shape) for i in range(len(labels))]
 
     def transform(self, images: Table | Images, owner: str) -> Tensor:
-        """The tensor `(n, *shape)`. `owner` is named in messages."""
+        """The tensor `(n, *shape)`, or its flat form. `owner` is named in messages."""
         if not isinstance(images, Images) or images.shape[1:] != self.shape:
             raise ValueError(
                 f"X has shape {images.shape}, but {owner} was fitted with rows of shape {self.shape}. "
                 f"Pass (n, {', '.join(map(str, self.shape))}); for one row, X[None]."
             )
-        return images.values
+        return images.values.flatten(1).to(torch.float64, copy=True) if self.flat else images.values

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dkgp.training.rotation import Rotated, can_rotate
+
 _CONSTANTS: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
 
 
@@ -22,19 +24,27 @@ class _Alike:
     def step(self, rate: float) -> None:
         used = [(p, p.grad, *moments) for p, *moments in self.states if p.grad is not None]
         if used:
-            parameters, *others = zip(*used, strict=True)
+            parameters, grads, means, squares = zip(*used, strict=True)
             counts = [self.count.add_(1)] * len(used)
             torch._fused_adamw_(
-                parameters, *others, [], counts, lr=rate * self.pace, weight_decay=self.decay, **_CONSTANTS
+                parameters,
+                grads,
+                means,
+                squares,
+                [],
+                counts,
+                lr=rate * self.pace,
+                weight_decay=self.decay,
+                **_CONSTANTS,
             )
 
 
 class AdamW:
-    """Updates a model's trainable parameters. Its `parameter_groups()` may set `pace` and `weight_decay`."""
+    """Updates a model's trainable parameters. Its `parameter_groups()` may set `pace`, `weight_decay` and `rotate`."""
 
     def __init__(self, model: Any) -> None:
         groups = model.parameter_groups() if hasattr(model, "parameter_groups") else [{"params": model.parameters()}]
-        self._parts: list[_Alike] = []
+        self._parts: list[_Alike | Rotated] = []
         self._parameters: list[Tensor] = []
         for group in groups:
             kinds: dict[Any, list[Tensor]] = {}
@@ -42,9 +52,10 @@ class AdamW:
                 if parameter.requires_grad:
                     if torch.empty_like(parameter).stride() != parameter.stride():
                         parameter.data = parameter.data.clone()  # the fused update takes memory to have no gaps
-                    kinds.setdefault((parameter.dtype, parameter.device), []).append(parameter)
+                    shape = parameter.shape if group.get("rotate") and can_rotate(parameter) else None
+                    kinds.setdefault((shape, parameter.dtype, parameter.device), []).append(parameter)
                     self._parameters.append(parameter)
-            self._parts += [_Alike(parameters, group) for parameters in kinds.values()]
+            self._parts += [(Rotated if shape else _Alike)(alike, group) for (shape, *_), alike in kinds.items()]
 
     def zero_grad(self) -> None:
         """Forget the gradients."""

@@ -73,7 +73,11 @@ def test_batched_conditioning_matches_each_entry_through_several_steps(posterior
 
 
 @pytest.mark.parametrize("batch", [(), (2,)])
-def test_conditioning_is_differentiable(posterior, batch, step=1e-6):
+def test_conditioning_is_differentiable(posterior, batch):
+    check_look_ahead(posterior, batch, step=1e-6)
+
+
+def check_look_ahead(posterior, batch, step):
     def look_ahead(x, y):
         p = posterior.condition_on(x, y)(X_TEST[10:12])
         return p.mean, p.variance

@@ -73,7 +73,7 @@ def test_the_posteriors_contract_holds_through_the_network(inference):
     contract.test_batches_of_queries_match_single_ones(posterior)
     contract.test_conditioning_is_gaussian_conditioning_and_leaves_the_original(posterior)
     contract.test_batched_conditioning_matches_each_entry_through_several_steps(posterior)
-    contract.test_conditioning_is_differentiable(posterior, (2,), step=1e-5)  # rounding swamps a smaller one
+    contract.check_look_ahead(posterior, (2,), step=1e-5)  # rounding swamps a smaller one
     x = contract.X_TEST[:40]
     draws, exact = posterior.sample_paths(2000, torch.Generator().manual_seed(0))(x), posterior(x, latent=True)
     assert ((draws.mean(0) - exact.mean) / exact.std).abs().max() < 0.15

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import gpytorch
 import numpy as np
+import torch
 from torch import nn
 
 import dkgp
-from dkgp import kernels
+from dkgp import infinite, kernels
 from dkgp.storage.file import FORMAT_VERSION
 from tests.problems import blots, real_table, small_network
 
@@ -23,7 +24,17 @@ every_kernel = (
     + gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel(), outputscale_prior=gpytorch.priors.GammaPrior(2.0, 2.0))
 )
 network = dkgp.models.residual_mlp(len(dkgp.GPRegressor().fit(frame[:24], y[:24]).encoded_columns_), 2, 4, 1)
+dense = infinite.Dense(1.2, 0.3)
+activations = [infinite.LeakyReLU(0.2), infinite.Abs(), infinite.Erf(), infinite.GELU(), infinite.Sin(1.1, 0.9, 0.3)]
+activations += [infinite.Tanh(), infinite.SiLU(32), infinite.Activation(nn.Softplus())]
+wide = infinite.Sequential(
+    dense, *(infinite.Residual([infinite.LayerNorm(), one, dense]) for one in activations), dense
+)
+shallow = infinite.Sequential(infinite.Dense(), infinite.ReLU(), infinite.Dense())
+finite = wide.finite(network[0].in_features, 2, generator=torch.Generator().manual_seed(0))
+network_kernels = kernels.NNGP(wide, column_scales=True) + kernels.NTK(shallow, columns=["price", "day"])
 examples = {
+    "network-kernels": (dkgp.GPRegressor(network_kernels + kernels.EmpiricalNTK(finite), max_iter=1), y),
     "sparse": (dkgp.GPRegressor(n_inducing=12, max_iter=2), y),
     "iterative": (dkgp.GPRegressor(inference="iterative", max_iter=2), y),
     "student-t": (dkgp.GPRegressor(likelihood="student_t", n_inducing=12, max_iter=2), y),
@@ -45,12 +56,16 @@ for name, (model, targets) in examples.items():
         expected = {"predictions": [dist.mean.tolist(), dist.std.tolist()], "loss": model.history_.loss}
         path.with_suffix(".json").write_text(json.dumps(expected | {"y": targets[:24].tolist()}) + "\n")
 
-path = Path(__file__).with_name("images") / f"v{FORMAT_VERSION}-deep.dkgp"
-if not path.exists():
-    images, ink = blots()
-    path.parent.mkdir(exist_ok=True)
-    model = dkgp.DeepKernelRegressor(
-        nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten()), max_iter=20
-    ).fit(images[:24], ink[:24])
-    dkgp.save(model, path)
-    path.with_suffix(".json").write_text(json.dumps(np.array(model.predict(images[24:], True)).tolist()) + "\n")
+convolution = infinite.Conv((3, 2), 1, "same", 1.3, 0.2)
+pooled = infinite.Sequential(convolution, infinite.ReLU(), infinite.AvgPool(2), infinite.GlobalAvgPool(), dense)
+on_images = {
+    "deep": dkgp.DeepKernelRegressor(nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten()), max_iter=20),
+    "infinite": dkgp.GPRegressor(
+        kernels.NTK(pooled) + kernels.NNGP(infinite.Sequential(convolution, infinite.Flatten(), dense)), max_iter=4
+    ),
+}
+for name, model in on_images.items():
+    path, (images, ink) = Path(__file__).with_name("images") / f"v{FORMAT_VERSION}-{name}.dkgp", blots()
+    if not path.exists():
+        dkgp.save(model.fit(images[:24], ink[:24]), path)
+        path.with_suffix(".json").write_text(json.dumps(np.array(model.predict(images[24:], True)).tolist()) + "\n")

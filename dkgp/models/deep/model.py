@@ -14,10 +14,11 @@ from dkgp.kernels.adaptation import adapt
 from dkgp.kernels.summary import DataSummary, location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
-from dkgp.likelihoods.classes import LOGIT_VARIANCE, Classes
+from dkgp.likelihoods.classes import Classes
 from dkgp.models.deep import backbone
 from dkgp.models.deep.heads import ExactHead, InducingHead, Moments
 from dkgp.models.gp.priors import LogPrior
+from dkgp.models.gp.start import function_size
 
 _WEIGHT_DECAY = 0.05
 # The GP's few parameters have far to go, so they take larger steps than the network's weights.
@@ -36,9 +37,11 @@ class DeepKernelGP(nn.Module):
         head: The GP on them. Its `kernel` is the base kernel.
         likelihood: The likelihood.
         n_rows: The number of rows in the whole data.
+        rotate: Whether Adam works in the eigenbases of the network's matrices. That takes fewer, dearer steps.
     """
 
     warm_up = 50
+    rotate = False
     sizes: Tensor
 
     def __init__(
@@ -130,7 +133,7 @@ class DeepKernelGP(nn.Module):
         """The network's weights decay, and the GP's parameters do not."""
         own = [self.shifts, *self.head.parameters(), *self.likelihood.parameters()]
         return [
-            {"params": list(self.network.parameters()), "weight_decay": _WEIGHT_DECAY},
+            {"params": list(self.network.parameters()), "weight_decay": _WEIGHT_DECAY, "rotate": self.rotate},
             {"params": own, "pace": _HEAD_PACE},
         ]
 
@@ -200,13 +203,6 @@ class DeepKernelGP(nn.Module):
 def default_base(features: Tensor) -> kernels.Matern:
     """A Matérn kernel whose one lengthscale is the features' spread."""
     return kernels.Matern(lengthscale=features.var(0, correction=0).sum().sqrt().item() or 1.0)
-
-
-def function_size(likelihood: Likelihood, y: Tensor, weights: Tensor) -> float:
-    """The typical standard deviation of the first latent function."""
-    if isinstance(likelihood, Classes):
-        return math.sqrt(LOGIT_VARIANCE)
-    return location_and_scale(likelihood.stand_in(y, weights)[0], weights)[1].item()
 
 
 def _scales(likelihood: Likelihood, y: Tensor, weights: Tensor) -> tuple[Likelihood, Tensor, float]:

@@ -3,24 +3,14 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from dkgp._checks import check_count
+from dkgp.networks import Residual
 
 _FLOAT32: dict[str, Any] = {"dtype": torch.float32}
 _STEM_CHANNELS, _MOST_CHANNELS = 16, 128
 _LAST_SIDE = 8
-
-
-class Residual(nn.Module):
-    """`shortcut(x) + main(x)`."""
-
-    def __init__(self, main: nn.Module, shortcut: nn.Module | None = None) -> None:
-        super().__init__()
-        self.main, self.shortcut = main, shortcut
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x if self.shortcut is None else self.shortcut(x)) + self.main(x)
 
 
 def residual_mlp(n_inputs: int, n_features: int = 16, width: int = 128, depth: int = 4) -> nn.Sequential:

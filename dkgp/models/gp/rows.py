@@ -52,6 +52,10 @@ class Rows(NamedTuple):
         """The rows as `dkgp.train` takes them."""
         return tuple(part for part in self if part is not None)
 
+    def take(self, index: Tensor) -> Self:
+        """Some of the rows."""
+        return type(self)(*(None if part is None else part[index] for part in self))  # type: ignore[arg-type]
+
     def canonical(self) -> Self:
         """The same information in one form: sorted, and with exact copies turned into weight.
 

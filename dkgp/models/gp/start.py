@@ -1,6 +1,7 @@
 """Where a variational GP starts: its kernels, means, inducing points and first sites."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from dkgp import kernels
 from dkgp._state import differentiating, frozen
 from dkgp.kernels.adaptation import WeakPrior, adapt
-from dkgp.kernels.summary import Column, DataSummary
+from dkgp.kernels.summary import Column, DataSummary, location_and_scale
 from dkgp.likelihoods import Gaussian, Heteroscedastic, Likelihood
 from dkgp.likelihoods.classes import LOGIT_VARIANCE, Classes
 from dkgp.models.gp.exact import ExactGP
@@ -126,3 +127,10 @@ def variational_gp(
         group.keep(group.target(rows.x[sample], phi, targets[sample, None], 0 * precision, precision))
     trained = {id(p) for part in (*groups, likelihood) for p in part.parameters()}
     return VariationalGP(groups, likelihood, [prior for prior in priors if id(prior.parameter) in trained], n_rows)
+
+
+def function_size(likelihood: Likelihood, y: Tensor, weights: Tensor) -> float:
+    """The typical standard deviation of the first latent function."""
+    if isinstance(likelihood, Classes):
+        return math.sqrt(LOGIT_VARIANCE)
+    return location_and_scale(likelihood.stand_in(y, weights)[0], weights)[1].item()

@@ -1,0 +1,29 @@
+"""Networks of infinite width: their NNGP and tangent kernels, their training, and their finite counterparts."""
+
+from dkgp.infinite.activations import GELU, Abs, Activation, Erf, LeakyReLU, ReLU, SiLU, Sin, Tanh
+from dkgp.infinite.conversion import from_module
+from dkgp.infinite.dynamics import predict_trained
+from dkgp.infinite.layers import AvgPool, Conv, Dense, Flatten, GlobalAvgPool, LayerNorm
+from dkgp.infinite.network import Residual, Sequential
+
+__all__ = [
+    "GELU",
+    "Abs",
+    "Activation",
+    "AvgPool",
+    "Conv",
+    "Dense",
+    "Erf",
+    "Flatten",
+    "GlobalAvgPool",
+    "LayerNorm",
+    "LeakyReLU",
+    "ReLU",
+    "Residual",
+    "Sequential",
+    "SiLU",
+    "Sin",
+    "Tanh",
+    "from_module",
+    "predict_trained",
+]

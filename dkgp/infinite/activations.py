@@ -1,0 +1,183 @@
+"""Pointwise nonlinearities. Each pairs a function with its Gram map, and applies no gain."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dkgp._checks import as_float64, check_count, check_non_negative
+from dkgp.gram import duals
+from dkgp.gram.series import Series
+from dkgp.infinite.base import Covariance, Layer, Signal, Walk, keep_number
+
+
+class Pointwise(Layer):
+    """A function of each unit by itself."""
+
+    @property
+    def dual(self) -> duals.Dual:
+        """Its Gram map."""
+        raise NotImplementedError
+
+    def output(self, signal: Signal, place: str) -> Signal:
+        if not signal.gaussian:
+            raise self.refusal(
+                place,
+                "has no Gaussian limit there, since its input is not Gaussian. Put a Dense or Conv before it, with "
+                "no other activation or Flatten in between. After a Residual, both branches must end that way.",
+            )
+        return signal._replace(centered=False, gaussian=False)
+
+    def propagate(self, state: Covariance, walk: Walk, later: bool) -> Covariance:
+        dual = self.dual
+        left, right = walk.sides(state, lambda variance: dual.side(variance, walk.tangent), dual.cost)
+        return Covariance(*dual.pair(left, state.nngp, right, state.ntk, walk.overwrite), state.crossed)
+
+
+@dataclass(frozen=True)
+class ReLU(Pointwise):
+    """max(x, 0)."""
+
+    dual = duals.Rectifier()
+
+    def apply(self, x: Tensor, *weights: Any) -> Tensor:
+        return x.relu()
+
+
+@dataclass(frozen=True)
+class LeakyReLU(Pointwise):
+    """x above zero, and `negative_slope · x` below."""
+
+    negative_slope: float = 0.01
+
+    def __post_init__(self) -> None:
+        keep_number(self, "negative_slope")
+
+    @property
+    def dual(self) -> duals.Dual:
+        return duals.Rectifier(self.negative_slope)
+
+    def apply(self, x: Tensor, *weights: Any) -> Tensor:
+        return functional.leaky_relu(x, self.negative_slope)
+
+
+@dataclass(frozen=True)
+class Abs(Pointwise):
+    """|x|."""
+
+    dual = duals.Rectifier(-1.0)
+
+    def apply(self, x: Tensor, *weights: Any) -> Tensor:
+        return x.abs()
+
+
+@dataclass(frozen=True)
+class Erf(Pointwise):
+    """The error function."""
+
+    dual = duals.Erf()
+
+    def apply(self, x: Tensor, *weights: Any) -> Tensor:
+        return x.erf()
+
+
+@dataclass(frozen=True)
+class GELU(Pointwise):
+    """x Φ(x), in its exact form."""
+
+    dual = duals.GELU()
+
+    def apply(self, x: Tensor, *weights: Any) -> Tensor:
+        return functional.gelu(x)
+
+
+@dataclass(frozen=True)
+class Sin(Pointwise):
+    """`a · sin(b x + c)`."""
+
+    a: float = 1.0
+    b: float = 1.0
+    c: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in "abc":
+            keep_number(self, name)
+
+    @property
+    def dual(self) -> duals.Dual:
+        return duals.Sinusoid(self.a, self.b, self.c)
+
+    def apply(self, x: Tensor, *weights: Any) -> Tensor:
+        return self.a * (self.b * x + self.c).sin()
+
+
+class _ByQuadrature(Pointwise):
+    degree: int
+    function: Any
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "degree", check_count(f"{type(self).__name__}'s degree", self.degree, least=2))
+
+    @property
+    def dual(self) -> Series:
+        return Series(self.function, self.degree + self.degree % 2)
+
+    def apply(self, x: Tensor, *weights: Any) -> Tensor:
+        return self.function(x)
+
+    def error(self, variance: Any = 1.0) -> float:
+        """The share of E[f²] or E[f′²] that the series approximates, for inputs of this variance.
+
+        The kernels' errors are of that order at most, and are largest for points that nearly coincide.
+        """
+        check_non_negative("variance", variances := as_float64("variance", variance))
+        return self.dual.error(variances)
+
+
+@dataclass(frozen=True)
+class Activation(_ByQuadrature):
+    """Any pointwise function, through a series whose coefficients come from quadrature.
+
+    It warns where its `error` is above 1%.
+
+    Args:
+        function: A torch function, or a module with no weights. Only a module can be saved.
+        degree: The number of terms. Inputs of large variance, and functions with kinks, need more.
+    """
+
+    function: Callable[[Tensor], Tensor]
+    degree: int = 64
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        x = torch.linspace(-3, 4, 6, dtype=torch.float64, device="cpu").reshape(2, 3)
+        try:
+            together, apart = self.function(x.clone()), [self.function(one) for one in x.clone().reshape(6, 1, 1)]
+            pointwise = together.shape == x.shape and torch.allclose(together.flatten(), torch.cat(apart).flatten())
+        except (TypeError, AttributeError, RuntimeError, ValueError) as error:
+            raise TypeError(
+                f"Activation's function must take a float64 tensor and give one, but {self.function!r} raised: {error}"
+            ) from error
+        if not pointwise or not together.isfinite().all():
+            raise ValueError(
+                f"Activation's function must be finite, and act on each number by itself. {self.function!r} does not."
+            )
+
+
+@dataclass(frozen=True)
+class Tanh(_ByQuadrature):
+    """The hyperbolic tangent, as an `Activation` of that degree."""
+
+    degree: int = 64
+    function = staticmethod(torch.tanh)
+
+
+@dataclass(frozen=True)
+class SiLU(_ByQuadrature):
+    """x · sigmoid(x), as an `Activation` of that degree."""
+
+    degree: int = 64
+    function = staticmethod(functional.silu)

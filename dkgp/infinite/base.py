@@ -1,0 +1,167 @@
+"""What a layer is, and what passes from one to the next."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from numbers import Real
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from dkgp._checks import check_positive
+
+
+class Signal(NamedTuple):
+    """What is known of a layer's units without any data.
+
+    Attributes:
+        image: Their height and width. `()` if those are not known yet, and `None` if they are a vector.
+        wide: Whether there are infinitely many channels, as there are after any weights.
+        centered: Whether their mean over the channels is zero.
+        gaussian: Whether their law over the channels is a centred Gaussian.
+        mixed: Whether weights lie between them and the start of the residual branch that they are in.
+    """
+
+    image: tuple[int, ...] | None
+    wide: bool = False
+    centered: bool = False
+    gaussian: bool = False
+    mixed: bool = False
+
+
+class Covariance(NamedTuple):
+    """Both kernels for a tile of pairs, as `(h, h′, w, w′, batch, rows, columns)`.
+
+    The pairs come last, so that shifting pixels moves long runs of memory. A vector is one pixel.
+
+    Attributes:
+        nngp: The NNGP kernel.
+        ntk: The tangent kernel. `None` while it is zero, or if it is not wanted.
+        crossed: Whether each pixel is compared with every other. If not, h′ and w′ are 1.
+    """
+
+    nngp: Tensor
+    ntk: Tensor | None
+    crossed: bool
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Apply one function to both kernels."""
+        return self._replace(nngp=function(self.nngp), ntk=None if self.ntk is None else function(self.ntk))
+
+    def matched(self) -> Self:
+        """Only the covariances of each pixel with itself."""
+        return self.map(_same_pixels)._replace(crossed=False) if self.crossed else self
+
+
+def _same_pixels(values: Tensor) -> Tensor:
+    return values.diagonal(0, 0, 1).diagonal(0, 0, 1).permute(3, 4, 0, 1, 2)[:, None, :, None].contiguous()
+
+
+class Walk:
+    """One tile's way through the layers.
+
+    A nonlinear layer needs each point's own variance. So the points first go through paired with themselves, which
+    `records` the sides that their other pairs then read back.
+
+    Args:
+        scales: The weight and bias variances of each layer that has them, as numbers or tensors.
+        tangent: Whether the tangent kernel is wanted.
+        overwrite: Whether layers may use their inputs as scratch space, which rules out gradients.
+        sides: The records of the rows and of the columns. `None` makes them.
+
+    Attributes:
+        work: The nonlinear entries of one pair so far, weighted by their cost.
+    """
+
+    def __init__(
+        self, scales: Iterable[Any], tangent: bool, overwrite: bool, sides: Iterable[tuple[Tensor, Tensor]] | None
+    ) -> None:
+        self.scales, self.tangent, self.overwrite = iter(scales), tangent, overwrite
+        self._sides = None if sides is None else iter(sides)
+        self.records: list[Tensor] = []
+        self.work = 0.0
+
+    def sides(self, state: Covariance, side: Callable[[Tensor], Tensor], cost: float = 1) -> tuple[Tensor, Tensor]:
+        """A function of the variances of the rows, and of the columns. Both broadcast against the covariance."""
+        self.work += cost * state.nngp.shape[:4].numel()
+        if self._sides is None:
+            self.records.append(side(state._replace(ntk=None).matched().nngp))
+        left, right = (self.records[-1],) * 2 if self._sides is None else next(self._sides)
+        return left, across(right) if state.crossed else right
+
+
+def across(side: Tensor) -> Tensor:
+    """A side `(k, h, 1, w, 1, ...)` with its pixels on the second point's axes."""
+    return side.transpose(1, 2).transpose(3, 4)
+
+
+Draw = Callable[..., Tensor]
+
+
+class Layer:
+    """A layer of infinite width. It is a description, which holds no weights and never changes."""
+
+    def output(self, signal: Signal, place: str) -> Signal:
+        """What comes out. It raises if the layer cannot take what goes in; `place` is its position, for that."""
+        raise NotImplementedError
+
+    def needs_crossed(self, later: bool) -> bool:
+        """Whether its input must have covariances between pixels, given whether its output must."""
+        return later
+
+    def propagate(self, state: Covariance, walk: Walk, later: bool) -> Covariance:
+        """The kernels of its output."""
+        raise NotImplementedError
+
+    def apply(self, x: Tensor, *weights: Any) -> Tensor:
+        """What it does to a batch at finite width."""
+        raise NotImplementedError
+
+    def build(self, x: Tensor, width: int, draw: Draw) -> nn.Module:
+        """Its module at that width, for inputs shaped like x. `draw(*shape)` gives standard normal weights."""
+        return Finite(self)
+
+    def parts(self) -> Iterator["Layer"]:
+        """The single layers in it, in the order in which a walk meets them."""
+        yield self
+
+    def replacing(self, change: Callable[["Layer"], "Layer"]) -> "Layer":
+        """The same with each of its `parts` changed."""
+        return change(self)
+
+    def refusal(self, place: str, problem: str) -> ValueError:
+        """An error that names the layer."""
+        return ValueError(f"Layer {place}, {self!r}, {problem}")
+
+
+class Finite(nn.Module):
+    """A `Layer` at finite width. It computes in the precision of its inputs."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+
+    def __init__(self, layer: Layer, weight: Tensor | None = None, bias: Tensor | None = None) -> None:
+        super().__init__()
+        self.layer = layer
+        for name, value in ("weight", weight), ("bias", bias):
+            self.register_parameter(name, None if value is None else nn.Parameter(value))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weights = (part.to(x.dtype) for part in (self.weight, self.bias) if part is not None)
+        return self.layer.apply(x[:, None] if x.ndim == 3 else x, *weights)
+
+    def extra_repr(self) -> str:
+        return repr(self.layer) + ("" if self.weight is None else f", {self.weight.shape[1]} to {len(self.weight)}")
+
+
+def keep_number(layer: Layer, name: str, sign: str = "any") -> None:
+    """Check a frozen layer's argument, and store it as a float. `sign` may be `"positive"` or `"not negative"`."""
+    label, value = f"{type(layer).__name__}'s {name}", getattr(layer, name)
+    value = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+    if sign == "positive":
+        check_positive(label, value)
+    elif isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{label} must be a number, not {value!r}.")
+    elif not math.isfinite(value) or (sign == "not negative" and value < 0):
+        raise ValueError(f"{label} must be finite{'' if sign == 'any' else ' and at least 0'}, not {value}.")
+    object.__setattr__(layer, name, float(value))

@@ -1,0 +1,264 @@
+"""Layers in series and in parallel, and what a whole network offers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from dkgp import networks
+from dkgp._checks import as_float64, check_count, check_finite, check_shape
+from dkgp._state import generator_or_fresh, standard_normal
+from dkgp.infinite.base import Covariance, Draw, Layer, Signal, Walk
+from dkgp.infinite.evaluation import Limit
+from dkgp.infinite.layers import Flatten, GlobalAvgPool, Weighted
+from dkgp.infinite.windows import Windowed
+
+
+class Sequential(Layer):
+    """Layers one after another: a network, or a branch of a `Residual`.
+
+    Example:
+        >>> import torch
+        >>> from dkgp import infinite
+        >>> net = infinite.Sequential(infinite.Dense(weight_std=2.0), infinite.ReLU(), infinite.Dense())
+        >>> nngp, ntk = net.kernels([[1.0], [-1.0]])
+        >>> ntk.round(decimals=6).tolist()
+        [[4.0, 0.0], [0.0, 4.0]]
+    """
+
+    def __init__(self, *layers: Layer) -> None:
+        for i, layer in enumerate(layers):
+            if not isinstance(layer, Layer):
+                hints = {type: "Call the class to make one.", nn.Module: "Convert torch layers with from_module."}
+                hint = next((text for kind, text in hints.items() if isinstance(layer, kind)), "Pass them one by one.")
+                raise TypeError(f"Layer {i} must be one of dkgp.infinite's layers, not {layer!r}. {hint}")
+        self._layers: tuple[Layer, ...] = tuple(
+            part for layer in layers for part in (layer.layers if isinstance(layer, Sequential) else [layer])
+        )
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        """Its layers. Those of a `Sequential` that was given among them take its place."""
+        return self._layers
+
+    def kernels(self, x1: Any, x2: Any = None) -> tuple[Tensor, Tensor]:
+        """The NNGP kernel and the tangent kernel of one output, both `(n1, n2)`.
+
+        They are differentiable in the inputs. They are float32 if those are float32 tensors or arrays, and
+        otherwise float64.
+
+        Args:
+            x1: Vectors `(n1, d)` or images `(n1, channels, height, width)`. Nothing is standardised.
+            x2: Likewise. `None` means x1, and halves the work.
+        """
+        first, second = read_inputs("x1", x1), None if x2 is None else read_inputs("x2", x2)
+        limit = self.limit(first.shape[1:], tangent=True)
+        if second is not None:
+            require_alike(self, ("x1", first), ("x2", second))
+            dtype = torch.promote_types(first.dtype, second.dtype)
+            first, second = first.to(dtype), second.to(first.device, dtype).flatten(1)[None]
+        nngp, ntk = limit(first.flatten(1)[None], second)
+        return nngp[0], ntk[0]
+
+    def finite(
+        self, input_shape: Sequence[int] | int, width: int, n_outputs: int = 1, generator: torch.Generator | None = None
+    ) -> nn.Sequential:
+        """A random torch network whose kernels tend to these as its width grows.
+
+        Its parameters are standard normal and float64, and it computes in the precision of its inputs.
+
+        Args:
+            input_shape: That of one input.
+            width: The units or channels of each hidden layer.
+            n_outputs: Those of the last `Dense` or `Conv`.
+            generator: Draws the weights. `None` gives new ones at every call.
+        """
+        shape, source = check_shape("input_shape", input_shape), generator_or_fresh(generator)
+        self.check(shape)
+        last = max(i for i, layer in enumerate(self.layers) if any(isinstance(p, Weighted) for p in layer.parts()))
+        widths = [check_count("width", width)] * len(self.layers)
+        widths[last] = check_count("n_outputs", n_outputs)
+        x = torch.zeros(0, *(1, *shape) if len(shape) == 2 else shape, dtype=torch.float64, device=source.device)
+        network, x = self._build(x, widths, lambda *size: standard_normal(*size, like=x, generator=source), last)
+        if x.shape[1] != n_outputs:
+            raise self.layers[-1].refusal(str(len(widths) - 1), "has no set number of outputs. Add a Dense after it.")
+        return network
+
+    def check(self, shape: Sequence[int] | None = None) -> None:
+        """Refuse an order of layers that has no Gaussian limit, or that cannot take inputs of this shape."""
+        if not self.weighted:
+            raise ValueError(f"{self!r} has no weights, so it has no infinite width. Add a Dense or a Conv.")
+        image: tuple[int, ...] | None = () if self.takes_images else None
+        if shape is not None:
+            if len(shape) > 3:
+                raise self.layers[0].refusal("0", f"takes vectors or 2D images, not inputs of shape {tuple(shape)}.")
+            image = tuple(shape[-2:]) if len(shape) > 1 else None
+        if self.output(Signal(image), "").image is not None:
+            raise self.layers[-1].refusal(
+                str(len(self.layers) - 1),
+                "ends the network with an image. Add a Flatten or a GlobalAvgPool, or pass inputs of shape (n, d).",
+            )
+
+    def limit(self, shape: Sequence[int], tangent: bool) -> Limit:
+        """What computes the kernels of inputs of this shape."""
+        self.check(shape)
+        if len(shape) == 1 or isinstance(self.layers[0], Flatten):
+            shape = torch.Size(shape).numel(), 1, 1
+        scales = tuple((layer.weight_std**2, layer.bias_std**2) for layer in self.weighted)
+        return Limit(self, (1, *shape)[-3:], scales, tangent)
+
+    @property
+    def weighted(self) -> list[Weighted]:
+        """Its `Dense` and `Conv` layers in order. A residual's main branch comes before its shortcut."""
+        return [layer for layer in self.parts() if isinstance(layer, Weighted)]
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether any layer reads pixels."""
+        return any(isinstance(layer, Windowed | GlobalAvgPool | Flatten) for layer in self.parts())
+
+    def output(self, signal: Signal, place: str) -> Signal:
+        for i, layer in enumerate(self.layers):
+            signal = layer.output(signal, f"{place}{i}")
+        return signal
+
+    def needs_crossed(self, later: bool) -> bool:
+        return self._needs(later)[0]
+
+    def propagate(self, state: Covariance, walk: Walk, later: bool) -> Covariance:
+        first, *needs = self._needs(later)
+        state = state if first else state.matched()
+        for layer, crossed in zip(self.layers, needs, strict=True):
+            state = layer.propagate(state, walk, crossed)
+            state = state if crossed else state.matched()
+        return state
+
+    def build(self, x: Tensor, width: int, draw: Draw) -> nn.Module:
+        return self._build(x, [width] * len(self.layers), draw)[0]
+
+    def parts(self) -> Iterator[Layer]:
+        return (part for layer in self.layers for part in layer.parts())
+
+    def replacing(self, change: Callable[[Layer], Layer]) -> "Sequential":
+        return Sequential(*(layer.replacing(change) for layer in self.layers))
+
+    def _needs(self, later: bool) -> list[bool]:
+        """Whether covariances between pixels are needed before each layer, and after the last."""
+        needs = [later]
+        for layer in reversed(self.layers):
+            needs.append(layer.needs_crossed(needs[-1]))
+        return needs[::-1]
+
+    def _build(self, x: Tensor, widths: list[int], draw: Draw, last: int = -1) -> tuple[nn.Sequential, Tensor]:
+        network = nn.Sequential()
+        for i, (layer, width) in enumerate(zip(self.layers, widths, strict=True)):
+            if i == last and not isinstance(layer, Weighted):
+                raise layer.refusal(str(i), "has no set number of outputs. Add a Dense after it.")
+            x = network.append(layer.build(x, width, draw))[-1](x)
+        return network, x
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequential) and self.layers == other.layers
+
+    def __hash__(self) -> int:
+        return hash(self.layers)
+
+    def __repr__(self) -> str:
+        return f"Sequential({', '.join(map(repr, self.layers))})"
+
+    def _to_state(self) -> dict[str, Any]:
+        return {"layers": self.layers}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        return cls(*state["layers"])
+
+
+@dataclass(frozen=True)
+class Residual(Layer):
+    """`main(x) + shortcut(x)`, with no rescaling. The branches' kernels add.
+
+    Args:
+        main: A layer, a `Sequential` or a list of layers.
+        shortcut: Likewise. `None` is the identity.
+    """
+
+    main: Any
+    shortcut: Any = None
+
+    def __post_init__(self) -> None:
+        for name in "main", "shortcut":
+            given = getattr(self, name)
+            layers = [] if given is None else given if isinstance(given, list | tuple) else [given]
+            object.__setattr__(self, name, Sequential(*layers))
+
+    def output(self, signal: Signal, place: str) -> Signal:
+        start = signal._replace(mixed=False)
+        main, other = self.main.output(start, f"{place}.main."), self.shortcut.output(start, f"{place}.shortcut.")
+        if main.image != other.image:
+            shapes = (f"{one.image[0]} × {one.image[1]} pixels" if one.image else "a vector" for one in (main, other))
+            raise self.refusal(
+                place, f"adds unlike shapes: {' and '.join(shapes)}. Give the shortcut the same strides and pooling."
+            )
+        if not (main.wide and other.wide):
+            raise self.refusal(place, "adds the raw input to an infinitely wide branch. Put a Dense or Conv before it.")
+        if not ((main.mixed or other.mixed) and (main.centered or other.centered)):
+            raise self.refusal(
+                place, "has correlated branches, whose kernels do not add. End the main branch with a Dense or Conv."
+            )
+        centered, gaussian = main.centered and other.centered, main.gaussian and other.gaussian
+        return Signal(main.image, True, centered, gaussian, signal.mixed or (main.mixed and other.mixed))
+
+    def needs_crossed(self, later: bool) -> bool:
+        return self.main.needs_crossed(later) or self.shortcut.needs_crossed(later)
+
+    def propagate(self, state: Covariance, walk: Walk, later: bool) -> Covariance:
+        main = self.main.propagate(state.map(Tensor.clone) if walk.overwrite else state, walk, later)
+        other = self.shortcut.propagate(state, walk, later)
+        return Covariance(main.nngp + other.nngp, main.ntk + other.ntk if walk.tangent else None, main.crossed)
+
+    def build(self, x: Tensor, width: int, draw: Draw) -> nn.Module:
+        return networks.Residual(self.main.build(x, width, draw), self.shortcut.build(x, width, draw))
+
+    def parts(self) -> Iterator[Layer]:
+        yield from self.main.parts()
+        yield from self.shortcut.parts()
+
+    def replacing(self, change: Callable[[Layer], Layer]) -> Layer:
+        return Residual(self.main.replacing(change), self.shortcut.replacing(change))
+
+
+def as_network(net: Any) -> Sequential:
+    """A caller's `net`, which must have a limit."""
+    if not isinstance(net, Layer):
+        hint = " Convert a torch network with infinite.from_module." if isinstance(net, nn.Module) else ""
+        raise TypeError(f"net must be an infinite.Sequential, not {type(net).__name__}.{hint}")
+    net = Sequential(net)
+    net.check()
+    return net
+
+
+def read_inputs(name: str, x: Any) -> Tensor:
+    """A caller's vectors or images. float32 stays, and any other numbers become float64."""
+    single = str(getattr(x, "dtype", "")).endswith("float32")
+    x = x if single and isinstance(x, Tensor) else as_float64(name, x).to(torch.float32 if single else torch.float64)
+    if x.ndim < 2 or not x.shape[1:].numel():
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)}, but the first layer takes (n, d) or (n, channels, height, width). "
+            f"For one column, pass {name}[:, None]."
+        )
+    check_finite(name, x)
+    return x
+
+
+def require_alike(net: Sequential, *inputs: tuple[str, Tensor]) -> None:
+    """Refuse two named inputs whose rows differ in shape."""
+    (first, x1), (second, x2) = inputs
+    if x1.shape[1:] != x2.shape[1:]:
+        raise net.layers[0].refusal(
+            "0",
+            f"gets rows of shape {tuple(x1.shape[1:])} from {first} and {tuple(x2.shape[1:])} from {second}. "
+            "Make them alike.",
+        )

@@ -1,0 +1,152 @@
+"""The tangent kernel of a finite network."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from dkgp import linalg, networks
+from dkgp._checks import check_choice, listing, suggestion
+from dkgp.kernels.base import VARIANCE_WIDTH, Columns, Typical, Values
+from dkgp.kernels.network import COSTLY, NetworkKernel
+from dkgp.kernels.summary import DataSummary
+from dkgp.linalg.assembly import assemble
+from dkgp.networks.jacobians import Piece
+
+# The most numbers in a block of rows' pieces, and in a tile's temporaries.
+_BLOCK_NUMBERS, _TILE_NUMBERS = 2**25, 2**23
+
+
+class EmpiricalNTK(NetworkKernel):
+    """`J(x) J(x′)ᵀ`, where J is the Jacobian of a torch network's outputs with respect to its weights.
+
+    Linear and convolutional layers give their part from their inputs and output gradients, so no whole Jacobian is
+    held. Other weights go through `torch.func`, a block of rows at a time. The network runs in evaluation mode on
+    raw inputs, and fitting changes only `variance`. It runs in its own precision alone, and in float64 in a model.
+
+    Args:
+        network: Gives a tensor with a row of c outputs for each row. It is copied, so later training is not seen.
+        outputs: `"mean"` averages the outputs' own kernels. `"full"` gives `(n·c, m·c)`, indexed point · c + output.
+        input_shape: The shape that each flat row takes on its way in. An estimator that is given images fills it in.
+        weights: The names of the weights. `None` is those that are not frozen, or all if all are.
+        variance: A factor in front. `None` is 1 alone or with `standardize=False`, and otherwise suits the target.
+        columns: The columns to read. For this and `**options`, see `Kernel`.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        outputs: str = "mean",
+        *,
+        input_shape: Sequence[int] | None = None,
+        weights: Sequence[str] | None = None,
+        variance: Values = None,
+        columns: Columns = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(input_shape, columns, variance=variance, **options)
+        if not isinstance(network, nn.Module):
+            raise TypeError(f"EmpiricalNTK's network must be a torch.nn.Module, not {network!r}. See also kernels.NTK.")
+        check_choice("outputs", outputs, ["mean", "full"])
+        known = dict(network.named_parameters())
+        if weights is None:
+            weights = [name for name, weight in known.items() if weight.requires_grad] or list(known)
+        self.outputs, self.weights = outputs, [weights] if isinstance(weights, str) else list(dict.fromkeys(weights))
+        for name in (name for name in self.weights if name not in known):
+            raise ValueError(
+                f"weights names {name!r}, but network has {listing(list(known))}.{suggestion(name, known)}"
+            )
+        if not self.weights:
+            raise ValueError("EmpiricalNTK's network has no weights, so its kernel is zero. Pass one that has some.")
+        with torch.inference_mode(False):
+            self.network = copy.deepcopy(network).eval().requires_grad_(False)
+
+    def train(self, mode: bool = True) -> Self:
+        """The network stays in evaluation mode."""
+        super().train(mode).network.eval()
+        return self
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        """How GPyTorch learns the matrix's size."""
+        return self._jacobians(self.select(x1)).n_outputs if self.outputs == "full" else 1
+
+    def place(self, data: DataSummary) -> None:
+        if self.outputs == "full":
+            raise ValueError("A model needs EmpiricalNTK(outputs='mean'); several targets each get their own copy.")
+        if self.input_shape is None and not networks.takes_rows(self.network, data.x.shape[1]):
+            self.input_shape = data.image
+
+    def typical(self, data: DataSummary, variance: Tensor) -> dict[str, Typical]:
+        size = self.entries(data.x[:: 1 + len(data.x) // 64, None], None).mean()
+        typical = variance / size if data.standardize and size > 0 else torch.ones_like(variance)
+        return {"variance": Typical(typical, VARIANCE_WIDTH)}
+
+    def cost(self, shape: tuple[int, ...]) -> float:
+        # Roughly: a matrix costs its two sides, and any other weight its size, in units of 200 operations.
+        weights = [self.network.get_parameter(name) for name in self.weights]
+        return max(COSTLY, sum(sum(w.shape) if w.ndim == 2 else w.numel() for w in weights) / 20)
+
+    def identity(self) -> Iterator[str | Tensor]:
+        yield from (*super().identity(), repr(self.network), self.outputs, *self.weights)
+
+    def entries(self, x1: Tensor, x2: Tensor | None) -> Tensor:
+        jacobians, full = self._jacobians(x1), self.outputs == "full"
+        unit, size = jacobians.n_outputs if full else 1, (*x1.shape[:2], (x1 if x2 is None else x2).shape[1])
+        if not math.prod(size):
+            return x1.new_zeros(size[0], unit * size[1], unit * size[2])
+        linalg.require_memory(
+            16 * math.prod(size) * unit**2,
+            x1.device,
+            f"The tangent kernel of {unit * size[1]:,} by {unit * size[2]:,} entries",
+            "Use fewer rows, or outputs='mean'.",
+        )
+        example = jacobians(self._inputs(x1[0, :1].detach()))
+        dense = {name for name, piece in example.items() if _cheaper_dense(piece)}
+        held = sum(
+            piece.gradients.numel() + (0 if piece.inputs is None else piece.inputs.numel())
+            for piece in example.values()
+        )
+        held += sum(jacobians.n_outputs * jacobians.weights[name].numel() for name in dense)
+        positions = max(1 if name in dense else piece.gradients.shape[2] for name, piece in example.items())
+        rows, side = max(1, _BLOCK_NUMBERS // held), max(1, math.isqrt(_TILE_NUMBERS) // (positions * unit))
+
+        def pieces_of(x: Tensor) -> Callable[[slice, slice], list[Piece]]:
+            def pieces(batch: slice, part: slice) -> list[Piece]:
+                own = x[batch, part]
+                found = [p.dense() if name in dense else p for name, p in jacobians(self._inputs(own)).items()]
+                return [Piece(*(t if t is None else t.unflatten(0, own.shape[:2]) for t in piece)) for piece in found]  # type: ignore[arg-type]
+
+            return pieces
+
+        def tile(left: list[Piece], right: list[Piece]) -> list[Tensor]:
+            total: Any = sum(a.gram(b, full) for a, b in zip(left, right, strict=True))
+            return [total.flatten(3).flatten(1, 2) if full else total / jacobians.n_outputs]
+
+        most = min(rows // max(size[1:]), side**2 // (size[1] * size[2])), min(rows, side), min(rows, side)
+        left, right = pieces_of(x1), pieces_of(x1 if x2 is None else x2)
+        with torch.autocast(x1.device.type, enabled=False):
+            return assemble(left, right, tile, size, most, symmetric=x2 is None, unit=unit)[0].to(x1.dtype)
+
+    def _inputs(self, x: Tensor) -> Tensor:
+        return x.reshape(-1, *self.shape_of(x.shape[-1])).to(networks.precision(self.network))
+
+    def _jacobians(self, x: Tensor) -> networks.Jacobians:
+        example = self._inputs(x.detach().new_zeros(1, x.shape[-1]))
+        try:
+            return networks.Jacobians(self.network, self.weights, example)
+        except (RuntimeError, IndexError) as error:
+            raise ValueError(
+                f"EmpiricalNTK's network fails on rows of shape {tuple(example.shape[1:])}: {error}. Kernels take flat "
+                "rows, so for images pass x.flatten(1), and give the kernel input_shape=(channels, height, width)."
+            ) from error
+
+
+def _cheaper_dense(piece: Piece) -> bool:
+    """Whether a pair of rows takes fewer operations once the piece is multiplied out."""
+    if piece.inputs is None:
+        return False
+    (_, count, positions, outputs), inputs = piece.gradients.shape, piece.inputs.shape[-1]
+    return count * outputs * inputs < positions**2 * (count * outputs + inputs)

@@ -1,0 +1,64 @@
+"""Building batches of matrices from tiles, each of which is made from what is known of its rows and columns."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from torch import Tensor
+
+Rows = TypeVar("Rows")
+Size = tuple[int, ...]
+
+
+def spans(start: int, stop: int, step: int) -> list[slice]:
+    """Slices of `step` that cover `range(start, stop)`. There is always one."""
+    return [slice(i, min(i + step, stop)) for i in range(start, max(stop, start + 1), step)]
+
+
+def tiles(size: Size, most: Size, symmetric: bool) -> Iterator[tuple[slice, slice, list[slice]]]:
+    """Batch entries and columns, with the rows of their tiles: those from the diagonal down, if symmetric."""
+    batch, height, width = (
+        math.ceil(n / math.ceil(n / max(1, k))) if n else 1 for n, k in zip(size, most, strict=True)
+    )
+    for entries in spans(0, size[0], batch):
+        for columns in spans(0, size[2], width):
+            yield entries, columns, spans(columns.start if symmetric else 0, size[1], height)
+
+
+def assemble(
+    left: Callable[[slice, slice], Rows],
+    right: Callable[[slice, slice], Rows],
+    tile: Callable[[Rows, Rows], Sequence[Tensor]],
+    size: Size,
+    most: Size,
+    symmetric: bool,
+    unit: int = 1,
+) -> list[Tensor]:
+    """Matrices `(batch, n · unit, m · unit)`.
+
+    Args:
+        left: Describes some rows of some batch entries.
+        right: The same for columns.
+        tile: Gives a tile of each matrix. On the diagonal of symmetric ones, it may get the columns' description twice.
+        size: `(batch, n, m)`.
+        most: The largest size of a tile.
+        symmetric: Whether the tiles above the diagonal mirror those below.
+        unit: How many rows of a matrix each row stands for.
+    """
+    results: list[Tensor] = []
+    for entries, columns, parts in tiles(size, most, symmetric):
+        across, wide = right(entries, columns), slice(unit * columns.start, unit * columns.stop)
+        for rows in parts:
+            found = tile(across if symmetric and rows == columns else left(entries, rows), across)
+            shape, tall = (size[0], unit * size[1], unit * size[2]), slice(unit * rows.start, unit * rows.stop)
+            if found[0].shape == shape:
+                return [(whole + whole.mT).div_(2) if symmetric else whole for whole in found]
+            results = results or [block.new_empty(shape) for block in found]
+            for result, block in zip(results, found, strict=True):
+                result[entries, tall, wide] = block
+                if symmetric:
+                    result[entries, wide, tall] = block.mT
+        for result in results if symmetric else []:
+            square = result[entries, wide, wide]
+            square.copy_((square + square.mT).div_(2))
+    return results

@@ -1,0 +1,99 @@
+"""Computing each entry of a costly matrix once, however often one fit or one prediction asks for it.
+
+Entries are found by the contents of their two rows and of the function, so none can be stale. All are dropped
+when the outermost `remembering` block ends.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+
+from dkgp.linalg.memory import free_memory
+
+_MOST_ENTRIES, _MOST_TABLES = 2**26, 4
+
+Compute = Callable[[Tensor, Tensor], Tensor]
+
+
+class _Table:
+    """Known entries of a symmetric function, and NaN elsewhere. Row and column 0 stand for unknown points."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.places: tuple[dict[bytes, int], dict[bytes, int]] = {}, {}
+        self.values = like.new_full((1, 1), torch.nan)
+        self.room = min(_MOST_ENTRIES, free_memory(like.device) / 64)
+
+    def block(self, compute: Compute, x1: Tensor, x2: Tensor) -> Tensor:
+        first, second = ([hashlib.sha256(row).digest() for row in _bytes(x)] for x in (x1, x2))
+        found = self.values[self._index(first, second)]
+        found = torch.where(found.isnan(), self.values[self._index(second, first)].T, found)
+        if (missing := found.isnan()).any():
+            rows, columns = missing.any(1).nonzero(), missing.any(0).nonzero()[:, 0]
+            found[rows, columns] = compute(x1[rows[:, 0]], x2[columns])
+            if self._make_room(first, second):
+                self.values[self._index(first, second)] = found
+        return found
+
+    def _index(self, *keys: list[bytes]) -> tuple[Tensor, Tensor]:
+        rows, columns = (
+            torch.tensor([places.get(key, 0) for key in own], dtype=torch.long, device=self.values.device)
+            for places, own in zip(self.places, keys, strict=True)
+        )
+        return rows[:, None], columns
+
+    def _make_room(self, *keys: list[bytes]) -> bool:
+        old = self.values
+        needed = [
+            1 + len(places) + len(set(own) - places.keys()) for places, own in zip(self.places, keys, strict=True)
+        ]
+        shape = [has if n <= has else max(n, has * 3 // 2) for n, has in zip(needed, old.shape, strict=True)]
+        if shape[0] * shape[1] > self.room:
+            return False
+        if shape != list(old.shape):
+            self.values = old.new_full(shape, torch.nan)
+            self.values[: old.shape[0], : old.shape[1]] = old
+        for places, own in zip(self.places, keys, strict=True):
+            for key in own:
+                places.setdefault(key, len(places) + 1)
+        return True
+
+
+_tables: ContextVar[dict[bytes, _Table] | None] = ContextVar("tables", default=None)
+
+
+@contextmanager
+def remembering() -> Iterator[None]:
+    """Let `recall` keep entries for a while."""
+    outer = _tables.get()
+    token = _tables.set({} if outer is None else outer)
+    try:
+        yield
+    finally:
+        _tables.reset(token)
+
+
+def is_remembering() -> bool:
+    """Whether `recall` would keep anything."""
+    return _tables.get() is not None
+
+
+def recall(identity: Iterable[str | Tensor], compute: Compute, x1: Tensor, x2: Tensor) -> Tensor:
+    """`compute(x1, x2)` for rows `(n, d)` and `(m, d)`, without gradients. `identity` is all else that it reads."""
+    if (tables := _tables.get()) is None:
+        return compute(x1, x2)
+    digest = hashlib.sha256()
+    for part in identity:
+        digest.update(part.encode() if isinstance(part, str) else _bytes(part.reshape(1, -1).double())[0])
+    key = digest.digest()
+    table = tables[key] = tables.pop(key) if key in tables else _Table(x1)  # the latest goes last
+    if len(tables) > _MOST_TABLES:
+        del tables[next(iter(tables))]
+    return table.block(compute, x1, x2)
+
+
+def _bytes(rows: Tensor) -> list[memoryview]:
+    return [row.data for row in rows.detach().cpu().contiguous().numpy()]

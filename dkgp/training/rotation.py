@@ -1,0 +1,60 @@
+"""Adam in the eigenbases of each weight matrix's gradients: SOAP (Vyas et al. 2024).
+
+Adam scales each weight by itself, but a layer's inputs, and the gradients at its outputs, are strongly correlated.
+In bases where they are not, it needs several times fewer steps.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Larger matrices would spend too long in their eigendecompositions.
+_LARGEST_SIDE = 512
+_STEPS_BETWEEN_SAMPLES, _MEMORY = 4, 0.95
+_MEAN_MEMORY, _SQUARE_MEMORY = 0.95, 0.99
+
+
+def can_rotate(parameter: Tensor) -> bool:
+    """Whether it is a matrix of moderate size."""
+    return parameter.ndim == 2 and max(parameter.shape) <= _LARGEST_SIDE
+
+
+class Rotated:
+    """Matrices of one group, shape, precision and device, which take their steps as a batch."""
+
+    def __init__(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+        self.parameters, self.pace, self.decay = parameters, group.get("pace", 1), group.get("weight_decay", 0.0)
+        self.mean, self.square = (torch.zeros_like(torch.stack(parameters)) for _ in range(2))
+        count, *sides = self.mean.shape
+        self.grams = [self.mean.new_zeros(count, side, side) for side in sides]
+        self.bases = [torch.eye(side).to(self.mean).expand(count, -1, -1) for side in sides]
+        self.count, self._due = 0, 8
+
+    def step(self, rate: float) -> None:
+        """Take a step of that size."""
+        gradient = torch.stack([torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters])
+        if self.count % _STEPS_BETWEEN_SAMPLES == 0:
+            for gram, side in zip(self.grams, (gradient, gradient.mT), strict=True):
+                gram.baddbmm_(side, side.mT, beta=_MEMORY)
+        if self.count >= self._due:
+            self._turn()
+        self.count += 1
+        left, right = self.bases
+        gradient = left.mT @ gradient @ right
+        self.mean.lerp_(gradient, 1 - _MEAN_MEMORY)
+        self.square.lerp_(gradient.square_(), 1 - _SQUARE_MEMORY)
+        change = left @ self.square.add(1e-16).rsqrt_().mul_(self.mean) @ right.mT
+        unbiased = (1 - _SQUARE_MEMORY**self.count) ** 0.5 / (1 - _MEAN_MEMORY**self.count)
+        torch._foreach_mul_(self.parameters, 1 - rate * self.pace * self.decay)
+        torch._foreach_add_(self.parameters, change.unbind(), alpha=-rate * self.pace * unbiased)
+
+    def _turn(self) -> None:
+        """Move to the present eigenbases, which change ever more slowly, and take the moments along."""
+        self._due = self.count + min(100, 8 + self.count // 8)
+        if not all(gram.isfinite().all() for gram in self.grams):
+            return
+        bases = [torch.linalg.eigh(gram.double())[1].to(gram).contiguous() for gram in self.grams]
+        left, right = (old.mT @ new for old, new in zip(self.bases, bases, strict=True))
+        self.mean, self.square = left.mT @ self.mean @ right, left.square().mT @ self.square @ right.square()
+        self.bases = bases

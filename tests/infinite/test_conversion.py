@@ -1,0 +1,79 @@
+"""`from_module`, on networks as people write them."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import dkgp
+from dkgp.infinite import AvgPool, Conv, Dense, Flatten, GlobalAvgPool, ReLU, Residual, Sequential, Tanh, from_module
+from tests.infinite.test_networks import ARCHITECTURES, IMAGES
+
+
+class Written(nn.Module):
+    def __init__(self, forward, **layers):
+        super().__init__()
+        self.steps, self.parts = forward, nn.ModuleDict(layers)
+
+    def forward(self, x):
+        return self.steps(x, **self.parts)
+
+
+def resnet(x, stem, first, second, down, head):
+    x = stem(x)
+    out = second(functional.relu(first(x.relu()), inplace=True))
+    out += down(x)
+    x = functional.avg_pool2d(torch.tanh(out), 2)
+    return head(x.view(x.size(0), -1))
+
+
+def test_a_hand_written_forward():
+    layers = {"stem": nn.Conv2d(1, 4, 3, padding=1), "first": nn.Conv2d(4, 4, 3, 2, 1), "second": nn.Conv2d(4, 4, 1)}
+    module = Written(resnet, **layers, down=nn.Conv2d(4, 4, 1, 2, bias=False), head=nn.Linear(16, 2))
+    scales = 1.5, 0.2
+    main = [ReLU(), Conv(3, 2, 1, *scales), ReLU(), Conv(1, 1, "valid", *scales)]
+    block = Residual(main, Conv(1, 2, "valid", 1.5))
+    expected = Sequential(Conv(3, 1, "same", *scales), block, Tanh(), AvgPool(2), Flatten(), Dense(*scales))
+    assert from_module(module, *scales) == expected
+
+
+def test_pooling_dropout_and_the_default_networks():
+    module = nn.Sequential(nn.Conv2d(2, 3, 2, padding="same"), nn.ReLU(), nn.Dropout(), nn.AdaptiveAvgPool2d(1))
+    assert from_module(module.eval(), 1, 0) == Sequential(Conv(2), ReLU(), GlobalAvgPool())
+    assert len(from_module(dkgp.models.residual_mlp(3, depth=2)).weighted) == 6
+    smooth = from_module(nn.Sequential(nn.Linear(2, 2), nn.Sigmoid(), nn.Linear(2, 1)), 2, 0)
+    halved = Sequential(Dense(1), Tanh(), Dense(1)).kernels(IMAGES.flatten(1))[0]  # 2 sigmoid(2x) = 1 + tanh(x)
+    torch.testing.assert_close(smooth.kernels(IMAGES.flatten(1))[0], 1 + halved)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_finite_network_converts_back(name):
+    net = ARCHITECTURES[name]
+    assert from_module(net.finite((2, 5, 7), 3)) == net
+
+
+LINEAR = nn.Linear(2, 2)
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (nn.Sequential(nn.Conv2d(1, 2, 3), nn.MaxPool2d(2)), "Layer 1 of module, MaxPool2d.*no counterpart"),
+        (dkgp.models.residual_cnn((1, 8, 8)), "Layer 1 of module, BatchNorm2d"),
+        (nn.Conv2d(2, 2, 3, groups=2), "Conv2d.*groups=2"),
+        (nn.AvgPool2d(3, padding=1, count_include_pad=False), "AvgPool2d"),
+        (nn.Sequential(LINEAR, nn.Dropout()), r"Dropout.*eval\(\)"),
+        (nn.Sequential(LINEAR, nn.ReLU(), LINEAR), "Linear.*used twice"),
+        (nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU(), LINEAR), "Linear.*Flatten the image"),
+        (nn.Sequential(LINEAR, nn.ReLU(), nn.Tanh()), "Tanh.*no Gaussian limit"),
+        (Written(lambda x, a: 2 * a(x), a=LINEAR), "call of mul"),
+        (Written(lambda x, a: a(x) + 1, a=LINEAR), "call of add"),
+        (Written(lambda x, a: a(x) + a.bias, a=LINEAR), "call of add"),
+        (Written(lambda x, a: a(x.relu_()) + x, a=LINEAR), "overwrites"),
+        (Written(lambda x, a: (a(x), x), a=LINEAR), "one tensor"),
+        (Written(lambda x, a: a(x) if x.sum() > 0 else x, a=LINEAR), "cannot be traced"),
+    ],
+)
+def test_what_has_no_counterpart_is_named(module, message):
+    with pytest.raises(ValueError, match=message):
+        from_module(module)
