@@ -24,7 +24,7 @@ from dkgp.models.gp.start import function_size
 from dkgp.training import History
 
 # The subset's pairs may take this share of the work that a whole fit can afford; each is computed some hundred times.
-_SUBSET_WORK = 5e-4
+_SUBSET_WORK = 2.5e-4
 _FEWEST_ROWS = 24
 _SUBSET_SHARE = 0.3
 # With a handful of parameters, Adam can take few and large steps.
@@ -47,7 +47,7 @@ def run(job: Job, inference: str, cost: float) -> Fitted:
     if estimator.max_iter is not None:
         estimator.max_iter -= len(first.history)
     seconds = None if job.seconds is None else max(1e-9, job.seconds - (time.perf_counter() - began))
-    fit = replace(job, kernel=first.kernel, seconds=seconds, schedule=_SCHEDULE).run(inference)
+    fit = replace(job, kernel=first.kernel, seconds=seconds, schedule=_SCHEDULE, widen=True).run(inference)
     for name in names:
         fit.kernel.get_parameter(name).requires_grad_(True)
     history = History()
@@ -72,7 +72,15 @@ def _on_subset(job: Job, size: int) -> Fitted:
     rows = rows.take(some)
     estimator.max_iter = estimator.max_iter and estimator.max_iter // 2
     seconds = job.seconds and _SUBSET_SHARE * job.seconds
-    job = replace(job, estimator=estimator, rows=rows, inducing=None, seconds=seconds, schedule=_SCHEDULE)
+    job = replace(
+        job,
+        estimator=estimator,
+        rows=rows,
+        inducing=None,
+        most_points=max(_FEWEST_ROWS, size // 2),
+        seconds=seconds,
+        schedule=_SCHEDULE,
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # only its scales are kept, and the fit on all rows speaks for itself
         return job.run("exact" if isinstance(job.likelihood, Gaussian) else "variational")

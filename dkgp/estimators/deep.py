@@ -30,7 +30,7 @@ class DeepKernelRegressor(Regressor, DeepEstimator):
         inference: `"exact"` or `"variational"`. `"auto"` is exact for Gaussian noise and up to 2,000 rows.
         n_inducing: How many points variational training learns; 128 by default. The posterior has two or three
             times as many, or by default more where that is cheap.
-        batch_size: The rows in a step: 256 for tables, and 128 for images.
+        batch_size: The rows in a step: 128 for images, 256 for tables, and 512 for over some 4,500 rows.
         learning_rate: AdamW's largest step size: 0.004, or 0.001 for a partly frozen network or a warm start.
         standardize: Whether the network sees standardised inputs. One with frozen weights never does.
         max_iter: The most training steps. By default 100 epochs for tables and 12 for images, within limits.

@@ -48,6 +48,8 @@ class Schedule(NamedTuple):
 
 
 _TABLES, _IMAGES = Schedule(256, 100, 1000, 20_000), Schedule(128, 12, 400, 20_000)
+# The GP and a rotated Adam cost the same for any batch, so many rows do best with both and a larger batch.
+_LARGE_TABLES, _MANY_ROWS = Schedule(512, 80, 1000, 12_000), 4096
 
 
 class Trained(NamedTuple):
@@ -141,7 +143,8 @@ class DeepJob:
         return count, embedding + min(left / 2, finish.flops(rows, count, width, self.likelihood) / rate)
 
     def _train(self, own: Tensor, held: Tensor, learned: int | None, reserve: float) -> tuple[DeepKernelGP, History]:
-        estimator, schedule = self.estimator, _TABLES if self.table else _IMAGES
+        estimator = self.estimator
+        schedule = _IMAGES if not self.table else _LARGE_TABLES if len(own) > _MANY_ROWS else _TABLES
         network, prepare = self._trainable_part()
         training, judges = self.rows.take(own), self.validation or (self.rows.take(held) if len(held) else None)
         training, judges = training._replace(x=prepare(training.x)), judges and judges._replace(x=prepare(judges.x))
@@ -153,7 +156,9 @@ class DeepJob:
         def start(base: gpytorch.kernels.Kernel | None) -> DeepKernelGP:
             with seeded(self.options.seed):
                 options: dict[str, Any] = {"kernel": base, "likelihood": self.likelihood, "n_inducing": learned}
-                return DeepKernelGP.for_data(network, *training, **options)
+                model = DeepKernelGP.for_data(network, *training, **options)
+            model.rotate = schedule is not _IMAGES and size >= _LARGE_TABLES.batch_size
+            return model
 
         model, history, rate = start(self.base), History(), self._learning_rate()
         if judges is None:

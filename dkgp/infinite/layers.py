@@ -43,7 +43,7 @@ class Weighted(Layer):
         return Finite(self, draw(width, *inputs), draw(width) if self.bias_std else None)
 
     def _linear(self, x: Tensor, weights: tuple[Any, ...], *stride: Any) -> Tensor:
-        weight, bias = (*weights, None)[:2]
+        weight, bias = weights[0], weights[1] if self.bias_std else None
         # Scaling around the map, and not its weights, keeps the structure that `EmpiricalNTK` looks for.
         outer, linear = self.bias_std or 1.0, functional.linear if weight.ndim == 2 else functional.conv2d
         return outer * linear(

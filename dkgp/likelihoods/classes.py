@@ -52,8 +52,8 @@ class Classes(Likelihood):
         """`probabilities`, accurate enough to compare sums over many rows."""
         return self.probabilities(mean, variance)
 
-    def calibrate(self, beliefs: Beliefs, weights: Tensor, unexplained: Tensor) -> None:
-        """Choose the spread by the rows' leave-one-out log loss, which comes from dividing out their sites.
+    def calibrate(self, beliefs: Beliefs, weights: Tensor, unexplained: Tensor) -> float:
+        """Choose the spread by the rows' leave-one-out log probability, from dividing out their sites, and give that.
 
         A site acts through the inducing points alone, so it has no hold on the variance `(n,)` that they miss.
         """
@@ -63,6 +63,7 @@ class Classes(Likelihood):
         mean, variance, labels = beliefs.mean - cavity * slope, cavity + unexplained[:, None], beliefs.y.long()[:, None]
         scores = [weights @ self._rough(mean, s**2 * variance).gather(1, labels)[:, 0].log() for s in _SPREADS]
         self.spread.fill_(_SPREADS[int(torch.stack(scores).argmax())])
+        return max(scores).item()
 
     def recalibrate(self, beliefs: Beliefs, weights: Tensor) -> None:
         """Choose the sharpness, under a prior that few rows cannot overrule, and then the spread."""

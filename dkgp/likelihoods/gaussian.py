@@ -69,7 +69,8 @@ class Gaussian(Likelihood):
         return (beliefs.y[..., None] - beliefs.mean) * precision, precision
 
     def misfit(self, y: Tensor, mean: Tensor, shares: Tensor) -> Tensor:
-        return shares @ (y - mean[:, 0]).square()
+        """The mean absolute error. A squared one would be decided by a few rows, and stop training by chance."""
+        return shares @ (y - mean[:, 0]).abs()
 
     def predictive(self, x: Tensor, latents: list[GaussianPredictive]) -> GaussianPredictive:
         return latents[0].plus_noise(self(x))

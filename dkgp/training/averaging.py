@@ -25,7 +25,7 @@ class BestAverage:
 
     def __init__(self, model: Any, held_out: Sequence[Tensor], batch_size: int) -> None:
         self.model, self.held_out = model, held_out
-        self._interval = max(10, 12 * len(held_out[0]) // batch_size)
+        self._interval = max(10, 16 * len(held_out[0]) // batch_size)
         self._learned = [parameter.detach() for parameter in model.parameters() if parameter.requires_grad]
         self._keepers = [module._buffers for module in model.modules() if module._buffers]
         self._average = [tensor.clone() for tensor in self._live()]

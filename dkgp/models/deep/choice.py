@@ -26,6 +26,8 @@ _RATIOS = torch.logspace(-9, 1, 81, dtype=torch.float64)
 _FACTORS, _FACTOR_WIDTH = (0.5, 300.0), 2.0
 # Early stopping and this choice both flatter the held-out rows, by about this many rows' worth of error.
 _FLATTERY = 10.0
+# With heavy tails, the likeliest 95% intervals hold too few rows. Their variance may rise until they hold this share.
+_LEAST_COVERED, _MOST_WIDENING = 0.94, 1.3
 # To win, a mix must gain this many nats, and this many standard errors more.
 _LEAST_GAIN, _STANDARD_ERRORS = 2.0, 1.5
 # A shorter lengthscale must leave the prior variance this many times the posterior's. Else it just mimics noise.
@@ -141,7 +143,10 @@ def try_gaussian(
     variances = latent + ratios[:, None] * new
     factors, weight = 1 / ratios, held.weights.sum()
     if mix.share and learned:
-        factors = ((errors / variances) @ held.weights / weight * (1 + _FLATTERY / len(held.y))).clamp(*_FACTORS)
+        squares = errors / variances
+        likeliest = squares @ held.weights / weight * (1 + _FLATTERY / len(held.y))
+        covering = squares.kthvalue(math.ceil(_LEAST_COVERED * len(held.y))).values / 1.96**2
+        factors = covering.clamp(likeliest, _MOST_WIDENING * likeliest).clamp(*_FACTORS)
     variances = factors[:, None] * variances
     scores = -(errors / variances + (2 * math.pi * variances).log()) / 2
     best = (scores @ held.weights - (factors.log() / _FACTOR_WIDTH).square() / 2).argmax()

@@ -14,6 +14,7 @@ from dkgp._state import differentiating, frozen
 from dkgp.kernels.adaptation import WeakPrior, adapt
 from dkgp.kernels.summary import Column, DataSummary, location_and_scale
 from dkgp.likelihoods import Gaussian, Heteroscedastic, Likelihood
+from dkgp.likelihoods.base import Beliefs
 from dkgp.likelihoods.classes import LOGIT_VARIANCE, Classes
 from dkgp.models.gp.exact import ExactGP
 from dkgp.models.gp.inducing import choose_points
@@ -89,7 +90,9 @@ def variational_gp(
             prior._replace(spread=_LENGTHSCALE_SPREAD) if prior.parameter in scales else prior for prior in hints.priors
         ]
         levels = likelihood.base_rates(rows.y, rows.weights) * (not is_zero(mean))
-        return VariationalGP([latents(adapted, [constant(level) for level in levels])], likelihood, tied, n_rows)
+        group = latents(adapted, [constant(level) for level in levels])
+        _start_classes(group, likelihood, rows, n_rows / len(x), generator)
+        return VariationalGP([group], likelihood, tied, n_rows)
 
     targets, known = likelihood.stand_in(rows.y, rows.weights)
     known = rows.noise if known is None else known
@@ -127,6 +130,19 @@ def variational_gp(
         group.keep(group.target(rows.x[sample], phi, targets[sample, None], 0 * precision, precision))
     trained = {id(p) for part in (*groups, likelihood) for p in part.parameters()}
     return VariationalGP(groups, likelihood, [prior for prior in priors if id(prior.parameter) in trained], n_rows)
+
+
+@torch.no_grad()
+def _start_classes(group: Latents, likelihood: Classes, rows: Rows, repeats: float, generator: torch.Generator) -> None:
+    """Take a Newton step from the prior mean. Under a wide prior the likelihood is flat, and a step would overshoot."""
+    sample = rows.take(
+        torch.randperm(len(rows.x), generator=generator)[: _ROWS_PER_POINT * max(512, len(group.points))]
+    )
+    mean, weights = group.prior_mean(sample.x), sample.weights[:, None] * (repeats * len(rows.x) / len(sample.x))
+    slope, curvature = likelihood.newton(Beliefs(sample.y, mean, torch.zeros_like(mean)))
+    group.keep(
+        group.target(sample.x, group.features(sample.x, group.lower), mean, weights * slope, weights * curvature)
+    )
 
 
 def function_size(likelihood: Likelihood, y: Tensor, weights: Tensor) -> float:
