@@ -2,7 +2,10 @@
 
 import argparse
 import gzip
+import os
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import deep_peers
@@ -46,6 +49,19 @@ def bare(x: np.ndarray, y: np.ndarray, queries: np.ndarray, seconds: float) -> t
     return logits.softmax(1).numpy(), -logits.amax(1).numpy(), seconds
 
 
+def confine(core: int) -> None:
+    os.sched_setaffinity(0, {core})
+    torch.set_num_threads(1)
+
+
+def apart(side: Callable, core: int | None, *arguments: object) -> tuple[np.ndarray, np.ndarray, float]:
+    """Run one side in a process of its own, and if given on that core alone."""
+    with Worker() as worker:
+        if core is not None:
+            worker(confine, core)
+        return worker(side, *arguments)
+
+
 def calibration_error(probs: np.ndarray, y: np.ndarray) -> float:
     """The gap between confidence and accuracy, over 15 bins of equal width."""
     confidence = probs.max(1)
@@ -56,6 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--seconds", type=float, default=900)
+    parser.add_argument("--one-core-each", action="store_true", help="run both sides at once; it needs Linux")
     parser.add_argument("--write", action="store_true", help="replace the file under results/")
     options = parser.parse_args()
     report, rows = Report("deep_images", options.write), []
@@ -65,13 +82,18 @@ def main() -> None:
         [x_test, np.delete(mnist_data()[0], slice(None, None, 5), 0).reshape(-1, 1, 28, 28).astype(np.uint8)]
     )
     strange = np.arange(len(queries)) >= len(x_test)
-    for name, side in ("dkgp", ours), ("bare", bare):
-        with Worker() as worker:
-            probs, doubt, seconds = worker(side, x, y, queries, options.seconds)
+    with ThreadPoolExecutor(2 if options.one_core_each else 1) as pool:
+        cores = sorted(os.sched_getaffinity(0))[:2] if options.one_core_each else [None, None]
+        results = list(
+            pool.map(lambda side, core: apart(side, core, x, y, queries, options.seconds), (ours, bare), cores)
+        )
+    for name, (probs, doubt, seconds) in zip(("dkgp", "bare"), results, strict=True):
         own = probs[~strange]
         rows.append({"accuracy": np.mean(own.argmax(1) == y_test), "ece": calibration_error(own, y_test)})
         rows[-1] |= {"auroc": roc_auc_score(strange, doubt), "auroc_entropy": roc_auc_score(strange, entropy(probs.T))}
-        report.row(model=name, seconds=seconds, log_loss=log_loss(y_test, own), **rows[-1])
+        report.row(
+            model=name, one_core=options.one_core_each, seconds=seconds, log_loss=log_loss(y_test, own), **rows[-1]
+        )
     mine, theirs = rows
     report.target("accuracy at least 91%", mine["accuracy"] >= 0.91)
     report.target("within half a point of the network", mine["accuracy"] >= theirs["accuracy"] - 0.005)

@@ -34,6 +34,8 @@ class Pointwise(Layer):
     def propagate(self, state: Covariance, walk: Walk, later: bool) -> Covariance:
         dual = self.dual
         left, right = walk.sides(state, lambda variance: dual.side(variance, walk.tangent), dual.cost)
+        if walk.loops and isinstance(dual, duals.Rectifier):
+            return Covariance(*walk.loops.rectify(left, state.nngp, right, state.ntk, dual.leak), state.crossed)
         return Covariance(*dual.pair(left, state.nngp, right, state.ntk, walk.overwrite), state.crossed)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dkgp._checks import check_positive
+from dkgp.infinite.compiled import Loops
 
 
 class Signal(NamedTuple):
@@ -71,7 +72,10 @@ class Walk:
 
     Attributes:
         work: The nonlinear entries of one pair so far, weighted by their cost.
+        loops: Compiled forms of some layers, if the problem is worth them.
     """
+
+    loops: Loops | None = None
 
     def __init__(
         self, scales: Iterable[Any], tangent: bool, overwrite: bool, sides: Iterable[tuple[Tensor, Tensor]] | None

@@ -14,14 +14,17 @@ import torch
 from torch import Tensor
 
 from dkgp import linalg
+from dkgp.infinite import compiled
 from dkgp.infinite.base import Covariance, Layer, Walk, across
 from dkgp.linalg.assembly import assemble, tiles
 
-_TILE_BYTES = {"cpu": 2**20}
+_TILE_BYTES = {"cpu": 2**21}
 _ACCELERATOR_TILE_BYTES = 2**27
 _RECORD_NUMBERS = 2**24
 # The most work that is done under autograd at once. Its graph holds about ten numbers for each unit.
 _GRAPH_WORK = 2**21
+# Less work than this takes less time than the compiler does.
+_COMPILED_WORK = 2**24
 # The tensors of one pair's size that a layer may hold at once.
 _TEMPORARIES = 10
 
@@ -93,8 +96,12 @@ class Limit:
             max(1, _RECORD_NUMBERS // self.needs.recorded),
         )
 
+        large = overwrite and x1.is_cpu and math.prod(size) * self.needs.work >= _COMPILED_WORK
+
         def walk(sides: Any = None) -> Walk:
-            return Walk(each, self.tangent, overwrite, sides)
+            way = Walk(each, self.tangent, overwrite, sides)
+            way.loops = compiled.loops(x1.dtype) if large and sides is not None else None
+            return way
 
         def rows_of(x: Tensor) -> Callable[[slice, slice], _Rows]:
             return lambda batch, rows: self._alone(x[batch, rows], pairs, walk)
@@ -105,6 +112,9 @@ class Limit:
             return self._block(left, right, pairs, walk)
 
         shape = most // max(1, *size[1:]), most, most
+        if size[0] * max(size[1:]) <= most:
+            left = self._alone(x1, pairs, walk)
+            return block(left, left if x2 is None else self._alone(x2, pairs, walk))
         return assemble(rows_of(x1), rows_of(x1 if x2 is None else x2), block, size, shape, x2 is None)
 
     def _alone(self, x: Tensor, pairs: int, walk: Callable[[], Walk]) -> _Rows:
@@ -125,6 +135,7 @@ class Limit:
         width = min(m, pairs, max(64, math.isqrt(pairs), pairs // max(1, n)))
         if symmetric and n * n > pairs:  # tiles on the diagonal are half wasted
             width = min(width, max(16, n // 10))
+        width -= width % 16 if 16 < width < m else 0  # whole vector registers
 
         def columns(entries: slice, part: slice) -> list[Tensor]:
             return [record[..., entries, None, part].contiguous() for record in right.records]
@@ -145,7 +156,7 @@ class Limit:
         right = across(right) if crossed else right
         products = left[0] * right[0] if len(left) == 1 else torch.einsum("c...,c...->...", left, right)
         state = self.net.propagate(Covariance(products.contiguous(), None, crossed), walk, False)
-        return [kernel[0, 0, 0, 0] for kernel in state[:2] if isinstance(kernel, Tensor)]
+        return [kernel.view(kernel.shape[4:]) for kernel in state[:2] if isinstance(kernel, Tensor)]
 
 
 def _as_pixels(images: Tensor) -> Tensor:

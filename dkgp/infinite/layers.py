@@ -28,7 +28,7 @@ class Weighted(Layer):
         """The dense rule, on sums of that many terms."""
         (weight, bias), nngp, ntk = next(walk.scales), state.nngp, state.ntk
         if walk.overwrite:
-            torch.add(nngp.new_tensor(bias), nngp, alpha=weight / terms, out=nngp)
+            nngp.mul_(weight / terms).add_(bias)
         else:
             nngp = (nngp * (weight / terms)).add_(bias)
         if ntk is None:
@@ -102,7 +102,11 @@ class Conv(Weighted, Windowed):
         return Signal(self._image_after(signal, place), True, True, True, True)
 
     def propagate(self, state: Covariance, walk: Walk, later: bool) -> Covariance:
-        down, across = self.windows
+        down, across = windows = self.windows
+        if walk.loops:
+            (weight, bias), sides = next(walk.scales), zip(windows, state.nngp.shape[0:3:2], strict=True)
+            axes = [(n, window.count(n), window.size, window.stride, window.margins(n)[0]) for window, n in sides]
+            return Covariance(*walk.loops.convolve(state, axes, weight / self.area, bias, walk.tangent), state.crossed)
         first, second = ((0, 1), (2, 3)) if state.crossed else ((0,), (2,))
         return self._mix(state.map(lambda values: across.total(down.total(values, first), second)), walk, self.area)
 

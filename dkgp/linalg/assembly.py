@@ -4,10 +4,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor
 
 Rows = TypeVar("Rows")
 Size = tuple[int, ...]
+
+_HUGE = 2**22
 
 
 def spans(start: int, stop: int, step: int) -> list[slice]:
@@ -17,9 +21,7 @@ def spans(start: int, stop: int, step: int) -> list[slice]:
 
 def tiles(size: Size, most: Size, symmetric: bool) -> Iterator[tuple[slice, slice, list[slice]]]:
     """Batch entries and columns, with the rows of their tiles: those from the diagonal down, if symmetric."""
-    batch, height, width = (
-        math.ceil(n / math.ceil(n / max(1, k))) if n else 1 for n, k in zip(size, most, strict=True)
-    )
+    batch, height, width = (max(1, count) for count in most)
     for entries in spans(0, size[0], batch):
         for columns in spans(0, size[2], width):
             yield entries, columns, spans(columns.start if symmetric else 0, size[1], height)
@@ -53,7 +55,7 @@ def assemble(
             shape, tall = (size[0], unit * size[1], unit * size[2]), slice(unit * rows.start, unit * rows.stop)
             if found[0].shape == shape:
                 return [(whole + whole.mT).div_(2) if symmetric else whole for whole in found]
-            results = results or [block.new_empty(shape) for block in found]
+            results = results or [_empty(shape, block) for block in found]
             for result, block in zip(results, found, strict=True):
                 result[entries, tall, wide] = block
                 if symmetric:
@@ -62,3 +64,10 @@ def assemble(
             square = result[entries, wide, wide]
             square.copy_((square + square.mT).div_(2))
     return results
+
+
+def _empty(shape: Size, like: Tensor) -> Tensor:
+    """NumPy asks the system for huge pages, which are several times quicker to touch for the first time."""
+    if like.is_cpu and math.prod(shape) >= _HUGE and like.dtype in (torch.float32, torch.float64):
+        return torch.from_numpy(np.empty(shape, f"f{like.element_size()}"))
+    return like.new_empty(shape)

@@ -1,6 +1,8 @@
 """Infinite networks against finite ones and against quadrature, at corners, in tiles, and with bad input."""
 
 import math
+import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -31,6 +33,7 @@ from dkgp.infinite import (
     SiLU,
     Sin,
     Tanh,
+    compiled,
     evaluation,
 )
 
@@ -188,6 +191,35 @@ def test_tiles_and_recomputation_change_nothing(name, rows, columns, batch, pair
         patch.setattr(evaluation, "_RECORD_NUMBERS", block * needs.recorded)
         patch.setattr(evaluation, "_GRAPH_WORK", 3 * pairs * needs.work)
         assert_close(results(), whole, atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.skipif(not shutil.which("cc") or sys.platform != "linux", reason="needs a C compiler with OpenMP")
+@given(
+    name=st.sampled_from(list(ARCHITECTURES)),
+    size=st.tuples(st.integers(1, 2), st.integers(1, 19), st.integers(0, 19)),
+    dtype=st.sampled_from([torch.float32, torch.float64]),
+    tangent=st.booleans(),
+)
+def test_compiled_loops_give_torchs_values(name, size, dtype, tangent):
+    limit = Sequential(conv(1), LeakyReLU(0.2), ARCHITECTURES[name]).limit((2, 5, 4), tangent)
+    x1, x2 = (normal(size[0], n, 40, seed=n).to(dtype) if n else None for n in size[1:])
+    expected, tolerance = limit(x1, x2), 1e-9 if dtype == torch.float64 else 1e-3
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(evaluation, "_GRAPH_WORK", 0), patch.setattr(evaluation, "_COMPILED_WORK", 0)
+        assert_close(limit(x1, x2), expected, atol=0, rtol=tolerance)
+    assert compiled.loops(dtype) is not None
+
+
+def test_only_large_problems_compile_and_they_work_without_a_compiler(monkeypatch):
+    net, x, asked = Sequential(*[DENSE, ReLU()] * 5, DENSE), normal(2000, 3), []
+    expected, build = net.kernels(x), compiled.loops.__wrapped__
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert build(torch.float64) is None
+    monkeypatch.setattr(compiled, "loops", asked.append)
+    net.kernels(x[:1000])
+    assert not asked
+    assert_close(net.kernels(x), expected)
+    assert asked
 
 
 def test_a_large_problem_has_second_derivatives(monkeypatch):

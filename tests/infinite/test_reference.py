@@ -40,10 +40,12 @@ def cases(kind):
 
 
 @cases("kernel")
-@pytest.mark.parametrize("large", [False, True], ids=["under autograd", "in place"])
-def test_kernels(case, large, monkeypatch):
-    if large:
-        monkeypatch.setattr(evaluation, "_GRAPH_WORK", 0)
+@pytest.mark.parametrize(
+    "limits", [[], ["_GRAPH_WORK"], ["_GRAPH_WORK", "_COMPILED_WORK"]], ids=["small", "large", "compiled"]
+)
+def test_kernels(case, limits, monkeypatch):
+    for name in limits:
+        monkeypatch.setattr(evaluation, name, 0)
     net, x1, x2 = build(case["layers"]), inputs(case["x1"]), inputs(case["x2"])
     for ending, other in ("11", None), ("12", x2):
         for name, got in zip(("nngp", "ntk"), net.kernels(x1, other), strict=True):

@@ -1,0 +1,94 @@
+"""Convolutions and the ReLU family as compiled loops, for large problems on a CPU.
+
+They are built from `compiled.c` at first use in a process, which takes under a second and leaves no file behind.
+Without a C compiler that has OpenMP, the layers' own torch operations give the same values.
+"""
+
+import ctypes
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dkgp.gram.duals import Pair
+
+# The C type, its square root, and the degree of the polynomial that reaches its precision.
+_PRECISIONS = {torch.float64: ("double", "__builtin_sqrt", 18), torch.float32: ("float", "__builtin_sqrtf", 8)}
+_FLAGS = ["-O2", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-shared", "-fPIC"]
+
+
+class Loops:
+    """The compiled functions for one precision. They take tiles of seven dimensions, as `Covariance` holds."""
+
+    def __init__(self, library: ctypes.CDLL, dtype: torch.dtype) -> None:
+        self._library, self._dtype = library, dtype
+
+    def rectify(self, a: Tensor, g: Tensor, b: Tensor, ntk: Tensor | None, leak: float) -> Pair:
+        """`Rectifier(leak).pair`, which may overwrite g and `ntk`."""
+        g, ntk = g.contiguous(), None if ntk is None else ntk.contiguous()
+        a, b = a.expand(2, *g.shape[:-1], 1), (b if b.stride(-1) == 1 else b.contiguous()).expand(2, *g.shape)
+        layouts = map(_longs, (g.shape, a.stride(), b.stride()))
+        self._library.rectify(*self._addresses(g, ntk, a, b), *layouts, ctypes.c_double(leak), torch.get_num_threads())
+        return g, ntk
+
+    def convolve(self, state: Any, axes: Sequence[tuple[int, ...]], weight: float, bias: float, tangent: bool) -> Pair:
+        """The dense rule on sums over a window. Each axis is its length, outputs, window size, stride and padding."""
+        (nngp, ntk, crossed), (down, across) = state.map(Tensor.contiguous), (axis[1] for axis in axes)
+        shape = down, down if crossed else 1, across, across if crossed else 1, *nngp.shape[4:]
+        new = nngp.new_empty(shape), nngp.new_empty(shape) if tangent else None
+        numbers = ctypes.c_long(nngp.shape[4:].numel()), int(crossed), ctypes.c_double(weight), ctypes.c_double(bias)
+        layout = _longs([*axes[0], *axes[1]])
+        self._library.convolve(*self._addresses(nngp, ntk, *new), layout, *numbers, torch.get_num_threads())
+        return new
+
+    def _addresses(self, *tensors: Tensor | None) -> list[ctypes.c_void_p]:
+        assert all(tensor is None or (tensor.dtype == self._dtype and tensor.is_cpu) for tensor in tensors)
+        return [ctypes.c_void_p(None if tensor is None else tensor.data_ptr()) for tensor in tensors]
+
+
+@cache
+def loops(dtype: torch.dtype) -> Loops | None:
+    """The functions for that precision, or `None` if they cannot be built here."""
+    if dtype not in _PRECISIONS:
+        return None
+    real, root, degree = _PRECISIONS[dtype]
+    fitted = np.polynomial.Chebyshev.interpolate(_angle_over_root, degree, domain=[0, 1])
+    angle = fitted.convert(kind=np.polynomial.Polynomial).coef
+    integral = angle / (np.arange(len(angle)) + 1.5)
+    macros = {"real": real, "ROOT": root, "ANGLE(x)": _estrin(angle), "INTEGRAL(x)": _estrin(integral)}
+    flags = [*_FLAGS, *(f"-D{name}={text}" for name, text in macros.items())]
+    flags += ["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
+    try:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            source, library = str(Path(__file__).with_suffix(".c")), str(Path(folder, "compiled.so"))
+            command = [*shlex.split(os.environ.get("CC", "cc")), *flags, source, "-o", library]
+            subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=60)
+            return Loops(ctypes.CDLL(library), dtype)
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
+
+
+def _longs(numbers: Sequence[int]) -> Any:
+    return (ctypes.c_long * len(numbers))(*numbers)
+
+
+def _angle_over_root(gap: np.ndarray) -> np.ndarray:
+    return 2 * np.arcsin(np.sqrt(gap / 2)) / np.sqrt(gap)
+
+
+def _estrin(coefficients: Iterable[float]) -> str:
+    """A polynomial in x as a C expression whose parts can be computed side by side."""
+    terms, power = [f"(real){float(number)!r}" for number in coefficients], "x"
+    while len(terms) > 1:
+        terms = ["(" + f" + {power} * ".join(terms[i : i + 2]) + ")" for i in range(0, len(terms), 2)]
+        power = f"({power} * {power})"
+    return terms[0]
