@@ -34,7 +34,8 @@ def peer(data: Split, name: str) -> dict[str, float]:
 def step_ms(data: Split, side: str, seconds: float) -> float:
     """dkgp's figure is from a real fit, so it includes the averaging of weights and the checks on held-out rows."""
     if side == "dkgp":
-        history = dkgp.DeepKernelRegressor(max_iter=int(100 * seconds)).fit(data.x_train, data.y_train).history_
+        model = dkgp.DeepKernelRegressor(batch_size=deep_peers.BATCH, max_iter=int(150 * seconds))
+        history = model.fit(data.x_train, data.y_train).history_
         return 1e3 * (history[-1]["seconds"] - history[0]["seconds"]) / (len(history) - 1)
     train = deep_peers.train_bare if side == "bare" else deep_peers.train_recipe
     return 1e3 * seconds / train(*deep_peers.standardized(data)[:2], seconds)[1]
@@ -75,7 +76,9 @@ def small(report: Report, worker: Worker, count: int) -> None:
 
 def step(report: Report, first: Worker, second: Worker) -> None:
     data, sides = splits("kin40k")[0], ["dkgp", "bare", "gpytorch"]
-    runs = [[(first if side == "dkgp" else second)(step_ms, data, side, s) for side in sides] for s in (1, 4, 4, 4)]
+    runs = [
+        [(first if side == "dkgp" else second)(step_ms, data, side, s) for side in sides] for s in (1, 3, 3, 3, 3, 3)
+    ]
     mine, bare, theirs = np.median(runs[1:], 0)
     report.row(dkgp_ms=mine, bare_ms=bare, gpytorch_ms=theirs)
     report.target(f"{mine / bare:.2f} times the bare network's step; at most 2", mine <= 2 * bare)

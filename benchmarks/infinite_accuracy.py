@@ -48,20 +48,17 @@ def mnist(report: Report) -> None:
 
 
 def tables(report: Report) -> None:
+    def run(name: str, scales: str, kernel: kernels.Kernel, count: int) -> np.ndarray:
+        model = dkgp.GPRegressor(kernel, optimize=scales != "fixed")
+        runs = [scores(s.y_test, *model.fit(*s[:2]).predict(s.x_test, True)) for s in splits(name)[:count]]
+        report.row(set=name, kernel=type(kernel).__name__, scales=scales, splits=count, **averaged(runs))
+        return np.array([one["ll"] for one in runs])
+
     for name in "concrete", "energy":
-        for kind in kernels.NNGP, kernels.NTK:
-            models = {
-                "fixed": dkgp.GPRegressor(kind(MLP), optimize=False),
-                "fitted": dkgp.GPRegressor(kind(MLP)),
-                "with column scales": dkgp.GPRegressor(kind(MLP, column_scales=True)),
-            }
-            lls = {}
-            for how, model in models.items():
-                runs = [scores(s.y_test, *model.fit(*s[:2]).predict(s.x_test, True)) for s in splits(name)]
-                report.row(set=name, kernel=kind.__name__, scales=how, **averaged(runs))
-                lls[how] = np.array([run["ll"] for run in runs])
-            gain = lls["fitted"] - lls["fixed"]
+        for kind, count in (kernels.NNGP, 20), (kernels.NTK, 5):
+            gain = run(name, "fitted", kind(MLP), count) - run(name, "fixed", kind(MLP), count)
             report.target(f"fitting gains {gain.mean():+.3f} ± {standard_error(gain):.3f} in LL", gain.mean() > 0)
+        run(name, "with column scales", kernels.NNGP(MLP, column_scales=True), 5)
 
 
 def main() -> None:

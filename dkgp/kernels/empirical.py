@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import Any, Self
 
 import torch
@@ -14,7 +15,7 @@ from dkgp.kernels.base import VARIANCE_WIDTH, Columns, Typical, Values
 from dkgp.kernels.network import COSTLY, NetworkKernel
 from dkgp.kernels.summary import DataSummary
 from dkgp.linalg.assembly import assemble
-from dkgp.networks.jacobians import Piece
+from dkgp.networks.jacobians import Piece, merged
 
 # The most numbers in a block of rows' pieces, and in a tile's temporaries.
 _BLOCK_NUMBERS, _TILE_NUMBERS = 2**25, 2**23
@@ -103,27 +104,19 @@ class EmpiricalNTK(NetworkKernel):
             f"The tangent kernel of {unit * size[1]:,} by {unit * size[2]:,} entries",
             "Use fewer rows, or outputs='mean'.",
         )
-        example = jacobians(self._inputs(x1[0, :1].detach()))
-        dense = {name for name, piece in example.items() if _cheaper_dense(piece)}
-        held = sum(
-            piece.gradients.numel() + (0 if piece.inputs is None else piece.inputs.numel())
-            for piece in example.values()
-        )
-        held += sum(jacobians.n_outputs * jacobians.weights[name].numel() for name in dense)
-        positions = max(1 if name in dense else piece.gradients.shape[2] for name, piece in example.items())
+        held, positions = _footprint(_cheapest(jacobians(self._inputs(x1[0, :1].detach()))))
         rows, side = max(1, _BLOCK_NUMBERS // held), max(1, math.isqrt(_TILE_NUMBERS) // (positions * unit))
 
         def pieces_of(x: Tensor) -> Callable[[slice, slice], list[Piece]]:
             def pieces(batch: slice, part: slice) -> list[Piece]:
                 own = x[batch, part]
-                found = [p.dense() if name in dense else p for name, p in jacobians(self._inputs(own)).items()]
-                return [Piece(*(t if t is None else t.unflatten(0, own.shape[:2]) for t in piece)) for piece in found]  # type: ignore[arg-type]
+                return [piece.batched(own.shape[:2]) for piece in _cheapest(jacobians(self._inputs(own)))]
 
             return pieces
 
         def tile(left: list[Piece], right: list[Piece]) -> list[Tensor]:
-            total: Any = sum(a.gram(b, full) for a, b in zip(left, right, strict=True))
-            return [total.flatten(3).flatten(1, 2) if full else total / jacobians.n_outputs]
+            total = reduce(Tensor.add_, (a.gram(b, full) for a, b in zip(left, right, strict=True)))
+            return [total.flatten(3).flatten(1, 2) if full else total.div_(jacobians.n_outputs)]
 
         most = min(rows // max(size[1:]), side**2 // (size[1] * size[2])), min(rows, side), min(rows, side)
         left, right = pieces_of(x1), pieces_of(x1 if x2 is None else x2)
@@ -142,6 +135,16 @@ class EmpiricalNTK(NetworkKernel):
                 f"EmpiricalNTK's network fails on rows of shape {tuple(example.shape[1:])}: {error}. Kernels take flat "
                 "rows, so for images pass x.flatten(1), and give the kernel input_shape=(channels, height, width)."
             ) from error
+
+
+def _cheapest(pieces: dict[str, Piece]) -> list[Piece]:
+    return [piece.dense() if _cheaper_dense(piece) else piece for piece in merged(pieces.values())]
+
+
+def _footprint(row: list[Piece]) -> tuple[int, int]:
+    """The numbers that one row's pieces hold, and the most positions of any."""
+    held = sum(part.numel() for piece in row for part in piece if part is not None)
+    return held, max(piece.gradients.shape[2] for piece in row)
 
 
 def _cheaper_dense(piece: Piece) -> bool:

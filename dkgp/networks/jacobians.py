@@ -5,7 +5,7 @@ at its output (Novak, Sohl-Dickstein & Schoenholz 2022). Holding a and g is usua
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -34,13 +34,18 @@ class Piece(NamedTuple):
             return self
         return Piece(torch.einsum("ncpo,npi->ncoi", self.gradients, self.inputs).flatten(2)[:, :, None])
 
+    def batched(self, shape: Sequence[int]) -> "Piece":
+        """The same with its rows shaped `(b, n)`."""
+        inputs = None if self.inputs is None else self.inputs.unflatten(0, shape)
+        return Piece(self.gradients.unflatten(0, shape), inputs)
+
     def gram(self, other: "Piece", full: bool) -> Tensor:
         """J Jᵀ for batches `(b, n, ...)`: `(b, n, c, m, c)` if `full`, and otherwise summed over outputs."""
         pattern = "bncpo,bmdqo->bncmdpq" if full else "bncpo,bmcqo->bnmpq"
         products = torch.einsum(pattern, self.gradients, other.gradients)
         if self.inputs is not None:
             overlaps = torch.einsum("bnpi,bmqi->bnmpq", self.inputs, other.inputs)
-            products = products * (overlaps[:, :, None, :, None] if full else overlaps)
+            products = products.mul_(overlaps[:, :, None, :, None] if full else overlaps)
         return products[..., 0, 0] if products.shape[-1] == 1 else products.sum((-2, -1))
 
 
@@ -101,7 +106,7 @@ class Jacobians:
             for name, roles in watcher.roles.items():
                 gradients = _joined([pulls[i] for _, i in roles], 2)
                 if roles[0][0] == "bias":
-                    pieces[name] = Piece(gradients.sum(2, keepdim=True))
+                    pieces[name] = Piece(gradients if gradients.shape[2] == 1 else gradients.sum(2, keepdim=True))
                 else:
                     pieces[name] = Piece(gradients, _joined([watcher.uses[i].inputs() for _, i in roles], 1))
         return pieces
@@ -133,6 +138,18 @@ class Jacobians:
             tuple(weights.values()),
             create_graph=row.requires_grad,
         )
+
+
+def merged(pieces: Iterable[Piece]) -> list[Piece]:
+    """Fewer pieces with the same J Jᵀ: a bias whose gradients are a matrix's becomes one more of that one's inputs."""
+    found: list[Piece] = []
+    for piece in pieces:
+        last = found[-1] if found else None
+        if last and last.inputs is not None and piece.inputs is None and piece.gradients is last.gradients:
+            found[-1] = Piece(last.gradients, nn.functional.pad(last.inputs, (0, 1), value=1))
+        else:
+            found.append(piece)
+    return found
 
 
 def _joined(parts: list[Tensor], dim: int) -> Tensor:

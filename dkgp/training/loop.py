@@ -33,7 +33,8 @@ def train(
     Args:
         model: A module with a `loss` method: one from `dkgp.models`, or your own. If it also has
             `search(run, *data)`, that chooses where L-BFGS starts. Adam looks for a number of `warm_up`
-            steps, and for `parameter_groups()`: dicts of `params`, `weight_decay`, and a `pace` for the step size.
+            steps, and for `parameter_groups()`: dicts of `params`, `weight_decay`, a `pace` for the step size,
+            and `rotate` to step in the eigenbases of each matrix's gradients.
         data: A tuple of tensors with a row for each example, such as `(x, y)`, or a `DataLoader`.
         optimizer: `"lbfgs"` on all rows at once, or `"adam"`. `"auto"` takes Adam for minibatches.
         max_iter: The most steps. By default 200 for each start of L-BFGS, and 1,000 for Adam.

@@ -1,7 +1,7 @@
 """Adam in the eigenbases of each weight matrix's gradients: SOAP (Vyas et al. 2024).
 
 Adam scales each weight by itself, but a layer's inputs, and the gradients at its outputs, are strongly correlated.
-In bases where they are not, it needs several times fewer steps.
+In bases where they are not, it needs fewer steps.
 """
 
 from typing import Any

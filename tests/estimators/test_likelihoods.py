@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+import sklearn.datasets
 import torch
 from scipy import integrate, special, stats
 
@@ -194,3 +195,10 @@ def test_a_correlated_output_is_predicted_where_only_the_other_was_seen(inferenc
     assert dkgp.load(tmp_path / "model.dkgp").predict(far)[0, 1] == pytest.approx(expected.item(), rel=1e-6)
     with pytest.raises(ValueError, match="correlated_outputs=True"):
         GPRegressor().fit(x, both)
+
+
+@pytest.mark.parametrize("classes", [2, 10])
+def test_a_classifier_with_a_wide_fixed_prior_still_learns(classes):
+    x, y = sklearn.datasets.load_digits(n_class=classes, return_X_y=True)
+    model = dkgp.GPClassifier(dkgp.kernels.RBF(60.0, 1e4), optimize=False, n_inducing=100).fit(x[:200], y[:200])
+    assert model.score(x[:200], y[:200]) > 0.97

@@ -116,3 +116,19 @@ def test_adamw_takes_torchs_steps_in_any_memory_layout():
         sum(weight.sin().sum() for weight in (*list(ours)[:4], *list(theirs)[:4])).backward()
         mine.step(0.05), reference.step()
     assert_close(list(ours), list(theirs))
+
+
+def test_rotated_steps_are_not_slowed_by_correlated_inputs():
+    x = points(200, 8) * torch.logspace(0, -3, 8) @ torch.linalg.qr(points(8, 8, seed=1))[0]
+    y, losses = x @ torch.linalg.pinv(x) @ points(200, 3, seed=2) / 30, {}
+
+    class Regression(nn.Linear):
+        def loss(self, x, y):
+            return (self(x) - y).square().mean()
+
+    for rotate in False, True:
+        model = Regression(8, 3, bias=False, dtype=torch.float64)
+        model.weight.data.zero_()
+        model.parameter_groups = lambda m=model, r=rotate: [{"params": m.parameters(), "rotate": r}]
+        losses[rotate] = dkgp.train(model, (x, y), optimizer="adam", max_iter=300, learning_rate=0.1).loss[-1]
+    assert losses[True] < losses[False] / 100
