@@ -27,8 +27,8 @@ _LEARNED_POINTS = 128
 # With fewer rows there are too few to hold out, so the network is not trained.
 _FEWEST_ROWS = 10
 _RARE_CLASS = 5
-# The finish may take this share of a budget.
-_FINISH_SHARE = 0.15
+# The finish may take this share of a budget, and takes these seconds however small it is.
+_FINISH_SHARE, _FINISH_OVERHEAD = 0.15, 0.25
 # Early steps move the features further than a kernel with a short or wavy reach can follow. So the default kernel
 # shapes them for this share of the training, before the caller's takes over.
 _SHAPING_SHARE = 0.6
@@ -140,7 +140,9 @@ class DeepJob:
         left = self.deadline - time.perf_counter()
         while count and count > 48 and finish.flops(rows, count, width, self.likelihood) > _FINISH_SHARE * left * rate:
             count = int(0.95 * count)
-        return count, embedding + min(left / 2, finish.flops(rows, count, width, self.likelihood) / rate)
+        return count, embedding + min(
+            left / 2, _FINISH_OVERHEAD + 1.3 * finish.flops(rows, count, width, self.likelihood) / rate
+        )
 
     def _train(self, own: Tensor, held: Tensor, learned: int | None, reserve: float) -> tuple[DeepKernelGP, History]:
         estimator = self.estimator

@@ -27,6 +27,39 @@ _FIRST_NOISE, _LEAST_NOISE = 0.1, 1e-6
 _SAMPLE_ROWS = 512
 
 
+class _GaussianMisfit(torch.autograd.Function):
+    """The mean of −E log N(y; f, noise) over rows, for f as `Moments` gives it and targets in units of `unit`.
+
+    Its scalars are Python's, since an operation on a tensor takes as long for one number as for a thousand.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, mean: Tensor, variance: Tensor, *others: Any) -> Tensor:
+        *scalars, targets, weights, unit = others
+        factor, shift, noise = (scalar.item() for scalar in scalars)
+        noise, root = noise / unit**2 + _LEAST_NOISE, math.sqrt(factor)
+        shares = (torch.ones_like(mean) if weights is None else weights[None].to(mean, copy=True)).div_(
+            2 * len(targets)
+        )
+        errors = torch.add(targets - shift, mean, alpha=-root)
+        pulls = shares * errors
+        sums = torch.cat([shares, pulls, pulls * errors, pulls * mean, shares * variance]).sum(1)
+        weight, pull, squares, overlap, spread = sums.tolist()
+        misfit = (squares + factor * spread) / noise
+        slopes = [
+            (spread - overlap / (root or math.nan)) / noise,
+            -2 * pull / noise,
+            (weight - misfit) / noise / unit**2,
+        ]
+        ctx.parts = pulls.mul_(-2 * root / noise), shares.mul_(factor / noise), scalars[0].new_tensor(slopes)
+        return scalars[0].new_tensor(misfit + weight * math.log(2 * math.pi * noise * unit**2))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        of_mean, of_variance, slopes = (part * grad for part in ctx.parts)
+        return of_mean, of_variance, slopes[0], slopes[1:2], slopes[2], None, None, None
+
+
 class DeepKernelGP(nn.Module):
     """The module that deep kernel estimators train. Build one with `for_data`, and fit it with `dkgp.train`.
 
@@ -180,15 +213,13 @@ class DeepKernelGP(nn.Module):
         return torch.addcmul(self.levels, sizes, found.mean.T), sizes.square() * found.variance.T.clamp_min(1e-9)
 
     def _gaussian_loss(self, found: Moments, y: Tensor, weights: Tensor | None) -> Tensor:
-        """The same bound in half the operations, for the usual case of one noise level."""
+        """The same bound in a third of the operations, for the usual case of one noise level."""
         assert isinstance(self.likelihood, Gaussian)
-        unit, like = self.head.unit, found.mean
-        shares = (torch.ones_like(y) if weights is None else weights).to(like) / (2 * len(y))
-        noise, weight = self.likelihood.variance / unit**2 + _LEAST_NOISE, shares.sum().item()
-        errors = torch.addcmul(((y - self._levels) / unit).to(like) - self.shifts, found.factor.sqrt(), like, value=-1)
-        misfit = (torch.addcmul(errors * errors, found.factor, found.variance) * shares).sum() / noise
-        loss = misfit.add(noise.log(), alpha=weight).add(found.twice_divergence, alpha=0.5 / self.n_rows)
-        return loss + weight * math.log(2 * math.pi * unit**2)
+        unit = self.head.unit
+        targets = (y - self._levels).div_(unit).to(found.mean)
+        scalars = found.factor, self.shifts, self.likelihood.variance
+        loss = _GaussianMisfit.apply(found.mean, found.variance, *scalars, targets, weights, unit)
+        return loss.add(found.twice_divergence, alpha=0.5 / self.n_rows)
 
     def _noise(self, y: Tensor, known: Tensor | None) -> Tensor | None:
         noise = self.likelihood.noise(y[:, None]) if known is None else known
