@@ -43,7 +43,7 @@ left.plot(grid, limit[60], "k--", label="the limit")
 left.set(xlabel="x", ylabel="tangent kernel between x and 0.8")
 left.legend()
 
-errors = [((kernels - limit).norm(dim=(1, 2)) / limit.norm()).mean() for kernels in draws.values()]
+errors = [((kernels - limit).norm(dim=(1, 2)) / limit.norm()).mean().item() for kernels in draws.values()]
 right.loglog(list(draws), errors, "o-", label="measured")
 right.loglog(list(draws), errors[2] * np.sqrt(64 / np.array(list(draws))), "k:", label="1 / √width")
 right.set(xlabel="width", ylabel="relative error of the kernel")
@@ -54,7 +54,8 @@ plt.show()
 # ## Training
 #
 # In the limit, gradient descent has a closed form. `predict_trained` gives the mean and the spread of an infinite
-# ensemble after any number of steps. Real networks of width 128 already behave much like its members.
+# ensemble after any number of steps. Real networks of width 128 behave much like its members, but stray
+# where they extrapolate, because their own kernels change as they train.
 
 # %%
 x = torch.tensor([[-2.5], [-1.5], [-0.3], [0.6], [2.0]], dtype=torch.float64)

@@ -119,7 +119,7 @@ def test_adamw_takes_torchs_steps_in_any_memory_layout():
 
 
 def test_rotated_steps_are_not_slowed_by_correlated_inputs():
-    x = points(200, 8) * torch.logspace(0, -3, 8) @ torch.linalg.qr(points(8, 8, seed=1))[0]
+    x = points(200, 8) * torch.logspace(0, -2, 8) @ torch.linalg.qr(points(8, 8, seed=1))[0]
     y, losses = x @ torch.linalg.pinv(x) @ points(200, 3, seed=2) / 30, {}
 
     class Regression(nn.Linear):
@@ -130,5 +130,5 @@ def test_rotated_steps_are_not_slowed_by_correlated_inputs():
         model = Regression(8, 3, bias=False, dtype=torch.float64)
         model.weight.data.zero_()
         model.parameter_groups = lambda m=model, r=rotate: [{"params": m.parameters(), "rotate": r}]
-        losses[rotate] = dkgp.train(model, (x, y), optimizer="adam", max_iter=300, learning_rate=0.1).loss[-1]
+        losses[rotate] = dkgp.train(model, (x, y), batch_size=20, max_iter=1000, learning_rate=0.005).loss[-1]
     assert losses[True] < losses[False] / 100
