@@ -47,6 +47,11 @@ def check_shape(name: str, value: Any) -> tuple[int, ...]:
     return tuple(check_count(f"Each size in {name}", size) for size in sizes)
 
 
+def looks_channels_last(shape: Sequence[int]) -> bool:
+    """Whether an image's shape is more likely `(height, width, channels)` than `(channels, height, width)`."""
+    return len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) > 4
+
+
 def check_positive(name: str, value: Any) -> float:
     """Require a finite number above zero."""
     if isinstance(value, bool) or not isinstance(value, Real):

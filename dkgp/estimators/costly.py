@@ -2,6 +2,7 @@
 
 The scales inside the kernel are fitted on a subset and then held, so its entries for all rows are computed once.
 Its variance, the noise, the mean and any other terms are then fitted on all rows, by looking those entries up.
+Having paid for the entries, a classifier makes the most of them by regression on its labels.
 """
 
 import copy
@@ -19,6 +20,7 @@ from dkgp.kernels.adaptation import adapt
 from dkgp.kernels.network import costly_parts
 from dkgp.kernels.summary import DataSummary
 from dkgp.likelihoods import Gaussian
+from dkgp.likelihoods.classes import Classes
 from dkgp.models.gp.means import is_zero
 from dkgp.models.gp.start import function_size
 from dkgp.training import History
@@ -36,6 +38,7 @@ def run(job: Job, inference: str, cost: float) -> Fitted:
     began, x, estimator = time.perf_counter(), job.rows.x, copy.copy(job.estimator)
     entries, shape = plan.costly_entries(cost, job.seconds, x.device), job.columns[0].image or x.shape[1:]
     job = replace(job, estimator=estimator, most_points=max(plan.FEWEST_COSTLY_POINTS, int(entries / len(x))))
+    job.regress = isinstance(job.likelihood, Classes) and estimator.inference == "auto"
     size = max(_FEWEST_ROWS, math.isqrt(int(_SUBSET_WORK * entries)))
     if not estimator.optimize or not _scales(job.kernel, shape):
         return job.run(inference)
@@ -47,7 +50,7 @@ def run(job: Job, inference: str, cost: float) -> Fitted:
     if estimator.max_iter is not None:
         estimator.max_iter -= len(first.history)
     seconds = None if job.seconds is None else max(1e-9, job.seconds - (time.perf_counter() - began))
-    fit = replace(job, kernel=first.kernel, seconds=seconds, schedule=_SCHEDULE, widen=True).run(inference)
+    fit = replace(job, kernel=first.kernel, seconds=seconds, schedule=_SCHEDULE).run(inference)
     for name in names:
         fit.kernel.get_parameter(name).requires_grad_(True)
     history = History()
@@ -81,6 +84,7 @@ def _on_subset(job: Job, size: int) -> Fitted:
         seconds=seconds,
         schedule=_SCHEDULE,
     )
+    job.regress = False
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # only its scales are kept, and the fit on all rows speaks for itself
         return job.run("exact" if isinstance(job.likelihood, Gaussian) else "variational")

@@ -20,7 +20,7 @@ class DeepKernelRegressor(Regressor, DeepEstimator):
     """A network and a GP on its features, trained together, with error bars set by rows that the network never saw.
 
     If those rows do not show the network to beat a plain GP, the result is that plain GP. Several outputs each
-    have their own copy of the network. Arguments that are not listed here are those of `GPRegressor`.
+    have their own copy of the network. Its other arguments mean what they do for `GPRegressor`.
 
     Args:
         network: Any module from a batch of rows to their features. It is copied. By default a residual MLP for a
@@ -33,7 +33,7 @@ class DeepKernelRegressor(Regressor, DeepEstimator):
         batch_size: The rows in a step: 128 for images, 256 for tables, and 512 for over some 4,500 rows.
         learning_rate: AdamW's largest step size: 0.004, or 0.001 for a partly frozen network or a warm start.
         standardize: Whether the network sees standardised inputs. One with frozen weights never does.
-        max_iter: The most training steps. By default 100 epochs for tables and 12 for images, within limits.
+        max_iter: The most training steps. By default 80 to 100 epochs for tables and 12 for images, within limits.
         max_time: A budget in seconds for the whole fit, which the schedule fills unless it stops early.
         warm_start: Go on training the last fit's network.
         dtype: The network's precision while it trains. By default its own, and float32 for the default ones.
@@ -42,7 +42,8 @@ class DeepKernelRegressor(Regressor, DeepEstimator):
         network_ (Module): The trained copy of the network; a list of them for several outputs.
         kernel_ (Kernel): The posterior's whole kernel on flattened rows, in the caller's units.
         diagnostics_ (dict): Among others, `network_share`: 1 if the network won, 0 if the plain GP did, and 0.5
-            for both. With several outputs its numbers are lists.
+            for both; a frozen network always has 1. `held_out_log_likelihood` is flattering, since those rows tuned the
+            model. With several outputs its numbers are lists.
         log_marginal_likelihood_value_ (float): That of the finished GP. The network has seen most of the rows, so
             do not compare models by it.
 

@@ -1,6 +1,5 @@
 """Fitting one GP with each solver, within a budget, and saying how good the result is."""
 
-import copy
 import math
 import sys
 import time
@@ -17,17 +16,16 @@ from dkgp._state import frozen
 from dkgp.estimators import plan
 from dkgp.estimators.options import Options
 from dkgp.exceptions import AccuracyWarning
-from dkgp.kernels.network import NetworkKernel
 from dkgp.kernels.summary import Column, location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.classes import Classes
 from dkgp.models import ExactGP, VariationalGP, variational_gp
 from dkgp.models.gp.iterative import solve_rows
+from dkgp.models.gp.labels import regress_labels
 from dkgp.models.gp.latent import GPPosterior
 from dkgp.models.gp.refine import refine
 from dkgp.models.gp.rows import Rows
 from dkgp.models.gp.sparse import collapse
-from dkgp.models.gp.variational import Settled
 from dkgp.training import History, train
 
 # The share of a budget that goes to hyperparameters, where a costly solve follows.
@@ -36,7 +34,7 @@ _SEARCH_SHARE = 0.3
 _COLD_SCHEDULE, _WARM_SCHEDULE = (120, 0.1), (30, 0.02)
 _WHOLE_BATCH, _MINIBATCH = 1024, 512
 _PASS_FLOPS = 3e12
-_WIDENINGS, _WIDER = 2, 5.0
+_REGRESSION_POINTS = 1536
 # Inducing points are too few if they leave this share of the function's variance unexplained.
 _POOR_COVERAGE = 0.5
 
@@ -65,7 +63,7 @@ class Job:
         seconds: This job's budget.
         most_points: A limit on the inducing points that dkgp chooses.
         schedule: Adam's default steps and first step size, if not the usual ones.
-        widen: Whether a classifier tries larger variances of its network kernels than the bound chose.
+        regress: Whether a classifier's posterior comes from regression on its labels.
     """
 
     estimator: Any
@@ -79,7 +77,7 @@ class Job:
     seconds: float | None
     most_points: int = sys.maxsize
     schedule: tuple[int, float] | None = None
-    widen: bool = False
+    regress: bool = False
 
     def run(self, inference: str) -> Fitted:
         """Fit with the named solver."""
@@ -179,32 +177,29 @@ class Job:
                 random_state=self.options.seed,
                 verbose=estimator.verbose,
             )
-        size = len(model.latents[0].points)
-        passes = min(60, max(3, int(_PASS_FLOPS / (5 * functions * count * size**2))))
-        model, (posterior, bound, settled) = self._settle(model, rows, passes)
         if history.stopped == "max_iter" and estimator.max_iter is None:
             history.stopped = "schedule"
+        if self.regress:
+            return self._regress(model, rows, history)
+        size = len(model.latents[0].points)
+        passes = min(60, max(3, int(_PASS_FLOPS / (5 * functions * count * size**2))))
+        posterior, bound, settled = model.settle(rows.tensors, passes, self._deadline())
         missed, variance, jitter = model.shortfall(rows.x, rows.noise)
         coverage = _coverage(size, missed, variance)
         diagnostics = {"solver": "natural gradients", "jitter": jitter, "settled": settled, **coverage}
         return Fitted(posterior, model.kernel, model.likelihood, history, bound, diagnostics, {})
 
-    def _settle(self, model: VariationalGP, rows: Rows, passes: int) -> tuple[VariationalGP, Settled]:
-        """The bound prefers too small a variance for classes that separate well, which leaving rows out reveals."""
-        began, best = time.perf_counter(), model.settle(rows.tensors, passes, self._deadline())
-        took = time.perf_counter() - began
-        for _ in range(_WIDENINGS if self.widen and isinstance(model.likelihood, Classes) else 0):
-            wider = copy.deepcopy(model)
-            parts = [p for p in wider.kernel.modules() if isinstance(p, NetworkKernel) and p.raw_variance.requires_grad]
-            if not parts or time.perf_counter() + took > self._deadline():
-                break
-            for part in parts:
-                part.variance = part.within("variance", _WIDER * part.variance.detach())
-            found = wider.settle(rows.tensors, passes, self._deadline())
-            if wider.left_out_score <= model.left_out_score:
-                break
-            model, best = wider, found
-        return model, best
+    def _regress(self, model: VariationalGP, rows: Rows, history: History) -> Fitted:
+        likelihood, count = model.likelihood, min(self.most_points, _REGRESSION_POINTS)
+        assert isinstance(likelihood, Classes)
+        inducing, generator = (
+            count if self.inducing is None else self.inducing,
+            torch.Generator().manual_seed(self.options.seed),
+        )
+        found = regress_labels(model.kernel, list(model.latents[0].means), likelihood, rows, inducing, generator)
+        diagnostics = {"solver": "regression on the labels", "jitter": 0.0, "settled": True}
+        diagnostics |= _coverage(found.n_inducing, found.unexplained, 1.0)
+        return Fitted(found.posterior, model.kernel, likelihood, history, found.bound, diagnostics, {})
 
 
 def _fitted(model: ExactGP, posterior: GPPosterior, history: History, evidence: float, **diagnostics: Any) -> Fitted:

@@ -50,8 +50,9 @@ class Series(Dual):
         terms = self._terms(std.flatten(), tangent)
         if (error := _left_out(terms)) > _POOR:
             warnings.warn(
-                f"The series of the activation {self.function!r} may be off by up to {error:.0%} of the kernel's "
-                "variance. Raise the layer's degree, or lower the weight_std before it.",
+                f"The series of the activation {getattr(self.function, '__name__', self.function)} may be off by up "
+                f"to {error:.0%} of the kernel's variance. Raise the layer's degree, scale the inputs down, "
+                "or lower the weight_std before it.",
                 AccuracyWarning,
                 stacklevel=2,
             )

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dkgp._checks import as_float64, check_count, check_non_negative
+from dkgp._state import differentiating
 from dkgp.gram import duals
 from dkgp.gram.series import Series
 from dkgp.infinite.base import Covariance, Layer, Signal, Walk, keep_number
@@ -146,7 +147,7 @@ class Activation(_ByQuadrature):
     It warns where its `error` is above 1%.
 
     Args:
-        function: A torch function, or a module with no weights. Only a module can be saved.
+        function: A torch function, or a module with no weights. To be saved, it should be a module.
         degree: The number of terms. Inputs of large variance, and functions with kinks, need more.
     """
 
@@ -157,11 +158,13 @@ class Activation(_ByQuadrature):
         super().__post_init__()
         x = torch.linspace(-3, 4, 6, dtype=torch.float64, device="cpu").reshape(2, 3)
         try:
-            together, apart = self.function(x.clone()), [self.function(one) for one in x.clone().reshape(6, 1, 1)]
+            with differentiating():
+                together = self.function(x.clone().requires_grad_().clone()).detach()
+            apart = [self.function(one) for one in x.clone().reshape(6, 1, 1)]
             pointwise = together.shape == x.shape and torch.allclose(together.flatten(), torch.cat(apart).flatten())
         except (TypeError, AttributeError, RuntimeError, ValueError) as error:
             raise TypeError(
-                f"Activation's function must take a float64 tensor and give one, but {self.function!r} raised: {error}"
+                f"Activation's function must take a float64 tensor through torch, but {self.function!r} raised: {error}"
             ) from error
         if not pointwise or not together.isfinite().all():
             raise ValueError(

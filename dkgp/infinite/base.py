@@ -151,6 +151,8 @@ class Finite(nn.Module):
             self.register_parameter(name, None if value is None else nn.Parameter(value))
 
     def forward(self, x: Tensor) -> Tensor:
+        x = torch.as_tensor(x)
+        x = x if x.is_floating_point() else x.double()
         weights = (part.to(x.dtype) for part in (self.weight, self.bias) if part is not None)
         return self.layer.apply(x[:, None] if x.ndim == 3 else x, *weights)
 

@@ -18,7 +18,10 @@ from dkgp.infinite.network import Residual, Sequential
 _WEIGHT_STD, _BIAS_STD = math.sqrt(2), 0.1
 _SMOOTH = (nn.Sigmoid, nn.ELU, nn.CELU, nn.SELU, nn.Softplus, nn.Softsign, nn.Mish, nn.Hardtanh, nn.ReLU6, nn.Hardswish)
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d)
-_SUPPORTED = "Linear, Conv2d, average pooling, Flatten, LayerNorm, pointwise activations and sums of two branches"
+_SUPPORTED = (
+    "Linear, Conv2d with no groups or dilation, average pooling, Flatten, "
+    "LayerNorm, pointwise activations and sums of two branches"
+)
 
 # Functions and tensor methods by name, as the module or layer that each makes of its other arguments.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -36,6 +39,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "erf": act.Erf,
     "sin": act.Sin,
     "contiguous": nn.Identity,
+    "squeeze": nn.Identity,
     "avg_pool2d": nn.AvgPool2d,
     "adaptive_avg_pool2d": nn.AdaptiveAvgPool2d,
     "flatten": lambda start_dim=0, end_dim=-1: nn.Flatten(start_dim, end_dim),
@@ -67,7 +71,10 @@ def from_module(module: nn.Module, weight_std: float | None = None, bias_std: fl
             f"module, a {type(module).__name__}, cannot be traced: {error}. Write it as an infinite.Sequential."
         ) from error
     net = _Reader(root, weight_std, bias_std).read(graph)
-    net.check()
+    try:
+        net.check()
+    except ValueError as error:
+        raise ValueError(f"{error} module was read as {net!r}.") from None
     return net
 
 
@@ -89,6 +96,8 @@ class _Reader:
         for node in steps:
             if self._overwrites(node) and len(node.all_input_nodes[0].users) > 1:
                 raise self._refusal(node, "overwrites a value that is also used elsewhere. Make it inplace=False")
+            if not node.users and node.op.startswith("call") and _name(node) not in ("size", "getattr", "getitem"):
+                raise self._refusal(node, "gives a value that is never used. If it works in place, assign its result")
         if not isinstance(last.args[0], fx.Node):
             raise ValueError("module must return one tensor. Wrap it in a module that picks that one out.")
         return self._between(first, last.args[0])
@@ -130,7 +139,10 @@ class _Reader:
             raise self._refusal(node, "is random while training. Call module.eval() first to leave it out")
         if (layer := self._translate(module)) is None:
             raise self._refusal(node)
-        if isinstance(module, nn.Linear | nn.LayerNorm) and self._gets_images(node):
+        last = self._last_spatial(node)
+        if isinstance(layer, layers.Conv) and isinstance(last, layers.GlobalAvgPool) and layer.kernel_size == 1:
+            return layers.Dense(layer.weight_std, layer.bias_std)
+        if isinstance(module, nn.Linear | nn.LayerNorm) and isinstance(last, layers.Conv | layers.AvgPool):
             raise self._refusal(node, "would act along an image's rows. Flatten the image first")
         return layer
 
@@ -182,12 +194,13 @@ class _Reader:
         except (KeyError, TypeError):
             return None
 
-    def _gets_images(self, node: fx.Node) -> bool:
+    def _last_spatial(self, node: fx.Node) -> Layer | None:
+        """The nearest layer before a node that says whether it gets images."""
+        kinds = layers.Conv | layers.AvgPool | layers.Flatten | layers.GlobalAvgPool
         while node.all_input_nodes:
-            layer = self._translate(self._module(node := node.all_input_nodes[0]))
-            if isinstance(layer, layers.Conv | layers.AvgPool | layers.Flatten | layers.GlobalAvgPool):
-                return isinstance(layer, layers.Conv | layers.AvgPool)
-        return False
+            if isinstance(layer := self._translate(self._module(node := node.all_input_nodes[0])), kinds):
+                return layer
+        return None
 
     def _overwrites(self, node: fx.Node) -> bool:
         module = self._module(node)

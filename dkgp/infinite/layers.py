@@ -21,6 +21,11 @@ class Weighted(Layer):
     bias_std: float
 
     def __post_init__(self) -> None:
+        if isinstance(self.weight_std, int) and self.weight_std >= 16:
+            raise ValueError(
+                f"{type(self).__name__}'s weight_std is {self.weight_std}, which looks like a width, but these layers "
+                f"have none. Leave it out, or write {self.weight_std}.0 if it is meant."
+            )
         keep_number(self, "weight_std", "positive")
         keep_number(self, "bias_std", "not negative")
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dkgp import networks
-from dkgp._checks import as_float64, check_count, check_finite, check_shape
+from dkgp._checks import as_float64, check_count, check_finite, check_shape, looks_channels_last
 from dkgp._state import generator_or_fresh, standard_normal
 from dkgp.infinite.base import Covariance, Draw, Layer, Signal, Walk
 from dkgp.infinite.evaluation import Limit
@@ -50,7 +50,7 @@ class Sequential(Layer):
         otherwise float64.
 
         Args:
-            x1: Vectors `(n1, d)` or images `(n1, channels, height, width)`. Nothing is standardised.
+            x1: Vectors `(n1, d)` or images `(n1, [channels,] height, width)`. Nothing is standardised.
             x2: Likewise. `None` means x1, and halves the work.
         """
         first, second = read_inputs("x1", x1), None if x2 is None else read_inputs("x2", x2)
@@ -67,13 +67,14 @@ class Sequential(Layer):
     ) -> nn.Sequential:
         """A random torch network whose kernels tend to these as its width grows.
 
-        Its parameters are standard normal and float64, and it computes in the precision of its inputs.
+        Its parameters are standard normal and float64, and it computes in the precision of its inputs. An activation
+        or a `LayerNorm` after the last weights acts on `n_outputs` units only, so end with a `Dense`.
 
         Args:
             input_shape: That of one input.
             width: The units or channels of each hidden layer.
             n_outputs: Those of the last `Dense` or `Conv`.
-            generator: Draws the weights. `None` gives new ones at every call.
+            generator: Draws the weights. `None` gives new ones at every call, whatever torch's global seed.
         """
         shape, source = check_shape("input_shape", input_shape), generator_or_fresh(generator)
         self.check(shape)
@@ -94,6 +95,11 @@ class Sequential(Layer):
         if shape is not None:
             if len(shape) > 3:
                 raise self.layers[0].refusal("0", f"takes vectors or 2D images, not inputs of shape {tuple(shape)}.")
+            if looks_channels_last(shape) and not isinstance(self.layers[0], Flatten):
+                raise self.layers[0].refusal(
+                    "0",
+                    f"takes (channels, height, width), but {tuple(shape)} looks channels-last. Move that axis first.",
+                )
             image = tuple(shape[-2:]) if len(shape) > 1 else None
         if self.output(Signal(image), "").image is not None:
             raise self.layers[-1].refusal(
@@ -234,7 +240,7 @@ def as_network(net: Any) -> Sequential:
     """A caller's `net`, which must have a limit."""
     if not isinstance(net, Layer):
         hint = " Convert a torch network with infinite.from_module." if isinstance(net, nn.Module) else ""
-        raise TypeError(f"net must be an infinite.Sequential, not {type(net).__name__}.{hint}")
+        raise TypeError(f"net must be an infinite.Sequential, not a {type(net).__module__}.{type(net).__name__}.{hint}")
     net = Sequential(net)
     net.check()
     return net
@@ -242,6 +248,8 @@ def as_network(net: Any) -> Sequential:
 
 def read_inputs(name: str, x: Any) -> Tensor:
     """A caller's vectors or images. float32 stays, and any other numbers become float64."""
+    if x is None:
+        raise TypeError(f"{name} is None, but must hold inputs.")
     single = str(getattr(x, "dtype", "")).endswith("float32")
     x = x if single and isinstance(x, Tensor) else as_float64(name, x).to(torch.float32 if single else torch.float64)
     if x.ndim < 2 or not x.shape[1:].numel():

@@ -103,6 +103,6 @@ def require_image(layer: Layer, signal: Signal, place: str) -> tuple[int, ...]:
         raise layer.refusal(
             place,
             "needs images but gets vectors. Put it before any Flatten or GlobalAvgPool, and pass inputs of shape "
-            "(n, channels, height, width), or give the kernel an input_shape.",
+            "(n, channels, height, width). A kernel object takes flat rows, x.flatten(1), and needs input_shape.",
         )
     return signal.image

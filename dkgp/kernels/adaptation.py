@@ -184,9 +184,9 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
     if isinstance(kernel, DotProduct | NetworkKernel):
         kernel.place(data)
     if isinstance(kernel, DeepKernel):
-        kernel.place(data.center, data.scale, data.standardize)
         if kernel.input_shape is None and not takes_rows(kernel.network, data.x.shape[1]):
             kernel.input_shape = data.image
+        kernel.place(data.center, data.scale, data.standardize)
         try:
             features = kernel.features(data.x)
         except (RuntimeError, IndexError) as error:

@@ -19,7 +19,7 @@ class DeepKernel(Kernel):
     """`base(network(x), network(x′))` (Wilson, Hu, Salakhutdinov & Xing 2016).
 
     In a model, the network runs in evaluation mode and in its own precision. It sees standardised inputs,
-    unless it has frozen weights, starts with an embedding of integer tokens, or the model has
+    unless it has frozen weights, looks its inputs up in an embedding, or the model has
     `standardize=False`. A large network that is trained on the evidence of few rows overfits, and its
     intervals are then too narrow: `DeepKernelRegressor` guards against that.
 
@@ -33,6 +33,8 @@ class DeepKernel(Kernel):
 
     center: Tensor | None
     scale: Tensor | None
+    # Whether the network takes only integers. The first rows settle it.
+    takes_tokens: bool | None = None
 
     def __init__(
         self,
@@ -52,27 +54,27 @@ class DeepKernel(Kernel):
         self.register_buffer("center", None)
         self.register_buffer("scale", None)
 
-    @property
-    def takes_tokens(self) -> bool:
-        """Whether the network starts by looking up whole numbers."""
-        return networks.takes_tokens(self.network)
-
     def place(self, center: Tensor, scale: Tensor, standardize: bool) -> None:
         """Fix the scaling of the network's inputs, unless that is done or the network wants them raw."""
         trainable = [weight.requires_grad for weight in self.network.parameters()]
-        if self.center is None and standardize and trainable and all(trainable) and not self.takes_tokens:
+        codes = networks.reads_codes(self.network, len(self.input_shape or ()) < 2)
+        if self.center is None and standardize and trainable and all(trainable) and not codes:
             self.center, self.scale = center.clone(), scale.clone()
 
     def inputs(self, rows: Tensor) -> Tensor:
         """Flat rows `(n, d)` as the network takes them: scaled, shaped, and in its precision."""
         if self.center is not None and self.scale is not None:
             rows = ((rows - self.center) / self.scale).clamp(-_FARTHEST, _FARTHEST)
-        rows = rows.to(networks.precision(self.network))
-        return rows if self.input_shape is None else rows.unflatten(1, self.input_shape)
+        rows = rows if self.input_shape is None else rows.unflatten(1, self.input_shape)
+        if self.takes_tokens is None:
+            self.takes_tokens = networks.needs_tokens(self.network, rows.shape[1:])
+        return rows.to(torch.long if self.takes_tokens else networks.precision(self.network))
 
     def features(self, x: Tensor) -> Tensor:
         """The network's features `(..., n, p)` of the kernel's own columns `(..., n, d)`."""
         features = self.network(self.inputs(x.reshape(-1, x.shape[-1])))
+        if x.shape[:-1].numel() == 1:  # a network that squeezes its output has lost the one row's dimension
+            features = features.reshape(1, -1)
         features = features[:, None] if features.ndim == 1 else features.flatten(1)
         return features.to(x.dtype).unflatten(0, x.shape[:-1])
 

@@ -37,6 +37,8 @@ class EmpiricalNTK(NetworkKernel):
         columns: The columns to read. For this and `**options`, see `Kernel`.
     """
 
+    _tokens: bool | None = None
+
     def __init__(
         self,
         network: nn.Module,
@@ -63,7 +65,9 @@ class EmpiricalNTK(NetworkKernel):
         if not self.weights:
             raise ValueError("EmpiricalNTK's network has no weights, so its kernel is zero. Pass one that has some.")
         with torch.inference_mode(False):
-            self.network = copy.deepcopy(network).eval().requires_grad_(False)
+            self.network = copy.deepcopy(network).eval()
+        for weight in self.network.parameters():
+            weight.requires_grad_(False)
 
     def train(self, mode: bool = True) -> Self:
         """The network stays in evaluation mode."""
@@ -124,7 +128,10 @@ class EmpiricalNTK(NetworkKernel):
             return assemble(left, right, tile, size, most, symmetric=x2 is None, unit=unit)[0].to(x1.dtype)
 
     def _inputs(self, x: Tensor) -> Tensor:
-        return x.reshape(-1, *self.shape_of(x.shape[-1])).to(networks.precision(self.network))
+        rows = x.reshape(-1, *self.shape_of(x.shape[-1]))
+        if self._tokens is None:
+            self._tokens = networks.needs_tokens(self.network, rows.shape[1:])
+        return rows.to(torch.long if self._tokens else networks.precision(self.network))
 
     def _jacobians(self, x: Tensor) -> networks.Jacobians:
         example = self._inputs(x.detach().new_zeros(1, x.shape[-1]))
@@ -132,8 +139,9 @@ class EmpiricalNTK(NetworkKernel):
             return networks.Jacobians(self.network, self.weights, example)
         except (RuntimeError, IndexError) as error:
             raise ValueError(
-                f"EmpiricalNTK's network fails on rows of shape {tuple(example.shape[1:])}: {error}. Kernels take flat "
-                "rows, so for images pass x.flatten(1), and give the kernel input_shape=(channels, height, width)."
+                f"EmpiricalNTK's network fails on rows of shape {tuple(example.shape[1:])} and type {example.dtype}: "
+                f"{error}. For images, pass flat rows and input_shape=(channels, height, width). In a model the "
+                "network runs in float64, so its forward must not cast to another precision."
             ) from error
 
 

@@ -109,6 +109,10 @@ class _Infinite(NetworkKernel):
         limit = self._limit(self.shape_of(x1.shape[-1]))
         return limit(self._inputs(x1), None if x2 is None else self._inputs(x2), self._variances())[-1]
 
+    def extra_repr(self) -> str:
+        layers = " ".join(type(layer).__name__ for layer in self.architecture.parts())
+        return f"<{layers}>, {super().extra_repr()}"
+
     def _limit(self, shape: tuple[int, ...]) -> Limit:
         if shape not in self._limits:
             seen = shape if self.architecture.takes_images else (math.prod(shape),)

@@ -54,7 +54,7 @@ class NetworkKernel(Kernel):
         if self.input_shape is not None and math.prod(self.input_shape) != width:
             raise ValueError(
                 f"{type(self).__name__}'s input_shape is {self.input_shape}, which holds {math.prod(self.input_shape)} "
-                f"numbers, but its rows have {width}. Pass flat rows of that many, or correct input_shape."
+                f"numbers, but its rows have {width}. Pass flat rows, as x.flatten(1) gives, or correct input_shape."
             )
         return self.input_shape or (width,)
 

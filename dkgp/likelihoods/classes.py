@@ -1,6 +1,7 @@
 """Likelihoods for class labels, which are given as indices from 0."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from dkgp.predictive.quadrature import normal_cdf, normal_rule
 LOGIT_VARIANCE = 16.0
 _NODES = 48
 _SHARPNESSES = [2 ** (step / 4) for step in range(-6, 5)]
+_TYPICAL_SIZE = 6.0
+_SIZES = [2 ** (step / 3) for step in range(-3, 22)]
 _SPREADS = (1.0, 0.7, 0.5, 0.3)
 _FITTING_DRAWS, _PREDICTING_DRAWS = 32, 1024
 
@@ -52,8 +55,8 @@ class Classes(Likelihood):
         """`probabilities`, accurate enough to compare sums over many rows."""
         return self.probabilities(mean, variance)
 
-    def calibrate(self, beliefs: Beliefs, weights: Tensor, unexplained: Tensor) -> float:
-        """Choose the spread by the rows' leave-one-out log probability, from dividing out their sites, and give that.
+    def calibrate(self, beliefs: Beliefs, weights: Tensor, unexplained: Tensor) -> None:
+        """Choose the spread by the rows' leave-one-out log loss, which comes from dividing out their sites.
 
         A site acts through the inducing points alone, so it has no hold on the variance `(n,)` that they miss.
         """
@@ -63,7 +66,6 @@ class Classes(Likelihood):
         mean, variance, labels = beliefs.mean - cavity * slope, cavity + unexplained[:, None], beliefs.y.long()[:, None]
         scores = [weights @ self._rough(mean, s**2 * variance).gather(1, labels)[:, 0].log() for s in _SPREADS]
         self.spread.fill_(_SPREADS[int(torch.stack(scores).argmax())])
-        return max(scores).item()
 
     def recalibrate(self, beliefs: Beliefs, weights: Tensor) -> None:
         """Choose the sharpness, under a prior that few rows cannot overrule, and then the spread."""
@@ -76,6 +78,20 @@ class Classes(Likelihood):
         sharpness = max(_SHARPNESSES, key=lambda factor: total(factor, 1.0))
         self.sharpness.fill_(sharpness)
         self.spread.fill_(max(_SPREADS, key=lambda share: total(sharpness, share) + share))
+
+    def best_size(
+        self, levels: Tensor, beliefs: Beliefs, weights: Tensor, spreads: Sequence[float] = _SPREADS
+    ) -> tuple[float, float, float]:
+        """The best score of logits `levels + size · beliefs.mean` on held-out rows, and its size and spread."""
+        labels = beliefs.y.long()[:, None]
+
+        def total(size: float, spread: float) -> float:
+            mean = levels + size * beliefs.mean
+            probs = self._rough(mean, spread**2 * beliefs.variance) if spread else self.link(mean.squeeze(1))
+            # The prior keeps the size finite if no row is wrong.
+            return (weights @ probs.gather(1, labels)[:, 0].log()).item() - math.log(size / _TYPICAL_SIZE) ** 2
+
+        return max((total(size, spread), size, spread) for size in _SIZES for spread in spreads)
 
     def misfit(self, y: Tensor, mean: Tensor, shares: Tensor) -> Tensor:
         logits = torch.cat([torch.zeros_like(mean), mean], 1) if self.n_latent == 1 else mean

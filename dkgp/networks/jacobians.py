@@ -83,7 +83,7 @@ class Jacobians:
     def _run(self, x: Tensor, weights: dict[str, Tensor]) -> tuple[Watcher, Tensor]:
         with Watcher(weights, len(x)) as watcher:
             output = self.network(x.clone())
-        if not isinstance(output, Tensor) or output.shape[:1] != x.shape[:1]:
+        if not isinstance(output, Tensor) or (len(x) > 1 and output.shape[:1] != x.shape[:1]):
             found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise ValueError(
                 f"network must give one tensor with a row for each row, but turns shape {tuple(x.shape)} into {found}. "

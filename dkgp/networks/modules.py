@@ -1,5 +1,7 @@
 """A residual block, and what a module's layers say about its inputs."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -19,9 +21,26 @@ def _first_layer(network: nn.Module) -> nn.Module:
     return next(layer for layer in network.modules() if next(layer.children(), None) is None)
 
 
-def takes_tokens(network: nn.Module) -> bool:
-    """Whether it starts by looking up whole numbers."""
-    return isinstance(_first_layer(network), nn.Embedding | nn.EmbeddingBag)
+def reads_codes(network: nn.Module, flat: bool) -> bool:
+    """Whether it may look its inputs up in an embedding, which scaling would spoil. An image's is for positions."""
+    layers = network.modules() if flat else [_first_layer(network)]
+    return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
+
+
+@torch.no_grad()
+def needs_tokens(network: nn.Module, shape: Sequence[int]) -> bool:
+    """Whether rows of that shape must be integers. One that casts its own codes can take other columns beside them."""
+    if not reads_codes(network, len(shape) == 1):
+        return False
+    modes, rows = {part: part.training for part in network.modules()}, next(network.parameters()).new_zeros(2, *shape)
+    try:
+        network.eval()(rows)
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        return True
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+    return False
 
 
 def takes_rows(network: nn.Module, width: int) -> bool:
@@ -32,7 +51,5 @@ def takes_rows(network: nn.Module, width: int) -> bool:
 
 
 def precision(network: nn.Module) -> torch.dtype:
-    """The dtype of its inputs."""
-    if takes_tokens(network):
-        return torch.long
+    """The dtype of its weights."""
     return next((weight.dtype for weight in network.parameters() if weight.is_floating_point()), torch.float64)

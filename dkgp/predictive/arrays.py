@@ -87,6 +87,6 @@ def class_indices(labels: np.ndarray, classes: np.ndarray) -> Tensor:
         return torch.tensor([place[label] for label in labels.tolist()], dtype=torch.float64)
     except KeyError as error:
         raise ValueError(
-            f"y has the label {error}, but the classes are {listing(classes.tolist())}. Refit, or name every "
-            "class in the first call of partial_fit(classes=...)."
+            f"y has the label {error}, but the classes are {listing(classes.tolist())}. Correct it, refit "
+            "with rows of that class, or name every class in the first call of partial_fit(classes=...)."
         ) from None

@@ -142,7 +142,8 @@ class _Writer:
                 return {"type": "function", "name": name}
         if hasattr(value, "__array__"):
             return self.encode(np.asarray(value), path)
-        raise TypeError(f"{'__'.join(path)} is a {type(value).__name__}, which cannot be saved. Remove or replace it.")
+        remedy = "Use a torch.nn.Module in its place." if callable(value) else "Remove or replace it."
+        raise TypeError(f"{'__'.join(path)} is a {type(value).__name__}, which cannot be saved. {remedy}")
 
     def _module(self, module: nn.Module, path: list[str]) -> Any:
         for number, seen in enumerate(self._seen):

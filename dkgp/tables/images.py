@@ -7,11 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dkgp._checks import check_finite
+from dkgp._checks import check_finite, looks_channels_last
 from dkgp.kernels.summary import Column
 from dkgp.tables.cells import Table, as_array, read_table
-
-_COLOUR_CHANNELS = (1, 3, 4)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +43,7 @@ def read_inputs(data: Any) -> Table | Images:
     array = as_array(data, "X")[0]
     if array.dtype.kind not in "biuf":
         raise TypeError(f"X has shape {array.shape}, so it must hold numbers, not {array.dtype}. Convert it.")
-    if array.ndim == 4 and array.shape[3] in _COLOUR_CHANNELS and min(array.shape[1:3]) > max(_COLOUR_CHANNELS):
+    if looks_channels_last(array.shape[1:]):
         raise ValueError(
             f"X has shape {array.shape}, which looks channels-last, but images must be (n, channels, height, "
             "width). Pass X.transpose(0, 3, 1, 2), or for a tensor X.permute(0, 3, 1, 2)."

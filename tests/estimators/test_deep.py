@@ -188,6 +188,27 @@ def test_tokens():
     assert model.fit(ids[:200], ids[:200, 0] % 2).score(ids[200:], ids[200:, 0] % 2) > 0.95
 
 
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.linear = nn.Embedding(5, 2), nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.linear(torch.cat([self.embedding(x[:, 0].long()), x[:, 1:]], 1)).squeeze()
+
+
+def test_codes_beside_numbers(network_only):
+    (x, y), codes = jump(300), np.arange(300) % 5
+    with seeded(0):
+        model = DeepKernelRegressor(Mixed(), max_iter=100, learning_rate=0.05).fit(np.column_stack([codes, x]), y)
+    assert model.predict([[3, 0.9, 0.8]])[0] - model.predict([[3, 0.1, 0.2]])[0] == pytest.approx(2, abs=0.3)
+
+
+class Noisy(nn.Linear):
+    def forward(self, x):
+        return nn.functional.dropout(super().forward(x))
+
+
 def test_images(tmp_path):
     model = DeepKernelClassifier(max_iter=60, batch_size=64, n_inducing=48).fit(IMAGES[::2], DIGITS[::2])
     test = IMAGES[1::2]
@@ -277,6 +298,9 @@ class Pair(nn.Linear):
         ({"network": nn.Sequential(small_network(), nn.Flatten(0))}, X, r"shape \(3, 2\) into shape \(9,\)"),
         ({"network": Pair(2, 2)}, X, "must return one tensor"),
         ({"network": nn.Threshold(9, torch.inf)}, X, "NaN or infinite features"),
+        ({"network": Noisy(2, 8)}, X, "training=self.training"),
+        ({"network": nn.BatchNorm1d(2, track_running_stats=False)}, X, "running statistics"),
+        ({"network": nn.Embedding(3, 2)}, X, "X has fractions"),
         ({"network": nn.Linear}, X, "Call the class"),
         ({"network": kernels.RBF()}, X, "as kernel="),
         ({"network": mlp(), "kernel": kernels.RBF([1.0] * 5)}, X, "5 values.*2 column"),

@@ -139,6 +139,20 @@ def test_a_classifier_on_images(pairs, monkeypatch, tmp_path):
         model.predict(IMAGES[:3].reshape(3, 64))
 
 
+@pytest.mark.parametrize("classes", [2, 3])
+def test_regression_on_labels_is_nearly_as_good_as_the_truth(classes):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2300, 2))
+    logits = 2.5 * np.column_stack([x[:, 0], 1 - x[:, 0], x[:, 1]])[:, :classes]
+    y, best = (logits + rng.gumbel(size=logits.shape)).argmax(1), torch.tensor(logits).log_softmax(1).numpy()
+    model = GPClassifier(KINDS["empirical"]).fit(x[:300], y[:300])
+    assert model.diagnostics_["solver"] == "regression on the labels"
+    got = np.log(model.predict_proba(x[300:]))[np.arange(2000), y[300:]].mean()
+    assert got > best[np.arange(300, 2300), y[300:]].mean() - 0.05
+    usual = GPClassifier(model.kernel_, inference="variational", optimize=False).fit(x[:300], y[:300])
+    assert -300 < model.log_marginal_likelihood_value_ < usual.log_marginal_likelihood_value_  # that bound is the best
+
+
 def test_a_held_kernel_is_computed_once_for_all_steps_and_outputs(pairs):
     labels = np.eye(10)[DIGITS[:100]]
     model = GPRegressor(kernels.NTK(CNN), optimize=False).fit(IMAGES[:100], labels)

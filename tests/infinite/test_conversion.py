@@ -46,6 +46,12 @@ def test_pooling_dropout_and_the_default_networks():
     torch.testing.assert_close(smooth.kernels(IMAGES.flatten(1))[0], 1 + halved)
 
 
+def test_a_convolutional_head_and_a_squeeze():
+    body = nn.Sequential(nn.Conv2d(1, 2, 3), nn.AdaptiveAvgPool2d(1), nn.Conv2d(2, 1, 1))
+    expected = Sequential(Conv(3, 1, "valid"), GlobalAvgPool(), Dense())
+    assert from_module(Written(lambda x, body: body(x).squeeze(), body=body), 1, 0) == expected
+
+
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_finite_network_converts_back(name):
     net = ARCHITECTURES[name]
@@ -70,6 +76,7 @@ LINEAR = nn.Linear(2, 2)
         (Written(lambda x, a: a(x) + 1, a=LINEAR), "call of add"),
         (Written(lambda x, a: a(x) + a.bias, a=LINEAR), "call of add"),
         (Written(lambda x, a: a(x.relu_()) + x, a=LINEAR), "overwrites"),
+        (Written(lambda x, a: (x.clamp_(min=0), a(x))[1], a=LINEAR), "call of clamp_.*never used"),
         (Written(lambda x, a: (a(x), x), a=LINEAR), "one tensor"),
         (Written(lambda x, a: a(x) if x.sum() > 0 else x, a=LINEAR), "cannot be traced"),
     ],

@@ -98,6 +98,15 @@ def test_blocks_and_batches_change_nothing(numbers, outputs, same):
         assert_close(kernel.forward(x1, x2), expected)
 
 
+def test_a_network_may_squeeze_its_output():
+    class Squeezing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    x = normal(4, 3)
+    assert_close(kernels.EmpiricalNTK(Squeezing(3, 1).double())(x).to_dense(), x @ x.T + 1)
+
+
 def test_frozen_weights_are_left_out_and_tokens_stay_tokens():
     with seeded(0):
         network = nn.Sequential(nn.Embedding(5, 3), nn.Flatten(), nn.Linear(6, 4), nn.Tanh(), nn.Linear(4, 1))

@@ -87,6 +87,26 @@ def try_out(kernel: DeepKernel, x: Tensor) -> None:
             f"({shape[0]}, features): a row of features for each row."
         )
     require_finite(output)
+    if kernel.takes_tokens and x.is_floating_point() and (x != x.round()).any():
+        raise ValueError(
+            "network takes only integer tokens, but X has fractions. To use numbers beside codes, let its forward "
+            "cast the codes itself, as in self.embedding(x[:, 0].long())."
+        )
+    _require_steady(kernel.network, inputs, output)
+
+
+def _require_steady(network: nn.Module, inputs: Tensor, output: Tensor) -> None:
+    """A row's features must be the same alone as in a batch."""
+    try:
+        alone = torch.cat([network(row).reshape(1, -1) for row in inputs.split(1)])
+        steady = (alone - output.reshape(len(inputs), -1)).abs().max() <= 0.01 * output.abs().max()
+    except (RuntimeError, ValueError):
+        steady = False
+    if not steady:
+        raise ValueError(
+            "In evaluation mode, network does not give a row the same features alone as in a batch. Pass "
+            "training=self.training to any dropout function, and let batch norm track running statistics."
+        )
 
 
 def require_finite(features: Tensor) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from dkgp import kernels, linalg
 from dkgp._checks import as_float64, check_non_negative
 from dkgp._state import frozen
+from dkgp.infinite.base import Layer
 from dkgp.kernels.adaptation import Hints, WeakPrior, adapt
 from dkgp.kernels.summary import Column, DataSummary, location_and_scale
 from dkgp.likelihoods import Gaussian
@@ -144,13 +145,18 @@ class ExactGP(torch.nn.Module):
 def check_kernel(kernel: object) -> None:
     """Refuse anything but `None` or a kernel object."""
     if kernel is not None and not isinstance(kernel, gpytorch.kernels.Kernel):
+        hints = {
+            type: "Call the class to make one.",
+            Layer: "For a network's kernel, pass kernels.NNGP(net) or kernels.NTK(net).",
+            torch.nn.Module: "For a network's kernel, see kernels.DeepKernel and kernels.EmpiricalNTK.",
+        }
+        hint = next(
+            (text for kind, text in hints.items() if isinstance(kernel, kind)),
+            "scikit-learn's kernels do not work here.",
+        )
         raise TypeError(
             f"kernel must be a kernel object of dkgp's or GPyTorch's, such as dkgp.kernels.RBF(), not {kernel!r}. "
-            + (
-                "Call the class to make one."
-                if isinstance(kernel, type)
-                else "scikit-learn's kernels do not work here."
-            )
+            + hint
         )
 
 

@@ -156,10 +156,7 @@ class VariationalGP(torch.nn.Module):
     Attributes:
         likelihood: The likelihood.
         n_rows: The number of rows in the whole data, by which a minibatch is scaled up.
-        left_out_score: After `settle`, a classifier's leave-one-out log probability of a sample of its rows.
     """
-
-    left_out_score = -math.inf
 
     def __init__(self, latents: Sequence[Latents], likelihood: Likelihood, priors: Sequence[WeakPrior], n_rows: int):
         super().__init__()
@@ -244,7 +241,7 @@ class VariationalGP(torch.nn.Module):
             for mean, root, shift in zip(group.means, Weights.of(sites).root, sites.shift, strict=True):
                 processes.append(Inducing(Prior(group.kernel, mean), group.points, group.lower, root, shift))
         if calibrate and isinstance(self.likelihood, Classes):
-            self.left_out_score = self._calibrate(self.likelihood, data)
+            self._calibrate(self.likelihood, data)
         return Settled(GPPosterior(processes, self.likelihood), best[0], converged)
 
     def posterior(self, *data: Any) -> GPPosterior:
@@ -260,7 +257,7 @@ class VariationalGP(torch.nn.Module):
         jitter = 0.0 if noise is None else (group.least_noise - noise.min()).clamp_min(0).item()
         return missed.item(), diagonal(group.kernel, sample).mean().item(), jitter
 
-    def _calibrate(self, likelihood: Classes, data: Any) -> float:
+    def _calibrate(self, likelihood: Classes, data: Any) -> None:
         stride = 1 + self.n_rows // _CALIBRATION_ROWS
         sample = [
             torch.cat(parts) for parts in zip(*([t[::stride] for t in batch] for batch in _batches(data)), strict=True)
@@ -268,7 +265,7 @@ class VariationalGP(torch.nn.Module):
         (x, y, weights, _), (group,) = self._batch(sample), self.latents
         phi = group.features(x, group.lower)
         beliefs = _joined(y, [group.marginals(x, phi, phi, Weights.of(group.sites))], None)
-        return likelihood.calibrate(beliefs, weights, group.unexplained(x, phi))
+        likelihood.calibrate(beliefs, weights, group.unexplained(x, phi))
 
     def _pass(self, data: Any, sites: list[Sites], guess: Guess | None = None) -> tuple[float, list[Sites]]:
         """The bound at some sites, and where a whole natural step would take them."""

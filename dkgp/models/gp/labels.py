@@ -1,0 +1,97 @@
+"""Classification by regression on the labels (Rifkin & Klautau 2004; Lee et al. 2018).
+
+Each row stands for a Gaussian observation of logits that favour its class. All classes then share one factor, which
+affords many more inducing points than natural steps do, and predictions that leave a row out are exact. Those choose
+the noise, how large the logits are, and their spread.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import gpytorch
+import torch
+from torch import Tensor
+
+from dkgp import linalg
+from dkgp.kernels.evaluation import diagonal
+from dkgp.likelihoods.base import Beliefs
+from dkgp.likelihoods.classes import Classes
+from dkgp.models.gp.inducing import ROWS_AT_ONCE, Inducing, add_outer, choose_points, factor_at, project, root_of
+from dkgp.models.gp.latent import GPPosterior
+from dkgp.models.gp.process import Prior
+from dkgp.models.gp.rows import Rows
+
+# The noise variances that are tried, as shares of the prior variance.
+_NOISES = [10 ** (step / 2) for step in range(-14, 3)]
+_JUDGING_ROWS = 4096
+
+
+class Regressed(NamedTuple):
+    """The posterior, its evidence lower bound, its points, and the share of the variance that they miss."""
+
+    posterior: GPPosterior
+    bound: float
+    n_inducing: int
+    unexplained: float
+
+
+@torch.no_grad()
+def regress_labels(
+    kernel: gpytorch.kernels.Kernel,
+    means: Sequence[gpytorch.means.Mean],
+    likelihood: Classes,
+    rows: Rows,
+    inducing: Tensor | int,
+    generator: torch.Generator,
+) -> Regressed:
+    """Solve on those points, or on at most that many. The means are constant, and the likelihood is calibrated."""
+    if isinstance(inducing, Tensor):
+        points, lower = inducing, factor_at(kernel, inducing)
+    else:
+        points, lower = choose_points(kernel, rows.x, inducing, generator)
+    levels = torch.cat([mean(rows.x[:1]) for mean in means])
+    labels, rates = torch.nn.functional.one_hot(rows.y.long(), likelihood.n_classes), likelihood.link(levels.squeeze())
+    targets = (labels - rates)[:, -len(levels) :] * (2 if len(levels) == 1 else 1)
+    gram, shift, parts = (
+        torch.zeros_like(lower),
+        lower.new_zeros(len(lower), len(levels)),
+        linalg.blocks(len(targets), ROWS_AT_ONCE),
+    )
+    for part in parts:
+        phi = project(kernel, points, lower, rows.x[part])[0]
+        shift += phi @ (rows.weights[part, None] * targets[part])
+        add_outer(gram, phi.mul_(rows.weights[part].sqrt()))
+    values, vectors = torch.linalg.eigh(gram)
+    values, turned = values.clamp_min(0), vectors.T @ shift
+
+    def moments(x: Tensor, noises: list[float]) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
+        """For each noise, the regression's means and its variances over that noise; and what the points miss."""
+        phi, missed = project(kernel, points, lower, x)
+        phi = phi.T @ vectors
+        shrinks, squares = [1 / (values + noise) for noise in noises], phi.square()
+        return [(phi @ (shrink[:, None] * turned), squares @ shrink) for shrink in shrinks], missed
+
+    some = torch.randperm(len(targets), generator=generator)[:_JUDGING_ROWS].to(targets.device)
+    judges, own = rows.take(some), targets[some]
+    prior = diagonal(kernel, judges.x).mean().item()
+    noises, trials = [share * prior for share in _NOISES], []
+    fits, missed = moments(judges.x, noises)
+    for noise, (fit, reach) in zip(noises, fits, strict=True):
+        leverage = (reach * judges.weights.clamp_max(1)).clamp_max(1 - 1e-12)[:, None]
+        change, variance = (fit - leverage * own) / (1 - leverage), noise * reach[:, None] / (1 - leverage)
+        trials.append((noise, Beliefs(judges.y, change, (variance + missed[:, None]).expand_as(change))))
+    noise, left_out = max(trials, key=lambda trial: likelihood.best_size(levels, trial[1], judges.weights, [0.0])[0])
+    _, size, spread = likelihood.best_size(levels, left_out, judges.weights)
+    likelihood.spread.fill_(spread)
+
+    kept, weights = noise / (values + noise), size * turned / (values + noise)[:, None]
+    bound = -(len(levels) * (kept - 1 - kept.log()).sum() + weights.square().sum()) / 2
+    for part in parts:
+        ((fit, reach),), unseen = moments(rows.x[part], [noise])
+        beliefs = Beliefs(rows.y[part], levels + size * fit, (noise * reach + unseen)[:, None].expand_as(fit))
+        bound += rows.weights[part] @ likelihood.expected_log_prob(beliefs)
+    root = root_of(gram / noise, 1.0)
+    processes = [
+        Inducing(Prior(kernel, m), points, lower, root, size / noise * s) for m, s in zip(means, shift.T, strict=True)
+    ]
+    return Regressed(GPPosterior(processes, likelihood), bound.item(), len(points), missed.mean().item() / prior)
