@@ -2,7 +2,7 @@
 
 The scales inside the kernel are fitted on a subset and then held, so its entries for all rows are computed once.
 Its variance, the noise, the mean and any other terms are then fitted on all rows, by looking those entries up.
-Having paid for the entries, a classifier makes the most of them by regression on its labels.
+Having paid for the entries, a classifier of images makes the most of them by regression on its labels.
 """
 
 import copy
@@ -38,7 +38,8 @@ def run(job: Job, inference: str, cost: float) -> Fitted:
     began, x, estimator = time.perf_counter(), job.rows.x, copy.copy(job.estimator)
     entries, shape = plan.costly_entries(cost, job.seconds, x.device), job.columns[0].image or x.shape[1:]
     job = replace(job, estimator=estimator, most_points=max(plan.FEWEST_COSTLY_POINTS, int(entries / len(x))))
-    job.regress = isinstance(job.likelihood, Classes) and estimator.inference == "auto"
+    images = any(len(part.input_shape or shape) > 1 for part in costly_parts(job.kernel, shape))
+    job.regress = images and isinstance(job.likelihood, Classes) and estimator.inference == "auto"
     size = max(_FEWEST_ROWS, math.isqrt(int(_SUBSET_WORK * entries)))
     if not estimator.optimize or not _scales(job.kernel, shape):
         return job.run(inference)

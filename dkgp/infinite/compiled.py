@@ -62,7 +62,7 @@ def loops(dtype: torch.dtype) -> Loops | None:
         return None
     real, root, degree = _PRECISIONS[dtype]
     fitted = np.polynomial.Chebyshev.interpolate(_angle_over_root, degree, domain=[0, 1])
-    angle = fitted.convert(kind=np.polynomial.Polynomial).coef
+    angle: Any = fitted.convert(kind=np.polynomial.Polynomial).coef
     integral = angle / (np.arange(len(angle)) + 1.5)
     macros = {"real": real, "ROOT": root, "ANGLE(x)": _estrin(angle), "INTEGRAL(x)": _estrin(integral)}
     flags = [*_FLAGS, *(f"-D{name}={text}" for name, text in macros.items())]

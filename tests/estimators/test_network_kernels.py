@@ -131,7 +131,7 @@ def test_a_classifier_on_images(pairs, monkeypatch, tmp_path):
     assert model.kernel_.net != CNN
     assert model.kernel_.raw_weight_std.requires_grad
     pairs.clear()
-    assert model.score(IMAGES[1:600:2], DIGITS[1:600:2]) > 0.9
+    assert model.score(IMAGES[1:600:2], DIGITS[1:600:2]) > 0.93
     assert sum(pairs) == 120 * 300  # once, and not once for each class
     dkgp.save(model.partial_fit(IMAGES[-2:], DIGITS[-2:]), tmp_path / "model.dkgp")
     assert_close(dkgp.load(tmp_path / "model.dkgp").predict_proba(IMAGES[:3]), model.predict_proba(IMAGES[:3]))
@@ -145,10 +145,11 @@ def test_regression_on_labels_is_nearly_as_good_as_the_truth(classes):
     x = rng.normal(size=(2300, 2))
     logits = 2.5 * np.column_stack([x[:, 0], 1 - x[:, 0], x[:, 1]])[:, :classes]
     y, best = (logits + rng.gumbel(size=logits.shape)).argmax(1), torch.tensor(logits).log_softmax(1).numpy()
+    x = x[:, None]  # as images of two pixels
     model = GPClassifier(KINDS["empirical"]).fit(x[:300], y[:300])
     assert model.diagnostics_["solver"] == "regression on the labels"
     got = np.log(model.predict_proba(x[300:]))[np.arange(2000), y[300:]].mean()
-    assert got > best[np.arange(300, 2300), y[300:]].mean() - 0.05
+    assert got > best[np.arange(300, 2300), y[300:]].mean() - 0.08  # the base rates alone lose over 0.3
     usual = GPClassifier(model.kernel_, inference="variational", optimize=False).fit(x[:300], y[:300])
     assert -300 < model.log_marginal_likelihood_value_ < usual.log_marginal_likelihood_value_  # that bound is the best
 

@@ -99,7 +99,7 @@ def _require_steady(network: nn.Module, inputs: Tensor, output: Tensor) -> None:
     """A row's features must be the same alone as in a batch."""
     try:
         alone = torch.cat([network(row).reshape(1, -1) for row in inputs.split(1)])
-        steady = (alone - output.reshape(len(inputs), -1)).abs().max() <= 0.01 * output.abs().max()
+        steady = bool((alone - output.reshape(len(inputs), -1)).abs().max() <= 0.01 * output.abs().max())
     except (RuntimeError, ValueError):
         steady = False
     if not steady:
