@@ -76,16 +76,8 @@ def _on_subset(job: Job, size: int) -> Fitted:
     rows = rows.take(some)
     estimator.max_iter = estimator.max_iter and estimator.max_iter // 2
     seconds = job.seconds and _SUBSET_SHARE * job.seconds
-    job = replace(
-        job,
-        estimator=estimator,
-        rows=rows,
-        inducing=None,
-        most_points=max(_FEWEST_ROWS, size // 2),
-        seconds=seconds,
-        schedule=_SCHEDULE,
-    )
-    job.regress = False
+    job = replace(job, estimator=estimator, rows=rows, inducing=None, seconds=seconds)
+    job = replace(job, most_points=max(_FEWEST_ROWS, size // 2), schedule=_SCHEDULE, regress=False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # only its scales are kept, and the fit on all rows speaks for itself
         return job.run("exact" if isinstance(job.likelihood, Gaussian) else "variational")

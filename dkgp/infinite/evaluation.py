@@ -71,7 +71,7 @@ class Limit:
 
     def __call__(self, x1: Tensor, x2: Tensor | None, scales: Tensor | None = None) -> list[Tensor]:
         """Kernels `(batch, n, m)` of flat rows `(batch, n, d)`. `scales`, `(layers, 2)`, replace its own."""
-        pairs = x1.shape[:2].numel() * (x1 if x2 is None else x2).shape[1]
+        pairs = math.prod(_size(x1, x2))
         linalg.require_memory(
             x1.element_size() * (pairs * (1 + self.tangent) + _TEMPORARIES * self.needs.entries),
             x1.device,
@@ -87,15 +87,11 @@ class Limit:
             return list(_Recomputed.apply(self, x1, x2, scales))
 
     def compute(self, x1: Tensor, x2: Tensor | None, scales: Tensor, overwrite: bool = False) -> list[Tensor]:
-        """The kernels by plain torch operations. With `overwrite` they are quicker, and have no gradient."""
+        """The kernels under autograd, or with `overwrite` more quickly and with no gradient."""
         each = scales.tolist() if overwrite else [row.unbind() for row in scales.unbind()]
         tile_bytes = _TILE_BYTES.get(x1.device.type, _ACCELERATOR_TILE_BYTES)
         pairs = max(1, tile_bytes // x1.element_size() // self.needs.entries)
-        size, most = (
-            (*x1.shape[:2], (x1 if x2 is None else x2).shape[1]),
-            max(1, _RECORD_NUMBERS // self.needs.recorded),
-        )
-
+        size, most = _size(x1, x2), max(1, _RECORD_NUMBERS // self.needs.recorded)
         large = overwrite and x1.is_cpu and math.prod(size) * self.needs.work >= _COMPILED_WORK
 
         def walk(sides: Any = None) -> Walk:
@@ -111,10 +107,10 @@ class Limit:
                 return [own[..., None] for own in left.own]
             return self._block(left, right, pairs, walk)
 
-        shape = most // max(1, *size[1:]), most, most
         if size[0] * max(size[1:]) <= most:
             left = self._alone(x1, pairs, walk)
             return block(left, left if x2 is None else self._alone(x2, pairs, walk))
+        shape = most // max(size[1:]), most, most
         return assemble(rows_of(x1), rows_of(x1 if x2 is None else x2), block, size, shape, x2 is None)
 
     def _alone(self, x: Tensor, pairs: int, walk: Callable[[], Walk]) -> _Rows:
@@ -159,12 +155,18 @@ class Limit:
         return [kernel.view(kernel.shape[4:]) for kernel in state[:2] if isinstance(kernel, Tensor)]
 
 
+def _size(x1: Tensor, x2: Tensor | None) -> tuple[int, int, int]:
+    return len(x1), x1.shape[1], (x1 if x2 is None else x2).shape[1]
+
+
 def _as_pixels(images: Tensor) -> Tensor:
     """Images `(channels, h, w, n)` as a batch of n problems with one row each."""
     return images[:, :, None, :, None, :, None, None]
 
 
 class _Recomputed(torch.autograd.Function):
+    """Keeps only its inputs, and for a gradient builds the graph of one block at a time."""
+
     @staticmethod
     def forward(ctx: Any, limit: Limit, x1: Tensor, x2: Tensor | None, scales: Tensor) -> tuple[Tensor, ...]:
         ctx.limit = limit
@@ -177,7 +179,7 @@ class _Recomputed(torch.autograd.Function):
         (x1, x2, scales), again = ctx.saved_tensors, torch.is_grad_enabled()
         inputs = [x1, x1 if x2 is None else x2, scales]
         totals = [torch.zeros_like(tensor) if tensor.requires_grad else None for tensor in inputs]
-        size, pairs = (*x1.shape[:2], inputs[1].shape[1]), max(1, int(_GRAPH_WORK / ctx.limit.needs.work))
+        size, pairs = _size(x1, x2), max(1, int(_GRAPH_WORK / ctx.limit.needs.work))
         side = pairs // min(math.isqrt(pairs), *size[1:])
         for batch, columns, parts in tiles(size, (pairs // (size[1] * size[2]), side, side), x2 is None):
             for rows in parts:

@@ -58,7 +58,7 @@ class EmpiricalNTK(NetworkKernel):
         if weights is None:
             weights = [name for name, weight in known.items() if weight.requires_grad] or list(known)
         self.outputs, self.weights = outputs, [weights] if isinstance(weights, str) else list(dict.fromkeys(weights))
-        for name in (name for name in self.weights if name not in known):
+        if (name := next((name for name in self.weights if name not in known), None)) is not None:
             raise ValueError(
                 f"weights names {name!r}, but network has {listing(list(known))}.{suggestion(name, known)}"
             )
@@ -90,7 +90,7 @@ class EmpiricalNTK(NetworkKernel):
         return {"variance": Typical(typical, VARIANCE_WIDTH)}
 
     def cost(self, shape: tuple[int, ...]) -> float:
-        # Roughly: a matrix costs its two sides, and any other weight its size, in units of 200 operations.
+        # Roughly: a matrix costs its two sides, and any other weight its size, for each of some ten outputs.
         weights = [self.network.get_parameter(name) for name in self.weights]
         return max(COSTLY, sum(sum(w.shape) if w.ndim == 2 else w.numel() for w in weights) / 20)
 
