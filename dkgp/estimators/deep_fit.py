@@ -28,7 +28,7 @@ _LEARNED_POINTS = 128
 _FEWEST_ROWS = 10
 _RARE_CLASS = 5
 # The finish may take this share of a budget, and takes these seconds however small it is.
-_FINISH_SHARE, _FINISH_OVERHEAD = 0.15, 0.25
+_FINISH_SHARE, _FINISH_OVERHEAD = 0.15, 0.5
 # Early steps move the features further than a kernel with a short or wavy reach can follow. So the default kernel
 # shapes them for this share of the training, before the caller's takes over.
 _SHAPING_SHARE = 0.6

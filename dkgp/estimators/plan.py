@@ -20,6 +20,7 @@ _ROWS_TIMES_POINTS = 2e8
 _FEWEST_POINTS = 2304
 _VARIATIONAL_POINTS = 768
 _VARIATIONAL_FLOPS = 4e11
+_LABEL_POINTS = 1536
 # Work is counted in entries of an infinite network's ReLU, each of which takes as long as this many operations.
 _COSTLY_WORK, _FLOPS_PER_WORK = 6e10, 400
 FEWEST_COSTLY_POINTS = 32
@@ -90,6 +91,14 @@ def sparse_points(rows: int, seconds: float | None, device: torch.device) -> int
     affordable = seconds * linalg.flops_per_second(device)
     while count > 16 and sparse.flops(rows, count) > affordable:
         count = int(0.97 * count)
+    return count
+
+
+def label_points(rows: int, seconds: float | None, device: torch.device) -> int:
+    """How many inducing points regression on labels gets. It makes several passes, and an eigendecomposition."""
+    count, affordable = _LABEL_POINTS, math.inf if seconds is None else seconds * linalg.flops_per_second(device)
+    while count > FEWEST_COSTLY_POINTS and (20 * rows + 30 * count) * count**2 > affordable:
+        count = int(0.95 * count)
     return count
 
 

@@ -34,7 +34,6 @@ _SEARCH_SHARE = 0.3
 _COLD_SCHEDULE, _WARM_SCHEDULE = (120, 0.1), (30, 0.02)
 _WHOLE_BATCH, _MINIBATCH = 1024, 512
 _PASS_FLOPS = 3e12
-_REGRESSION_POINTS = 1536
 # Inducing points are too few if they leave this share of the function's variance unexplained.
 _POOR_COVERAGE = 0.5
 
@@ -171,7 +170,7 @@ class Job:
                 rows.tensors,
                 optimizer="adam",
                 max_iter=steps if estimator.max_iter is None else estimator.max_iter,
-                max_time=self._left(0.7),
+                max_time=self._left(0.3 if self.regress else 0.7),
                 batch_size=automatic if estimator.batch_size == "auto" else estimator.batch_size,
                 learning_rate=rate if estimator.learning_rate == "auto" else estimator.learning_rate,
                 random_state=self.options.seed,
@@ -190,12 +189,11 @@ class Job:
         return Fitted(posterior, model.kernel, model.likelihood, history, bound, diagnostics, {})
 
     def _regress(self, model: VariationalGP, rows: Rows, history: History) -> Fitted:
-        likelihood, count = model.likelihood, min(self.most_points, _REGRESSION_POINTS)
+        likelihood, inducing = model.likelihood, self.inducing
         assert isinstance(likelihood, Classes)
-        inducing, generator = (
-            count if self.inducing is None else self.inducing,
-            torch.Generator().manual_seed(self.options.seed),
-        )
+        if inducing is None:
+            inducing = min(self.most_points, plan.label_points(len(rows.x), self._left(), rows.x.device))
+        generator = torch.Generator().manual_seed(self.options.seed)
         found = regress_labels(model.kernel, list(model.latents[0].means), likelihood, rows, inducing, generator)
         diagnostics = {"solver": "regression on the labels", "jitter": 0.0, "settled": True}
         diagnostics |= _coverage(found.n_inducing, found.unexplained, 1.0)

@@ -4,6 +4,7 @@ import copy
 import math
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -90,10 +91,13 @@ class _Reader:
         self.root, self.weight_std, self.bias_std = root, weight_std, bias_std
         self._weights: set[int] = set()
         self._spines: dict[fx.Node, list[fx.Node]] = {}
+        self._spatial: dict[fx.Node, Layer | None] = {}
 
     def read(self, graph: fx.Graph) -> Sequential:
         first, *steps, last = graph.nodes
         for node in steps:
+            with suppress(ValueError):  # in order, so that no recursion is deep; only a node that matters is refused
+                self._spine(node)
             if self._overwrites(node) and len(node.all_input_nodes[0].users) > 1:
                 raise self._refusal(node, "overwrites a value that is also used elsewhere. Make it inplace=False")
             if not node.users and node.op.startswith("call") and _name(node) not in ("size", "getattr", "getitem"):
@@ -196,11 +200,11 @@ class _Reader:
 
     def _last_spatial(self, node: fx.Node) -> Layer | None:
         """The nearest layer before a node that says whether it gets images."""
-        kinds = layers.Conv | layers.AvgPool | layers.Flatten | layers.GlobalAvgPool
-        while node.all_input_nodes:
-            if isinstance(layer := self._translate(self._module(node := node.all_input_nodes[0])), kinds):
-                return layer
-        return None
+        if node not in self._spatial and node.all_input_nodes:
+            layer = self._translate(self._module(before := node.all_input_nodes[0]))
+            kinds = layers.Conv | layers.AvgPool | layers.Flatten | layers.GlobalAvgPool
+            self._spatial[node] = layer if isinstance(layer, kinds) else self._last_spatial(before)
+        return self._spatial.get(node)
 
     def _overwrites(self, node: fx.Node) -> bool:
         module = self._module(node)

@@ -46,6 +46,11 @@ def test_pooling_dropout_and_the_default_networks():
     torch.testing.assert_close(smooth.kernels(IMAGES.flatten(1))[0], 1 + halved)
 
 
+def test_a_very_deep_network():
+    module = nn.Sequential(*(layer for _ in range(600) for layer in (nn.Linear(1, 1), nn.ReLU())))
+    assert len(from_module(module).weighted) == 600
+
+
 def test_a_convolutional_head_and_a_squeeze():
     body = nn.Sequential(nn.Conv2d(1, 2, 3), nn.AdaptiveAvgPool2d(1), nn.Conv2d(2, 1, 1))
     expected = Sequential(Conv(3, 1, "valid"), GlobalAvgPool(), Dense())
