@@ -61,6 +61,13 @@ def check_positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def check_level(level: Any) -> float:
+    """Require the probability of an interval or a set."""
+    if not isinstance(level, Real) or not 0 < float(level) < 1:
+        raise ValueError(f"level must lie between 0 and 1, not {level!r}. For 95%, pass 0.95.")
+    return float(level)
+
+
 def as_float64(name: str, value: Any, device: torch.device | None = None) -> Tensor:
     """Numbers as a float64 tensor. A tensor keeps its gradient, and its device unless one is given."""
     if isinstance(value, Tensor):

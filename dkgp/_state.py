@@ -26,6 +26,18 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def random_state() -> list[torch.Tensor]:
+    """That of torch's global generators: the CPU's, and the present GPU's if one is in use."""
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+
+
+def restore_random_state(state: list[torch.Tensor]) -> None:
+    """The reverse."""
+    torch.set_rng_state(state[0])
+    if len(state) > 1 and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state[1])
+
+
 def generator_or_fresh(generator: torch.Generator | None) -> torch.Generator:
     """The given generator, or a new one seeded by the operating system. Never torch's global one."""
     if generator is None:

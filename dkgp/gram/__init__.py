@@ -1,7 +1,19 @@
-"""Distances, and the pointwise maps from Gram entries to kernel entries."""
+"""Distances, blocks of Gram matrices, and the pointwise maps from Gram entries to kernel entries."""
 
+from dkgp.gram.blocks import Blocks, Features
 from dkgp.gram.distances import distance, squared_distance
 from dkgp.gram.duals import arc_cosine
-from dkgp.gram.maps import MATERN, RBF, RadialMap, safe_sqrt
+from dkgp.gram.maps import MATERN, RBF, RadialMap, normalized_gaussian, safe_sqrt
 
-__all__ = ["MATERN", "RBF", "RadialMap", "arc_cosine", "distance", "safe_sqrt", "squared_distance"]
+__all__ = [
+    "MATERN",
+    "RBF",
+    "Blocks",
+    "Features",
+    "RadialMap",
+    "arc_cosine",
+    "distance",
+    "normalized_gaussian",
+    "safe_sqrt",
+    "squared_distance",
+]

@@ -1,4 +1,4 @@
-"""Pointwise Gram maps `(G_aa, G_ab, G_bb) -> K_ab`, for the kernels that depend on distance.
+"""Pointwise Gram maps `(G_aa, G_ab, G_bb) -> K_ab`, for the kernels that depend on distance, or on direction.
 
 Each formula is written once, as a *profile* that returns a value and its slope. Autograd uses that slope
 and not the chain rule through a square root, which is 0 times infinity at coincident
@@ -14,11 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dkgp.gram import fused
+
 Profile = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 _LOG2_E = 1 / math.log(2)
 # Every radial profile is zero beyond this distance. Stopping there avoids infinity times zero.
 _FAR = 1e3
+_TINY = 1e-12
 
 
 def safe_sqrt(x: Tensor) -> Tensor:
@@ -51,6 +54,24 @@ class _ThroughSlope(torch.autograd.Function):
         return tangent * ctx.profile(*ctx.saved_tensors)[1]
 
 
+class _KeepingSlope(torch.autograd.Function):
+    """Keeps the slope for the backward pass, and works it out again only for higher derivatives."""
+
+    @staticmethod
+    def forward(ctx: Any, squared: Tensor, variance: Tensor, radial: "RadialMap") -> Tensor:
+        value, slope = radial.consume_with_slope(squared.clone())
+        ctx.radial = radial
+        ctx.save_for_backward(squared, variance, value.mul_(variance), slope.mul_(variance))
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        squared, variance, value, slope = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            slope = variance * ctx.radial.at(safe_sqrt(squared))[1]
+        return grad * slope, grad.flatten() @ value.flatten() / variance, None
+
+
 @dataclass(frozen=True)
 class RadialMap:
     """A correlation that depends on the distance r between two points alone.
@@ -71,6 +92,12 @@ class RadialMap:
         """The correlation from r². A value that rounding has made negative counts as zero."""
         return _ThroughSlope.apply(squared, lambda s: self.at(safe_sqrt(s)))
 
+    def scaled(self, squared: Tensor, variance: Tensor) -> Tensor:
+        """`variance * of_squared_distance(squared)` in far fewer passes, for a map with no cusp. It uses up r²."""
+        if not (torch.is_grad_enabled() and (squared.requires_grad or variance.requires_grad)):
+            return self.consume(squared.clamp_(0, _FAR**2)).mul_(variance)
+        return _KeepingSlope.apply(squared, variance, self)
+
     @property
     def has_cusp(self) -> bool:
         """Whether an error in r² near zero is magnified."""
@@ -86,6 +113,12 @@ class RadialMap:
         polynomial = squared.mul_(5 / 3 if self.degrees_of_freedom == 5 else 0).add_(r, alpha=rate * (rate > 1))
         decay = r.mul_(-rate * _LOG2_E).exp2_()
         return decay.addcmul_(decay, polynomial)
+
+    def consume_with_slope(self, squared: Tensor) -> tuple[Tensor, Tensor]:
+        """The correlation and its slope from r², which it overwrites."""
+        if math.isinf(self.degrees_of_freedom):
+            return (value := self.consume(squared.clamp_min_(0))), value * -0.5
+        return self.profile(squared.clamp_(0, _FAR**2).sqrt_())
 
     def symbolic(self, squared: Any) -> tuple[Any, int]:
         """A KeOps formula in r², and what to divide it by, since KeOps rounds fractions to float32."""
@@ -129,3 +162,26 @@ def _matern52(r: Tensor) -> tuple[Tensor, Tensor]:
 
 RBF = RadialMap(_rbf, math.inf)
 MATERN = {0.5: RadialMap(_matern12, 1), 1.5: RadialMap(_matern32, 3), 2.5: RadialMap(_matern52, 5)}
+
+
+def normalized_gaussian(g_aa: Tensor, g_ab: Tensor, g_bb: Tensor) -> Tensor:
+    """n exp(G_ab / n − 1) with n = √(G_aa G_bb): an RBF kernel of directions, times lengths (Shankar et al. 2020)."""
+    a, b = (g_aa + _TINY).sqrt(), (g_bb + _TINY).sqrt()
+    return _Fused.apply(a, g_ab, b) if fused.suits(a, g_ab, b) else (g_ab / a / b - 1).exp() * a * b
+
+
+class _Fused(torch.autograd.Function):
+    """`normalized_gaussian` from the two lengths and the inner product."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, g: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(a, g, b)
+        return fused.values(a, g, b)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        a, g, b = ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return fused.gradients(a, g, b, grad)
+        against = (gap := 1 - g / a / b) * (of_g := grad * (-gap).exp())
+        return (against * b).sum_to_size(a.shape), of_g, (against * a).sum_to_size(b.shape)

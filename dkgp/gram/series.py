@@ -6,7 +6,6 @@ lies beyond the last degree is put on the next two powers. That keeps variances 
 """
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,6 +13,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from dkgp._warnings import warn
 from dkgp.exceptions import AccuracyWarning
 from dkgp.gram.duals import Dual, Pair, reciprocal
 from dkgp.gram.maps import safe_sqrt
@@ -49,12 +49,11 @@ class Series(Dual):
         std = safe_sqrt(variance)
         terms = self._terms(std.flatten(), tangent)
         if (error := _left_out(terms)) > _POOR:
-            warnings.warn(
+            warn(
                 f"The series of the activation {getattr(self.function, '__name__', self.function)} may be off by up "
                 f"to {error:.0%} of the kernel's variance. Raise the layer's degree, scale the inputs down, "
                 "or lower the weight_std before it.",
                 AccuracyWarning,
-                stacklevel=2,
             )
         return torch.cat([reciprocal(std)[None], terms.flatten(1).T.unflatten(1, std.shape)])
 

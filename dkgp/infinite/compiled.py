@@ -1,15 +1,6 @@
-"""Convolutions and the ReLU family as compiled loops, for large problems on a CPU.
-
-They are built from `compiled.c` at first use in a process, which takes under a second and leaves no file behind.
-Without a C compiler that has OpenMP, the layers' own torch operations give the same values.
-"""
+"""Convolutions and the ReLU family as compiled loops, for large problems on a CPU."""
 
 import ctypes
-import os
-import platform
-import shlex
-import subprocess
-import tempfile
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
@@ -19,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dkgp._native import build
 from dkgp.gram.duals import Pair
 
 # The C type, its square root, and the degree of the polynomial that reaches its precision.
 _PRECISIONS = {torch.float64: ("double", "__builtin_sqrt", 18), torch.float32: ("float", "__builtin_sqrtf", 8)}
-_FLAGS = ["-O2", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-shared", "-fPIC"]
 
 
 class Loops:
@@ -65,16 +56,8 @@ def loops(dtype: torch.dtype) -> Loops | None:
     angle: Any = fitted.convert(kind=np.polynomial.Polynomial).coef
     integral = angle / (np.arange(len(angle)) + 1.5)
     macros = {"real": real, "ROOT": root, "ANGLE(x)": _estrin(angle), "INTEGRAL(x)": _estrin(integral)}
-    flags = [*_FLAGS, *(f"-D{name}={text}" for name, text in macros.items())]
-    flags += ["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
-    try:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            source, library = str(Path(__file__).with_suffix(".c")), str(Path(folder, "compiled.so"))
-            command = [*shlex.split(os.environ.get("CC", "cc")), *flags, source, "-o", library]
-            subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=60)
-            return Loops(ctypes.CDLL(library), dtype)
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return None
+    library = build(Path(__file__).with_suffix(".c"), macros)
+    return None if library is None else Loops(library, dtype)
 
 
 def _longs(numbers: Sequence[int]) -> Any:

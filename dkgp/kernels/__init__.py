@@ -2,7 +2,7 @@
 
 from dkgp.kernels.base import Kernel
 from dkgp.kernels.deep import DeepKernel
-from dkgp.kernels.dot_product import ArcCosine, Linear
+from dkgp.kernels.dot_product import ArcCosine, Linear, NormalizedGaussian
 from dkgp.kernels.empirical import EmpiricalNTK
 from dkgp.kernels.infinite_width import NNGP, NTK
 from dkgp.kernels.operator import matrix_free
@@ -19,6 +19,7 @@ __all__ = [
     "Kernel",
     "Linear",
     "Matern",
+    "NormalizedGaussian",
     "Periodic",
     "RationalQuadratic",
     "SpectralMixture",

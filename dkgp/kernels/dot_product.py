@@ -1,4 +1,4 @@
-"""Kernels built on inner products, which therefore depend on where the origin is: linear and arc-cosine."""
+"""Kernels built on inner products, which therefore depend on where the origin is: linear and angular ones."""
 
 import math
 from typing import Any
@@ -83,6 +83,7 @@ class ArcCosine(DotProduct):
 
     lengthscale = Hyperparameter(per_column=True)
     variance = Hyperparameter()
+    map = staticmethod(gram.arc_cosine)
 
     def __init__(
         self,
@@ -96,7 +97,7 @@ class ArcCosine(DotProduct):
     ) -> None:
         super().__init__(columns, center, lengthscale=lengthscale, variance=variance, **options)
         if bias is not None and not 0 <= bias < math.inf:
-            raise ValueError(f"ArcCosine's bias must be finite and at least 0, not {bias}.")
+            raise ValueError(f"{type(self).__name__}'s bias must be finite and at least 0, not {bias}.")
         self.bias = bias
 
     def place(self, data: DataSummary) -> None:
@@ -113,5 +114,14 @@ class ArcCosine(DotProduct):
         z1, z2, bias = x1 / self.lengthscale, x2 / self.lengthscale, self.bias or 0.0
         g_aa, g_bb = z1.square().sum(-1) + bias, z2.square().sum(-1) + bias
         if diag:
-            return self.variance * gram.arc_cosine(g_aa, (z1 * z2).sum(-1) + bias, g_bb)
-        return self.variance * gram.arc_cosine(g_aa[..., :, None], z1 @ z2.mT + bias, g_bb[..., None, :])
+            return self.variance * self.map(g_aa, (z1 * z2).sum(-1) + bias, g_bb)
+        return self.variance * self.map(g_aa[..., :, None], z1 @ z2.mT + bias, g_bb[..., None, :])
+
+
+class NormalizedGaussian(ArcCosine):
+    """`variance · √(G_aa G_bb) exp(cos θ − 1)` (Shankar et al. 2020): much like `ArcCosine`, but smooth and cheaper.
+
+    It has `ArcCosine`'s arguments.
+    """
+
+    map = staticmethod(gram.normalized_gaussian)

@@ -15,7 +15,7 @@ from dkgp.kernels.base import VARIANCE_WIDTH, Columns, Typical, Values
 from dkgp.kernels.network import COSTLY, NetworkKernel
 from dkgp.kernels.summary import DataSummary
 from dkgp.linalg.assembly import assemble
-from dkgp.networks.jacobians import Piece, merged
+from dkgp.networks.pieces import Piece, merged
 
 # The most numbers in a block of rows' pieces, and in a tile's temporaries.
 _BLOCK_NUMBERS, _TILE_NUMBERS = 2**25, 2**23
@@ -24,9 +24,10 @@ _BLOCK_NUMBERS, _TILE_NUMBERS = 2**25, 2**23
 class EmpiricalNTK(NetworkKernel):
     """`J(x) J(x′)ᵀ`, where J is the Jacobian of a torch network's outputs with respect to its weights.
 
-    Linear and convolutional layers give their part from their inputs and output gradients, so no whole Jacobian is
-    held. Other weights go through `torch.func`, a block of rows at a time. The network runs in evaluation mode on
-    raw inputs, and fitting changes only `variance`. It runs in its own precision alone, and in float64 in a model.
+    Linear, convolutional and normalisation layers give their part from their inputs and output gradients, so no whole
+    Jacobian is held. Other weights go through `torch.func`, a block of rows at a time. The network runs in evaluation
+    mode on raw inputs, and fitting changes only `variance`. It runs in its own precision alone, and in float64 in a
+    model.
 
     Args:
         network: Gives a tensor with a row of c outputs for each row. It is copied, so later training is not seen.
@@ -146,18 +147,9 @@ class EmpiricalNTK(NetworkKernel):
 
 
 def _cheapest(pieces: dict[str, Piece]) -> list[Piece]:
-    return [piece.dense() if _cheaper_dense(piece) else piece for piece in merged(pieces.values())]
+    return [piece.cheapest() for piece in merged(pieces.values())]
 
 
 def _footprint(row: list[Piece]) -> tuple[int, int]:
     """The numbers that one row's pieces hold, and the most positions of any."""
-    held = sum(part.numel() for piece in row for part in piece if part is not None)
-    return held, max(piece.gradients.shape[2] for piece in row)
-
-
-def _cheaper_dense(piece: Piece) -> bool:
-    """Whether a pair of rows takes fewer operations once the piece is multiplied out."""
-    if piece.inputs is None:
-        return False
-    (_, count, positions, outputs), inputs = piece.gradients.shape, piece.inputs.shape[-1]
-    return count * outputs * inputs < positions**2 * (count * outputs + inputs)
+    return sum(piece.held for piece in row), max(piece.positions for piece in row)

@@ -64,10 +64,12 @@ def features(kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Genera
         return Features(lambda q: base.map(kernel.embed(q)) * kernel.variance.sqrt(), base.local)
     if isinstance(kernel, Coregional):
         return _per_output(kernel, x, generator)
+    if (own := getattr(kernel, "random_features", None)) is not None:
+        return own(x, generator)
     if type(kernel) is Linear:
         return Features(lambda q: kernel.select(q) * kernel.variance.sqrt())
     drawn = spectrum(kernel, x, generator)
-    return _nystrom(kernel, x, generator) if drawn is None else _fourier(drawn, x.mean(0))
+    return nystrom(kernel, x, generator) if drawn is None else _fourier(drawn, x.mean(0))
 
 
 def _fourier(drawn: Spectrum, origin: Tensor) -> Features:
@@ -80,7 +82,8 @@ def _fourier(drawn: Spectrum, origin: Tensor) -> Features:
     return Features(waves)
 
 
-def _nystrom(kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Generator) -> Features:
+def nystrom(kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Generator) -> Features:
+    """A basis on the rows of x and the space around them."""
     around = [nearby(x, _CANDIDATES, reach, generator) for reach in (0.05, 0.5)]
     candidates = torch.cat([x[:: 1 + len(x) // (2 * _CANDIDATES)], *around])
     chosen = choose_landmarks(kernel, candidates, _LANDMARKS, generator)

@@ -1,5 +1,6 @@
 """A kernel matrix as a `linear_operator` operator that is never stored."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gpytorch
@@ -10,12 +11,18 @@ from torch import Tensor
 from dkgp._checks import check_choice
 from dkgp.kernels.evaluation import evaluate
 from dkgp.kernels.products import KeOps, Tiles
+from dkgp.linalg import ranks
+from dkgp.storage import digest
 
 BACKENDS = ["auto", "tiles", "keops"]
 
 
 def matrix_free(
-    kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor | None = None, backend: str = "auto"
+    kernel: gpytorch.kernels.Kernel,
+    x1: Tensor,
+    x2: Tensor | None = None,
+    backend: str = "auto",
+    distributed: bool = False,
 ) -> LinearOperator:
     """k(x1, x2) as an operator whose products take memory linear in the rows.
 
@@ -27,6 +34,8 @@ def matrix_free(
         x2: Inputs `(m, d)`. `None` means x1, and halves the work.
         backend: `"tiles"` uses torch alone. `"keops"` needs the `keops` extra and a compiler, and serves RBF
             and Matérn kernels, also on a network's features. `"auto"` takes it on a GPU where it can.
+        distributed: Under `torchrun`, split each product by rows. Every rank passes the same inputs and vectors, and
+            gets the whole result.
 
     Example:
         >>> import torch, dkgp
@@ -46,9 +55,20 @@ def matrix_free(
             "backend='keops' needs dkgp's keops extra, a C++ compiler and a writable cache folder. "
             "Install them, or use 'tiles', which gives the same answers."
         )
+    if distributed:
+        with ranks.sharing(True):
+            inputs = {"x1": x1, "x2": x2}
+            remedy = "Give each all of the rows, since matrix_free shares out the product itself."
+            ranks.check_same(lambda: {name: digest([x]) for name, x in inputs.items()}, remedy)
     parameters = [parameter for parameter in kernel.parameters() if parameter.requires_grad]
     return _KernelOperator(
-        x1, x1 if x2 is None else x2, *parameters, kernel=kernel, symmetric=x2 is None, backend=backend
+        x1,
+        x1 if x2 is None else x2,
+        *parameters,
+        kernel=kernel,
+        symmetric=x2 is None,
+        backend=backend,
+        distributed=distributed,
     )
 
 
@@ -61,7 +81,15 @@ class _KernelOperator(LinearOperator):
 
     def _engine(self, x1: Tensor, x2: Tensor) -> Tiles | KeOps:
         engine = KeOps if self.options["backend"] == "keops" else Tiles
-        return engine(self.options["kernel"], x1, None if self.options["symmetric"] else x2)
+        turn = (ranks.rank(), ranks.size()) if self.options["distributed"] else (0, 1)
+        return engine(self.options["kernel"], x1, None if self.options["symmetric"] else x2, turn)
+
+    def _summed(self, work: Callable[[], list[Tensor]]) -> list[Tensor]:
+        with ranks.sharing(self.options["distributed"]):
+            parts = work()
+            if self.options["distributed"]:
+                ranks.add_up(*parts)
+        return parts
 
     def _size(self) -> torch.Size:
         return torch.Size([len(self.x1), len(self.x2)])
@@ -74,7 +102,7 @@ class _KernelOperator(LinearOperator):
 
     def _matmul(self, rhs: Tensor) -> Tensor:
         columns = rhs[:, None] if rhs.ndim == 1 else rhs.movedim(-2, 0)
-        product = self._engine(self.x1, self.x2).times(columns.flatten(1))
+        (product,) = self._summed(lambda: [self._engine(self.x1, self.x2).times(columns.flatten(1))])
         return product[:, 0] if rhs.ndim == 1 else product.unflatten(1, columns.shape[1:]).movedim(0, -2)
 
     def _bilinear_derivative(self, left_vecs: Tensor, right_vecs: Tensor) -> tuple[Tensor | None, ...]:
@@ -82,5 +110,5 @@ class _KernelOperator(LinearOperator):
         x1, x2 = (x.detach().requires_grad_(x.requires_grad) for x in (self.x1, self.x2))
         inputs = [x1, x2, *(p for p in self.options["kernel"].parameters() if p.requires_grad)]
         wanted = [tensor for tensor in inputs if tensor.requires_grad]
-        found = iter(self._engine(x1, x2).gradients(left, right, wanted) if wanted else [])
+        found = iter(self._summed(lambda: self._engine(x1, x2).gradients(left, right, wanted)) if wanted else [])
         return tuple(next(found) if tensor.requires_grad else None for tensor in inputs)

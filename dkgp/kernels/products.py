@@ -27,16 +27,20 @@ _DISTANCE_ERROR = {torch.float32: 1e-4, torch.float64: 1e-12}
 
 
 class Tiles:
-    """k(x1, x2) in tiles. If x2 is `None` it is x1, and each tile above the diagonal is its mirror's transpose."""
+    """k(x1, x2) in tiles. If x2 is `None` it is x1, and each tile above the diagonal is its mirror's transpose.
 
-    def __init__(self, kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor | None) -> None:
+    With `turn=(i, k)`, results are the part that comes from every k-th row of tiles, starting at the i-th.
+    """
+
+    def __init__(self, kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor | None, turn: tuple[int, int] = (0, 1)):
+        self.turn = turn
         self.kernel, self.x1, self.x2, self.symmetric = kernel, x1, x1 if x2 is None else x2, x2 is None
 
     def _tiles(self, element_size: int) -> Iterator[tuple[slice, slice, bool]]:
         """Rows, columns, and whether the tile also stands for its mirror image."""
         side = math.isqrt(_TILE_BYTES.get(self.x1.device.type, _ACCELERATOR_TILE_BYTES) // element_size)
         across = blocks(len(self.x2), side)
-        for i, rows in enumerate(blocks(len(self.x1), side)):
+        for i, rows in list(enumerate(blocks(len(self.x1), side)))[self.turn[0] :: self.turn[1]]:
             for columns in across[: i + 1] if self.symmetric else across:
                 yield rows, columns, self.symmetric and rows != columns
 
@@ -84,8 +88,9 @@ class Tiles:
 class KeOps:
     """k(x1, x2) as a KeOps reduction. Each formula, precision and width is compiled once, and cached on disk."""
 
-    def __init__(self, kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor | None) -> None:
+    def __init__(self, kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor | None, turn: tuple[int, int] = (0, 1)):
         self.kernel, self.x1, self.x2 = kernel, x1, x1 if x2 is None else x2
+        self.rows = slice(turn[0], None, turn[1])
 
     @staticmethod
     def serves(kernel: gpytorch.kernels.Kernel) -> bool:
@@ -108,7 +113,7 @@ class KeOps:
     @contextlib.contextmanager
     def _product(self, vectors: Tensor) -> Iterator[Tensor]:
         """K @ vectors. Take its gradients inside the block, since they too are compiled."""
-        kernel, x1, x2 = peel(self.kernel, self.x1, self.x2)
+        kernel, x1, x2 = peel(self.kernel, self.x1[self.rows], self.x2)
         z1, z2 = (z.to(vectors.dtype).contiguous() for z in _scaled(kernel, x1, x2))
         squared = ((_lazy(z1[:, None]) - _lazy(z2[None])) ** 2).sum(-1)
         formula, divisor = kernel.map.symbolic(squared)
@@ -119,14 +124,16 @@ class KeOps:
     @torch.no_grad()
     def times(self, vectors: Tensor) -> Tensor:
         """K @ vectors, in the vectors' precision."""
+        whole = vectors.new_zeros(len(self.x1), vectors.shape[1])
         with self._product(vectors) as product:
-            return product
+            whole[self.rows] = product
+        return whole
 
     @torch.enable_grad()
     def gradients(self, left: Tensor, right: Tensor, inputs: list[Tensor]) -> list[Tensor]:
         """The gradients of Σ left ∘ (K @ right) with respect to tensors that K depends on."""
         with self._product(right) as product:
-            return list(torch.autograd.grad(product, inputs, left.contiguous(), materialize_grads=True))
+            return list(torch.autograd.grad(product, inputs, left[self.rows].contiguous(), materialize_grads=True))
 
 
 def _lazy(tensor: Tensor) -> Any:

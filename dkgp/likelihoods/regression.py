@@ -1,12 +1,12 @@
 """Likelihoods for numbers that are not plain Gaussian: outliers, counts, and noise that varies."""
 
 import math
-import warnings
 
 import torch
 from torch import Tensor
 
 from dkgp._checks import check_positive
+from dkgp._warnings import warn
 from dkgp.exceptions import AccuracyWarning
 from dkgp.likelihoods.base import Beliefs, Likelihood
 from dkgp.predictive import GaussianPredictive, Predictive
@@ -119,15 +119,15 @@ class Poisson(Likelihood):
         return CountPredictive(latents[0])
 
     def point_prediction(self, predictive: Predictive[Tensor]) -> Tensor:
-        assert isinstance(predictive, CountPredictive)
-        if count := int((predictive.latent.std > _REMOTE_TAIL).sum()):
-            warnings.warn(
+        mean = predictive.mean
+        log_variance = ((predictive.variance - mean) / mean.square()).log1p()  # that of the rate, if it is log-normal
+        if count := int((~(log_variance <= _REMOTE_TAIL**2)).sum()):
+            warn(
                 f"At {count} point(s) the rate is so uncertain that a remote tail makes the mean count far larger "
                 "than any likely one. Use predict_dist(X).quantile(0.5) and .interval() there.",
                 AccuracyWarning,
-                stacklevel=2,
             )
-        return predictive.mean
+        return mean
 
 
 class Heteroscedastic(Likelihood):

@@ -1,9 +1,17 @@
 """Factorisations, tiles and memory limits. Knows nothing of kernels or data."""
 
-from dkgp.linalg.batches import broadcast, concatenate
-from dkgp.linalg.cholesky import cholesky, factorize_in_place, invert_in_place, root
+from dkgp.linalg.batches import broadcast, concatenate, in_rows
+from dkgp.linalg.cholesky import (
+    cholesky,
+    cholesky_and_inverse,
+    factorize_in_place,
+    invert_in_place,
+    invert_triangle,
+    root,
+)
 from dkgp.linalg.factor import Factor
 from dkgp.linalg.memory import require_memory
+from dkgp.linalg.products import multiply, times
 from dkgp.linalg.recall import is_remembering, recall, remembering
 from dkgp.linalg.speed import flops_per_second
 from dkgp.linalg.tiles import blocks, lower_tiles
@@ -13,14 +21,19 @@ __all__ = [
     "blocks",
     "broadcast",
     "cholesky",
+    "cholesky_and_inverse",
     "concatenate",
     "factorize_in_place",
     "flops_per_second",
+    "in_rows",
     "invert_in_place",
+    "invert_triangle",
     "is_remembering",
     "lower_tiles",
+    "multiply",
     "recall",
     "remembering",
     "require_memory",
     "root",
+    "times",
 ]

@@ -1,10 +1,14 @@
 """Cholesky factors, with jitter that is relative to the diagonal, added only on need, and reported."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.linalg import LinAlgError
+
+from dkgp.linalg.products import multiply
 
 _LARGEST_JITTER = 1e-3
 _INVERSE_BLOCK = 96
@@ -112,6 +116,32 @@ def cholesky(matrix: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tenso
     raise _failure(diagonal)
 
 
+def cholesky_and_inverse(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`cholesky`'s factor L, L⁻¹, and the jitter. With L⁻¹ at hand, the gradient needs only matrix products."""
+    return _WithInverse.apply(matrix)
+
+
+class _WithInverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        lower, jitter = cholesky(matrix)
+        identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+        inverse = torch.linalg.solve_triangular(lower, identity, upper=False)
+        ctx.save_for_backward(lower, inverse)
+        ctx.mark_non_differentiable(jitter)
+        return lower, inverse, jitter
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, of_lower: Tensor, of_inverse: Tensor, _: Tensor) -> Tensor:
+        """The result is right for symmetric changes, though it is not symmetric itself."""
+        lower, inverse = ctx.saved_tensors
+        product = multiply if lower.ndim == 3 and lower.shape[-1] >= _INVERSE_BLOCK else torch.matmul
+        middle = product(lower.mT, of_lower).sub_(scratch := product(of_inverse, inverse.mT)).tril_()
+        middle.diagonal(dim1=-2, dim2=-1).div_(2)
+        return product(inverse.mT, product(middle, inverse, out=scratch), out=middle)
+
+
 def root(covariance: Tensor) -> Tensor:
     """A matrix R with R Rᵀ equal to a covariance that may be singular, or indefinite by rounding."""
     try:
@@ -119,3 +149,17 @@ def root(covariance: Tensor) -> Tensor:
     except LinAlgError:
         values, vectors = torch.linalg.eigh(covariance)
         return vectors * values.clamp_min(torch.finfo(values.dtype).tiny).sqrt()[..., None, :]
+
+
+def invert_triangle(lower: Tensor) -> Tensor:
+    """L⁻¹, by halves, which takes a third of the work of solving for the identity."""
+    if (size := len(lower)) <= 2 * _INVERSE_BLOCK:
+        return torch.linalg.solve_triangular(lower, torch.eye(size).to(lower), upper=False)
+    half, inverse = size // 2, torch.zeros(size, size, dtype=lower.dtype, device=lower.device)
+    inverse[:half, :half], inverse[half:, half:] = (
+        invert_triangle(lower[:half, :half]),
+        invert_triangle(lower[half:, half:]),
+    )
+    below = lower[half:, :half] @ inverse[:half, :half]
+    inverse[half:, :half] = torch.linalg.solve_triangular(lower[half:, half:], below, upper=False).neg_()
+    return inverse

@@ -10,14 +10,14 @@ from dkgp.linalg.batches import broadcast, concatenate
 
 
 def _solve_triangular(matrix: Tensor, rhs: Tensor, upper: bool) -> Tensor:
-    """A triangular solve that treats a batch of right-hand sides as columns, so one matrix is not copied."""
-    if matrix.ndim > 2:
-        rhs = rhs.expand(*broadcast(matrix.shape[:-2], rhs.shape[:-2]), -1, -1)
-    if matrix.ndim > 2 or rhs.ndim == 2:
+    """A triangular solve that treats extra batch dimensions on the right as columns, so no matrix is copied."""
+    rhs, extra = rhs.expand(*broadcast(matrix.shape[:-2], rhs.shape[:-2]), -1, -1), rhs.ndim - matrix.ndim
+    if extra <= 0:
         return torch.linalg.solve_triangular(matrix, rhs, upper=upper)
-    columns = rhs.movedim(-2, 0)
-    flat = columns.reshape(len(columns), math.prod(columns.shape[1:]))
-    return torch.linalg.solve_triangular(matrix, flat, upper=upper).reshape(columns.shape).movedim(0, -2)
+    leading, trailing = tuple(range(extra)), tuple(range(-extra - 1, -1))
+    columns = rhs.movedim(leading, trailing)
+    flat = columns.reshape(*columns.shape[: -extra - 1], math.prod(columns.shape[-extra - 1 :]))
+    return torch.linalg.solve_triangular(matrix, flat, upper=upper).reshape(columns.shape).movedim(trailing, leading)
 
 
 @dataclass(frozen=True, eq=False)

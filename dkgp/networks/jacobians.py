@@ -1,52 +1,24 @@
-"""A network's Jacobian with respect to its weights, in pieces that keep the structure of its layers.
-
-A matrix that is applied at some positions has the Jacobian Σ_p g_p a_pᵀ, where a is its input and g the gradient
-at its output (Novak, Sohl-Dickstein & Schoenholz 2022). Holding a and g is usually far cheaper than their product.
-"""
+"""A network's Jacobian with respect to its weights, in pieces that keep the structure of its layers."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dkgp._state import differentiating
-from dkgp.networks.uses import Watcher
+from dkgp.networks import inputs
+from dkgp.networks.inputs import Inputs
+from dkgp.networks.pieces import Piece
+from dkgp.networks.uses import Use, Watcher
 
-
-class Piece(NamedTuple):
-    """The Jacobian of c outputs at n rows, for one tensor of weights.
-
-    Attributes:
-        gradients: `(..., n, c, positions, outputs)`.
-        inputs: `(..., n, positions, inputs)`, or `None` if `gradients` is the Jacobian itself, at one position.
-    """
-
-    gradients: Tensor
-    inputs: Tensor | None = None
-
-    def dense(self) -> "Piece":
-        """The same, multiplied out."""
-        if self.inputs is None:
-            return self
-        return Piece(torch.einsum("ncpo,npi->ncoi", self.gradients, self.inputs).flatten(2)[:, :, None])
-
-    def batched(self, shape: Sequence[int]) -> "Piece":
-        """The same with its rows shaped `(b, n)`."""
-        inputs = None if self.inputs is None else self.inputs.unflatten(0, shape)
-        return Piece(self.gradients.unflatten(0, shape), inputs)
-
-    def gram(self, other: "Piece", full: bool) -> Tensor:
-        """J Jᵀ for batches `(b, n, ...)`: `(b, n, c, m, c)` if `full`, and otherwise summed over outputs."""
-        pattern = "bncpo,bmdqo->bncmdpq" if full else "bncpo,bmcqo->bnmpq"
-        products = torch.einsum(pattern, self.gradients, other.gradients)
-        if self.inputs is not None:
-            overlaps = torch.einsum("bnpi,bmqi->bnmpq", self.inputs, other.inputs)
-            products = products.mul_(overlaps[:, :, None, :, None] if full else overlaps)
-        return products[..., 0, 0] if products.shape[-1] == 1 else products.sum((-2, -1))
+# From the outputs `(n, c)`, the k combinations of them that are wanted: `(n, k, c)`, or `(1, k, c)` for all rows.
+Directions = Callable[[Tensor], Tensor]
+# Fused attention has no second derivative, and no rule for `vmap`.
+_plain_attention = partial(sdpa_kernel, SDPBackend.MATH)
 
 
 class Jacobians:
@@ -59,97 +31,133 @@ class Jacobians:
 
     Attributes:
         general: The weights that have no structure here, and go through `torch.func`.
+        partners: For each bias that always goes with one matrix, that matrix's name.
         n_outputs: c.
     """
 
-    def __init__(self, network: nn.Module, names: Sequence[str], example: Tensor) -> None:
+    def __init__(self, network: nn.Module, names: Sequence[str], example: Inputs) -> None:
         self.network, weights = network, dict(network.named_parameters())
         self.weights: dict[str, Tensor] = {name: weights[name] for name in names}
         structured = set(names)
         for rows in 2, 3:  # a dimension that has both sizes in turn is the batch's
-            with differentiating():
-                watcher, output = self._run(example.detach()[[0] * rows], self.weights)
+            with differentiating(), Watcher(self.weights, rows) as watcher:
+                output = inputs.call(network, inputs.each(Tensor.detach, inputs.take(example, [0] * rows)))
             structured &= watcher.roles.keys() - watcher.others
         self.general, self.n_outputs = [name for name in names if name not in structured], output.shape[1]
+        self._structured_weights = {name: self.weights[name] for name in names if name in structured}
+        roles = {name: tuple(watcher.roles[name]) for name in self._structured_weights}
+        matrices = {tuple(("bias", i) for _, i in own): name for name, own in roles.items() if own[0][0] == "matrix"}
+        self.partners = {name: matrices[own] for name, own in roles.items() if own in matrices}
+        self._works_in_place = False
 
-    def __call__(self, x: Tensor) -> dict[str, Piece]:
+    def __call__(self, x: Inputs) -> dict[str, Piece]:
         """The pieces by name. They are differentiable in x."""
-        tracked = x.requires_grad and torch.is_grad_enabled()
-        # Fused attention has no second derivative, and no rule for `vmap`.
-        with differentiating(), sdpa_kernel(SDPBackend.MATH):
-            x = x.clone() if tracked else x.detach().clone()
-            return self._structured(x, tracked) | self._general(x)
+        return self.with_outputs(x)[1]
 
-    def _run(self, x: Tensor, weights: dict[str, Tensor]) -> tuple[Watcher, Tensor]:
-        with Watcher(weights, len(x)) as watcher:
-            output = self.network(x.clone())
-        if not isinstance(output, Tensor) or (len(x) > 1 and output.shape[:1] != x.shape[:1]):
-            found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+    def with_outputs(self, x: Inputs, directions: Directions | None = None) -> tuple[Tensor, dict[str, Piece]]:
+        """The outputs `(n, c)`, and the pieces for some combinations of them; by default for each by itself."""
+        outputs, pieces = self.in_groups(x, directions, [slice(None)])
+        return outputs, next(pieces)
+
+    def in_groups(
+        self, x: Inputs, directions: Directions | None, groups: Sequence[slice]
+    ) -> tuple[Tensor, Iterator[dict[str, Piece]]]:
+        """The same for one group of the directions after another, all from one forward pass."""
+        tracked = torch.is_grad_enabled() and any(part.requires_grad for part in inputs.tensors(x))
+        with differentiating(), _plain_attention():
+            x = x if tracked else inputs.each(Tensor.detach, x)
+            watcher, output = self._watched(x)
+            if directions is None:
+                seeds = torch.eye(self.n_outputs, dtype=output.dtype, device=output.device)[None]
+            else:
+                seeds = directions(output.detach()).to(output)
+            seeds, seen = seeds.expand(len(output), -1, -1), self._seen(watcher, tracked)
+
+        @differentiating()
+        def pieces(group: slice) -> dict[str, Piece]:
+            found = self._general(x, seeds[:, group], tracked) if self.general else {}
+            with torch.set_grad_enabled(tracked):
+                pulls = _pulls(watcher.uses, output, seeds[:, group], tracked)
+                for name, roles in watcher.roles.items():
+                    found[name] = _piece(roles[0][0], _joined([pulls[i] for _, i in roles], 2), seen.get(name))
+            return {name: found[name] for name in self.weights}
+
+        each = map(pieces, groups)  # a lone group is taken now, which frees the graph before its pieces are used
+        return output if tracked else output.detach(), iter(list(each)) if len(groups) == 1 else each
+
+    def _watched(self, x: Inputs) -> tuple[Watcher, Tensor]:
+        """One forward pass. Nothing is copied until the network is seen to work in place."""
+        with Watcher(self._structured_weights, inputs.count(x), self._works_in_place) as watcher:
+            output = inputs.call(self.network, x)
+        if not watcher.spoiled:
+            return watcher, output
+        self._works_in_place = True
+        del watcher, output
+        return self._watched(x)
+
+    def _seen(self, watcher: Watcher, tracked: bool) -> dict[str, Tensor]:
+        """What each weight that is not a bias has multiplied."""
+        if unused := [name for name in self._structured_weights if name not in watcher.roles]:
             raise ValueError(
-                f"network must give one tensor with a row for each row, but turns shape {tuple(x.shape)} into {found}. "
-                "Wrap it in a module that does."
+                f"network uses {unused[0]!r} for some inputs and not for others. Leave it out with weights=[...]."
             )
-        return watcher, output.reshape(len(x), -1)
-
-    def _structured(self, x: Tensor, tracked: bool) -> dict[str, Piece]:
-        if not (weights := {name: weight for name, weight in self.weights.items() if name not in self.general}):
-            return {}
-        watcher, output = self._run(x, weights)
-        targets = [use.output for use in watcher.uses]
-        each = [
-            torch.autograd.grad(total, targets, retain_graph=True, create_graph=tracked, materialize_grads=True)
-            for total in output.sum(0)
-        ]
-        pieces = {}
         with torch.set_grad_enabled(tracked):
-            pulls = [use.by_position(torch.stack(own, 1)) for use, *own in zip(watcher.uses, *each, strict=True)]
-            for name, roles in watcher.roles.items():
-                gradients = _joined([pulls[i] for _, i in roles], 2)
-                if roles[0][0] == "bias":
-                    pieces[name] = Piece(gradients if gradients.shape[2] == 1 else gradients.sum(2, keepdim=True))
-                else:
-                    pieces[name] = Piece(gradients, _joined([watcher.uses[i].inputs() for _, i in roles], 1))
-        return pieces
+            seen = {
+                name: _joined([watcher.uses[i].inputs() for _, i in roles], 1)
+                for name, roles in watcher.roles.items()
+                if roles[0][0] != "bias"
+            }
+        return seen if tracked else {name: one.detach() for name, one in seen.items()}
 
-    def _general(self, x: Tensor) -> dict[str, Piece]:
-        if not self.general:
-            return {}
+    @_plain_attention()
+    def _general(self, x: Inputs, seeds: Tensor, tracked: bool) -> dict[str, Piece]:
+        def outputs(weights: dict[str, Tensor], row: Inputs, own: Tensor) -> Tensor:
+            return own @ inputs.call(self.network, inputs.take(row, None), weights)[0]
 
-        def outputs(weights: dict[str, Tensor], row: Tensor) -> Tensor:
-            return torch.func.functional_call(self.network, weights, (row[None].clone(),)).flatten()
+        def one_row(i: int) -> tuple[Tensor, ...]:
+            return torch.autograd.functional.jacobian(
+                lambda *values: outputs(dict(zip(weights, values, strict=True)), inputs.take(x, i), seeds[i]),
+                tuple(weights.values()),
+                create_graph=tracked,
+            )
 
         weights = {name: self.weights[name].detach() for name in self.general}
         found = None
         # Under vmap, torch's normalisation layers have wrong second derivatives. And vmap cannot follow recurrent
         # layers, or a branch on a value. Those cases go a row at a time.
-        if not x.requires_grad:
+        if not tracked:
             with suppress(RuntimeError), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")
-                found = torch.vmap(torch.func.jacrev(outputs), (None, 0))(weights, x)
+                found = torch.vmap(torch.func.jacrev(outputs), (None, 0, 0))(weights, x, seeds)
         if found is None:
-            rows = [self._one_row(outputs, weights, row) for row in x]
+            rows = [one_row(i) for i in range(len(seeds))]
             found = {name: torch.stack(own) for name, *own in zip(weights, *rows, strict=True)}
-        return {name: Piece(one.reshape(len(x), self.n_outputs, 1, -1)) for name, one in found.items()}
-
-    @staticmethod
-    def _one_row(outputs: Callable[..., Tensor], weights: dict[str, Tensor], row: Tensor) -> tuple[Tensor, ...]:
-        return torch.autograd.functional.jacobian(
-            lambda *values: outputs(dict(zip(weights, values, strict=True)), row),
-            tuple(weights.values()),
-            create_graph=row.requires_grad,
-        )
+        return {name: Piece(one.reshape(*seeds.shape[:2], 1, -1)) for name, one in found.items()}
 
 
-def merged(pieces: Iterable[Piece]) -> list[Piece]:
-    """Fewer pieces with the same J Jᵀ: a bias whose gradients are a matrix's becomes one more of that one's inputs."""
-    found: list[Piece] = []
-    for piece in pieces:
-        last = found[-1] if found else None
-        if last and last.inputs is not None and piece.inputs is None and piece.gradients is last.gradients:
-            found[-1] = Piece(last.gradients, nn.functional.pad(last.inputs, (0, 1), value=1))
-        else:
-            found.append(piece)
-    return found
+def _pulls(uses: list[Use], output: Tensor, seeds: Tensor, tracked: bool) -> list[Tensor]:
+    """The gradients `(n, k, positions, outputs)` at each use's output."""
+    inner = [use for use in uses if not use.gives(output)]
+    options = {"retain_graph": True, "create_graph": tracked, "materialize_grads": True}
+    targets, count = [use.output for use in inner], seeds.shape[1]
+    found: dict[int, Tensor] = {}
+    # Each pass goes straight to its place, so that the next can reuse its memory while that is in cache.
+    for i, seed in enumerate(seeds.unbind(1) if inner else ()):
+        for use, one in zip(inner, torch.autograd.grad(output, targets, seed, **options), strict=True):
+            one = use.by_position(one[:, None])
+            if not i:
+                found[id(use)] = one if count == 1 else one.new_empty(len(one), count, *one.shape[2:])
+            if count > 1:
+                found[id(use)][:, i] = one[:, 0]
+    return [found[id(use)] if id(use) in found else use.by_position(seeds) for use in uses]
+
+
+def _piece(role: str, gradients: Tensor, seen: Tensor | None) -> Piece:
+    """A weight's piece, from the gradients at its outputs and what it has multiplied."""
+    if role == "matrix":
+        return Piece(gradients, seen)
+    gradients = gradients if seen is None else gradients * seen[:, None]
+    return Piece(gradients if gradients.shape[2] == 1 else gradients.sum(2, keepdim=True))
 
 
 def _joined(parts: list[Tensor], dim: int) -> Tensor:

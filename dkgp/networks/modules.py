@@ -1,5 +1,6 @@
 """A residual block, and what a module's layers say about its inputs."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -15,6 +16,17 @@ class Residual(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return (x if self.shortcut is None else self.shortcut(x)) + self.main(x)
+
+
+def copy_of(network: nn.Module) -> nn.Module:
+    """A deep copy, made of ordinary tensors whatever mode torch is in."""
+    # Pruning and weight normalisation keep a computed weight, which `deepcopy` refuses, and which each call replaces.
+    kept = (value for part in network.modules() for value in vars(part).values() if isinstance(value, Tensor))
+    try:
+        with torch.inference_mode(False):
+            return copy.deepcopy(network, {id(value): value.detach().clone() for value in kept if not value.is_leaf})
+    except (RuntimeError, TypeError) as error:
+        raise TypeError(f"network must allow copy.deepcopy, so that fitting leaves it unchanged: {error}") from error
 
 
 def _first_layer(network: nn.Module) -> nn.Module:

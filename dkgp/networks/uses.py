@@ -1,9 +1,10 @@
-"""Watching a network run, to see which weights enter it only through linear maps and convolutions.
+"""Watching a network run, to see which weights enter it only through linear maps, convolutions and normalisations.
 
 Functions are watched, and not modules, so tied weights and a layer that is called twice come out right.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,35 +12,57 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-_CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
-_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_MATRICES = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
+_MATRIX_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_NORM_ARGUMENTS: dict[Any, tuple[str, ...]] = {
+    functional.batch_norm: ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"),
+    functional.group_norm: ("input", "num_groups", "weight", "bias", "eps"),
+    functional.layer_norm: ("input", "normalized_shape", "weight", "bias", "eps"),
+}
 
 
 class Use(NamedTuple):
-    """One call of a linear map or a convolution. Either applies one matrix at some number of positions."""
+    """One call that applies a matrix, or a factor for each channel, at some number of positions.
 
+    Attributes:
+        output: Its result.
+        passed_on: What the network went on with, which may be a copy of that.
+    """
+
+    function: Callable[..., Tensor]
     arguments: dict[str, Any]
     output: Tensor
-    convolves: bool
+    passed_on: Tensor
+
+    def gives(self, output: Tensor) -> bool:
+        """Whether its result is the network's output itself."""
+        return self.passed_on is output and not output._version
 
     def inputs(self) -> Tensor:
-        """What the matrix multiplied, `(n, positions, inputs)`."""
+        """What the weight multiplied, `(n, positions, inputs)`."""
+        if self.function in _NORM_ARGUMENTS:
+            return self.by_position(self.function(**self.arguments | {"weight": None, "bias": None})[:, None])[:, 0]
         x, sizes = self.arguments["input"], self.arguments["weight"].shape[2:]
-        if not self.convolves:
+        if self.function is functional.linear:
             return x.reshape(len(x), -1, x.shape[-1])
         strides, gaps, padding = (self._each(*pair) for pair in (("stride", 1), ("dilation", 1), ("padding", 0)))
-        for axis, (size, stride, gap, pad) in enumerate(zip(sizes, strides, gaps, padding, strict=True), 2):
+        # Patches are cut from the places of one row, since gathering is much faster than copying such a view.
+        places = torch.arange(1, 1 + x[0].numel(), device=x.device).view(x.shape[1:])
+        for axis, (size, stride, gap, pad) in enumerate(zip(sizes, strides, gaps, padding, strict=True), 1):
             reach = gap * (size - 1)
             total = reach if pad == "same" else 0 if pad == "valid" else 2 * pad
-            x = functional.pad(x, [0, 0] * (x.ndim - 1 - axis) + [total // 2, total - total // 2])
-            x = x.unfold(axis, reach + 1, stride)[..., ::gap]
-        return x.movedim(1, 1 + len(sizes)).flatten(1, len(sizes)).flatten(2)
+            places = functional.pad(places, [0, 0] * (places.ndim - 1 - axis) + [total // 2, total - total // 2])
+            places = places.unfold(axis, reach + 1, stride)[..., ::gap]
+        patches = functional.pad(x.flatten(1), (1, 0)).index_select(1, places.movedim(0, len(sizes)).flatten())
+        return patches.view(len(x), -1, self.arguments["weight"].shape[1:].numel())
 
     def by_position(self, gradients: Tensor) -> Tensor:
         """Gradients `(n, c, ...)` with respect to the output, as `(n, c, positions, outputs)`."""
-        if self.convolves:
-            return gradients.flatten(3).mT
-        return gradients.reshape(*gradients.shape[:2], -1, gradients.shape[-1])
+        if self.function is functional.linear:
+            return gradients.reshape(*gradients.shape[:2], -1, gradients.shape[-1])
+        if self.function is functional.layer_norm:
+            return gradients.reshape(*gradients.shape[:2], -1, math.prod(self.arguments["normalized_shape"]))
+        return gradients.reshape(*gradients.shape[:3], -1).mT
 
     def _each(self, name: str, default: int) -> list[Any]:
         value = self.arguments.get(name, default)
@@ -50,45 +73,86 @@ class Use(NamedTuple):
 class Watcher(TorchFunctionMode):
     """Records, while it is entered, how the named weights are used on a batch of `rows`.
 
+    Args:
+        copies: Whether to keep each use's input and output safe from later layers that work in place.
+
     Attributes:
-        uses: The calls of linear maps and convolutions on the batch.
-        roles: For each weight, its part (`"weight"` or `"bias"`) in each of those that it has one in.
+        uses: The calls on the batch that have a rule here.
+        roles: For each weight, its part (`"matrix"`, `"factor"` or `"bias"`) in each of those that it has one in.
         others: The weights that were also used in some other way.
     """
 
-    def __init__(self, weights: dict[str, Tensor], rows: int) -> None:
+    def __init__(self, weights: dict[str, Tensor], rows: int, copies: bool = True) -> None:
         super().__init__()
         self._names, self._rows = {id(weight): name for name, weight in weights.items()}, rows
         self.uses: list[Use] = []
         self.roles: dict[str, list[tuple[str, int]]] = {}
         self.others: set[str] = set()
+        self._last_relu: tuple[Any, Any, int] = None, None, 0
+        self._copies = copies
+        self._exposed: list[tuple[Tensor, int]] = []
+
+    @property
+    def spoiled(self) -> bool:
+        """Whether the network has overwritten something that should have been copied."""
+        return any(tensor._version != version for tensor, version in self._exposed)
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        seen = [self._names[id(part)] for part in _tensors((args, kwargs)) if id(part) in self._names]
-        if not seen or all(id(part) in self._names for part in _tensors(result)):  # such as reading its shape
+        result = (self._pool if function is functional.max_pool2d else function)(*args, **(kwargs or {}))
+        if function is functional.relu and result.requires_grad and result is not args[0]:
+            self._last_relu = result, args[0], args[0]._version
+        seen = [
+            self._names[id(part)] for part in _tensors([*args, *(kwargs or {}).values()]) if id(part) in self._names
+        ]
+        if not seen or all(id(part) in self._names for part in _tensors([result])):  # such as reading its shape
             return result
-        arguments, convolves = dict(zip(_ARGUMENTS, args, strict=False)) | (kwargs or {}), function in _CONVOLUTIONS
-        if not (convolves or function is functional.linear) or not self._is_plain(arguments, convolves):
+        arguments = dict(zip(_NORM_ARGUMENTS.get(function, _MATRIX_ARGUMENTS), args, strict=False)) | (kwargs or {})
+        if not self._has_rule(function, arguments):
             self.others.update(seen)
             return result
-        for role in "weight", "bias":
-            if name := self._names.get(id(arguments.get(role))):
+        for key, role in ("weight", "factor" if function in _NORM_ARGUMENTS else "matrix"), ("bias", "bias"):
+            if name := self._names.get(id(arguments.get(key))):
                 self.roles.setdefault(name, []).append((role, len(self.uses)))
-        # Copies go on, since later layers may work in place.
         output = result if result.requires_grad else result.detach().requires_grad_()
-        self.uses.append(Use(arguments | {"input": arguments["input"].clone()}, output, convolves))
-        return output.clone()
+        passed_on = output.clone() if output.is_leaf else self._kept(output)
+        self.uses.append(Use(function, arguments | {"input": self._kept(arguments["input"])}, output, passed_on))
+        return passed_on
 
-    def _is_plain(self, arguments: dict[str, Any], convolves: bool) -> bool:
-        x, weight = arguments["input"], arguments["weight"]
-        shaped = x.ndim == weight.ndim if convolves else x.ndim >= weight.ndim == 2
-        return shaped and len(x) == self._rows and id(x) not in self._names and arguments.get("groups", 1) == 1
+    def _kept(self, tensor: Tensor) -> Tensor:
+        if self._copies or tensor.is_inference():
+            return tensor.clone()
+        self._exposed.append((tensor, tensor._version))
+        return tensor
+
+    def _pool(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Max pooling that is cheaper to go back through. It commutes with a ReLU, which then has fewer numbers."""
+        rectified, before, version = self._last_relu
+        swap = x is rectified and not x._version and before._version == version
+        result = functional.max_pool2d(before if swap else x, *args, **kwargs)
+        result = result.relu() if swap else result
+        if result.requires_grad and result.stride(1) == 1:
+            # After a `Flatten` its gradient has the other layout, and pooling would convert a larger tensor twice.
+            result.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
+        return result
+
+    def _has_rule(self, function: Callable[..., Any], arguments: dict[str, Any]) -> bool:
+        x, weight = arguments.get("input"), arguments.get("weight")
+        if x is None or weight is None or not (function in _NORM_ARGUMENTS or function in _MATRICES):
+            return False
+        if function in _NORM_ARGUMENTS:
+            plain = x.ndim > weight.ndim and not arguments.get("training")
+        elif function is functional.linear:
+            plain = x.ndim >= weight.ndim == 2
+        else:
+            plain = x.ndim == weight.ndim and arguments.get("groups", 1) == 1
+        return plain and x.shape[0] == self._rows and id(x) not in self._names
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, tuple | list):
+            found += _tensors(value)
+        elif isinstance(value, Tensor):
+            found.append(value)
+    return found

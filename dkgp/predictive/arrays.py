@@ -39,12 +39,24 @@ class ArrayPredictive(Predictive[np.ndarray]):
         return to_array(self.tensors.variance)
 
     @property
+    def ignorance(self) -> np.ndarray:
+        return to_array(self.tensors.ignorance)
+
+    @property
     def covariance(self) -> np.ndarray:
         return to_array(self.tensors.covariance)
 
     @property
     def probs(self) -> np.ndarray:
         return to_array(self.tensors.probs)
+
+    @property
+    def components(self) -> list[Predictive[np.ndarray]]:
+        return [ArrayPredictive(part, self.names) for part in self.tensors.components]
+
+    @property
+    def weights(self) -> np.ndarray:
+        return to_array(self.tensors.weights)
 
     def log_prob(self, y: Any) -> np.ndarray:
         return to_array(self.tensors.log_prob(self._targets(y)))
@@ -54,6 +66,13 @@ class ArrayPredictive(Predictive[np.ndarray]):
 
     def quantile(self, q: Any) -> np.ndarray:
         return to_array(self.tensors.quantile(q))
+
+    def interval(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+        low, high = self.tensors.interval(level)
+        return to_array(low), to_array(high)
+
+    def class_set(self, level: float = 0.95) -> np.ndarray:
+        return to_array(self.tensors.class_set(level))
 
     def sample(self, n: int = 1, generator: Any = None) -> np.ndarray:
         """n draws, along a new first axis. `generator` may be a seed, or NumPy's or torch's generator."""

@@ -1,11 +1,12 @@
 """The interface of a predictive distribution."""
 
 from abc import ABC, abstractmethod
-from numbers import Real
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
+
+from dkgp._checks import check_level
 
 Array = TypeVar("Array", torch.Tensor, np.ndarray)
 
@@ -35,6 +36,15 @@ class Predictive(ABC, Generic[Array]):
 
     @property
     @abstractmethod
+    def ignorance(self) -> Array:
+        """The part of the uncertainty that more data would remove.
+
+        For numbers it is the variance less the noise's. For classes it is the mutual information between the label
+        and the function, `(..., m)` in nats.
+        """
+
+    @property
+    @abstractmethod
     def covariance(self) -> Array:
         """`(..., m, m)`, or `(..., m*c, m*c)` indexed by `point*c + output`. It needs `joint=True`."""
 
@@ -42,6 +52,16 @@ class Predictive(ABC, Generic[Array]):
     def probs(self) -> Array:
         """For a classifier, the class probabilities `(..., m, classes)`."""
         raise AttributeError("Only a classifier's predictions have probs, and only without latent=True.")
+
+    @property
+    def components(self) -> "list[Predictive[Array]]":
+        """For a mixture, the distributions that are mixed."""
+        raise AttributeError("Only a mixture has components. For several outputs, ask each of posterior_.outputs.")
+
+    @property
+    def weights(self) -> Array:
+        """For a mixture, the components' probabilities `(..., k)`."""
+        raise AttributeError("Only a mixture has weights. For several outputs, ask each of posterior_.outputs.")
 
     @abstractmethod
     def log_prob(self, y: Any) -> Array:
@@ -57,9 +77,12 @@ class Predictive(ABC, Generic[Array]):
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
         """The low and high ends of the central interval that holds each value with probability `level`."""
-        if not isinstance(level, Real) or not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, not {level!r}. For a 95% interval, pass 0.95.")
+        level = check_level(level)
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+
+    def class_set(self, level: float = 0.95) -> Array:
+        """For a classifier, which classes `(..., m, classes)` make the smallest set with probability `level`."""
+        raise TypeError("Only a classifier's predictions have class sets. For numbers, use interval.")
 
     @abstractmethod
     def sample(self, n: int = 1, generator: Any = None) -> Array:

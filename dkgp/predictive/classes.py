@@ -6,10 +6,18 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from dkgp._checks import check_count, check_level
 from dkgp._state import generator_or_fresh, standard_normal
 from dkgp.predictive.gaussian import GaussianPredictive
 from dkgp.predictive.quadrature import normal_cdf
 from dkgp.predictive.tensors import TensorPredictive
+
+_DRAWS = 256
+
+
+def entropy(probs: Tensor) -> Tensor:
+    """That of probabilities `(..., classes)`, in nats."""
+    return torch.special.entr(probs).sum(-1)
 
 
 class ClassPredictive(TensorPredictive):
@@ -23,6 +31,18 @@ class ClassPredictive(TensorPredictive):
 
     def __init__(self, latent: GaussianPredictive, probs: Tensor, link: Callable[[Tensor], Tensor]) -> None:
         self.latent, self.joint, self._probs, self._link = latent, latent.joint, probs, link
+
+    @property
+    def ignorance(self) -> Tensor:
+        """From fixed, evenly spread draws of each point's logits, which are taken as independent."""
+        mean, std = self.latent.mean, self.latent.std
+        width = mean.shape[-1] if mean.ndim == self._probs.ndim else 1
+        uniform = torch.quasirandom.SobolEngine(width, scramble=True, seed=0).draw(_DRAWS, dtype=torch.float64)
+        average, noise = torch.zeros_like(self._probs), torch.zeros_like(self._probs[..., 0])
+        for normal in torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).to(mean).split(16):
+            probs = self._link(mean + std * normal.view(len(normal), *[1] * (mean.ndim - 1), width))
+            average, noise = average + probs.sum(0) / _DRAWS, noise + entropy(probs).sum(0) / _DRAWS
+        return torch.minimum((entropy(average) - noise).clamp_min(0), entropy(self._probs))
 
     @property
     def probs(self) -> Tensor:
@@ -47,10 +67,26 @@ class ClassPredictive(TensorPredictive):
         return (self._probs * torch.nn.functional.one_hot(index.long(), count)).sum(-1).log()
 
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
-        generator = generator_or_fresh(generator)
-        totals = self._link(self.latent.sample(n, generator)).cumsum(-1)[..., :-1]
+        generator, count = generator_or_fresh(generator), check_count("n", n)
+        probs = self.sample_probs(n, generator) if self.joint else self.probs.expand(count, *self.probs.shape)
+        totals = probs.cumsum(-1)[..., :-1]
         uniform = normal_cdf(standard_normal(*totals.shape[:-1], 1, like=totals, generator=generator))
         return (uniform > totals).sum(-1)
+
+    def sample_probs(self, n: int, generator: torch.Generator) -> Tensor:
+        """The class probabilities under n draws of the function."""
+        return self._link(self.latent.sample(n, generator))
+
+    def class_set(self, level: float = 0.95) -> Tensor:
+        """It always has the likeliest class."""
+        probs = self._probs
+        if self.threshold is not None:
+            return (1 - probs <= self.threshold(level)) | (probs == probs.amax(-1, keepdim=True))
+        ranked, order = probs.sort(-1, descending=True)
+        return (ranked.cumsum(-1) - ranked < check_level(level)).gather(-1, order.argsort(-1))
+
+    def interval(self, level: float = 0.95) -> NoReturn:
+        raise _unordered("quantile or interval")
 
     @property
     def covariance(self) -> NoReturn:
@@ -64,4 +100,6 @@ class ClassPredictive(TensorPredictive):
 
 
 def _unordered(what: str) -> TypeError:
-    return TypeError(f"Classes have no {what}. Use probs, or pass latent=True for the logits' uncertainty.")
+    return TypeError(
+        f"Classes have no {what}. Use probs or class_set, or pass latent=True for the logits' uncertainty."
+    )

@@ -14,8 +14,15 @@ from dkgp.predictive.tensors import TensorPredictive
 _LARGEST_COUNT = 1e15
 
 
+def is_counts(predictive: Any) -> bool:
+    """Whether a prediction's values are whole numbers."""
+    return getattr(predictive, "whole", False)
+
+
 class CountPredictive(TensorPredictive):
     """The Poisson-lognormal distribution. Its quantiles are whole numbers."""
+
+    whole = True
 
     def __init__(self, latent: GaussianPredictive) -> None:
         self.latent, self.joint = latent, latent.joint
@@ -26,7 +33,11 @@ class CountPredictive(TensorPredictive):
 
     @property
     def variance(self) -> Tensor:
-        return self.mean + self.mean.square() * self.latent.variance.expm1()
+        return self.mean + self.ignorance
+
+    @property
+    def ignorance(self) -> Tensor:
+        return self.mean.square() * self.latent.variance.expm1()
 
     @property
     def covariance(self) -> Tensor:

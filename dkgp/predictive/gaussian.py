@@ -21,9 +21,18 @@ class GaussianPredictive(TensorPredictive):
         variance: Shaped like the mean.
         covariance: The joint covariance, if there is one; see `Predictive.covariance`.
         event_dims: 1 for one output, and 2 if the mean has an axis of outputs.
+        ignorance: The variance less the noise's, if there is noise in it.
     """
 
-    def __init__(self, mean: Tensor, variance: Tensor, covariance: Tensor | None = None, event_dims: int = 1) -> None:
+    def __init__(
+        self,
+        mean: Tensor,
+        variance: Tensor,
+        covariance: Tensor | None = None,
+        event_dims: int = 1,
+        ignorance: Tensor | None = None,
+    ) -> None:
+        self._ignorance = variance if ignorance is None else ignorance
         self._mean, self._variance = torch.broadcast_tensors(mean, variance)
         self._covariance, self._event_dims, self.joint = covariance, event_dims, covariance is not None
 
@@ -34,6 +43,10 @@ class GaussianPredictive(TensorPredictive):
     @property
     def variance(self) -> Tensor:
         return self._variance
+
+    @property
+    def ignorance(self) -> Tensor:
+        return self._ignorance.expand_as(self._mean)
 
     @property
     def covariance(self) -> Tensor:
@@ -58,18 +71,26 @@ class GaussianPredictive(TensorPredictive):
 
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
         shape = (check_count("n", n), *self.mean.shape)
-        normal = standard_normal(*shape, like=self.mean, generator=generator_or_fresh(generator))
+        return self.from_normal(standard_normal(*shape, like=self.mean, generator=generator_or_fresh(generator)))
+
+    def from_normal(self, normal: Tensor) -> Tensor:
         if self._covariance is None:
-            return self.mean + self.std * normal
-        columns = normal.flatten(-self._event_dims).movedim(0, -1)
-        return self.mean + (linalg.root(self._covariance) @ columns).movedim(-1, 0).reshape(shape)
+            return super().from_normal(normal)
+        columns = normal.flatten(-self._event_dims).movedim(0, -1)  # a covariance that a batch shares has one root
+        return self.mean + (linalg.root(self._covariance) @ columns).movedim(-1, 0).reshape(normal.shape)
+
+    def entry(self, index: int) -> "GaussianPredictive":
+        """One entry of the last batch dimension."""
+        axis, covariance = -1 - self._event_dims, self.covariance.select(-3, index) if self.joint else None
+        mean, variance, ignorance = (part.select(axis, index) for part in (self.mean, self.variance, self.ignorance))
+        return type(self)(mean, variance, covariance, self._event_dims, ignorance)
 
     def plus_noise(self, noise: Tensor) -> "GaussianPredictive":
         """This distribution plus independent noise, with variances shaped like the mean."""
         variance, covariance = self.variance + noise, self._covariance
         if covariance is not None:
             covariance = self.covariance.diagonal_scatter(variance.flatten(-self._event_dims), 0, -2, -1)
-        return GaussianPredictive(self.mean, variance, covariance, self._event_dims)
+        return GaussianPredictive(self.mean, variance, covariance, self._event_dims, self._ignorance)
 
 
 def gaussian_log_density(whitened: Tensor, pivots: Tensor) -> Tensor:

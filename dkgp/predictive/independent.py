@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dkgp.predictive.base import Predictive
+from dkgp.predictive.counts import is_counts
 from dkgp.predictive.gaussian import GaussianPredictive
 from dkgp.predictive.posterior import Posterior, SamplePaths
 from dkgp.predictive.tensors import TensorPredictive
@@ -20,14 +21,14 @@ def stack_outputs(predictions: Iterable[Predictive[Tensor]], joint: bool = False
         blocks = torch.diag_embed(torch.stack([part.covariance for part in parts], -1))  # (..., m, m, c, c)
         covariance = blocks.transpose(-3, -2).flatten(-4, -3).flatten(-2, -1)
     mean, variance = torch.stack([p.mean for p in parts], -1), torch.stack([p.variance for p in parts], -1)
-    return GaussianPredictive(mean, variance, covariance, event_dims=2)
+    return GaussianPredictive(mean, variance, covariance, 2, torch.stack([p.ignorance for p in parts], -1))
 
 
 class Stacked(TensorPredictive):
     """Independent distributions of any kind, along a last axis of outputs."""
 
     def __init__(self, parts: Sequence[Predictive[Tensor]], joint: bool) -> None:
-        self.parts, self.joint = parts, joint
+        self.parts, self.joint, self.whole = parts, joint, is_counts(parts[0])
 
     def _each(self, method: str, values: Tensor) -> Tensor:
         columns = values.expand(*values.shape[:-1], len(self.parts)).unbind(-1)
@@ -44,11 +45,16 @@ class Stacked(TensorPredictive):
         return torch.stack([part.variance for part in self.parts], -1)
 
     @property
+    def ignorance(self) -> Tensor:
+        return torch.stack([part.ignorance for part in self.parts], -1)
+
+    @property
     def covariance(self) -> Tensor:
         return stack_outputs(self.parts, joint=True).covariance
 
     def log_prob(self, y: Any) -> Tensor:
-        return self._each("log_prob", self._aligned("y", y))
+        densities = self._each("log_prob", self._aligned("y", y))
+        return densities.sum(-1) if self.joint else densities
 
     def cdf(self, y: Any) -> Tensor:
         return self._each("cdf", self._aligned("y", y))
@@ -58,6 +64,10 @@ class Stacked(TensorPredictive):
 
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
         return torch.stack([part.sample(n, generator) for part in self.parts], -1)
+
+    def from_normal(self, normal: Tensor) -> Tensor:
+        parts: Sequence[Any] = self.parts
+        return torch.stack([part.from_normal(own) for part, own in zip(parts, normal.unbind(-1), strict=True)], -1)
 
 
 class IndependentOutputs(Posterior):

@@ -26,7 +26,7 @@ class NoiseMixture(TensorPredictive):
     """
 
     def __init__(self, latent: GaussianPredictive, noises: Tensor, weights: Tensor, noise_variance: Tensor) -> None:
-        self.latent, self.weights, self.joint = latent, weights, latent.joint
+        self.latent, self._weights, self.joint = latent, weights, latent.joint
         self._noises, self._noise_variance = noises.expand(*latent.mean.shape, -1), noise_variance
         self._stds = (latent.variance[..., None] + noises).sqrt()
 
@@ -36,12 +36,20 @@ class NoiseMixture(TensorPredictive):
         return [GaussianPredictive(self.mean, std.square()) for std in self._stds.unbind(-1)]
 
     @property
+    def weights(self) -> Tensor:
+        return self._weights
+
+    @property
     def mean(self) -> Tensor:
         return self.latent.mean
 
     @property
     def variance(self) -> Tensor:
         return self.latent.variance + self._noise_variance
+
+    @property
+    def ignorance(self) -> Tensor:
+        return self.latent.variance
 
     @property
     def covariance(self) -> Tensor:

@@ -99,14 +99,15 @@ class Posterior(ABC):
             expected = ", ".join(map(str, ("...", *event)))
             raise ValueError(f"y has shape {tuple(y.shape)}, but for these {count} points it must be ({expected}).")
         shape = _broadcast("y", y, (*batch, *event))
-        check_finite("x", x)
+        for part in x.values() if isinstance(x, dict) else [x]:
+            check_finite("x", part)
         check_finite("y", y.nan_to_num(0, math.inf, -math.inf) if self._takes_gaps else y)
         if noise_variance is not None:
             noise_variance = as_float64("noise_variance", noise_variance, self.device)
             _broadcast("noise_variance", noise_variance, shape)
             check_non_negative("noise_variance", noise_variance)
             noise_variance = noise_variance.expand(*noise_variance.shape[: -len(event)], *event)
-        weights = x.new_ones(count) if weights is None else as_float64("weights", weights, self.device)
+        weights = y.new_ones(count) if weights is None else as_float64("weights", weights, self.device)
         if weights.shape != (count,) or not ((weights > 0) & weights.isfinite()).all():
             raise ValueError(f"weights must be {count} finite numbers above 0. Leave out rows of weight 0.")
         with linalg.remembering():

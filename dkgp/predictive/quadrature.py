@@ -10,15 +10,15 @@ from torch import Tensor
 
 
 @cache
-def _hermite(count: int) -> tuple[np.ndarray, np.ndarray]:
+def _hermite(count: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     nodes, weights = np.polynomial.hermite_e.hermegauss(count)
-    return nodes, weights / weights.sum()
+    with torch.inference_mode(False):
+        return torch.from_numpy(nodes).to(device, dtype), torch.from_numpy(weights / weights.sum()).to(device, dtype)
 
 
 def normal_rule(count: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Gauss-Hermite nodes and weights `(count,)` for an expectation under the standard normal."""
-    nodes, weights = _hermite(count)
-    return like.new_tensor(nodes), like.new_tensor(weights)
+    """Gauss-Hermite nodes and weights `(count,)` for an expectation under the standard normal. Do not change them."""
+    return _hermite(count, like.dtype, like.device)
 
 
 def log_gamma_rule(shape: Tensor, count: int = 96) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """What the predictive distributions of tensors share."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -10,16 +11,40 @@ from dkgp.predictive.base import Predictive
 
 
 class TensorPredictive(Predictive[Tensor]):
-    """Checks of arguments.
+    """Checks of arguments, and draws from given normal numbers.
 
     Attributes:
         joint: Whether the points are treated together.
+        threshold: If the model is conformal, gives the score that sets an interval or a class set at some level.
     """
 
     joint: bool
+    threshold: Callable[[float], Tensor] | None = None
+
+    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
+        if self.threshold is None:
+            return super().interval(level)
+        reach = self.threshold(level) * self.std
+        return self.mean - reach, self.mean + reach
+
+    def _like_mean(self) -> Tensor:
+        """A tensor with the mean's shape and device."""
+        return self.mean
+
+    def from_normal(self, normal: Tensor) -> Tensor:
+        """Differentiable draws from standard normal numbers `(n, *mean.shape)`.
+
+        Unless a subclass knows better, they are Gaussian with this mean and covariance.
+        """
+        mean = self.mean
+        if not self.joint:
+            return mean + self.std * normal
+        root = linalg.root(self.covariance)
+        columns = normal.flatten(root.ndim - 1).movedim(0, -1)
+        return mean + (root @ columns).movedim(-1, 0).reshape(normal.shape)
 
     def _aligned(self, name: str, values: Any, remedy: str = " Give one value for each prediction.") -> Tensor:
-        mean = self.mean
+        mean = self._like_mean()
         tensor = as_float64(name, values, mean.device)
         try:
             linalg.broadcast(tensor.shape, mean.shape)

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import math
 import os
-import warnings
 from typing import Any
 
 import gpytorch
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from dkgp._checks import listing
 from dkgp._state import seeded
+from dkgp._warnings import warn
 from dkgp.exceptions import ModelFileError
 from dkgp.storage import file, modules
 from dkgp.storage.registry import BY_CLASS, BY_NAME, Entry
@@ -27,7 +27,7 @@ _BIT_GENERATORS = {
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
-    """Write an estimator or a posterior to one file. If that fails, any earlier file stays whole.
+    """Write an estimator, a posterior or an optimiser to one file. If that fails, any earlier file stays whole.
 
     The file holds the training rows, since a GP predicts from them. dkgp's classes, and the usual ones
     of GPyTorch and `torch.nn`, are saved completely. Of any other module only the weights are saved,
@@ -36,7 +36,8 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     if type(model) not in BY_CLASS or not hasattr(model, "_to_state"):
         swapped = isinstance(model, str | os.PathLike)
         hint = " The model comes first, and then the path." if swapped else " Save a pipeline with joblib."
-        raise TypeError(f"model must be one of dkgp's estimators or posteriors, not a {type(model).__name__}.{hint}")
+        hint = " Save its attribute `optimizer`." if isinstance(model, dict) and "optimizer" in model else hint
+        raise TypeError(f"model must be a dkgp estimator, posterior or optimiser, not a {type(model).__name__}.{hint}")
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a file name, not a {type(path).__name__}.")
     writer = _Writer()
@@ -47,7 +48,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         own = {k: v for k, v in writer.foreign.items() if not any(k.endswith(f"__{end}") for end in writer.foreign)}
         wanted = ", ".join(f"{key}={name}(...)" for key, name in own.items())
         message = f"The file holds only the weights of your own modules. Open it with dkgp.load(path, {wanted})."
-        warnings.warn(message, UserWarning, stacklevel=2)
+        warn(message, UserWarning)
     file.write(path, document, writer.tensors)
 
 
@@ -68,6 +69,10 @@ def load(path: str | os.PathLike[str], **supplied: nn.Module) -> Any:
     with torch.inference_mode(False), torch.no_grad(), seeded(0):
         try:
             document, tensors = file.read(path)
+            if document["type"] == "checkpoint":
+                raise ModelFileError(
+                    f"{path} is a checkpoint, not a model. To go on from it, fit again with the option checkpoint=path."
+                )
             reader = _Reader(tensors, supplied)
             model = reader.decode(document)
         except ModelFileError:
@@ -78,6 +83,21 @@ def load(path: str | os.PathLike[str], **supplied: nn.Module) -> Any:
     if unused := sorted(supplied.keys() - reader.used):
         raise TypeError(f"The model in {path} has no use for {listing(unused)}. Call load without it.")
     return model
+
+
+def write_checkpoint(path: str | os.PathLike[str], state: dict[str, Any]) -> None:
+    """Write plain values and tensors, as safely as a model."""
+    writer = _Writer()
+    with torch.no_grad():
+        file.write(path, {"type": "checkpoint", "state": writer.encode(state, [])}, writer.tensors)
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The reverse, onto the CPU."""
+    document, tensors = file.read(path)
+    if document["type"] != "checkpoint":
+        raise ModelFileError(f"{path} is a saved model, not a checkpoint.")
+    return _Reader(tensors, {}).decode(document["state"])
 
 
 class _Writer:
@@ -123,6 +143,8 @@ class _Writer:
     def _other(self, value: Any, path: list[str]) -> Any:
         if isinstance(value, np.ndarray):
             return {"type": "array", "dtype": value.dtype.str, "items": self.encode(value.tolist(), path)}
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
         if isinstance(value, torch.dtype | torch.device):
             return {"type": type(value).__name__, "value": str(value)}
         if (

@@ -73,6 +73,8 @@ def read_table(data: Any, argument: str = "X", vector_ok: bool = False) -> Table
         argument: Its name, for messages.
         vector_ok: Whether one-dimensional data counts as a single column.
     """
+    if isinstance(data, Table):
+        return data
     try:
         native = nw.from_native(data, pass_through=True, allow_series=True)
     except DuplicateError as error:

@@ -1,6 +1,5 @@
 """A whole table to a tensor, in the same way at every call."""
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dkgp._checks import listing, suggestion
+from dkgp._warnings import warn
 from dkgp.exceptions import DataWarning
 from dkgp.kernels.summary import Column
 from dkgp.tables.cells import Cells, Table
@@ -77,11 +77,10 @@ class Encoder:
                 if found.has_gaps:
                     gaps.append(missing)
                 elif missing.any():
-                    warnings.warn(
+                    warn(
                         f"{cells.label} is missing (NaN) in {missing.sum()} row(s), but never was in training. Its "
                         "mean is used there, and those rows' intervals do not allow for the guess.",
                         DataWarning,
-                        stacklevel=2,
                     )
             else:
                 main.append(np.zeros(table.rows))
@@ -104,10 +103,9 @@ class Encoder:
                 "input. Pass the columns that it was fitted with."
             )
         if self.names is not None and self.names != [str(i) for i in range(len(self.names))]:
-            warnings.warn(
+            warn(
                 f"X does not have valid feature names, but {owner} was fitted with feature names. "
                 f"Its columns are taken to be {listing(self.names)}, in that order.",
                 DataWarning,
-                stacklevel=2,
             )
         return table.columns

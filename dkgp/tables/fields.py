@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Literal
@@ -10,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from dkgp._checks import listing
+from dkgp._warnings import warn
 from dkgp.exceptions import DataWarning
 from dkgp.tables import text
 from dkgp.tables.cells import Cells
@@ -90,7 +90,7 @@ class Category:
             elif label is None or (cells.kind == "number" and not any(isinstance(key, float) for key in loose)):
                 problem = "a missing label" if label is None else f"numbers such as {label} in place of labels"
                 message = f"{cells.label} has {problem}, unlike in training. They count as an unseen level."
-                warnings.warn(message, DataWarning, stacklevel=2)
+                warn(message, DataWarning)
         return points[[place.get(label, count) for label in labels]]
 
 
@@ -121,7 +121,7 @@ def _loosely(label: str | None) -> str | float | None:
 def infer(cells: Cells) -> Field:
     """Decide what a training column is, or refuse it by name."""
     if cells.missing.all():
-        warnings.warn(f"{cells.label} has no values, so it is ignored.", DataWarning, stacklevel=2)
+        warn(f"{cells.label} has no values, so it is ignored.", DataWarning)
         return Empty()
     if cells.kind == "category":
         return _category(cells, declared=True)
@@ -163,7 +163,13 @@ def _category(cells: Cells, declared: bool) -> Category:
             f"{problem}. Drop it if it is an identifier or free text, or convert it to numbers. {_DECLARE}"
         )
     if identifies:
-        warnings.warn(f"{problem}, too many to learn from. Drop it, or merge levels.", DataWarning, stacklevel=2)
+        warn(f"{problem}, too many to learn from. Drop it, or merge levels.", DataWarning)
+    spellings: dict[str, str] = {}
+    for level in () if declared else filter(None, levels):
+        if (other := spellings.setdefault(level.casefold(), level)) != level:
+            message = f"{cells.label} has both {other!r} and {level!r}, which count as two levels. "
+            warn(f"{message}If they are one, use .str.lower(). {_DECLARE}", DataWarning)
+            break
     return Category(levels)
 
 
@@ -178,10 +184,9 @@ def _check_precision(cells: Cells) -> None:
     touching = len(different) == 1 or np.diff(different).min() <= step
     collided = step > 1 and touching and len(different) < len(values)
     if coarse or collided:
-        warnings.warn(
+        warn(
             f"{cells.label} arrived as float32 or narrower, which at {size:.3g} rounds to steps of {step:.3g}: "
             f"only {len(different)} distinct values survive in {len(values)} rows. Load it as float64, or "
             "subtract an offset before converting it.",
             DataWarning,
-            stacklevel=2,
         )

@@ -2,79 +2,119 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dkgp._state import random_state, restore_random_state
+from dkgp.linalg import ranks
 from dkgp.training.adamw import AdamW
 from dkgp.training.averaging import BestAverage
+from dkgp.training.batches import Batches
+from dkgp.training.checkpoint import Stage
+from dkgp.training.replica import Replica
 from dkgp.training.run import Run, Stop
 
 DEFAULT_STEPS = 1000
 _STEPS_BETWEEN_SNAPSHOTS = 25
 
 
-def shuffled(tensors: Sequence[Tensor], size: int, seed: int) -> Iterator[list[Tensor]]:
-    """Minibatches without end, in a new order each epoch. A short last one is left out: batch norm needs rows."""
-    generator, total = torch.Generator().manual_seed(seed), len(tensors[0])
-    while True:
-        for rows in torch.randperm(total, generator=generator).split(size)[: max(1, total // size)]:
-            yield [tensor[rows] for tensor in tensors]
+class Descent:
+    """Takes steps whose size falls linearly to zero at the end of the budget.
 
+    If the loss stops being finite, the model goes back to a recent state at which it was. A model that allows some
+    `recoveries` then goes on from there with steps of half the size.
 
-def repeated(loader: Iterable[Any]) -> Iterator[Sequence[Any]]:
-    """A loader's batches, epoch after epoch."""
-    while True:
-        empty = True
-        for batch in loader:
-            empty = False
-            yield batch if isinstance(batch, tuple | list) else (batch,)
-        if empty:
-            raise ValueError("data gave no batches. Pass a DataLoader that has rows and can be read again.")
-
-
-def descend(
-    model: Any, batches: Iterator[Sequence[Any]], learning_rate: float, run: Run, best: BestAverage | None = None
-) -> Stop:
-    """Take steps whose size falls linearly to zero at the end of the budget.
-
-    If the loss stops being finite, the model goes back to a recent state at which it was.
+    Args:
+        held_out: Tensors for early stopping, and the batch size.
     """
-    steps = run.max_iter if run.max_iter is not None else DEFAULT_STEPS if run.max_time is None else math.inf
-    optimizer, warm_up = AdamW(model), min(getattr(model, "warm_up", 0), steps / 10)
-    good, stopped, history = _snapshot(model), None, run.history
-    while len(history) < steps and not (stopped := run.spent()):
-        optimizer.zero_grad()
-        try:
-            loss = model.loss(*next(batches))
-        except torch.linalg.LinAlgError:
-            loss = torch.tensor(torch.nan)
-        history.evaluations += 1
-        if not math.isfinite(value := loss.item()):
+
+    def __init__(
+        self, model: Any, batches: Batches, rate: float, run: Run, held_out: tuple[list[Tensor], int] | None
+    ) -> None:
+        self.model, self.batches, self.rate, self.run = model, batches, rate, run
+        self.replica = Replica(model, batches.rows) if ranks.active() else None
+        self.best = BestAverage(model, *held_out) if held_out else None
+        self.optimizer, self.good = AdamW(model), snapshot(model)
+
+    def descend(self, stage: Stage) -> Stop:
+        """Run to the end, from wherever the stage was left."""
+        if stage.saved is not None:
+            self._restore(stage.saved)
+        model, run, history = self.model, self.run, self.run.history
+        steps = run.max_iter if run.max_iter is not None else DEFAULT_STEPS if run.max_time is None else math.inf
+        warm_up, stopped = min(getattr(model, "warm_up", 0), steps / 10), None
+        while len(history) < steps and not stopped:
+            if stage.is_due(len(history)):
+                stage.keep(self._state())
+            spent = 0.0 if run.max_time is None else ranks.decided(run.seconds / run.max_time)
+            share = (1 - max(len(history) / steps, spent)) * min(1, (len(history) + 1) / (warm_up + 1))
+            stopped = "max_time" if spent >= 1 else self._step(share)
+        self.optimizer.zero_grad()
+        if stopped == "diverged" or not all(parameter.isfinite().all() for parameter in model.parameters()):
+            model.load_state_dict(self.good)
             stopped = "diverged"
-            break
+        if self.best is not None:
+            self.best.finish(len(history))
+        return stopped or "max_iter"
+
+    def _step(self, share: float) -> Stop | None:
+        model, history = self.model, self.run.history
+        self.optimizer.zero_grad()
+        value = self._loss_and_gradient() if self.batches.rows or not self.replica else 0.0
+        value = self.replica.average(value) if self.replica else value
+        history.evaluations += 1
+        if not math.isfinite(value):
+            if history.recoveries >= getattr(model, "recoveries", 0):
+                return "diverged"
+            model.load_state_dict(self.good)
+            self.optimizer, self.rate = AdamW(model), self.rate / 2
+            history.recoveries += 1
+            return None
         if len(history) % _STEPS_BETWEEN_SNAPSHOTS == 0:
-            good = _snapshot(model)
-        progress = max(len(history) / steps, run.seconds / (run.max_time or math.inf))
-        share = max(0.0, 1 - progress) * min(1, (len(history) + 1) / (warm_up + 1))
-        loss.backward()
-        optimizer.step(learning_rate * share)
-        run.record(value)
-        if best is not None and best.follow(len(history), history[-1]):
-            stopped = "early"
-            break
-    optimizer.zero_grad()
-    if stopped == "diverged" or not all(parameter.isfinite().all() for parameter in model.parameters()):
-        model.load_state_dict(good)
-        stopped = "diverged"
-    if best is not None:
-        best.finish(len(history))
-    return stopped or "max_iter"
+            self.good = snapshot(model)
+        self.optimizer.step(self.rate * share)
+        self.run.record(value)
+        return "early" if self.best is not None and self.best.follow(len(history), history[-1]) else None
+
+    def _loss_and_gradient(self) -> float:
+        """The loss is read last, so that a GPU has the backward pass to work on while the host waits."""
+        try:
+            loss = self.model.loss(*next(self.batches))
+            if loss.requires_grad or loss.isfinite():
+                loss.backward()
+        except torch.linalg.LinAlgError:
+            return math.nan
+        return loss.item()
+
+    def _state(self) -> dict[str, Any]:
+        run = self.run
+        return {
+            "model": dict(self.model.state_dict()),
+            "good": dict(self.good),
+            "optimizer": self.optimizer.state(),
+            "best": self.best and self.best.state(),
+            "rate": self.rate,
+            "history": run.history,
+            "clock": [run.seconds, run.max_time],
+            "ranks": ranks.gathered({"batches": self.batches.state(), "random": random_state()}),
+        }
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["good"])
+        self.good, self.rate, own = snapshot(self.model), state["rate"], state["ranks"][ranks.rank()]
+        self.model.load_state_dict(state["model"])
+        self.optimizer.restore(state["optimizer"])
+        if self.best is not None:
+            self.best.restore(state["best"])
+        self.run.resume(state["history"], *state["clock"])
+        self.batches.restore(own["batches"])
+        restore_random_state(own["random"])
 
 
-def _snapshot(model: torch.nn.Module) -> dict[str, Any]:
+def snapshot(model: torch.nn.Module) -> dict[str, Any]:
+    """A copy of the model's state."""
     state = model.state_dict()
     state.update({k: v.clone() if isinstance(v, Tensor) else copy.deepcopy(v) for k, v in state.items()})
     return state

@@ -21,6 +21,13 @@ class _Alike:
         self.states = [(p, torch.zeros_like(p), torch.zeros_like(p)) for p in parameters]
         self.count = parameters[0].new_zeros((), dtype=torch.float32)
 
+    def state(self) -> list[Any]:
+        return [self.count, *(moment for _, *moments in self.states for moment in moments)]
+
+    def restore(self, state: list[Any]) -> None:
+        for own, saved in zip(self.state(), state, strict=True):
+            own.copy_(saved)
+
     def step(self, rate: float) -> None:
         used = [(p, p.grad, *moments) for p, *moments in self.states if p.grad is not None]
         if used:
@@ -40,12 +47,18 @@ class _Alike:
 
 
 class AdamW:
-    """Updates a model's trainable parameters. Its `parameter_groups()` may set `pace`, `weight_decay` and `rotate`."""
+    """Updates a model's trainable parameters. Its `parameter_groups()` may set `pace`, `weight_decay` and `rotate`.
+
+    If the model has a number `clip`, a gradient is cut down to that many times the recent size. Otherwise one rare
+    draw of a stochastic loss would move every parameter by some thirty steps.
+    """
 
     def __init__(self, model: Any) -> None:
         groups = model.parameter_groups() if hasattr(model, "parameter_groups") else [{"params": model.parameters()}]
         self._parts: list[_Alike | Rotated] = []
         self._parameters: list[Tensor] = []
+        self._clip: float | None = getattr(model, "clip", None)
+        self._recent: Tensor | None = None
         for group in groups:
             kinds: dict[Any, list[Tensor]] = {}
             for parameter in group["params"]:
@@ -57,6 +70,16 @@ class AdamW:
                     self._parameters.append(parameter)
             self._parts += [(Rotated if shape else _Alike)(alike, group) for (shape, *_), alike in kinds.items()]
 
+    def state(self) -> dict[str, Any]:
+        """All that it has learned of the gradients."""
+        return {"parts": [part.state() for part in self._parts], "recent": self._recent}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """The reverse."""
+        self._recent = None if state["recent"] is None else state["recent"].to(self._parameters[0].device)
+        for part, saved in zip(self._parts, state["parts"], strict=True):
+            part.restore(saved)
+
     def zero_grad(self) -> None:
         """Forget the gradients."""
         for parameter in self._parameters:
@@ -65,5 +88,15 @@ class AdamW:
     @torch.no_grad()
     def step(self, rate: float) -> None:
         """Move the parameters that have a gradient."""
+        if self._clip is not None:
+            self._cut(self._clip)
         for part in self._parts:
             part.step(rate)
+
+    def _cut(self, most: float) -> None:
+        grads = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        size = torch.stack(torch._foreach_norm(grads)).norm() + 1e-30
+        recent = size if self._recent is None else self._recent
+        allowed = torch.minimum(size, most * recent)
+        torch._foreach_mul_(grads, allowed / size)
+        self._recent = recent.lerp(allowed, 0.05)

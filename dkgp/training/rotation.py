@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dkgp.linalg import ranks
+
 # Larger matrices would spend too long in their eigendecompositions.
 _LARGEST_SIDE = 512
 _STEPS_BETWEEN_SAMPLES, _MEMORY = 4, 0.95
@@ -30,6 +32,16 @@ class Rotated:
         self.grams = [self.mean.new_zeros(count, side, side) for side in sides]
         self.bases = [torch.eye(side).to(self.mean).expand(count, -1, -1) for side in sides]
         self.count, self._due = 0, 8
+
+    def state(self) -> list[Any]:
+        """The counts, and then the tensors."""
+        return [self.count, self._due, self.mean, self.square, *self.grams, *self.bases]
+
+    def restore(self, state: list[Any]) -> None:
+        """The reverse."""
+        self.count, self._due = state[:2]
+        self.mean, self.square, *others = (tensor.to(self.mean, copy=True) for tensor in state[2:])
+        self.grams, self.bases = others[:2], others[2:]
 
     def step(self, rate: float) -> None:
         """Take a step of that size."""
@@ -54,7 +66,13 @@ class Rotated:
         self._due = self.count + min(100, 8 + self.count // 8)
         if not all(gram.isfinite().all() for gram in self.grams):
             return
-        bases = [torch.linalg.eigh(gram.double())[1].to(gram).contiguous() for gram in self.grams]
+        bases = [torch.zeros_like(gram) for gram in self.grams]
+        pairs = [pair for side in zip(self.grams, bases, strict=True) for pair in zip(*side, strict=True)]
+        shared = len(self.parameters) > 1  # all ranks have the same matrices, so several are worth dividing
+        for gram, basis in pairs[ranks.rank() :: ranks.size()] if shared else pairs:
+            basis.copy_(torch.linalg.eigh(gram.double())[1])
+        if shared:
+            ranks.add_up(*bases)
         left, right = (old.mT @ new for old, new in zip(self.bases, bases, strict=True))
         self.mean, self.square = left.mT @ self.mean @ right, left.square().mT @ self.square @ right.square()
         self.bases = bases

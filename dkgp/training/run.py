@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from tqdm import tqdm
 
 from dkgp._checks import check_choice, check_count, check_positive
+from dkgp.linalg import ranks
 
 Verbose = bool | int | Literal["auto"]
 Stop = Literal["converged", "stalled", "schedule", "early", "max_iter", "max_time", "diverged"]
@@ -28,11 +29,18 @@ class History(list[dict[str, Any]]):
             `"schedule"` if an estimator's default schedule for Adam ran to its end; `"early"` if the held-out
             rows stopped improving; `"max_iter"` or `"max_time"`; or `"diverged"`.
         evaluations: How many times the loss was computed.
+        recoveries: How often training went back to an earlier state, because the loss could not be computed.
     """
 
-    def __init__(self, records: Iterable[dict[str, Any]] = (), stopped: Stop = "converged", evaluations: int = 0):
+    def __init__(
+        self,
+        records: Iterable[dict[str, Any]] = (),
+        stopped: Stop = "converged",
+        evaluations: int = 0,
+        recoveries: int = 0,
+    ) -> None:
         super().__init__(records)
-        self.stopped, self.evaluations = stopped, evaluations
+        self.stopped, self.evaluations, self.recoveries = stopped, evaluations, recoveries
 
     @property
     def loss(self) -> list[float]:
@@ -44,9 +52,15 @@ class History(list[dict[str, Any]]):
         steps, seconds = len(self), self[-1]["seconds"] if self else 0.0
         self += [r | {"step": steps + r["step"], "seconds": seconds + r["seconds"], "stage": stage} for r in later]
         self.stopped, self.evaluations = later.stopped, self.evaluations + later.evaluations
+        self.recoveries += later.recoveries
 
     def _to_state(self) -> dict[str, Any]:
-        return {"records": list(self), "stopped": self.stopped, "evaluations": self.evaluations}
+        return {
+            "records": list(self),
+            "stopped": self.stopped,
+            "evaluations": self.evaluations,
+            "recoveries": self.recoveries,
+        }
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
@@ -76,10 +90,7 @@ class Run:
         self.max_iter, self.max_time, self.seed = max_iter, max_time, seed
         self.history, self.reserve, self.stage = History(), 0.0, "main"
         self._began = time.perf_counter()
-        self._bar = None
-        if _someone_is_watching() if verbose == "auto" else verbose:
-            delay = _QUIET_SECONDS if verbose == "auto" else 0
-            self._bar = tqdm(desc="Fitting", total=max_iter, unit=" steps", delay=delay, leave=verbose != "auto")
+        self._bar = progress_bar(ranks.rank() == 0 and verbose, "Fitting", max_iter, "steps")
 
     def __enter__(self) -> Self:
         return self
@@ -87,6 +98,12 @@ class Run:
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
             self._bar.close()
+
+    def resume(self, history: History, seconds: float, max_time: float | None) -> None:
+        """Go on from an earlier run, with its budget."""
+        self.history, self.max_time, self._began = history, max_time, time.perf_counter() - seconds
+        if self._bar is not None:
+            self._bar.update(len(history))
 
     @property
     def seconds(self) -> float:
@@ -112,5 +129,9 @@ class Run:
             self._bar.update()
 
 
-def _someone_is_watching() -> bool:
-    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+def progress_bar(verbose: Verbose, label: str, total: int | None, unit: str) -> tqdm | None:
+    """A bar, if one is wanted. `"auto"` shows it for long work at a terminal or in a notebook."""
+    if verbose != "auto":
+        return tqdm(desc=label, total=total, unit=f" {unit}") if verbose else None
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return tqdm(desc=label, total=total, unit=f" {unit}", delay=_QUIET_SECONDS, leave=False) if watched else None

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from dkgp import linalg
 from dkgp.kernels import DeepKernel
 from dkgp.kernels.summary import DataSummary
+from dkgp.networks.inputs import require_finite, require_steady
 
 _NUMBERS_AT_ONCE, _MOST_ROWS = 2**17, 2048
 _SCALING_ROWS = 4096
@@ -17,15 +18,7 @@ _SCALING_ROWS = 4096
 def in_chunks(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """A function of rows, applied to a few at a time so that its activations stay small."""
     size = min(_MOST_ROWS, max(8, _NUMBERS_AT_ONCE // math.prod(x.shape[1:])))
-    head, *others = linalg.blocks(len(x), size)
-    first = function(x[head])
-    if not others:
-        return first
-    result = first.new_empty(len(x), *first.shape[1:])  # a list of pieces would fragment the memory between them
-    result[head] = first
-    for part in others:
-        result[part] = function(x[part])
-    return result
+    return linalg.in_rows((function(x[part]) for part in linalg.blocks(len(x), size)), len(x))
 
 
 def is_frozen(network: nn.Module) -> bool:
@@ -92,30 +85,7 @@ def try_out(kernel: DeepKernel, x: Tensor) -> None:
             "network takes only integer tokens, but X has fractions. To use numbers beside codes, let its forward "
             "cast the codes itself, as in self.embedding(x[:, 0].long())."
         )
-    _require_steady(kernel.network, inputs, output)
-
-
-def _require_steady(network: nn.Module, inputs: Tensor, output: Tensor) -> None:
-    """A row's features must be the same alone as in a batch."""
-    try:
-        alone = torch.cat([network(row).reshape(1, -1) for row in inputs.split(1)])
-        steady = bool((alone - output.reshape(len(inputs), -1)).abs().max() <= 0.01 * output.abs().max())
-    except (RuntimeError, ValueError):
-        steady = False
-    if not steady:
-        raise ValueError(
-            "In evaluation mode, network does not give a row the same features alone as in a batch. Pass "
-            "training=self.training to any dropout function, and let batch norm track running statistics."
-        )
-
-
-def require_finite(features: Tensor) -> None:
-    """Refuse features that no kernel can use."""
-    if not (finite := features.detach().reshape(len(features), -1).sum(1).isfinite()).all():
-        raise ValueError(
-            f"network gives NaN or infinite features for {int((~finite).sum())} of {len(finite)} row(s). "
-            "Check its weights, and that X is in the range that it expects."
-        )
+    require_steady(kernel.network, inputs, output)
 
 
 def _first_layer(network: nn.Module) -> str:

@@ -14,6 +14,7 @@ from dkgp.kernels.summary import DataSummary
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.likelihoods.classes import Classes
+from dkgp.linalg import ranks
 from dkgp.models.deep import mixing
 from dkgp.models.deep.choice import Trial, choose, try_gaussian
 from dkgp.models.deep.mixing import Mix
@@ -54,9 +55,9 @@ class Finish:
         plain: A plain GP's posterior on the sketch, if the inputs are a table.
         table: That table's summary.
         split: How many columns the sketch has.
-        training: The rows that the network saw.
+        training: The rows that the network saw; a sample of them, if they are spread over ranks.
         held: Rows that it did not see, if there were enough for that.
-        everything: The rows that the posterior is to know.
+        everything: The rows that the posterior is to know; this rank's, if there are several.
         count: The most inducing points, or `None` for the exact GP.
         seed: Chooses them.
         deadline: The `time.perf_counter()` by which to end.
@@ -76,16 +77,18 @@ class Finish:
     @torch.no_grad()
     def run(self) -> Finished:
         """Choose and solve."""
-        candidates, gaussian = self._candidates(), isinstance(self.model.likelihood, Gaussian)
-        attempt = self._try_gaussian if gaussian else self._try_variational
-        if self.held is None:
-            best, scores = attempt(candidates[0]), {}
-        else:
-            best = choose(candidates, attempt, self.held.weights, gaussian, self.deadline)
-            scores = {"held_out_log_likelihood": (self.held.weights @ best.scores / self.held.weights.sum()).item()}
+        gaussian, (best, scores) = isinstance(self.model.likelihood, Gaussian), ranks.first(self._choose)
         finished = self._solve_gaussian(best) if gaussian else self._solve_variational(best)
         finished.diagnostics.update(scores, network_share=best.mix.share)
         return finished
+
+    def _choose(self) -> tuple[Trial, dict[str, float]]:
+        candidates, gaussian = self._candidates(), isinstance(self.model.likelihood, Gaussian)
+        attempt = self._try_gaussian if gaussian else self._try_variational
+        if self.held is None:
+            return attempt(candidates[0]), {}
+        best = choose(candidates, attempt, self.held.weights, gaussian, self.deadline)
+        return best, {"held_out_log_likelihood": (self.held.weights @ best.scores / self.held.weights.sum()).item()}
 
     def _candidates(self) -> list[Mix]:
         head, likelihood, sketch = self.model.head, self.model.likelihood, self.training.x[:, : self.split]
@@ -165,8 +168,8 @@ class Finish:
 
     def _solve_variational(self, best: Trial) -> Finished:
         gp, rows = best.state, self.everything
-        gp.n_rows, tuned = len(rows.x), gp.likelihood
-        passes = _FINAL_PASSES if len(rows.x) > _MOST_ROWS_COMPARED else 5 * _FINAL_PASSES
+        gp.n_rows, tuned = ranks.count(len(rows.x)), gp.likelihood
+        passes = _FINAL_PASSES if gp.n_rows > _MOST_ROWS_COMPARED else 5 * _FINAL_PASSES
         posterior, bound, _ = gp.settle(rows.tensors, passes, self.deadline, calibrate=not best.mix.share)
         missed, variance, _ = gp.shortfall(rows.x, None)
         accuracy = {"jitter": 0.0, "n_inducing": len(gp.latents[0].points), "unexplained": missed / variance}

@@ -50,9 +50,12 @@ class _Moments(torch.autograd.Function):
     def forward(ctx: Any, matrix: Tensor, mean: Tensor, excess: Tensor) -> tuple[Tensor, Tensor]:
         count = len(matrix)
         identity = torch.eye(count, dtype=matrix.dtype, device=matrix.device)
-        own = torch.add(matrix[:, :count], identity, alpha=_JITTER * matrix.trace().item() / count)
+        own = torch.addcmul(matrix[:, :count], identity, matrix.trace(), value=_JITTER / count)
         upper, failed = torch.linalg.cholesky_ex(own, upper=True)  # these two layouts suit LAPACK best
-        upper = linalg.cholesky(own)[0].T if failed else upper
+        if not matrix.is_cpu:  # asking would make the host wait, and the trainer sees a failure in the loss
+            upper = upper.masked_fill(failed > 0, math.nan)
+        elif failed:
+            upper = linalg.cholesky(own)[0].T
         inverse = torch.linalg.solve_triangular(upper.T, identity, upper=False, left=False)
         phi = inverse @ matrix[:, count:]
         squares = phi.square()

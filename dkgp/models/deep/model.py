@@ -19,6 +19,7 @@ from dkgp.models.deep import backbone
 from dkgp.models.deep.heads import ExactHead, InducingHead, Moments
 from dkgp.models.gp.priors import LogPrior
 from dkgp.models.gp.start import function_size
+from dkgp.networks.inputs import require_finite
 
 _WEIGHT_DECAY = 0.05
 # The GP's few parameters have far to go, so they take larger steps than the network's weights.
@@ -30,7 +31,8 @@ _SAMPLE_ROWS = 512
 class _GaussianMisfit(torch.autograd.Function):
     """The mean of −E log N(y; f, noise) over rows, for f as `Moments` gives it and targets in units of `unit`.
 
-    Its scalars are Python's, since an operation on a tensor takes as long for one number as for a thousand.
+    Its scalars are Python's, since an operation on a tensor takes as long for one number as for a thousand. On a GPU
+    reading them would make the host wait, so it is not used there.
     """
 
     @staticmethod
@@ -129,7 +131,7 @@ class DeepKernelGP(nn.Module):
         with torch.no_grad():  # in batches like those of training, which batch norm tells from others
             pieces = x[sample].tensor_split(math.ceil(len(x[sample]) / 64))
             features = torch.cat([_as_rows(network(piece)) for piece in pieces])
-        backbone.require_finite(features)
+        require_finite(features)
         described = DataSummary.of(features.double(), y[sample], weights[sample])
         base = adapt(kernel or default_base(described.x), described, y.new_tensor(unit**2))[0]
         if n_inducing is None:
@@ -175,7 +177,7 @@ class DeepKernelGP(nn.Module):
         features, y = _as_rows(self.network(x)), y.double()
         if isinstance(self.head, ExactHead):
             loss = self.head(features, *self._in_units(y, weights, noise_variance)) / len(y) + math.log(self.head.unit)
-        elif isinstance(self.likelihood, Gaussian) and noise_variance is None:
+        elif isinstance(self.likelihood, Gaussian) and noise_variance is None and y.is_cpu:
             loss = self._gaussian_loss(self.head(features), y, weights)
         else:
             found = self.head(features)

@@ -9,6 +9,7 @@ from torch import Tensor
 from dkgp.exceptions import ModelFileError
 from dkgp.kernels import DeepKernel
 from dkgp.models.deep import backbone
+from dkgp.networks.inputs import require_finite
 from dkgp.predictive import Posterior, Predictive, SamplePaths
 
 
@@ -47,7 +48,7 @@ class DeepPosterior(Posterior):
         if not points.numel():
             return x.new_zeros(*points, *self._inner.input_shape, dtype=torch.float64)
         z = embed(self._kernel, self._sketch, x.reshape(-1, *self.input_shape))
-        backbone.require_finite(z)
+        require_finite(z)
         return z.unflatten(0, points)
 
     def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:

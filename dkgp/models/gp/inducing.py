@@ -13,6 +13,7 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp.kernels.evaluation import cross, diagonal, fill_lower
 from dkgp.kernels.landmarks import choose_landmarks
+from dkgp.linalg import ranks
 from dkgp.models.gp.process import Prior, Updated
 
 ROWS_AT_ONCE = 2048
@@ -24,10 +25,15 @@ def choose_points(
     kernel: gpytorch.kernels.Kernel, x: Tensor, count: int, generator: torch.Generator, enough: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """Up to `count` distinct rows of x that explain the rest, and their Cholesky factor."""
-    sample = torch.randperm(len(x), generator=generator)[: max(4096, int(_CANDIDATES_PER_POINT * count))]
-    candidates = x[sample]
-    chosen = choose_landmarks(kernel, candidates, count, generator, enough)
-    return candidates[chosen.index], chosen.lower.contiguous()
+    most = max(4096, int(_CANDIDATES_PER_POINT * count))
+    (x,) = ranks.sampled([x], most)
+
+    def choose() -> tuple[Tensor, Tensor]:
+        candidates = x[torch.randperm(len(x), generator=generator)[:most]]
+        chosen = choose_landmarks(kernel, candidates, count, generator, enough)
+        return candidates[chosen.index], chosen.lower.contiguous()
+
+    return ranks.first(choose)
 
 
 @torch.no_grad()
@@ -66,7 +72,7 @@ class Inducing(Updated):
     def __init__(self, parent: Prior, points: Tensor, lower: Tensor, root: Tensor, shift: Tensor) -> None:
         self.parent, self.points, self.shift = parent, points, shift
         self._lower, self._root = linalg.Factor(lower), linalg.Factor(root)
-        self.whitened = self._root.solve(shift[:, None])
+        self.whitened = self._root.solve(shift[..., None])
         self.alpha = self._lower.solve_transposed(self._root.solve_transposed(self.whitened))
 
     def solve(self, rhs: Tensor) -> Tensor:
@@ -79,7 +85,7 @@ class Inducing(Updated):
 
     def disturbance(self, normal: Tensor, transposed: bool = False) -> Tensor:
         lower = self._lower.corner
-        return self._root.solve(lower.T @ normal) if transposed else lower @ self._root.solve_transposed(normal)
+        return self._root.solve(lower.mT @ normal) if transposed else lower @ self._root.solve_transposed(normal)
 
     def absorb(self, x: Tensor, y: Tensor, noise: Tensor) -> "Inducing":
         precision, shift, lower = self._root.corner @ self._root.corner.T, self.shift.clone(), self._lower.corner
@@ -94,13 +100,13 @@ class Inducing(Updated):
     def _to_state(self) -> dict[str, Any]:
         """Both triangles share one square."""
         lower, root = self._lower.corner, self._root.corner
-        packed = {"triangles": lower + root.T.triu(1), "root_diagonal": root.diagonal()}
+        packed = {"triangles": lower + root.mT.triu(1), "root_diagonal": root.diagonal(dim1=-2, dim2=-1)}
         return {"parent": self.parent, "points": self.points, "shift": self.shift} | packed
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
-        lower, root = state["triangles"].tril(), state["triangles"].T.contiguous().tril_()
-        root.diagonal().copy_(state["root_diagonal"])
+        lower, root = state["triangles"].tril(), state["triangles"].mT.tril().contiguous()
+        root.diagonal(dim1=-2, dim2=-1).copy_(state["root_diagonal"])
         return cls(state["parent"], state["points"], lower, root, state["shift"])
 
 

@@ -6,7 +6,6 @@ rᵀP⁻¹r bounds the error of each solve, and that bound decides when to stop.
 
 import math
 import time
-import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,10 +14,12 @@ import gpytorch
 import torch
 from torch import Tensor
 
+from dkgp._warnings import warn
 from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels import matrix_free
 from dkgp.kernels.evaluation import diagonal
 from dkgp.kernels.landmarks import choose_landmarks
+from dkgp.linalg import ranks
 from dkgp.linalg.cg import LowRankPlusDiagonal, Solve, conjugate_gradients, log_quadrature
 from dkgp.models.gp.exact import ExactGP
 from dkgp.models.gp.latent import GPPosterior
@@ -58,7 +59,7 @@ class Estimate(NamedTuple):
 
 
 class System:
-    """C = k(x, x) + diag(noise), and its preconditioner.
+    """C = k(x, x) + diag(noise), and its preconditioner. Ranks that share a fit each hold all of x.
 
     Attributes:
         noise: The noise, raised if need be to a tiny share of the kernel's variance.
@@ -69,6 +70,10 @@ class System:
         with torch.no_grad():
             self._variance = diagonal(kernel, x).max()
         self.noise = noise.detach().clamp_min(LEAST_NOISE * self._variance)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The preconditioner is far larger than the rest, and is made again on need."""
+        return {name: value for name, value in vars(self).items() if name != "preconditioner"}
 
     @cached_property
     @torch.inference_mode(False)
@@ -81,12 +86,12 @@ class System:
 
     def solve(self, rhs: Tensor, goal: Callable[[Tensor], Tensor], deadline: float = math.inf) -> Solve:
         """Conjugate gradients, until each column meets its goal or the deadline comes."""
-        operator = matrix_free(self.kernel, self.x, backend=self.backend)
+        operator = matrix_free(self.kernel, self.x, backend=self.backend, distributed=ranks.active())
         preconditioner, began = self.preconditioner, time.perf_counter()
 
         def keep_going(made: int) -> bool:
             now = time.perf_counter()
-            return made < _MOST_ITERATIONS and now + (now - began) / made < deadline
+            return made < _MOST_ITERATIONS and bool(ranks.decided(now + (now - began) / made < deadline))
 
         return conjugate_gradients(
             lambda v: operator @ v + self.noise[:, None] * v, rhs, preconditioner, goal, keep_going
@@ -145,12 +150,11 @@ class Iterative(Updated):
         estimate = self.system.estimate(self.y - self.parent.mean(self.points), deadline)
         self.alpha = estimate.alpha
         if estimate.mean_error > 10 * _MEAN_ERROR:
-            warnings.warn(
+            warn(
                 f"Conjugate gradients stopped after {estimate.iterations} iterations at a relative residual of "
                 f"{estimate.residual:.2g}, so means may be off by up to {estimate.mean_error:.2g} of the targets' "
                 "spread. Allow more max_time, raise noise_variance, or use inference='sparse'.",
                 AccuracyWarning,
-                stacklevel=2,
             )
         return estimate
 
@@ -173,11 +177,10 @@ class Iterative(Updated):
         variance = prior - (covariance.detach() * solution.detach()).sum(-2).flatten()
         excess = torch.where(found.converged, 0, found.error / (variance.clamp_min(0) + rounding))
         if (excess > _POOR_VARIANCE).any():
-            warnings.warn(
+            warn(
                 f"Conjugate gradients did not converge, so these variances are conservative: up to "
                 f"{min(1, excess.max()):.0%} of one may be excess. Raise noise_variance, or use inference='sparse'.",
                 AccuracyWarning,
-                stacklevel=2,
             )
         # With the residual's term, this is the covariance of the error of the solve that was made.
         return [(covariance, solution), (solution, residual)]

@@ -66,11 +66,19 @@ class GPPosterior(Posterior):
         return self._in_chunks(lambda q: self._processes[0].mean(q)[..., None], x)[..., 0]
 
     def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
+        return self._seen(x, self._latents(x, joint, latent), latent)
+
+    def _latents(self, x: Tensor, joint: bool, latent: bool) -> list[GaussianPredictive]:
+        """Each function that a prediction needs. Only those that `latent=True` shows can be joint."""
         shown = self._likelihood.n_shown
         latents = [GaussianPredictive(*p.joint(x)) if joint else self._marginals(p, x) for p in self._processes[:shown]]
+        return latents if latent else latents + [self._marginals(p, x) for p in self._processes[shown:]]
+
+    def _seen(self, x: Tensor, latents: list[GaussianPredictive], latent: bool) -> Predictive[Tensor]:
+        """Those functions as one distribution, or that of new observations."""
         if latent:
-            return latents[0] if shown == 1 else stack_outputs(latents, joint)
-        return self._likelihood.predictive(x, latents + [self._marginals(p, x) for p in self._processes[shown:]])
+            return latents[0] if len(latents) == 1 else stack_outputs(latents, latents[0].joint)
+        return self._likelihood.predictive(x, latents)
 
     def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
         likelihood, processes = self._likelihood, list(self._processes)

@@ -10,6 +10,8 @@ from torch import Tensor
 from dkgp._checks import check_choice
 from dkgp.kernels.adaptation import WeakPrior
 from dkgp.kernels.summary import DataSummary, location_and_scale
+from dkgp.linalg import ranks
+from dkgp.models.gp.rows import Rows
 
 # The width of the weak prior on a constant or a slope, in standardised units.
 _WIDTH = 2.0
@@ -89,6 +91,19 @@ def _slopes(data: DataSummary, y: Tensor) -> Tensor:
     weighted = z.T * (data.weights / data.weights.sum())
     ridge = 1e-10 * torch.eye(z.shape[1], dtype=z.dtype, device=z.device)
     return torch.linalg.solve(weighted @ z + ridge, weighted @ y)
+
+
+@torch.no_grad()
+def least_squares(mean: gpytorch.means.Mean, rows: Rows) -> None:
+    """Set one of dkgp's own means, which a sample has started, to its best value on the rows of all ranks."""
+    if not isinstance(mean, StandardizedMean) or not isinstance(plane := mean.base_mean, Plane):
+        return
+    z = ((rows.x - mean.center) / mean.scale)[:, : len(plane.slopes)]
+    table = torch.column_stack([torch.ones_like(rows.y), z, (rows.y - mean.y_center) / mean.y_scale])
+    ranks.add_up(moments := (table.T * rows.weights) @ table)
+    moments = moments / moments[0, 0]
+    best = torch.linalg.solve(moments[:-1, :-1] + 1e-12 * torch.eye(len(moments) - 1).to(moments), moments[:-1, -1])
+    plane.intercept.copy_(best[0]), plane.slopes.copy_(best[1:])
 
 
 @torch.no_grad()

@@ -4,7 +4,6 @@ A function g is drawn from the parent, and then corrected by what is known at th
 f(x) = g(x) + k(x, P) (α − solve(g(P) − mean(P) + disturbance)). The prior's draws use finite features.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp._state import standard_normal
+from dkgp._warnings import warn
 from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels.evaluation import diagonal
 from dkgp.kernels.features import Features, features, nearby
@@ -31,19 +31,19 @@ class Draws(NamedTuple):
     error: float
 
 
-def draw(process: Updated, n: int, generator: torch.Generator) -> Draws:
-    """n functions from the process. It warns if their spread is poor."""
+def draw(process: Updated, n: int, generator: torch.Generator, batch: tuple[int, ...] = ()) -> Draws:
+    """n functions from the process, which are independent along `batch`. It warns if their spread is poor."""
     parent, points = process.parent, process.points
     if isinstance(parent, Updated):
-        before, error = draw(parent, n, generator)
+        before, error = draw(parent, n, generator, batch)
     else:
         prior = prior_of(parent)
         basis = features(prior.kernel, process.known_inputs, generator)
-        before, error = _from_prior(prior, basis, points, n, generator), _error(process, basis, generator)
+        before, error = _from_prior(prior, basis, points, n, generator, batch), _error(process, basis, generator)
         if error > _POOR:
             message = f"The spread of these sample paths is off by about {error:.0%}. {_REMEDY}"
-            warnings.warn(message, AccuracyWarning, stacklevel=2)
-    normal = standard_normal(points.shape[-2], n, like=points, generator=generator)
+            warn(message, AccuracyWarning)
+    normal = standard_normal(*batch, points.shape[-2], n, like=points, generator=generator)
     correction = process.alpha - process.solve(
         before(points) - parent.mean(points)[..., None] + process.disturbance(normal)
     )
@@ -51,9 +51,9 @@ def draw(process: Updated, n: int, generator: torch.Generator) -> Draws:
 
 
 def _from_prior(
-    prior: Prior, basis: Features, like: Tensor, n: int, generator: torch.Generator
+    prior: Prior, basis: Features, like: Tensor, n: int, generator: torch.Generator, batch: tuple[int, ...]
 ) -> Callable[[Tensor], Tensor]:
-    weights = standard_normal(basis.map(like[..., :1, :]).shape[-1], n, like=like, generator=generator)
+    weights = standard_normal(*batch, basis.map(like[..., :1, :]).shape[-1], n, like=like, generator=generator)
 
     def piece(x: Tensor) -> Tensor:
         phi = basis.map(x)
@@ -61,7 +61,11 @@ def _from_prior(
             _check_reach(phi, diagonal(prior.kernel, x))
         return prior.mean(x)[..., None] + phi @ weights
 
-    return lambda x: torch.cat([piece(x[..., part, :]) for part in linalg.blocks(x.shape[-2], _POINTS_AT_ONCE)], -2)
+    return lambda x: torch.cat([piece(x[..., part, :]) for part in _pieces(x)], -2)
+
+
+def _pieces(x: Tensor) -> list[slice]:
+    return linalg.blocks(x.shape[-2], max(16, _POINTS_AT_ONCE // max(1, x.shape[:-2].numel())))
 
 
 @torch.no_grad()
@@ -69,7 +73,7 @@ def _error(process: Updated, basis: Features, generator: torch.Generator) -> flo
     """The paths' variance is known in closed form, so it can be compared with the exact one at probe points."""
     points, probes = process.points, nearby(process.known_inputs, _PROBES, 0.05, generator)
     influence, missed = process.solve(process.parent.covariance(points, probes)), basis.map(probes)
-    for part in linalg.blocks(points.shape[-2], _POINTS_AT_ONCE):
+    for part in _pieces(points):
         missed = missed - influence[..., part, :].mT @ basis.map(points[..., part, :])
     variance = missed.square().sum(-1) + process.disturbance(influence, transposed=True).square().sum(-2)
     rounding = 1e-12 * process.parent.moments(probes)[1] + torch.finfo(variance.dtype).tiny
@@ -81,9 +85,8 @@ def _check_reach(phi: Tensor, prior_variance: Tensor) -> None:
     """A Nyström basis fades away from its landmarks, where paths would look more certain than they are."""
     missing = 1 - phi.detach().square().sum(-1) / prior_variance.detach()
     if (missing > _POOR).any():
-        warnings.warn(
+        warn(
             f"Some points are far from the data, where these sample paths lack over {_POOR:.0%} of the "
             f"prior's variance. {_REMEDY}",
             AccuracyWarning,
-            stacklevel=2,
         )

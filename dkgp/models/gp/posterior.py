@@ -79,9 +79,8 @@ class ExactPosterior(GPPosterior):
             pieces.append(process.factor.solve(columns).square().sum(-2))
         variance = 1 / torch.cat(pieces, -1)
         mean = process.y - process.alpha[..., 0] * variance
-        return GaussianPredictive(
-            mean, floored(variance - process.noise - process.jitter, variance) if latent else variance
-        )
+        unknown = floored(variance - process.noise - process.jitter, variance)
+        return GaussianPredictive(mean, unknown if latent else variance, ignorance=unknown)
 
     def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
         batch, count = self._batch_and_count(x)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp.kernels.evaluation import cross, diagonal, fill_lower
+from dkgp.kernels.stationary import is_radial
 
 # The noise's least share of the prior variance. Only an exact solver can pass exactly through every row.
 LEAST_NOISE = 1e-11
@@ -55,7 +56,8 @@ class Prior(Process):
         return self.mean_function(x)
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.mean(x), diagonal(self.kernel, x)
+        flat = is_radial(self.kernel)  # a search makes many small predictions, whose time goes by the operations
+        return self.mean(x), self.kernel.variance.expand(x.shape[:-1]) if flat else diagonal(self.kernel, x)
 
     def covariance(self, known: Tensor, query: Tensor) -> Tensor:
         return cross(self.kernel, known, query)
@@ -133,7 +135,13 @@ class Updated(Process):
 
     def condition(self, x: Tensor, y: Tensor, noise: Tensor) -> "Updated":
         """The process after observing y with Gaussian noise."""
-        return self.absorb(x, y, noise) if _is_bulk(x, y, noise) else Conditioned.on(self, x, y, noise)
+        return self.absorb(x, y, noise) if self.is_bulk(x, y, noise) else Conditioned.on(self, x, y, noise)
+
+    def is_bulk(self, x: Tensor, y: Tensor, noise: Tensor) -> bool:
+        """Whether rows are too many to add exactly, and have no gradient and no batch but the process's own."""
+        own = x.ndim == self.points.ndim > max(y.ndim, noise.ndim)
+        plain = own and not any(part.requires_grad for part in (x, y, noise))
+        return plain and x.shape[-2] * x.shape[:-2].numel() ** 0.25 > _MOST_EXACT_ADDITIONS
 
     def absorb(self, x: Tensor, y: Tensor, noise: Tensor) -> "Updated":
         """`condition` for many rows with no batch, in the process's own approximation if it has one."""
@@ -181,7 +189,7 @@ class Conditioned(Updated):
         """Extend the factor."""
         points = linalg.concatenate([self.points, x], -2, core=2)
         values, noises = (linalg.concatenate(pair, -1, core=1) for pair in ((self.y, y), (self.noise, noise)))
-        if isinstance(self.parent, Updated) and _is_bulk(points, values, noises):
+        if isinstance(self.parent, Updated) and self.parent.is_bulk(points, values, noises):
             return self.parent.absorb(points, values, noises)
         below = self.factor.solve(self.parent.covariance(self.points, x)).mT
         prior = self.parent.covariance(x, x) + torch.diag_embed(noise)
@@ -195,11 +203,6 @@ class Conditioned(Updated):
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
         return cls.on(**state)
-
-
-def _is_bulk(x: Tensor, y: Tensor, noise: Tensor) -> bool:
-    plain = x.ndim == 2 and y.ndim == noise.ndim == 1 and not any(part.requires_grad for part in (x, y, noise))
-    return plain and len(x) > _MOST_EXACT_ADDITIONS
 
 
 def prior_of(process: Process) -> Prior:

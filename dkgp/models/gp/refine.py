@@ -6,6 +6,7 @@ import time
 import torch
 
 from dkgp.kernels import matrix_free
+from dkgp.linalg import ranks
 from dkgp.models.gp.exact import ExactGP
 from dkgp.models.gp.iterative import System
 from dkgp.models.gp.objective import ExactObjective
@@ -33,10 +34,10 @@ def refine(model: ExactGP, rows: Rows, backend: str, history: History, most_step
     steps = _DEFAULT_STEPS if most_steps is None else min(_DEFAULT_STEPS, most_steps - len(history))
     best, lowest, seconds = subset.get(), math.inf, 0.0
     for step in range(steps + 1 if steps > 0 else 0):
-        if (began := time.perf_counter()) + seconds > deadline:
+        if ranks.decided((began := time.perf_counter()) + seconds > deadline):
             break
         loss, surrogate = stochastic_loss(model, data, learned, backend, deadline)
-        if not loss < lowest or time.perf_counter() > deadline:
+        if ranks.decided(not loss < lowest or time.perf_counter() > deadline):
             break
         best, lowest = subset.get(), loss
         if step:
@@ -69,6 +70,7 @@ def stochastic_loss(
     estimate = System(model.kernel, data.x, noise, backend).estimate(residual.detach(), deadline)
     alpha, (solved, whitened) = estimate.alpha, estimate.probes
     left, right = torch.cat([-alpha, solved / solved.shape[1]], 1) / 2, torch.cat([alpha, whitened], 1)
-    trace = (left * (matrix_free(model.kernel, data.x, backend=backend) @ right + noise[:, None] * right)).sum()
+    matrix = matrix_free(model.kernel, data.x, backend=backend, distributed=ranks.active())
+    trace = (left * (matrix @ right + noise[:, None] * right)).sum()
     rest = data.scatter_loss(level) - model.log_prior()
     return rest.item() - estimate.log_density, trace + alpha[:, 0] @ residual + rest

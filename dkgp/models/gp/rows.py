@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dkgp._checks import as_float64, check_finite, check_non_negative
+from dkgp.linalg import ranks
 
 
 class Rows(NamedTuple):
@@ -52,9 +53,17 @@ class Rows(NamedTuple):
         """The rows as `dkgp.train` takes them."""
         return tuple(part for part in self if part is not None)
 
-    def take(self, index: Tensor) -> Self:
+    def take(self, index: Tensor | slice) -> Self:
         """Some of the rows."""
         return type(self)(*(None if part is None else part[index] for part in self))  # type: ignore[arg-type]
+
+    def sample(self, most: int | None = None) -> Self:
+        """Random rows that stand for those of all ranks. One process keeps all of its own."""
+        return type(self)(*ranks.sampled(self, most))
+
+    def joined(self) -> Self:
+        """The rows of all ranks."""
+        return type(self)(*ranks.joined(self))
 
     def canonical(self) -> Self:
         """The same information in one form: sorted, and with exact copies turned into weight.

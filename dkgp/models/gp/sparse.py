@@ -9,15 +9,19 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp.kernels.evaluation import cross, diagonal
+from dkgp.linalg import ranks
 from dkgp.models.gp.exact import ExactGP
 from dkgp.models.gp.inducing import ROWS_AT_ONCE, Inducing, add_outer, choose_points, factor_at, root_of
 from dkgp.models.gp.latent import GPPosterior
 from dkgp.models.gp.posterior import weighting_constant
 from dkgp.models.gp.process import LEAST_NOISE, Prior
 from dkgp.models.gp.rows import Rows
+from dkgp.training.checkpoint import Stage
 
 # More points are of no use once what they leave out costs the bound less than this, in nats.
 _NEGLIGIBLE_NATS = 1e-6
+# The ranks go through their rows in rounds of about this many each, and a checkpoint can follow any round.
+_ROUND_ROWS = 2 * ROWS_AT_ONCE
 
 
 class Collapsed(NamedTuple):
@@ -58,26 +62,43 @@ class _Sums(NamedTuple):
     shift: Tensor
     explained: Tensor
 
+    def added(self, count: int) -> "_Sums":
+        """A copy with the sums over the ranks, for the first points that all of them have kept."""
+        count = min(ranks.gathered(count))
+        sums = _Sums(self.gram[:count, :count].contiguous(), self.shift[:count], self.explained[:count])
+        sums = _Sums(*map(Tensor.clone, sums)) if ranks.active() else sums
+        ranks.add_up(*sums)
+        return sums
+
 
 def _stream(prior: Prior, points: Tensor, lower: Tensor, rows: Rows, noise: Tensor, deadline: float) -> _Sums:
     """One pass. If it falls behind, it drops the last points, since the features of earlier ones do not need them."""
-    count, total, done, began = len(points), len(rows.x), 0.0, time.perf_counter()
-    gram, shift, explained = torch.zeros_like(lower), lower.new_zeros(count), lower.new_zeros(count)
-    for part in linalg.blocks(total, ROWS_AT_ONCE):
-        x, scale = rows.x[part], noise[part].rsqrt()
-        phi = torch.linalg.solve_triangular(lower, cross(prior.kernel, points[:count], x), upper=False)
-        explained[:count] += phi.square() @ rows.weights[part]
-        add_outer(gram[:count, :count], phi.mul_(scale))
-        shift[:count] += phi @ (scale * (rows.y[part] - prior.mean(x)))
-        done, now = done + _pass_flops(len(x), count), time.perf_counter()
-        affordable = (deadline - now) * done / (now - began)
-        behind = _pass_flops(total - part.stop, count) + _closing_flops(count) > 1.05 * affordable
-        if behind and total / 10 < part.stop < total:
-            least = min(count, max(16, len(points) // 3))
-            while count > least and _pass_flops(total - part.stop, count) + _closing_flops(count) > affordable:
-                count -= 1
-            lower = lower[:count, :count].contiguous()
-    return _Sums(gram[:count, :count].contiguous(), shift[:count], explained[:count])
+    count, total, stage = len(points), len(rows.x), Stage(f"sparse pass on {len(points)} points")
+    sums, first = _Sums(torch.zeros_like(lower), lower.new_zeros(count), lower.new_zeros(count)), 0
+    if stage.saved is not None:
+        count, first = len(stage.saved["sums"][1]), stage.saved["rounds"]
+        sums = _Sums(*(saved.to(lower, copy=True) * (ranks.rank() == 0) for saved in stage.saved["sums"]))
+        lower = lower[:count, :count].contiguous()
+    parts, rounds = linalg.blocks(total, ROWS_AT_ONCE), 1 + ranks.count(total) // (ranks.size() * _ROUND_ROWS)
+    (gram, shift, explained), done, began = sums, 0.0, time.perf_counter()
+    for turn in range(first, rounds):
+        if stage.is_due(turn):
+            stage.keep({"sums": [part.clone() for part in sums.added(count)], "rounds": turn})
+        for part in parts[turn * len(parts) // rounds : (turn + 1) * len(parts) // rounds]:
+            x, scale = rows.x[part], noise[part].rsqrt()
+            phi = torch.linalg.solve_triangular(lower, cross(prior.kernel, points[:count], x), upper=False)
+            explained[:count] += phi.square() @ rows.weights[part]
+            add_outer(gram[:count, :count], phi.mul_(scale))
+            shift[:count] += phi @ (scale * (rows.y[part] - prior.mean(x)))
+            done, now = done + _pass_flops(len(x), count), time.perf_counter()
+            affordable = (deadline - now) * done / (now - began)
+            behind = _pass_flops(total - part.stop, count) + _closing_flops(count) > 1.05 * affordable
+            if behind and total / 10 < part.stop < total:
+                least = min(count, max(16, len(points) // 3))
+                while count > least and _pass_flops(total - part.stop, count) + _closing_flops(count) > affordable:
+                    count -= 1
+                lower = lower[:count, :count].contiguous()
+    return sums.added(count)
 
 
 @torch.no_grad()
@@ -89,30 +110,34 @@ def collapse(
     given = model.likelihood(rows.x) if rows.noise is None else rows.noise
     least = LEAST_NOISE * diagonal(prior.kernel, rows.x[:ROWS_AT_ONCE]).mean()
     noise = given.clamp_min(least) / rows.weights
-    count = min(points, len(rows.x)) if isinstance(points, int) else len(points)
+    variance, squares = diagonal(prior.kernel, rows.x), (rows.y - prior.mean(rows.x)).square()
+    constant = weighting_constant(noise, rows.weights) - (2 * math.pi * noise).log().sum() / 2
+    terms = noise.reciprocal().sum(), (variance / noise).sum(), (squares / noise).sum(), variance @ rows.weights
+    ranks.add_up(totals := torch.stack([*terms, rows.weights.sum(), constant]))
+    precision, scaled_variance, scaled_squares, weighted_variance, weight, constant = totals
+    count = min(points, ranks.count(len(rows.x))) if isinstance(points, int) else len(points)
     linalg.require_memory(40 * count**2, rows.x.device, f"A sparse GP on {count:,} points", "Lower n_inducing.")
     if isinstance(points, int):
-        enough = 2 * _NEGLIGIBLE_NATS / noise.reciprocal().sum().item()
+        enough = 2 * _NEGLIGIBLE_NATS / precision.item()
         points, lower = choose_points(prior.kernel, rows.x, count, generator, enough)
     else:
         lower = factor_at(prior.kernel, points)
 
     gram, shift, explained = _stream(prior, points, lower, rows, noise, deadline)
     points, lower = points[: len(shift)], lower[: len(shift), : len(shift)].contiguous()
-    variance, root = diagonal(prior.kernel, rows.x), root_of(gram, plus=1)
-    unexplained = ((variance / noise).sum() - gram.trace()).clamp_min(0)
+    root = root_of(gram, plus=1)
+    unexplained = (scaled_variance - gram.trace()).clamp_min(0)
     fitted = linalg.Factor(root).solve(shift[:, None]).square().sum()
-    misfit = ((rows.y - prior.mean(rows.x)).square() / noise).sum() + unexplained - fitted
-    bound = -(misfit + (2 * math.pi * noise).log().sum()) / 2 - root.diagonal().log().sum()
+    bound = constant - (scaled_squares + unexplained - fitted) / 2 - root.diagonal().log().sum()
     # What the points miss acts as extra noise. Counting its mean needs no second pass, and on held-out rows
     # did as well as FITC's value for each row. With neither, a small noise makes the posterior overconfident.
-    missed = (variance @ rows.weights - explained.sum()).clamp_min(0) / rows.weights.sum()
-    trust = (rows.weights / (given.clamp_min(least) + missed)).sum() / noise.reciprocal().sum()
+    missed = (weighted_variance - explained.sum()).clamp_min(0) / weight
+    ranks.add_up(trust := (rows.weights / (given.clamp_min(least) + missed)).sum() / precision)
     del root
     process = Inducing(prior, points, lower, root_of(gram.mul_(trust), plus=1), trust * shift)
     return Collapsed(
         GPPosterior([process], model.likelihood),
-        (bound + weighting_constant(noise, rows.weights)).item(),
+        bound.item(),
         len(points),
         missed.item(),
         (least - given.min()).clamp_min(0).item(),

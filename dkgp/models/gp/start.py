@@ -46,6 +46,7 @@ def variational_gp(
     optimize: bool = True,
     standardize: bool = True,
     columns: Sequence[Column] | None = None,
+    max_iter: int | None = None,
     max_time: float | None = None,
     seed: int = 0,
 ) -> VariationalGP:
@@ -66,6 +67,7 @@ def variational_gp(
         optimize: Whether the first fit may change the kernel.
         standardize: As for `GPRegressor`.
         columns: As for `ExactGP.for_data`.
+        max_iter: The most steps of the first fit.
         max_time: A budget for the first fit, in seconds.
         seed: Chooses the subset and the points.
     """
@@ -110,7 +112,7 @@ def variational_gp(
     first.most_rows = _WARM_UP_ROWS
     with frozen(*(() if optimize else (first.kernel, first.mean))):
         data = (rows.x, targets, rows.weights, *(() if known is None else (known,)))
-        train(first, data, max_time=max_time, random_state=seed, verbose=False)
+        train(first, data, max_iter=max_iter, max_time=max_time, random_state=seed, verbose=False)
     noise = first.likelihood.variance.detach()
     likelihood = first.likelihood if isinstance(likelihood, Gaussian) else likelihood
     likelihood.start(noise)

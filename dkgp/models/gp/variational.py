@@ -17,9 +17,10 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp.kernels.adaptation import WeakPrior
 from dkgp.kernels.evaluation import cross, diagonal
-from dkgp.likelihoods import Likelihood
+from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.likelihoods.classes import Classes
+from dkgp.linalg import ranks
 from dkgp.models.gp.inducing import ROWS_AT_ONCE, Inducing, factor_at
 from dkgp.models.gp.latent import GPPosterior
 from dkgp.models.gp.priors import LogPrior
@@ -68,6 +69,14 @@ class Weights(NamedTuple):
         """The KL divergence from the prior."""
         trace = self.covariance.diagonal(dim1=-2, dim2=-1).sum() + self.mean.square().sum() - self.mean.numel()
         return trace / 2 + self.root.diagonal(dim1=-2, dim2=-1).log().sum()
+
+    def divergence_from(self, sites: Sites) -> Tensor:
+        """The KL divergence from the distribution that other sites give."""
+        other = Weights.of(sites)
+        gap = self.mean - other.mean
+        moment = self.covariance + gap[..., None] * gap[:, None]
+        trace = (sites.gram * moment).sum() + moment.diagonal(dim1=-2, dim2=-1).sum() - gap.numel()
+        return trace / 2 + (self.root.diagonal(dim1=-2, dim2=-1) / other.root.diagonal(dim1=-2, dim2=-1)).log().sum()
 
 
 class Latents(torch.nn.Module):
@@ -192,7 +201,7 @@ class VariationalGP(torch.nn.Module):
             phis.append(phi.detach())
             moments.append(group.marginals(x, phi, change.T @ phi, q))
         beliefs = _joined(y, moments, noise)
-        share = self.likelihood.damping * max(_LEAST_SHARE, 1 / scale)
+        share = self.likelihood.damping * max(_LEAST_SHARE, 1 / (scale * ranks.portion()))
         for group, target in zip(self.latents, self._targets(x, phis, beliefs, scale * weights), strict=True):
             group.keep(group.sites.toward(target, min(1, share)))
         log_prior = LogPrior(self.priors, [group.kernel for group in self.latents], x)()
@@ -212,13 +221,37 @@ class VariationalGP(torch.nn.Module):
 
         Args:
             data: Tensors as for `loss`, or a `DataLoader` of such batches.
-            most_passes: The most passes over the data. One is always made.
+            most_passes: The most passes over the data. One is always made, and Gaussian noise needs no more.
             deadline: The `time.perf_counter()` by which to end.
-            guess: Gives latent means and variances `(n, c)` at rows. One more pass starts the steps from those.
+            guess: Gives latent means and variances `(n, c)` at rows. One more pass starts the steps from those,
+                unless the noise is Gaussian.
             calibrate: Whether a classifier chooses the spread of its logits, by leaving out each row.
         """
         for group in self.latents:
             group.move_to(factor_at(group.kernel, group.points))
+        if isinstance(self.likelihood, Gaussian):
+            found, bound, converged = *self._optimum(data), True
+        else:
+            found, bound, converged = self._ascend(data, most_passes, deadline, guess)
+        processes = []
+        for group, sites in zip(self.latents, found, strict=True):
+            group.keep(sites)
+            for mean, root, shift in zip(group.means, Weights.of(sites).root, sites.shift, strict=True):
+                processes.append(Inducing(Prior(group.kernel, mean), group.points, group.lower, root, shift))
+        if calibrate and isinstance(self.likelihood, Classes):
+            self._calibrate(self.likelihood, data)
+        return Settled(GPPosterior(processes, self.likelihood), bound, converged)
+
+    def _optimum(self, data: Any) -> tuple[list[Sites], float]:
+        """For Gaussian noise: one step reaches the best sites, and the bound rises by the divergence from them."""
+        start = [group.sites for group in self.latents]
+        bound, best = self._pass(data, start)
+        return best, bound + float(sum(Weights.of(a).divergence_from(b) for a, b in zip(start, best, strict=True)))
+
+    def _ascend(
+        self, data: Any, most_passes: int, deadline: float, guess: Guess | None
+    ) -> tuple[list[Sites], float, bool]:
+        """The best sites that damped steps find, their bound, and whether it had stopped rising."""
         trial, share, began = [group.sites for group in self.latents], self.likelihood.damping, time.perf_counter()
         best, converged = None, False
         if guess is not None:
@@ -231,22 +264,16 @@ class VariationalGP(torch.nn.Module):
             else:
                 converged, share = best[0] - bound < _TOLERANCE or share < 0.1, share / 2
             now = time.perf_counter()
-            if converged or now + (now - began) / made > deadline:
+            if ranks.decided(converged or now + (now - began) / made > deadline):
                 break
             trial = [sites.toward(target, share) for sites, target in zip(best[1], best[2], strict=True)]
         assert best is not None
-        processes = []
-        for group, sites in zip(self.latents, best[1], strict=True):
-            group.keep(sites)
-            for mean, root, shift in zip(group.means, Weights.of(sites).root, sites.shift, strict=True):
-                processes.append(Inducing(Prior(group.kernel, mean), group.points, group.lower, root, shift))
-        if calibrate and isinstance(self.likelihood, Classes):
-            self._calibrate(self.likelihood, data)
-        return Settled(GPPosterior(processes, self.likelihood), best[0], converged)
+        return best[1], best[0], converged
 
-    def posterior(self, *data: Any) -> GPPosterior:
-        """The posterior given tensors `x, y, ...`, or one `DataLoader`, after `settle`."""
-        return self.settle(data if isinstance(data[0], Tensor) else data[0]).posterior
+    def posterior(self, *data: Any, distributed: bool = False) -> GPPosterior:
+        """The posterior given tensors `x, y, ...`, or one `DataLoader`, after `settle`; or given those of all ranks."""
+        with ranks.sharing(distributed):
+            return self.settle(data if isinstance(data[0], Tensor) else data[0]).posterior
 
     @torch.no_grad()
     def shortfall(self, x: Tensor, noise: Tensor | None) -> tuple[float, float, float]:
@@ -262,7 +289,7 @@ class VariationalGP(torch.nn.Module):
         sample = [
             torch.cat(parts) for parts in zip(*([t[::stride] for t in batch] for batch in _batches(data)), strict=True)
         ]
-        (x, y, weights, _), (group,) = self._batch(sample), self.latents
+        (x, y, weights, _), (group,) = self._batch(ranks.joined(sample)), self.latents
         phi = group.features(x, group.lower)
         beliefs = _joined(y, [group.marginals(x, phi, phi, Weights.of(group.sites))], None)
         likelihood.calibrate(beliefs, weights, group.unexplained(x, phi))
@@ -270,7 +297,7 @@ class VariationalGP(torch.nn.Module):
     def _pass(self, data: Any, sites: list[Sites], guess: Guess | None = None) -> tuple[float, list[Sites]]:
         """The bound at some sites, and where a whole natural step would take them."""
         qs = [Weights.of(one) for one in sites]
-        bound, totals = -sum(q.divergence for q in qs), [Sites(*map(torch.zeros_like, one)) for one in sites]
+        bound, totals = sites[0].shift.new_zeros(()), [Sites(*map(torch.zeros_like, one)) for one in sites]
         for batch in _batches(data):
             x, y, weights, noise = self._batch(batch)
             phis = [group.features(x, group.lower) for group in self.latents]
@@ -279,7 +306,8 @@ class VariationalGP(torch.nn.Module):
             bound = bound + weights @ self.likelihood.expected_log_prob(beliefs)
             for total, part in zip(totals, self._targets(x, phis, beliefs, weights), strict=True):
                 total.gram.add_(part.gram), total.shift.add_(part.shift)
-        return float(bound), totals
+        ranks.add_up(bound, *(part for total in totals for part in total))
+        return ranks.decided(float(bound - sum(q.divergence for q in qs))), totals
 
     @torch.no_grad()
     def _targets(self, x: Tensor, phis: list[Tensor], beliefs: Beliefs, weights: Tensor) -> Iterator[Sites]:

@@ -1,0 +1,28 @@
+"""Bartlett's factor T, with which T Tᵀ is a Wishart matrix of identity scale (Bartlett 1933; Srivastava 2003).
+
+The draws come from torch's global generator, since its differentiable Gamma sampler takes no other.
+"""
+
+import torch
+from torch import Tensor
+
+
+def normal(*shape: int, like: Tensor) -> Tensor:
+    """Standard normal noise. It is drawn in float32, which is five times as fast."""
+    return torch.randn(shape, dtype=torch.float32, device=like.device).to(like.dtype)
+
+
+def gamma(shape: Tensor) -> Tensor:
+    """Gamma draws of rate 1, differentiable in their shape parameter."""
+    return torch._standard_gamma(shape)
+
+
+def bartlett_shapes(freedom: Tensor, size: int) -> Tensor:
+    """The shapes `(size,)` of the Gamma laws, of rate 1/2, that the squares of T's diagonal follow."""
+    return (freedom - torch.arange(size, dtype=freedom.dtype, device=freedom.device)) / 2
+
+
+def bartlett(freedom: Tensor, size: int, n: int) -> Tensor:
+    """n square factors `(n, size, size)`, for more than `size − 1` degrees of freedom."""
+    diagonal = (2 * gamma(bartlett_shapes(freedom, size).expand(n, size))).sqrt()
+    return normal(n, size, size, like=freedom).tril_(-1) + torch.diag_embed(diagonal)

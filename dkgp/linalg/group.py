@@ -1,0 +1,130 @@
+"""The transport between ranks: the default group of `torch.distributed`."""
+
+import atexit
+import io
+import os
+import pickle
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dkgp.exceptions import DistributedError
+
+_LAUNCH = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+_TIMEOUT_SECONDS = 600
+# Up to here a sum's time goes by its trips, and not its bytes.
+_SHORT_BYTES = 2**20
+# Our tags start here, clear of those that a caller's own messages are likely to have.
+_TAG = 2**20
+
+
+def is_launched() -> bool:
+    """Whether this process is in a group, or has been told how to join one."""
+    return dist.is_available() and (dist.is_initialized() or all(name in os.environ for name in _LAUNCH))
+
+
+def join() -> None:
+    """Start the default group, unless the caller has."""
+    if not is_launched():
+        raise ValueError(
+            "distributed=True needs a process group, and this process is in none. Start the script with "
+            "`torchrun --nproc-per-node=2 script.py`, or set distributed=False."
+        )
+    if dist.is_initialized():
+        return
+    timeout = timedelta(seconds=float(os.environ.get("DKGP_TIMEOUT", _TIMEOUT_SECONDS)))
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    with _contact():
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        # torchrun keeps its store when it restarts the workers, and the addresses of the dead ones are still in it.
+        store = dist.PrefixStore(f"dkgp/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@contextmanager
+def _contact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise DistributedError(
+            f"Rank {os.environ.get('RANK', '?')} lost contact with another rank, which has died, hung or not started. "
+            "Restart all ranks; with checkpoint=path they go on from there. If a rank is only slow, raise DKGP_TIMEOUT "
+            f"or your own group's timeout. The transport said: {str(error).splitlines()[0]}"
+        ) from error
+
+
+def add_up(tensors: Sequence[Tensor]) -> None:
+    """Replace each tensor by its sum over the ranks."""
+    served = dist.get_backend_config()
+    other = "cpu" if "cpu" in served else "cuda"
+    sent = [(one if one.device.type in served else one.to(other)).contiguous() for one in map(Tensor.detach, tensors)]
+    in_pairs = dist.get_world_size().bit_count() == 1 and sum(one.nbytes for one in sent) <= _SHORT_BYTES
+    with _contact():
+        if in_pairs and all(one.is_cpu for one in sent):
+            _add_in_pairs([one for one in sent if one.numel()])
+        else:
+            for work in [dist.all_reduce(one, async_op=True) for one in sent]:
+                work.wait()
+    for one, result in zip(tensors, sent, strict=True):
+        if one.data_ptr() != result.data_ptr():
+            one.detach().copy_(result)
+
+
+def _add_in_pairs(tensors: list[Tensor]) -> None:
+    """Recursive doubling (Thakur, Rabenseifner & Gropp 2005): log₂ R trips, where gloo's ring takes 2(R − 1).
+
+    Partners add the same two numbers, so every rank ends with the same bits.
+    """
+    for level in range(dist.get_world_size().bit_length() - 1):
+        partner, received = dist.get_rank() ^ 2**level, [torch.empty_like(one) for one in tensors]
+        works = [dist.irecv(one, partner, tag=_TAG + i) for i, one in enumerate(received)]
+        works += [dist.isend(one, partner, tag=_TAG + i) for i, one in enumerate(tensors)]
+        for work in filter(None, works):
+            work.wait()
+        for own, theirs in zip(tensors, received, strict=True):
+            own.add_(theirs)
+
+
+def broadcast(value: Any) -> Any:
+    """Rank 0's object."""
+    sender = dist.get_rank() == 0
+    box = [_packed(value) if sender else None]
+    with _contact():
+        dist.broadcast_object_list(box)
+    return value if sender else _unpacked(box[0])
+
+
+def gather(value: Any) -> list[Any]:
+    """Each rank's object."""
+    boxes, own = [None] * dist.get_world_size(), _packed(value)
+    with _contact():
+        dist.all_gather_object(boxes, own)
+    return [_unpacked(box) for box in boxes]
+
+
+def _packed(value: Any) -> bytes:
+    try:
+        torch.save(value, buffer := io.BytesIO())
+    except (pickle.PicklingError, AttributeError):  # a network with a lambda, or whose class is local to a function
+        import cloudpickle
+
+        torch.save(value, buffer := io.BytesIO(), pickle_module=cloudpickle)
+    return buffer.getvalue()
+
+
+def _unpacked(content: Any) -> Any:
+    def here(storage: Any, place: str) -> Any:
+        return storage.cuda() if place.startswith("cuda") else storage  # this rank's GPU, and not the sender's
+
+    return torch.load(io.BytesIO(content), here, weights_only=False)

@@ -1,0 +1,182 @@
+"""A mixture of whole predictions, such as one for each draw of a deep model's hidden layers."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dkgp import linalg
+from dkgp._checks import check_count
+from dkgp._state import generator_or_fresh, standard_normal
+from dkgp.predictive.base import Predictive
+from dkgp.predictive.classes import ClassPredictive, entropy
+from dkgp.predictive.counts import is_counts
+from dkgp.predictive.quadrature import bisect, normal_cdf
+from dkgp.predictive.tensors import TensorPredictive
+
+
+def pick(weights: Tensor, n: int, shape: tuple[int, ...], generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """n random components `(n, *shape)`, by weights that broadcast to `(*shape, k)`, and a place for each.
+
+    Picks of one component have different places, so each can take its own of that component's draws.
+    """
+    uniform = normal_cdf(standard_normal(*shape, n, like=weights, generator=generator))
+    totals = weights.detach().cumsum(-1).expand(*shape, -1).contiguous()
+    picks = torch.searchsorted(totals, uniform).clamp_max(weights.shape[-1] - 1)
+    counts = torch.zeros_like(totals).scatter_add_(-1, picks, torch.ones_like(uniform))
+    places = picks.argsort(dim=-1, stable=True).argsort(-1) % (int(counts.max()) if counts.numel() else 1)
+    return picks.movedim(-1, 0), places.movedim(-1, 0)
+
+
+def take(draws: Tensor, axis: int, picks: Tensor, places: Tensor) -> Tensor:
+    """From draws with a first axis of places and an `axis` of components, those that were picked."""
+    flat = draws.movedim(axis, 1).flatten(0, 1)
+    return flat.gather(0, (places * draws.shape[axis] + picks).expand(-1, *flat.shape[1:]))
+
+
+class Ensemble(TensorPredictive):
+    """A mixture of k distributions. A joint one takes the same component at all its points.
+
+    Args:
+        parts: Makes the components, as one distribution whose last batch dimension is k. It is called on first need.
+        part: Makes one component by itself.
+        log_weights: `(..., k)`, normalised.
+        event_dims: 1 for one output, and 2 if the values have an axis of outputs.
+        joint: Whether the components are.
+        moments: The mean and the variance, if they were worked out in less memory than the components need.
+    """
+
+    def __init__(
+        self,
+        parts: Callable[[], Predictive[Tensor]],
+        part: Callable[[int], Predictive[Tensor]],
+        log_weights: Tensor,
+        event_dims: int,
+        joint: bool,
+        moments: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
+        self._make, self._part, self._log_weights, self.joint = parts, part, log_weights, joint
+        self._event_dims, self._axis = event_dims, -1 - event_dims
+        self._logs = log_weights.reshape(*log_weights.shape, *[1] * event_dims)
+        if moments is None:
+            mean = self._average(self._parts.mean)
+            moments = mean, self._average(self._parts.variance + (self._parts.mean - self._beside(mean)).square())
+        self._mean, self._variance = moments
+
+    @cached_property
+    def _parts(self) -> Predictive[Tensor]:
+        return self._make()
+
+    @property
+    def whole(self) -> bool:
+        """Whether its values are counts."""
+        return is_counts(self._parts)
+
+    def _average(self, values: Tensor) -> Tensor:
+        return (self._logs.exp() * values).sum(self._axis)
+
+    def _beside(self, values: Tensor) -> Tensor:
+        """Values of the mixture's shape, ready to broadcast against the components."""
+        return values.unsqueeze(self._axis)
+
+    def _whole(self, values: Tensor) -> Tensor:
+        return values.expand(linalg.broadcast(values.shape, self._mean.shape))
+
+    @property
+    def components(self) -> list[Predictive[Tensor]]:
+        return [self._part(index) for index in range(self._log_weights.shape[-1])]
+
+    @property
+    def weights(self) -> Tensor:
+        return self._log_weights.exp()
+
+    @property
+    def mean(self) -> Tensor:
+        return self._mean
+
+    @property
+    def variance(self) -> Tensor:
+        return self._variance
+
+    @property
+    def ignorance(self) -> Tensor:
+        return self._average(self._parts.ignorance + (self._parts.mean - self._beside(self._mean)).square())
+
+    @property
+    def covariance(self) -> Tensor:
+        within, weights = self._parts.covariance, self.weights[..., None]
+        offsets = (self._parts.mean - self._beside(self._mean)).flatten(-self._event_dims)
+        return (weights[..., None] * within).sum(-3) + (weights * offsets).mT @ offsets
+
+    def log_prob(self, y: Any) -> Tensor:
+        each = self._parts.log_prob(self._beside(self._whole(self._aligned("y", y))))
+        return (each + self._log_weights).logsumexp(-1) if self.joint else (each + self._logs).logsumexp(self._axis)
+
+    def cdf(self, y: Any) -> Tensor:
+        return self._average(self._parts.cdf(self._beside(self._whole(self._aligned("y", y)))))
+
+    def quantile(self, q: Any) -> Tensor:
+        q = self._whole(self._levels(q))
+        inner, whole = q.clamp(1e-15, 1 - 1e-15), is_counts(self)
+        ends = self._parts.quantile(self._beside(inner)).detach()
+        root = bisect(self.cdf, inner, ends.amin(self._axis) - int(whole), ends.amax(self._axis), whole)
+        if not whole and (miss := self.cdf(root)).requires_grad:
+            # A Newton step of length zero carries the gradient.
+            density = torch.autograd.grad(self.cdf(root.requires_grad_()).sum(), root, retain_graph=True)[0]
+            root = root.detach() - (miss - miss.detach()) / density
+        return torch.where(q == 0, 0.0 if whole else -math.inf, torch.where(q == 1, math.inf, root))
+
+    def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
+        generator, (*batch, count) = generator_or_fresh(generator), self._mean.shape[: self._mean.ndim + self._axis + 2]
+        shape = (*batch, 1 if self.joint else count)
+        picks, places = pick(self.weights[..., None, :], check_count("n", n), shape, generator)
+        draws = self._parts.sample(1 + int(places.max()) if places.numel() else 1, generator)
+        if draws.ndim > picks.ndim + 1:  # they have an axis of outputs
+            return take(draws, -3, picks[..., None], places[..., None])
+        return take(draws, -2, picks, places)
+
+    def from_normal(self, normal: Tensor) -> Tensor:
+        """The draws are shared out among the components in proportion, from an offset that the first number gives."""
+        count, totals = len(normal), self.weights.detach().cumsum(-1)
+        marks = (torch.arange(count).to(normal) + normal_cdf(normal[(0,) * normal.ndim])) / count
+        picks = torch.searchsorted(totals, marks.expand(*totals.shape[:-1], -1).contiguous()).movedim(-1, 0)
+        padding = [1] * (normal.ndim - picks.ndim - self._event_dims)
+        picks = picks.clamp_max(totals.shape[-1] - 1).view(count, *padding, *picks.shape[1:], *[1] * self._event_dims)
+        draws = normal.new_zeros(normal.shape)
+        for index in picks.unique().tolist():
+            part: Any = self._part(index)
+            rows = (picks == index).flatten(1).any(1).nonzero()[:, 0]
+            draws.index_add_(0, rows, (picks[rows] == index) * part.from_normal(normal[rows]))
+        return draws
+
+
+class ClassEnsemble(ClassPredictive):
+    """A mixture of distributions over classes, from the mixture of their indicators."""
+
+    def __init__(self, indicators: Ensemble) -> None:
+        self._indicators, self._probs, self.joint = indicators, indicators.mean, indicators.joint
+
+    @property
+    def components(self) -> list[Predictive[Tensor]]:
+        return self._indicators.components
+
+    @property
+    def weights(self) -> Tensor:
+        return self._indicators.weights
+
+    @property
+    def ignorance(self) -> Tensor:
+        parts = self._indicators._parts
+        noise = (self.weights[..., None] * (entropy(parts.probs) - parts.ignorance)).sum(-2)
+        return (entropy(self._probs) - noise).clamp_min(0)
+
+    def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
+        return self._indicators.sample(n, generator)
+
+    def sample_probs(self, n: int, generator: torch.Generator) -> Tensor:
+        parts: Any = self._indicators._parts
+        picks, places = pick(self.weights[..., None, :], n, (*self._probs.shape[:-2], 1), generator)
+        return take(parts.sample_probs(1 + int(places.max()), generator), -3, picks[..., None], places[..., None])

@@ -1,0 +1,155 @@
+"""Predictions seen through a rising function, such as the inverse of a warp, or a stretch about the mean."""
+
+import math
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from dkgp import linalg
+from dkgp.predictive.base import Predictive
+from dkgp.predictive.gaussian import GaussianPredictive
+from dkgp.predictive.quadrature import normal_cdf, normal_rule
+from dkgp.predictive.tensors import TensorPredictive
+
+_NODES, _ORDERS = 32, 16
+
+
+class Map(Protocol):
+    """A smooth rising function between the caller's values y and a model's values z."""
+
+    def inward(self, y: Tensor) -> Tensor:
+        """z. It is −∞ for a y below the function's range."""
+
+    def outward(self, z: Tensor) -> Tensor:
+        """y."""
+
+    def log_slope(self, y: Tensor) -> Tensor:
+        """log dz/dy."""
+
+
+class Mapped(TensorPredictive):
+    """The distribution of `map.outward(z)`. Its moments come from quadrature, and all else is exact."""
+
+    def __init__(self, base: Any, map: Map) -> None:
+        self.base, self.map, self.joint = base, map, base.joint
+
+    @cached_property
+    def _rule(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Standard normal nodes, their weights, and the values at those quantiles, along a first axis."""
+        base, mean = self.base, self.base.mean
+        nodes, weights = (part.view(-1, *[1] * mean.ndim) for part in normal_rule(_NODES, mean))
+        if isinstance(base, GaussianPredictive):
+            return nodes, weights, self.map.outward(mean + base.std * nodes)
+        return nodes, weights, self.map.outward(base.quantile(normal_cdf(nodes).clamp(1e-15, 1 - 1e-15)))
+
+    @property
+    def mean(self) -> Tensor:
+        return (self._rule[1] * self._rule[2]).sum(0)
+
+    @property
+    def variance(self) -> Tensor:
+        return (self._rule[1] * (self._rule[2] - self.mean).square()).sum(0)
+
+    @property
+    def ignorance(self) -> Tensor:
+        """The same share of the variance as before the map, which is right to first order."""
+        return self.variance * self.base.ignorance / self.base.variance
+
+    @property
+    def covariance(self) -> Tensor:
+        """Mehler's series in the correlation before the map, which is exact for Gaussian predictions."""
+        (nodes, weights, values), before = self._rule, self.base.covariance
+        std, shape = before.diagonal(dim1=-2, dim2=-1).sqrt(), before.shape[:-1]
+        correlation, total = before / (std[..., None] * std[..., None, :]), torch.zeros_like(before)
+        earlier, hermite = torch.ones_like(nodes), nodes
+        for order in range(1, 1 + _ORDERS):
+            share = (weights * hermite * values).sum(0).reshape(shape)
+            total = total + share[..., None] * share[..., None, :] * correlation**order
+            earlier, hermite = hermite, (nodes * hermite - math.sqrt(order) * earlier) / math.sqrt(order + 1)
+        return total.diagonal_scatter(self.variance.reshape(shape), 0, -2, -1)
+
+    @property
+    def components(self) -> list[Predictive[Tensor]]:
+        return [Mapped(part, self.map) for part in self.base.components]
+
+    @property
+    def weights(self) -> Tensor:
+        return self.base.weights
+
+    def _like_mean(self) -> Tensor:
+        return self.base.mean
+
+    def log_prob(self, y: Any) -> Tensor:
+        y = self._aligned("y", y)
+        y = y.expand(linalg.broadcast(y.shape, self.base.mean.shape))
+        z = self.map.inward(y)
+        slope, density = (
+            self.map.log_slope(y).where(z != -math.inf, -math.inf),
+            self.base.log_prob(z.where(z != -math.inf, 0)),
+        )
+        return density + slope.reshape(*density.shape, -1).sum(-1) if self.joint else density + slope
+
+    def cdf(self, y: Any) -> Tensor:
+        return self.base.cdf(self.map.inward(self._aligned("y", y)))
+
+    def quantile(self, q: Any) -> Tensor:
+        return self.map.outward(self.base.quantile(q))
+
+    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
+        if self.threshold is not None:
+            return super().interval(level)
+        low, high = self.base.interval(level)
+        return self.map.outward(low), self.map.outward(high)
+
+    def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
+        return self.map.outward(self.base.sample(n, generator))
+
+    def from_normal(self, normal: Tensor) -> Tensor:
+        return self.map.outward(self.base.from_normal(normal))
+
+
+class _Stretch:
+    def __init__(self, center: Tensor, factor: Tensor) -> None:
+        self.center, self.factor = center, factor
+
+    def inward(self, y: Tensor) -> Tensor:
+        return self.center + (y - self.center) / self.factor
+
+    def outward(self, z: Tensor) -> Tensor:
+        return self.center + (z - self.center) * self.factor
+
+    def log_slope(self, y: Tensor) -> Tensor:
+        return -self.factor.log().expand_as(y)
+
+
+class Stretched(Mapped):
+    """The same shape about the same mean, `factor` times as wide. The factor is `()`, or `(c,)` for c outputs."""
+
+    def __init__(self, base: Any, factor: Tensor) -> None:
+        super().__init__(base, _Stretch(base.mean, factor))
+        self._factor = factor
+
+    @property
+    def mean(self) -> Tensor:
+        return self.base.mean
+
+    @property
+    def variance(self) -> Tensor:
+        return self.base.variance * self._factor.square()
+
+    @property
+    def covariance(self) -> Tensor:
+        before = self.base.covariance
+        each = self._factor.reshape(-1).repeat(before.shape[-1] // self._factor.numel())
+        return before * each.outer(each)
+
+
+def stretched(base: Any, factor: Tensor) -> TensorPredictive:
+    """`Stretched`, which leaves a Gaussian a Gaussian."""
+    wide = Stretched(base, factor)
+    if not isinstance(base, GaussianPredictive):
+        return wide
+    covariance = wide.covariance if wide.joint else None
+    return GaussianPredictive(wide.mean, wide.variance, covariance, base._event_dims, base.ignorance * factor.square())

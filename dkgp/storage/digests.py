@@ -1,0 +1,24 @@
+"""Short labels by which data and settings are known again."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def digest(parts: Iterable[Any]) -> str:
+    """That of tensors, tables and plain values. Of a module it takes the layers, and none of the weights."""
+    found = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Tensor):
+            found.update(f"{part.dtype}{tuple(part.shape)}".encode())
+            flat = part.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
+            found.update(flat.view(torch.uint8).numpy().data)
+        else:
+            plain = np.asarray(part).tolist() if hasattr(part, "__array__") else part
+            found.update(re.sub(r" at 0x[0-9a-f]+", "", repr(plain)).encode())
+    return found.hexdigest()

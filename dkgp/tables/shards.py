@@ -1,0 +1,64 @@
+"""One encoder for a table whose rows are spread over ranks."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from dkgp.linalg import ranks
+from dkgp.tables.cells import Cells, Table
+from dkgp.tables.encoder import Encoder
+from dkgp.tables.fields import Quantity
+
+# Text with more different values than this is no category, so a sample of them shows what it is.
+_SAMPLE_ROWS, _MOST_LEVELS = 2000, 10_000
+
+
+def common_encoder(table: Table | None, weights: np.ndarray) -> Encoder:
+    """What `Encoder.fit` would give for the rows of all ranks. One with no rows passes `None`."""
+    samples = [one for one in ranks.gathered(table and _telling_rows(table)) if one]
+    names, rows = samples[0].names, sum(one.rows for one in samples)
+    columns = zip(*(_in_order(one, names) for one in samples), strict=True)
+    encoder = Encoder.fit(Table([_joined(parts) for parts in columns], rows, names), np.ones(rows))
+    sums = np.zeros((len(encoder.fields), 3))
+    for total, field, cells in zip(sums, encoder.fields, _in_order(table, names) if table else (), strict=False):
+        if isinstance(field, Quantity):
+            present = ~np.isnan(values := field.read(cells))
+            total[:] = values[present] @ weights[present], weights[present].sum(), (~present).sum()
+    fields = [
+        replace(field, fill=float(total / weight), has_gaps=bool(gaps)) if isinstance(field, Quantity) else field
+        for field, (total, weight, gaps) in zip(encoder.fields, np.sum(ranks.gathered(sums), 0), strict=True)
+    ]
+    return replace(encoder, fields=fields)
+
+
+def _in_order(table: Table, names: list[object] | None) -> list[Cells]:
+    return (
+        table.columns if names is None or table.names is None else [table.columns[table.names.index(n)] for n in names]
+    )
+
+
+def _telling_rows(table: Table) -> Table:
+    """A sample, with a row for each label and one in which each column has a value."""
+    kept = np.zeros(table.rows, dtype=bool)
+    kept[:: 1 + table.rows // _SAMPLE_ROWS] = True
+    for cells in table.columns:
+        kept[cells.missing.argmin()] = True
+        if (
+            cells.values.dtype == object
+            and len(last := dict(zip(cells.values, range(table.rows), strict=True))) <= _MOST_LEVELS
+        ):
+            kept[list(last.values())] = True
+    return table.take(kept)
+
+
+def _joined(parts: tuple[Cells, ...]) -> Cells:
+    """A column may be empty on one rank, or have only labels that look like numbers."""
+    telling = [part for part in parts if not part.missing.all()] or [parts[0]]
+    kinds = {part.kind for part in telling}
+    if len(kinds) > 1 and kinds & {"date", "duration"}:
+        raise ValueError(f"{parts[0].label} holds {' and '.join(sorted(kinds))} values on different ranks. Convert it.")
+    if kinds & {"category", "mixed"}:
+        values = np.concatenate([np.where(part.missing, None, part.values.astype(object)) for part in parts])  # type: ignore[call-overload]
+        return replace(telling[0], kind="category" if "category" in kinds else "mixed", values=values)
+    values = np.concatenate([part.values if part in telling else np.full(len(part.values), np.nan) for part in parts])
+    return replace(telling[0], values=values)

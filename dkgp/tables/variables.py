@@ -1,0 +1,78 @@
+"""The caller's columns one at a time, in their own units, so that a picture can vary them."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from dkgp.tables.cells import Cells, Table
+from dkgp.tables.encoder import Encoder
+from dkgp.tables.fields import Category, Quantity
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """One column.
+
+    Attributes:
+        cells: Its values: numbers, days, or for a category the levels that the model knows.
+        levels: Those of a category.
+    """
+
+    name: str
+    cells: Cells
+    levels: list[Any] | None = None
+
+    @property
+    def typical(self) -> Any:
+        """The median, or the commonest level."""
+        values = self.cells.values
+        if self.levels is not None:
+            return Counter(values).most_common(1)[0][0]
+        present = np.sort(values[~np.isnan(values)])
+        return present[len(present) // 2] if len(present) else np.nan
+
+    def grid(self, count: int, margin: float = 0.0) -> np.ndarray:
+        """All levels, or evenly spaced numbers over its range and that share of it beyond each end."""
+        if self.levels is not None:
+            return np.array(self.levels, dtype=object)
+        if self.cells.missing.all():
+            return np.array([np.nan])
+        low, high = np.nanmin(self.cells.values), np.nanmax(self.cells.values)
+        return np.linspace(low - margin * (high - low), high + margin * (high - low), count)
+
+    def holding(self, values: Any) -> Self:
+        """The same column with other values."""
+        return replace(self, cells=replace(self.cells, values=np.array(values, dtype=self.cells.values.dtype)))
+
+    def places(self) -> np.ndarray:
+        """Where its values lie along an axis."""
+        values = self.cells.values
+        if self.levels is not None:
+            return np.array([self.levels.index(value) if value in self.levels else np.nan for value in values])
+        if self.cells.kind == "date":
+            return (values * 86_400).round().astype("timedelta64[s]") + np.datetime64("1970-01-01")
+        return values
+
+
+def variables(encoder: Encoder, table: Table, owner: str) -> list[Variable]:
+    """A table's, in the training order."""
+    found = []
+    for i, (field, cells) in enumerate(zip(encoder.fields, encoder._match(table, owner), strict=True)):
+        name = encoder.names[i] if encoder.names else f"x{i}"
+        if isinstance(field, Category):
+            known = np.array([*field.levels, "(unseen)"], dtype=object)
+            indicators = field.read(cells)
+            values = known[np.where(indicators.max(1) == 1, indicators.argmax(1), len(field.levels))]
+            found.append(Variable(name, Cells(cells.label, "category", values), list(field.levels)))
+        elif isinstance(field, Quantity):
+            found.append(Variable(name, Cells(cells.label, field.kind, field.read(cells), field.zoned)))
+        else:
+            found.append(Variable(name, Cells(cells.label, "number", np.full(table.rows, np.nan))))
+    return found
+
+
+def table_of(columns: list[Variable]) -> Table:
+    """What an estimator's methods take."""
+    return Table([one.cells for one in columns], len(columns[0].cells.values), [one.name for one in columns])

@@ -1,0 +1,140 @@
+"""Checkpoints. A fit is a fixed sequence of stages, and the file is a journal of those that have begun.
+
+A restarted fit runs the same code again. Each long stage finds its entry, and skips what is done. Rank 0 alone
+reads and writes the file.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dkgp import storage
+from dkgp._checks import listing
+from dkgp.exceptions import ModelFileError
+from dkgp.linalg import ranks
+
+T = TypeVar("T")
+
+# A write is due once the steps have grown by this factor and number, or after this many seconds. But unless a write
+# is quick, writing may take no more than this share of the time.
+_GROWTH, _STEPS, _SECONDS = 1.25, 10, 30.0
+_QUICK, _WRITING_SHARE = 0.5, 0.05
+
+
+class _Journal:
+    def __init__(self, path: Any, identity: dict[str, str]) -> None:
+        self.path, self.identity, self.position = path, identity, 0
+        self.entries: list[dict[str, Any]] = []
+        self.began = self.written = time.perf_counter()
+        self.earlier = self.cost = 0.0
+
+    def read(self) -> float:
+        """Take up an earlier run, or else start the file. It gives the seconds that earlier runs have used."""
+        if not Path(self.path).expanduser().exists():
+            self.write()
+            return 0.0
+        remedy = "It is left as it is. Delete it, or pass another path, to start afresh."
+        try:
+            saved = storage.read_checkpoint(self.path)
+        except ModelFileError as error:
+            raise ModelFileError(
+                f"checkpoint cannot be used: {str(error).split('. ')[0].rstrip('.')}. {remedy}"
+            ) from None
+        names = dict.fromkeys([*self.identity, *saved["identity"]])
+        if changed := [name for name in names if self.identity.get(name) != saved["identity"].get(name)]:
+            raise ModelFileError(f"checkpoint {self.path} is from a run that differs in {listing(changed)}. {remedy}")
+        self.entries, self.earlier = saved["entries"], saved["seconds"]
+        return self.earlier
+
+    def begin(self, label: str) -> dict[str, Any] | None:
+        """The next stage's saved state."""
+        if [entry["label"] for entry in self.entries[self.position :][:1]] != [label]:
+            self.entries[self.position :] = [{"label": label, "state": None}]
+        self.position += 1
+        return self.entries[self.position - 1]["state"]
+
+    def write(self) -> None:
+        began = time.perf_counter()
+        seconds = self.earlier + began - self.began
+        storage.write_checkpoint(self.path, {"identity": self.identity, "entries": self.entries, "seconds": seconds})
+        self.written = time.perf_counter()
+        self.cost = self.written - began
+
+
+_journal: ContextVar[_Journal | None] = ContextVar("journal", default=None)
+
+
+@contextmanager
+def checkpointing(path: Any, identity: Callable[[], dict[str, str]]) -> Iterator[float]:
+    """Keep the block's stages in a file, if there is a path. It gives the seconds that earlier runs have used.
+
+    Args:
+        identity: Gives digests of this rank's data and settings, by name. A file with others is refused.
+    """
+    if path is None:
+        yield 0.0
+        return
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"checkpoint must be a file name or None, not {path!r}.")
+    if os.fspath(path).endswith(("/", os.sep)) or Path(path).expanduser().is_dir():
+        raise ValueError(f"checkpoint={os.fspath(path)!r} is a folder. Give the name of a file.")
+    each = ranks.gathered(identity())
+    whole = {
+        name: " ".join(one[name] for one in each) if name == "data" else digest for name, digest in each[0].items()
+    }
+    journal = _Journal(path, whole | {"number of ranks": str(len(each))})
+    seconds, token = ranks.first(journal.read), _journal.set(journal)
+    try:
+        yield seconds
+    finally:
+        _journal.reset(token)
+
+
+class Stage:
+    """The next entry of the journal. With no checkpoint it holds nothing, and is never due.
+
+    Attributes:
+        saved: What an earlier run kept of a stage with this label here.
+    """
+
+    def __init__(self, label: str) -> None:
+        self._journal = journal = _journal.get()
+        self.saved = None if journal is None else ranks.first(lambda: journal.begin(label))
+        self._index, self._step = journal.position - 1 if journal else 0, 0
+
+    def __bool__(self) -> bool:
+        return self._journal is not None
+
+    def is_due(self, step: int) -> bool:
+        """Whether to write now. All ranks must ask together."""
+        if (journal := self._journal) is None:
+            return False
+        waited = time.perf_counter() - journal.written
+        cheap = journal.cost < max(_QUICK, _WRITING_SHARE * waited)
+        due = ranks.decided(cheap and (step >= _GROWTH * self._step + _STEPS or waited >= _SECONDS))
+        self._step = step if due else self._step
+        return bool(due)
+
+    def keep(self, state: dict[str, Any], write: bool = True) -> None:
+        """Replace the entry."""
+        if self._journal is not None and ranks.rank() == 0:
+            self._journal.entries[self._index]["state"] = state
+            if write:
+                self._journal.write()
+
+
+def remembered(choose: Callable[[], T]) -> T:
+    """A choice that could differ between runs or ranks, such as one by the clock. It is made once, by rank 0."""
+    stage = Stage("choice")
+    if stage.saved is not None:
+        return stage.saved["value"]
+    token = _journal.set(None)  # a restart skips the choosing, so nothing inside it is a stage
+    try:
+        stage.keep({"value": (value := ranks.first(choose))}, write=False)
+    finally:
+        _journal.reset(token)
+    return value
