@@ -1,0 +1,313 @@
+"""A deep kernel process: layers, a likelihood, and their evidence lower bound."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dkgp import linalg
+from dkgp._checks import check_count, check_positive
+from dkgp._state import seed_from, seeded
+from dkgp.gram import Features
+from dkgp.gram.wishart import normal
+from dkgp.likelihoods import Gaussian, Likelihood
+from dkgp.likelihoods.base import Beliefs
+from dkgp.linalg import ranks
+from dkgp.models.gp.rows import Replicates, Rows
+from dkgp.models.processes import finish
+from dkgp.models.processes.layers import HiddenLayer, InputLayer, identity, with_jitter
+from dkgp.models.processes.output import OutputLayer
+from dkgp.models.processes.posterior import ProcessPosterior
+
+# The noise's least share of the squared scale of the functions, in the bound.
+_LEAST_NOISE = 1e-7
+# The share of a natural step that the output layer takes with each batch.
+_NATURAL_SHARE = 0.2
+_ROWS_AT_ONCE = 1024
+# A pass over the data uses enough draws to make about this many rows, within limits.
+_DRAWN_ROWS, _MOST_DRAWS = 60_000, 32
+_PRIOR_JITTER = 1e-9
+
+
+class PriorDraws(NamedTuple):
+    """n joint draws from the prior at m points.
+
+    Attributes:
+        gram_matrices: Those of the hidden layers, `(layers, n, m, m)`.
+        functions: The latent functions, `(n, m, c)`.
+    """
+
+    gram_matrices: Tensor
+    functions: Tensor
+
+
+class DeepKernelProcess(nn.Module):
+    """Layers whose Gram matrices are random, with a GP on the last. Fit it with `dkgp.train`.
+
+    A batch is `(x, y)` in the caller's units, optionally followed by weights and known noise variances.
+    `dkgp.models.deep_kernel_process` builds one that starts from a fitted plain GP.
+
+    Args:
+        inputs: The input layer.
+        hidden: Any number of hidden layers, of any kinds, with the input layer's number of inducing points.
+        output: The output layer, with an output for each of the likelihood's functions; or several that share them out.
+        likelihood: One of `dkgp.likelihoods`; Gaussian with a learned variance by default.
+        n_rows: The number of rows in the whole data, by which a minibatch is scaled up.
+        n_samples: How many draws of the hidden layers a step averages over.
+        exact: Integrate out the output layer at all rows, in place of its inducing points. The bound is tighter,
+            but needs Gaussian noise and all rows at once, at a cost cubic in them.
+        dtype: The precision of the data rows in the hidden layers.
+
+    Attributes:
+        kl_weight: Multiplies the hidden layers' divergences, for those who warm them up from 0. It is 1.
+
+    Example:
+        >>> import torch, dkgp
+        >>> from dkgp.models import DeepKernelProcess, InputLayer, InverseWishartLayer, OutputLayer, WishartLayer
+        >>> x = torch.linspace(-2, 2, 50, dtype=torch.float64)[:, None]
+        >>> hidden = [WishartLayer(10, width=2), InverseWishartLayer(10)]
+        >>> model = DeepKernelProcess(InputLayer(x[::5]), hidden, OutputLayer(10), n_rows=50)
+        >>> model.start(x)
+        >>> history = dkgp.train(model, (x, x[:, 0].sin()), max_iter=20)
+        >>> model.posterior(x, x[:, 0].sin())(x[:3]).mean.shape
+        torch.Size([3])
+    """
+
+    optimizer, warm_up, recoveries, clip = "adam", 20, 5, 3.0
+
+    def __init__(
+        self,
+        inputs: InputLayer,
+        hidden: Sequence[HiddenLayer],
+        output: OutputLayer | Sequence[OutputLayer],
+        likelihood: Likelihood | None = None,
+        *,
+        n_rows: int,
+        n_samples: int = 4,
+        exact: bool = False,
+        dtype: torch.dtype = torch.float64,
+    ) -> None:
+        super().__init__()
+        outputs, likelihood = [output] if isinstance(output, nn.Module) else list(output), likelihood or Gaussian()
+        for name, parts, kind in (
+            ("inputs", [inputs], InputLayer),
+            ("hidden", hidden, HiddenLayer),
+            ("output", outputs, OutputLayer),
+            ("likelihood", [likelihood], Likelihood),
+        ):
+            if not isinstance(parts, Sequence) or not all(isinstance(part, kind) for part in parts):
+                many = f"a list of {kind.__name__}s" if parts is hidden else f"an instance of {kind.__name__}"
+                raise TypeError(f"{name} must be {many}, not {parts!r}.")
+        self.inputs, self.likelihood = inputs, likelihood
+        self._hidden, self._outputs = nn.ModuleList(hidden), nn.ModuleList(outputs)
+        self.n_rows, self.n_samples = check_count("n_rows", n_rows), check_count("n_samples", n_samples)
+        self.exact, self.precision, self.kl_weight = exact, dtype, 1.0
+        if exact and not isinstance(likelihood, Gaussian):
+            raise ValueError(f"exact=True needs Gaussian noise, not {type(likelihood).__name__}. Leave it as False.")
+        if dtype not in (torch.float32, torch.float64):
+            raise ValueError(f"dtype={dtype!r} is not an option. Choose torch.float64 or torch.float32.")
+        sizes = {layer.n_inducing for layer in self.hidden} | {layer.n_inducing for layer in self.outputs}
+        if len(sizes := sizes | {len(inputs.raw_points)}) > 1:
+            raise ValueError(f"The layers have {sorted(sizes)} inducing points. Give every layer the same n_inducing.")
+        if (count := sum(len(layer.level) for layer in self.outputs)) != likelihood.n_latent:
+            raise ValueError(
+                f"output has {count} function(s), but {type(likelihood).__name__} needs {likelihood.n_latent}. "
+                f"Pass OutputLayer(..., n_outputs={likelihood.n_latent})."
+            )
+
+    @property
+    def hidden(self) -> list[HiddenLayer]:
+        """The hidden layers, from the first."""
+        return list(self._hidden)  # type: ignore[arg-type]
+
+    @property
+    def outputs(self) -> list[OutputLayer]:
+        """The output layers."""
+        return list(self._outputs)  # type: ignore[arg-type]
+
+    @torch.no_grad()
+    def start(self, x: Tensor, blur: float = 0.01, guide: Tensor | None = None) -> None:
+        """Make each hidden layer pass the scaled inputs on, to within about `blur`, given some rows of x.
+
+        Layers begin at their prior, under which they are pure noise, and training from there often learns nothing.
+        A layer that is narrower than x gets its main directions, after any features `guide` `(M, k)` that are given
+        for the inducing points.
+        """
+        points, spread, _ = self.inputs(self.rows((x, x[:, 0])).x[:: 1 + len(x) // (4 * _ROWS_AT_ONCE)])
+        varies, precision = (spread != spread[0]).any(0), identity(points) / check_positive("blur", blur) ** 2
+        shifted, spread = (points - points[0])[:, varies], spread[:, varies]
+        for layer in self.hidden:
+            width, target = getattr(layer, "width", 1 + spread.shape[1]), shifted
+            if width < spread.shape[1]:
+                target = target @ torch.linalg.svd(spread - spread.mean(0), full_matrices=False)[2][:width].T
+                target = target if guide is None else torch.cat([guide - guide[0], target], 1)[:, :width]
+            target = nn.functional.pad(target, (0, width - target.shape[1]))
+            # The prior gives each row a length of about 1, and distances do not notice a common shift.
+            target[:, min(width - 1, spread.shape[1])] += 1
+            lower = layer.factor(Features(points, points))[0]
+            layer.start(lower, target, precision)
+            with seeded(0):
+                points = lower @ layer.draw(lower, 1).whitened[0]
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """The parameters by their pace, for `dkgp.train`. A step moves no inducing point far past its neighbour."""
+        paces = {parameter: pace for layer in self.hidden for parameter, pace in layer.paces().items()}
+        # Under `exact` the inducing points also shape the correlations of what they leave open, so many would overfit.
+        free = not self.exact or 2 * self.inputs.raw_points.any(0).sum() * len(self.inputs.raw_points) <= self.n_rows
+        paces[self.inputs.raw_points] = 1.5 * self.inputs.spacing if free else 0.0
+        groups: dict[float, list[nn.Parameter]] = {}
+        for parameter in self.parameters():
+            groups.setdefault(paces.get(parameter, 1.0), []).append(parameter)
+        return [{"params": parameters, "pace": pace} for pace, parameters in groups.items()]
+
+    def forward(self, x: Tensor, n: int) -> tuple[Features, Tensor]:
+        """n draws of the last hidden layer at rows `(N, d)`, and the hidden layers' divergences under each."""
+        features, kl = self.inputs(x), x.new_zeros(())
+        features = features._replace(data=features.data.to(self.precision))
+        for layer in self.hidden:
+            features, more = layer(features, n, smooth=self.exact)
+            kl = kl + self.kl_weight * more
+        return features if self.hidden else Features(features.inducing[None], features.data[None]), kl
+
+    def loss(self, x: Tensor, y: Tensor, weights: Tensor | None = None, noise_variance: Tensor | None = None) -> Tensor:
+        """An estimate of the negative bound per row. In training mode, the output layer also takes a natural step."""
+        rows = self.rows((x, y, weights, noise_variance))
+        if len(x) > self.n_rows:
+            raise ValueError(f"The batch has {len(x)} rows, but n_rows={self.n_rows}. Give the whole data's number.")
+        if self.exact:
+            return -self._exact_bound(rows, self.n_samples) / self.n_rows
+        scale, (features, kl) = self.n_rows / len(x), self(rows.x, self.n_samples)
+        beliefs, more = self._beliefs(features, rows)
+        if self.training:
+            for layer, best in zip(self.outputs, self._best(features, beliefs, scale * rows.weights, 1), strict=True):
+                layer.move(best, _NATURAL_SHARE * self.likelihood.damping)
+        return (kl + more - scale * self.likelihood.expected_log_prob(beliefs) @ rows.weights).mean() / self.n_rows
+
+    @torch.no_grad()
+    def elbo(self, *data: Any, deadline: float = math.inf) -> float:
+        """An estimate of the bound on the log evidence of tensors `x, y, ...`, or of one `DataLoader`.
+
+        At the `time.perf_counter()` of `deadline`, the rows so far stand for all.
+        """
+        with seeded(0):
+            if self.exact:
+                rows, bounds = self.rows(data), list[float]()
+                while len(bounds) < _MOST_DRAWS // 4 and not (bounds and time.perf_counter() > deadline):
+                    bounds.append(self._exact_bound(rows, 4 if len(rows.x) < 500 else 2).item())
+                return sum(bounds) / len(bounds)
+            total, seen = 0.0, 0
+            for rows, features, kl in self._pass(data, deadline):
+                beliefs, more = self._beliefs(features, rows)
+                fit = self.likelihood.expected_log_prob(beliefs) @ rows.weights
+                total, seen = total + (self.n_rows * fit - len(rows.x) * (kl + more)).mean().item(), seen + len(rows.x)
+            total, rows_of_all = ranks.summed(total, seen)
+            return total / rows_of_all
+
+    @torch.no_grad()
+    def settle(self, *data: Any, passes: int | None = None, deadline: float = math.inf) -> None:
+        """Take natural steps of the output layer on all rows: by default one for Gaussian noise, or else a few."""
+        gaussian = isinstance(self.likelihood, Gaussian)
+        for made in range(0 if self.exact else passes or (1 if gaussian else max(1, min(8, 10**5 // self.n_rows)))):
+            if made and ranks.decided(time.perf_counter() > deadline):
+                break
+            totals, seen = [layer.shift.new_zeros(()) for layer in self.outputs], 0
+            with seeded(made):
+                for rows, features, _ in self._pass(data, deadline, 1 if gaussian else 4):
+                    each = self._best(features, self._beliefs(features, rows)[0], rows.weights, None)
+                    totals, seen = [a + b for a, b in zip(totals, each, strict=True)], seen + len(rows.x)
+            ranks.add_up(*totals)
+            seen = ranks.count(seen)
+            for layer, total in zip(self.outputs, totals, strict=True):
+                layer.move(total * (self.n_rows / seen), self.likelihood.damping)
+
+    def posterior(
+        self,
+        *data: Any,
+        n_draws: int = 32,
+        random_state: Any = 0,
+        deadline: float = math.inf,
+        distributed: bool = False,
+    ) -> ProcessPosterior:
+        """The mixture over fixed draws of the hidden layers, given tensors `x, y, ...` or one `DataLoader`.
+
+        With `distributed`, it is given those of all ranks.
+        """
+        with ranks.sharing(distributed):
+            self.settle(*data, deadline=deadline)
+            first = self.rows(data if self.exact else next(iter(self._batches(data)))).joined()
+            seed = ranks.agreed(seed_from("random_state", random_state) % 2**62)
+        return finish.posterior(self, first, check_count("n_draws", n_draws), seed)
+
+    @torch.no_grad()
+    def sample_prior(self, x: Tensor, n: int = 1, random_state: Any = None) -> PriorDraws:
+        """Exact joint draws at points `(m, d)`, with the present kernels. The inducing points play no part."""
+        x, n = self.rows((x, x[:, 0]) if x.ndim == 2 else (x, x)).x, check_count("n", n)
+        size = 8 * n * len(x) ** 2 * (4 + 2 * len(self.hidden))
+        linalg.require_memory(size, x.device, f"{n:,} draws at {len(x):,} points", "Ask for fewer of either.")
+        rows, grams, functions = self.inputs(x).data, x.new_empty(len(self.hidden), n, len(x), len(x)), []
+        with seeded(seed_from("random_state", random_state)):
+            for layer, gram in zip(self.hidden, grams, strict=True):
+                rows = linalg.cholesky(with_jitter(layer.kernel, rows, _PRIOR_JITTER))[0] @ layer.prior(len(x), n)
+                gram.copy_(rows @ rows.mT)
+            for output in self.outputs:
+                lower = linalg.cholesky(with_jitter(output.kernel, rows, _PRIOR_JITTER))[0]
+                functions.append(output.level + output.scale * lower @ normal(n, len(x), len(output.level), like=x))
+        return PriorDraws(grams, torch.cat(functions, -1))
+
+    def rows(self, batch: Sequence[Tensor | None]) -> Rows:
+        """A batch in float64 on the model's device."""
+        like = self.inputs.unit
+        x, y, weights, noise = (None if part is None else part.to(like) for part in (*batch, None, None)[:4])
+        if x is None or y is None or x.shape[1:] != like.shape or y.shape != (len(x),):
+            raise ValueError(f"A batch must start with x of shape (n, {len(like)}), and y of shape (n,).")
+        return Rows(x, y, torch.ones_like(y) if weights is None else weights, noise)
+
+    def _noise(self, rows: Rows) -> Tensor | None:
+        noise = self.likelihood.noise(rows.x) if rows.noise is None else rows.noise
+        return None if noise is None else noise.clamp_min(_LEAST_NOISE * self.outputs[0].scale.square())
+
+    def _exact_bound(self, rows: Rows, n: int) -> Tensor:
+        if len(rows.x) != self.n_rows:
+            raise ValueError(f"With exact=True a batch is all {self.n_rows} rows, not {len(rows.x)}. Drop batch_size.")
+        learned = rows.noise is None and getattr(self.likelihood, "learned", False)
+        groups = Replicates.of(rows, None if learned else self._noise(rows))
+        level = self._noise(Rows(groups.x, groups.y, groups.weight, None)) if learned else torch.ones_like(groups.y)
+        assert level is not None
+        features, kl = self(groups.x, n)
+        evidence = self.outputs[0].log_evidence(features.data, groups.y, level / groups.precision)
+        return (evidence - kl).mean() - groups.scatter_loss(level)
+
+    def _beliefs(self, features: Features, rows: Rows) -> tuple[Beliefs, Tensor]:
+        parts = [layer(features) for layer in self.outputs]
+        mean = torch.cat([part.mean for part in parts], -1)
+        variance = torch.cat([part.variance[..., None].expand_as(part.mean) for part in parts], -1)
+        return Beliefs(rows.y, mean, variance, self._noise(rows)), torch.stack([part.kl for part in parts]).sum(0)
+
+    @torch.no_grad()
+    def _best(self, features: Features, beliefs: Beliefs, weights: Tensor, draws: int | None) -> list[Tensor]:
+        """What the rows add to each output layer's best pseudo-data, by the first few draws."""
+        some = Features(features.inducing[:draws], features.data[:draws])
+        beliefs = beliefs._replace(mean=beliefs.mean[:draws], variance=beliefs.variance[:draws])
+        slope, curvature = (weights[:, None] * part.expand_as(beliefs.mean) for part in self.likelihood.newton(beliefs))
+        sizes = [len(layer.level) for layer in self.outputs]
+        columns = (part.split(sizes, -1) for part in (beliefs.mean, slope, curvature))
+        return [layer.best(some, *own) for layer, *own in zip(self.outputs, *columns, strict=True)]
+
+    def _batches(self, data: Sequence[Any]) -> Iterable[Sequence[Tensor]]:
+        """Batches that are each spread over all the rows, so that the first few can stand for the rest."""
+        if not isinstance(data[0], Tensor):
+            return data[0]
+        stride = math.ceil(len(data[0]) / _ROWS_AT_ONCE)
+        return ([tensor[first::stride] for tensor in data] for first in range(stride))
+
+    def _pass(self, data: Sequence[Any], deadline: float, thinning: int = 1) -> Iterator[tuple[Rows, Features, Tensor]]:
+        n = max(1, min(_MOST_DRAWS, _DRAWN_ROWS // self.n_rows) // thinning)
+        for batch in self._batches(data):
+            rows = self.rows(batch)
+            features, kl = self(rows.x, n)
+            yield rows, features, kl
+            if time.perf_counter() > deadline:
+                break

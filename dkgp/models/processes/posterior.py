@@ -1,0 +1,215 @@
+"""The posterior of a deep kernel process: a GP on each draw of the hidden layers, and their mixture."""
+
+import math
+from functools import cache
+from typing import Any, Self
+
+import gpytorch
+import torch
+from torch import Tensor
+
+from dkgp import linalg
+from dkgp.kernels.features import nearby
+from dkgp.kernels.gram_form import between
+from dkgp.likelihoods import Gaussian
+from dkgp.likelihoods.classes import Classes
+from dkgp.models.gp.inducing import Inducing
+from dkgp.models.gp.latent import GPPosterior
+from dkgp.models.gp.paths import draw
+from dkgp.models.gp.process import Conditioned, Prior, prior_of
+from dkgp.models.processes.draws import HiddenDraws
+from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
+from dkgp.predictive.ensemble import ClassEnsemble, Ensemble, pick, take
+
+# Up to this many added rows reweight the draws by Bayes' rule. More would leave one draw with all the weight,
+# so together they count as this many, and the logarithms of the weights get at most this standard deviation.
+_EVIDENT_ROWS, _WIDEST = 8, 1.5
+_ROWS_AT_ONCE = 256
+_CHUNK_ENTRIES, _LEAST_CHUNK = 2**20, 4096
+# The components of a larger prediction are not kept, but worked out again if they are needed.
+_MOST_KEPT = 2**21
+
+
+class RowPrior(Prior):
+    """A prior on a hidden layer's rows, with their quicker kernel."""
+
+    def covariance(self, known: Tensor, query: Tensor) -> Tensor:
+        return super().covariance(known, query) if known is query else between(self.kernel, query, known).mT
+
+
+class InducingDraws(Inducing):
+    """`Inducing`, with an entry of the batch for each draw."""
+
+    def absorb(self, x: Tensor, y: Tensor, noise: Tensor) -> "InducingDraws":
+        phi, root = self._lower.solve(self.parent.covariance(self.points, x)), self._root.corner
+        prior = self.parent.moments(x)[1]
+        scaled = phi / (noise + (prior - phi.square().sum(-2)).clamp_min(0) + 1e-10 * prior)[..., None, :]
+        shift = self.shift + (scaled @ (y - self.parent.mean(x))[..., None])[..., 0]
+        root = linalg.cholesky(root @ root.mT + scaled @ phi.mT)[0]
+        return InducingDraws(self.parent, self.points, self._lower.corner, root, shift)
+
+
+class ProcessPosterior(Posterior):
+    """A mixture with a component for each of some fixed draws of the hidden layers.
+
+    `condition_on` updates each component's GP and the weights. It draws no new hidden layers.
+
+    Attributes:
+        draws: The hidden layers.
+    """
+
+    output_shape = torch.Size()
+
+    @torch.inference_mode(False)
+    def __init__(self, draws: HiddenDraws, given: GPPosterior, evidence: Tensor | None = None, added: float = 0.0):
+        self.draws, self._given, self._added = draws, given, added
+        self.input_shape, self.batch_shape, self.device = draws.inputs.unit.shape, given.batch_shape[:-1], given.device
+        self._evidence = draws.inputs.unit.new_zeros(draws.count) if evidence is None else evidence
+        self._functions = math.ceil(given._functions * math.sqrt(draws.count))  # each draw has a covariance
+
+    @property
+    def weights(self) -> Tensor:
+        """The draws' probabilities, `(*batch_shape, n)`. They are equal until rows are added."""
+        return self._log_weights.exp()
+
+    @property
+    def effective_draws(self) -> float:
+        """How many equal draws the weights are worth; the least over the batch."""
+        return 1 / self.weights.square().sum(-1).max().item()
+
+    @property
+    def kernel(self) -> gpytorch.kernels.Kernel:
+        """The first function's kernel on the last hidden layer."""
+        return prior_of(self._given._processes[0]).kernel
+
+    @property
+    def jitter(self) -> float:
+        """The most that was added to any row's noise variance so that an exact factorisation would succeed."""
+        process = self._given._processes[0]
+        return process.jitter.max().item() if isinstance(process, Conditioned) else 0.0
+
+    @property
+    def _log_weights(self) -> Tensor:
+        if self._added <= _EVIDENT_ROWS:
+            return self._evidence.log_softmax(-1)
+        logs = self._evidence * (_EVIDENT_ROWS / self._added)
+        return (logs * (logs.var(-1, correction=0, keepdim=True) / _WIDEST**2).clamp_min(1).rsqrt()).log_softmax(-1)
+
+    def gram_matrices(self, x: Any) -> Tensor:
+        """Each hidden layer's Gram matrix at points `(m, d)` under each draw: `(layers, n, m, m)`."""
+        x = self._points(x)
+        if x.ndim > 2:
+            raise ValueError(f"x has shape {tuple(x.shape)}, but must be one set of points, (m, {x.shape[-1]}).")
+        shape = (len(self.draws.layers), self.draws.count, len(x), len(x))
+        linalg.require_memory(16 * math.prod(shape), self.device, f"{shape} Gram entries", "Ask for fewer points.")
+        return torch.stack([rows @ rows.mT for rows in self.draws.each(x)]) if shape[0] else x.new_empty(shape)
+
+    def _in_chunks(self, function: Any, x: Tensor) -> Tensor:
+        """Apply a function from `(..., m, d)` to `(..., m, k)` a few points at a time."""
+        if not self.batch_shape and x.ndim > 2:
+            return self._in_chunks(function, x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+        each = self.draws.count * self._batch_and_count(x)[0].numel()
+        most = max(_CHUNK_ENTRIES // self._given._processes[0].size, _LEAST_CHUNK) // each
+        result, count = None, x.shape[-2]
+        for part in linalg.blocks(count, most):
+            piece = function(x[..., part, :])
+            result = piece.new_empty(*piece.shape[:-2], count, piece.shape[-1]) if result is None else result
+            result[..., part, :] = piece
+        assert result is not None
+        return result
+
+    def _latents(self, x: Tensor, joint: bool, latent: bool) -> list[GaussianPredictive]:
+        """The functions under each draw, `(..., n, m)`."""
+        if joint:
+            return self._given._latents(self.draws(x), joint, latent)
+
+        def moments(points: Tensor) -> Tensor:
+            each = self._given._latents(self.draws(points), joint, latent)
+            return torch.cat([part.mT for f in each for part in (f.mean, f.variance)], -1)
+
+        parts = self._in_chunks(moments, x).mT.split(self.draws.count, -2)
+        return [GaussianPredictive(*pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
+
+    def _mixture(self, x: Tensor, joint: bool, latent: bool) -> Ensemble:
+        given, latents, moments = self._given, cache(lambda: self._latents(x, joint, latent)), None
+        vector = given._likelihood.n_shown > 1 if latent else isinstance(given._likelihood, Classes)
+        if not joint and x.shape[:-1].numel() * self.draws.count > _MOST_KEPT:
+
+            def both(points: Tensor) -> Tensor:
+                small = self._mixture(points, joint, latent)
+                return torch.stack([small.mean, small.variance], -1).flatten(-2 if vector else -1)
+
+            table = self._in_chunks(both, x)
+            moments = (table[..., ::2], table[..., 1::2]) if vector else (table[..., 0], table[..., 1])
+        return Ensemble(
+            lambda: given._seen(x.unsqueeze(-3), latents(), latent),
+            lambda index: given._seen(x, [f.entry(index) for f in latents()], latent),
+            self._log_weights,
+            1 + vector,
+            joint,
+            moments,
+        )
+
+    def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
+        mixture = self._mixture(x, joint, latent)
+        return ClassEnsemble(mixture) if isinstance(self._given._likelihood, Classes) and not latent else mixture
+
+    def _mean(self, x: Tensor) -> Tensor:
+        if not self._given._likelihood.is_centered:
+            return self._given._likelihood.point_prediction(self._predict(x, False, False))
+        process, weights = self._given._processes[0], self.weights[..., None]
+        return self._in_chunks(lambda q: (weights * process.mean(self.draws(q))).sum(-2)[..., None], x)[..., 0]
+
+    def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
+        given, evidence, likelihood = self._given, self._evidence, self._given._likelihood
+        self._require_room(x)
+        likelihood.check(y)
+        noise = likelihood.noise(x) if noise is None else noise
+        for part in linalg.blocks(x.shape[-2], _ROWS_AT_ONCE):
+            rows, values, counts = self.draws(x[..., part, :]), y[..., None, part], weights[part]
+            own = None if noise is None else noise[..., None, part]
+            before, given = given, given._condition_on(rows, values, own, counts)
+            if isinstance(likelihood, Gaussian) and own is not None:
+                (f,) = before._latents(rows, True, True)
+                evidence = evidence + f.plus_noise(own / counts + 1e-9 * f.variance).log_prob(values)
+            else:
+                evidence = evidence + before._predict(rows, False, False).log_prob(values) @ counts
+        return type(self)(self.draws, given, evidence, self._added + weights.sum().item())
+
+    def _require_room(self, x: Tensor) -> None:
+        process, (batch, count) = self._given._processes[0], self._batch_and_count(x)
+        if isinstance(process, Conditioned) and isinstance(process.parent, Prior):
+            size = process.size + count
+            linalg.require_memory(
+                8 * self.draws.count * size * (3 * size + 3 * min(count, _ROWS_AT_ONCE) * batch.numel()),
+                self.device,
+                f"{self.draws.count} exact GPs on {size:,} rows",
+                "Add fewer rows, or refit with inference='variational'.",
+            )
+
+    def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
+        picks, places = pick(self.weights, n, self.batch_shape, generator)
+        shown = self._given._processes[: self._given._likelihood.n_shown]
+        each = [draw(process, 1 + int(places.max()), generator, (self.draws.count,)) for process in shown]
+
+        def chosen(points: Tensor) -> Tensor:
+            rows = self.draws(points)
+            values = torch.stack([one.values(rows).movedim(-1, 0) for one in each], -1)
+            index = (
+                part.reshape(n, *[1] * (values.ndim - 4 - len(self.batch_shape)), *self.batch_shape, 1, 1)
+                for part in (picks, places)
+            )
+            return take(values, -3, *index).movedim(0, -2).flatten(-2)
+
+        def values(x: Tensor) -> Tensor:
+            paths = self._in_chunks(chosen, x).unflatten(-1, (n, len(each))).movedim(-2, 0)
+            return paths[..., 0] if len(each) == 1 else paths
+
+        return SamplePaths(values, max(one.error for one in each))
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"draws": self.draws, "given": self._given, "evidence": self._evidence, "added": self._added}
+
+    def _probe_inputs(self) -> Tensor:
+        known = self.draws.inputs.points
+        return torch.cat([known[:2], nearby(known, 6, 0.0, torch.Generator().manual_seed(0))])
