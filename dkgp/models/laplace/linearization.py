@@ -1,0 +1,191 @@
+"""A network with chosen weights, and its Jacobians for the caller's rows, a few at a time."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from dkgp import linalg, networks
+from dkgp.networks import Piece, inputs
+from dkgp.networks.inputs import Inputs
+from dkgp.networks.jacobians import Directions
+
+# In standard deviations. Anything further is as far as a network can express.
+_FARTHEST = 1e6
+# The numbers that a chunk of rows aims to hold, and the most that it may hold before the outputs are split up too.
+_USUAL_NUMBERS, _MOST_NUMBERS = 2**23, 2**26
+_MOST_ROWS = 4096
+# With channels last and fewer than this, oneDNN's gradient of a strided 1 × 1 filter can write out of bounds (its
+# issue 6035).
+_CHANNEL_BLOCK = 16
+
+Pieces = dict[str, Piece]
+
+
+class Runner:
+    """A network in evaluation mode, behind any scaling of its inputs.
+
+    Args:
+        network: It is not copied, so nothing else may hold it.
+        example: A few of the caller's rows.
+        center: What to subtract from a tensor of inputs, if anything.
+        scale: What to divide by after that.
+    """
+
+    def __init__(
+        self, network: nn.Module, example: Inputs, center: Tensor | None = None, scale: Tensor | None = None
+    ) -> None:
+        self.network, self.center, self.scale = network.eval(), center, scale
+        self.precision = networks.precision(network)
+        self.device = next(network.parameters()).device
+        self.example = inputs.each(lambda part: part.detach().to(self.device, copy=True), example)
+        self.takes_tokens = isinstance(example, Tensor) and (
+            networks.needs_tokens(network, example.shape[1:])
+            or (not example.is_floating_point() and networks.reads_codes(network, flat=True))
+        )
+
+    def prepared(self, x: Inputs) -> Inputs:
+        """The caller's rows as the network takes them."""
+        if isinstance(x, dict):
+            return inputs.each(lambda t: t.to(self.device, self.precision if t.is_floating_point() else None), x)
+        x = x.to(self.device)
+        if self.center is not None and self.scale is not None:
+            x = ((x - self.center) / self.scale).clamp(-_FARTHEST, _FARTHEST)
+        return x.to(torch.long if self.takes_tokens else self.precision)
+
+    def run(self, x: Inputs) -> Tensor:
+        """The outputs `(n, c)` of one batch."""
+        with torch.autocast(self.device.type, enabled=False):
+            return inputs.call(self.network, self.prepared(x))
+
+
+class Linearization(Runner):
+    """f(x) + J(x) δ, where δ is a change of the named weights. It freezes the network.
+
+    Attributes:
+        sizes: The number of weights in each tensor, by name.
+        partners: As for `Jacobians`.
+        general: As for `Jacobians`.
+        widest: The most numbers for each output of a row that a product of pieces multiplies out.
+    """
+
+    @torch.inference_mode(False)
+    def __init__(
+        self,
+        network: nn.Module,
+        names: Sequence[str],
+        example: Inputs,
+        center: Tensor | None = None,
+        scale: Tensor | None = None,
+    ) -> None:
+        super().__init__(network.requires_grad_(False), example, center, scale)
+        self._try_channels_last()
+        row = self.prepared(inputs.take(self.example, slice(1)))
+        self._jacobians = jacobians = networks.Jacobians(network, names, row)
+        self.n_outputs, self.partners, self.general = jacobians.n_outputs, jacobians.partners, jacobians.general
+        self.sizes = {name: weight.numel() for name, weight in jacobians.weights.items()}
+        self.n_weights = sum(self.sizes.values())
+        self.row = jacobians.with_outputs(row, lambda outputs: torch.ones_like(outputs)[:, None])[1]
+        pieces, self._activations = self.row.values(), _activations(network, row)
+        self.widest = max(p.size if p.positions > 1 or self.n_outputs == 1 else p.gradients.numel() for p in pieces)
+        self._per_output = sum(p.gradients.numel() for p in pieces) + (self._activations if self.general else 0)
+        self._per_row = sum(p.inputs.numel() for p in pieces if p.inputs is not None) + self._activations
+
+    @torch.no_grad()
+    def _try_channels_last(self) -> None:
+        """Convolutions and pooling are faster that way, and pieces need no copy. A network's `view` may refuse it."""
+        filters = [weight for weight in self.network.parameters() if weight.ndim == 4 and weight.dtype == torch.float32]
+        if any(weight.shape[2:] == (1, 1) and weight.shape[1] < _CHANNEL_BLOCK for weight in filters):
+            return
+        for weight in filters:
+            weight.data = weight.data.to(memory_format=torch.channels_last)
+        try:
+            if filters:
+                self.run(inputs.take(self.example, [0, 0]))
+        except RuntimeError:
+            for weight in filters:
+                weight.data = weight.data.clone(memory_format=torch.contiguous_format)
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """The tensors, by name."""
+        return self._jacobians.weights
+
+    def rows_at_once(self, x: Inputs, directions: int) -> int:
+        """How many of these rows make a chunk. A large network's factors are worth touching only for a large one."""
+        aim = min(_MOST_NUMBERS, max(_USUAL_NUMBERS, 4 * self.n_weights))
+        held = self._growth(x) * (self._per_row + directions * self._per_output)
+        return min(_MOST_ROWS, max(1, int(aim / held)))
+
+    def chunks(self, x: Inputs, directions: int) -> Iterator[Inputs]:
+        """The rows, in chunks."""
+        return (inputs.take(x, part) for part in linalg.blocks(inputs.count(x), self.rows_at_once(x, directions)))
+
+    def direction_blocks(self, x: Inputs, directions: int) -> list[slice]:
+        """Groups of directions whose pieces fit in memory for a chunk."""
+        held = self._growth(x) * inputs.count(x) * self._per_output + self.widest
+        return linalg.blocks(directions, int(_MOST_NUMBERS / held))
+
+    def _growth(self, x: Inputs) -> float:
+        """How much larger these rows are than the example's, as longer sequences are."""
+        now, first = (max(part.shape[1:].numel() for part in inputs.tensors(one)) for one in (x, self.example))
+        return now / first
+
+    def outputs(self, x: Inputs) -> Tensor:
+        """The float64 outputs `(n, c)`."""
+        found = linalg.in_rows((self.run(rows) for rows in self.chunks(x, 0)), inputs.count(x)).double()
+        inputs.require_finite(found, "outputs")
+        return found
+
+    def pieces(self, x: Inputs) -> Pieces:
+        """Those of a chunk, for all of its outputs."""
+        return next(self.in_groups(x, _identity, [slice(None)])[1])
+
+    def in_groups(self, x: Inputs, directions: Directions, groups: Sequence[slice]) -> tuple[Tensor, Iterator[Pieces]]:
+        """The float64 outputs of a chunk, and its pieces; see `Jacobians.in_groups`."""
+
+        def checked(outputs: Tensor) -> Tensor:
+            inputs.require_finite(outputs, "outputs")
+            return directions(outputs.double())
+
+        outputs, pieces = self._jacobians.in_groups(self.prepared(x), checked, groups)
+        return outputs.double(), pieces
+
+    def each_output(self, x: Inputs) -> tuple[Tensor, Iterator[Pieces]]:
+        """The same for each output by itself, in as many groups as memory needs."""
+        return self.in_groups(x, _identity, self.direction_blocks(x, self.n_outputs))
+
+    def split(self, vectors: Tensor) -> dict[str, Tensor]:
+        """Vectors `(..., weights)`, by tensor."""
+        return dict(zip(self.sizes, vectors.split(list(self.sizes.values()), -1), strict=True))
+
+    def _to_state(self) -> dict[str, Any]:
+        state = {"network": self.network, "names": list(self.sizes), "example": self.example}
+        return state | {"center": self.center, "scale": self.scale}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        return cls(**state)
+
+
+def _identity(outputs: Tensor) -> Tensor:
+    return torch.eye(outputs.shape[1], dtype=outputs.dtype, device=outputs.device)[None]
+
+
+@torch.no_grad()
+def _activations(network: nn.Module, row: Inputs) -> int:
+    """About how many numbers the network's layers give for a row."""
+    sizes = [sum(part.numel() for part in inputs.tensors(row))]
+
+    def note(_: nn.Module, __: Any, result: Any) -> None:
+        sizes.append(result.numel() if isinstance(result, Tensor) else 0)
+
+    layers = [layer for layer in network.modules() if next(layer.children(), None) is None]
+    hooks = [layer.register_forward_hook(note) for layer in layers]
+    try:
+        inputs.call(network, row)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return sum(sizes)

@@ -1,0 +1,242 @@
+"""The posterior of a linearised network."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from dkgp import linalg
+from dkgp._checks import as_float64, listing
+from dkgp.models.laplace.data import read_inputs
+from dkgp.models.laplace.evidence import Evidence, read_precisions
+from dkgp.models.laplace.heads import ClassHead, Head, NoiseHead
+from dkgp.models.laplace.linearization import Linearization
+from dkgp.models.laplace.process import Linearized, Points
+from dkgp.models.laplace.updates import Observed, Updated
+from dkgp.networks import inputs
+from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
+from dkgp.predictive.classes import ClassPredictive
+
+# Labels are absorbed this many logits at a time.
+_LOGITS_AT_ONCE = 512
+
+
+class LaplacePosterior(Posterior):
+    """What `dkgp.linearize` gives. Its latent mean is the network's output, until `condition_on` moves it.
+
+    x may also be a dict of tensors, if the data was. Sequences and images may differ in size from the data's.
+
+    Attributes:
+        structure (str): That of the Gauss-Newton matrix.
+        weight_names (list): The tensors that are random, in the order of `prior_precision`.
+        skipped (list): Those that were left out because they are large and have no fast rule.
+        prior_precision (Tensor): One number, or one for each tensor.
+    """
+
+    @torch.inference_mode(False)
+    def __init__(
+        self,
+        linearization: Linearization,
+        head: Head,
+        evidence: Evidence,
+        prior_precision: Tensor,
+        factor: Tensor,
+        structure: str,
+        skipped: Sequence[str] = (),
+        steps: Sequence[Any] = (),
+    ) -> None:
+        own, self._evidence, self._fitted_head = linearization, evidence, head
+        self.structure, self.skipped, self.weight_names = structure, list(skipped), list(own.sizes)
+        self._linearization, self.prior_precision, self._factor = own, prior_precision, factor
+        self._head = head.times(factor.detach()) if isinstance(head, NoiseHead) else head
+        self.input_shape, self.device = inputs.tensors(own.example)[0].shape[1:], own.device
+        single = own.n_outputs == 1 or isinstance(head, ClassHead)
+        self.output_shape, self._functions = (
+            torch.Size([] if single else [own.n_outputs]),
+            own.n_outputs if single else 1,
+        )
+        with torch.no_grad():
+            weights = evidence.curvature.covariance(own, prior_precision.expand(len(own.sizes)), factor.item())
+        process = Updated(Linearized(own, weights))
+        for points, *others in steps:
+            process = process.observe(Observed(Points(*points), *others))
+        self._process, self.batch_shape = process, process.batch
+
+    @property
+    def noise_variance(self) -> Tensor:
+        """The Gaussian noise's: `()`, or `(c,)` for c outputs."""
+        if not isinstance(self._head, NoiseHead):
+            raise AttributeError("Only likelihood='gaussian' has a noise_variance.")
+        return (self._head.variance * self._head.scale.square()).reshape(self.output_shape)
+
+    @property
+    def log_likelihood(self) -> Tensor:
+        """That of the data, at the network's own weights."""
+        return self._evidence.misfit.log_likelihood(self._factor)
+
+    @cached_property
+    def log_marginal_likelihood(self) -> Tensor:
+        """The log evidence of the data that was linearised on. It has a gradient for any argument that had one."""
+        with torch.inference_mode(False), torch.enable_grad():
+            return self._evidence(self.prior_precision.expand(len(self.weight_names)), self._factor)
+
+    def evidence(self, prior_precision: Any = None, noise_variance: Any = None) -> Tensor:
+        """The log evidence at other values, with no pass over the data. It is differentiable in both.
+
+        Args:
+            prior_precision: One number, or one for each tensor. By default this posterior's.
+            noise_variance: One number. Where outputs or rows differ in their noise, it is the mean over the outputs,
+                and all change in proportion.
+        """
+        precisions = read_precisions(prior_precision, self.weight_names, self.device)
+        factor = self._factor
+        if noise_variance is not None:
+            given = as_float64("noise_variance", noise_variance, self.device)
+            if isinstance(self._head, ClassHead) or given.numel() != 1 or not 0 < given.item() < math.inf:
+                raise ValueError("noise_variance must be one number above 0, and needs likelihood='gaussian'.")
+            factor = factor.detach() * given.reshape(()) / self.noise_variance.mean()
+        return self._evidence(self.prior_precision if precisions is None else precisions, factor)
+
+    @property
+    def curvature_share(self) -> float:
+        """The share of the Gauss-Newton matrix's trace that low rank or inducing points have kept; otherwise 1."""
+        curvature = self._evidence.curvature
+        return 1 - curvature.missed / (curvature.missed + curvature.trace()) if curvature.missed else 1.0
+
+    def _points(self, x: Any) -> Any:
+        example = self._linearization.example
+        if isinstance(example, dict):
+            found = read_inputs(x) if isinstance(x, Mapping) else None
+            if not isinstance(found, dict) or not found.keys() >= example.keys():
+                raise ValueError(
+                    f"x must be a dict of tensors with the keys {listing(list(example))}, as the data was."
+                )
+            if len({part.shape[:1] for part in found.values()}) > 1:
+                raise ValueError(f"x has shapes {inputs.shape(found)}. Give each tensor the same number of rows.")
+            return found
+        x, rank = self._tensor(x), len(self.input_shape)
+        elastic = (rank > 1 or self._linearization.takes_tokens) and self._linearization.center is None
+        if elastic and x.ndim == rank + 1 and x.shape[1:] != self.input_shape:
+            try:
+                with torch.no_grad():
+                    if self._linearization.run(x[:1]).shape[1] == self._linearization.n_outputs:
+                        return x
+            except (RuntimeError, ValueError, IndexError):
+                pass
+        return super()._points(x) if rank else x
+
+    def _tensor(self, x: Any) -> Tensor:
+        return x.to(self.device) if isinstance(x, Tensor) else super()._tensor(x)  # images widen a chunk at a time
+
+    def _flat(self, x: Any) -> Points:
+        if isinstance(x, dict):
+            return Points(x, (), inputs.count(x))
+        *batch, size = x.shape[: (split := x.ndim - len(self.input_shape))]
+        return Points(x.reshape(math.prod(batch) * size, *x.shape[split:]), tuple(batch), size)
+
+    def _batch_and_count(self, x: Any) -> tuple[torch.Size, int]:
+        points = self._flat(x)
+        return linalg.broadcast(self.batch_shape, points.batch), points.size
+
+    def _shown(self, values: Tensor) -> Tensor:
+        return values[..., 0] if values.shape[-1] == 1 else values
+
+    def _in_units(self, outputs: Tensor) -> Tensor:
+        return outputs if isinstance(self._head, ClassHead) else self._head.level + self._head.scale * outputs
+
+    def _moments(self, x: Points, joint: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        count = self._linearization.n_outputs
+        if not inputs.count(x.rows):
+            empty = self._factor.new_zeros(*linalg.broadcast(self.batch_shape, x.batch), x.size, count)
+            return empty, empty, empty.new_zeros(*empty.shape[:-2], x.size * count, x.size * count) if joint else None
+        if not joint:
+            return *self._process.moments(x), None
+        covariance = self._process.covariance(x, x)
+        variance = covariance.diagonal(dim1=-2, dim2=-1).clamp_min(1e-300)
+        return (
+            self._process.mean(x),
+            variance.unflatten(-1, (-1, count)),
+            covariance.diagonal_scatter(variance, 0, -2, -1),
+        )
+
+    def _predict(self, x: Any, joint: bool, latent: bool) -> Predictive[Tensor]:
+        points, head = self._flat(x), self._head
+        mean, variance, covariance = self._moments(points, joint)
+        dims = 1 + (mean.shape[-1] > 1)
+        if isinstance(head, ClassHead):
+            logits = GaussianPredictive(self._shown(mean), self._shown(variance), covariance, dims)
+            return logits if latent else self._classes(head, points, logits, mean, variance)
+        if covariance is not None:
+            covariance = covariance * (scales := head.scale.repeat(points.size))[:, None] * scales
+        squares = head.scale.square()
+        function = GaussianPredictive(
+            self._shown(self._in_units(mean)), self._shown(variance * squares), covariance, dims
+        )
+        return (
+            function if latent else function.plus_noise(self._shown(points.shaped(head.noise(points.rows)) * squares))
+        )
+
+    def _classes(
+        self, head: ClassHead, x: Points, logits: GaussianPredictive, mean: Tensor, variance: Tensor
+    ) -> ClassPredictive:
+        if head.link == "probit" or not mean.numel():
+            probs = head.probit(mean, variance)
+        elif head.n_outputs == 1:
+            mean, variance = torch.broadcast_tensors(mean, variance)
+            probs = head.sampled(mean.reshape(-1, 1), variance.reshape(-1, 1, 1)).view(*mean.shape[:-1], -1)
+        else:
+            blocks = self._process.own_covariances(x).expand(*mean.shape, -1)
+            probs = head.sampled(mean.flatten(0, -2), blocks.flatten(0, -3)).view(mean.shape)
+        return ClassPredictive(logits, probs, lambda f: head.log_probs(f if head.n_outputs > 1 else f[..., None]).exp())
+
+    def _mean(self, x: Any) -> Tensor:
+        if isinstance(self._head, ClassHead) or not inputs.count((points := self._flat(x)).rows):
+            return self._predict(x, False, False).mean
+        return self._shown(self._in_units(self._process.mean(points)))
+
+    def _condition_on(self, x: Any, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
+        points, head, process = self._flat(inputs.each(Tensor.clone, x)), self._head, self._process
+        if isinstance(head, NoiseHead):
+            y, noise = (part if part is None or self.output_shape else part[..., None] for part in (y, noise))  # type: ignore[assignment]
+            noise = points.shaped(head.noise(points.rows)) if noise is None else noise / head.scale.square()
+            values = (y - head.level) / head.scale - process.start.mean(points)
+            identity = torch.eye(len(head.scale)).to(values).expand(points.size, -1, -1)
+            process = process.observe(Observed(points, identity, values, noise / weights[:, None]))
+        elif noise is not None:
+            raise ValueError("noise_variance applies to Gaussian noise, not to classes. Omit it.")
+        else:
+            labels = head.indices(y)
+            for part in linalg.blocks(points.size, _LOGITS_AT_ONCE // head.n_outputs):
+                process = process.observe_labels(head, points.take(part), labels[..., part], weights[part])
+        updated = copy.copy(self)
+        updated._process, updated.batch_shape = process, process.batch
+        return updated
+
+    def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
+        paths = self._process.paths(n, generator)
+
+        def values(x: Any) -> Tensor:
+            if not inputs.count((points := self._flat(x)).rows):
+                return (empty := self._shown(self._moments(points, False)[0])).expand(n, *empty.shape)
+            return self._shown(self._in_units(paths(points).movedim(-1, 0)))
+
+        return SamplePaths(values, 0.0)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "linearization": self._linearization,
+            "head": self._fitted_head,
+            "evidence": self._evidence,
+            "prior_precision": self.prior_precision.detach(),
+            "factor": self._factor.detach(),
+            "structure": self.structure,
+            "skipped": self.skipped,
+            "steps": self._process.steps,
+        }
+
+    def _probe_inputs(self) -> Any:
+        return self._linearization.example

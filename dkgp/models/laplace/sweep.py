@@ -1,0 +1,103 @@
+"""A pass over the data, which gives the pieces of the Gauss-Newton matrix H = Σ Jᵀ Sᵀ S J and the log likelihood."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dkgp import linalg
+from dkgp.linalg import ranks
+from dkgp.models.laplace.data import Batch, Data
+from dkgp.models.laplace.heads import ClassHead, Head
+from dkgp.models.laplace.linearization import Linearization, Pieces
+
+
+@dataclass(frozen=True)
+class Misfit:
+    """The log likelihood of the data, as a function of a factor on the noise. For classes only `constant` is used."""
+
+    constant: float = 0.0
+    count: float = 0.0
+    squares: float = 0.0
+
+    def log_likelihood(self, factor: Tensor) -> Tensor:
+        """In the caller's units."""
+        return self.constant - (self.count * factor.log() + self.squares / factor) / 2
+
+    def __add__(self, other: "Misfit") -> "Misfit":
+        return Misfit(self.constant + other.constant, self.count + other.count, self.squares + other.squares)
+
+
+class Chunk(NamedTuple):
+    """The pieces of S J for some rows.
+
+    Attributes:
+        weights: The rows', which S has already taken in. They are `None` where the rows came before, with other
+            directions.
+    """
+
+    pieces: Pieces
+    weights: Tensor | None
+
+
+class Sweep:
+    """Iterating makes one pass.
+
+    Args:
+        directions: If fewer than the rows of S, S gives way to this many random sums of its rows. H is then unbiased.
+
+    Attributes:
+        misfit: That of the last whole pass.
+    """
+
+    def __init__(self, linearization: Linearization, head: Head, data: Data, directions: int) -> None:
+        self.linearization, self.head, self.data = linearization, head, data
+        self._rank = head.n_classes - 1 if isinstance(head, ClassHead) else linearization.n_outputs
+        self.directions, self.misfit = min(directions, self._rank), Misfit()
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return self.chunks("as fits")
+
+    def chunks(self, grouping: Literal["together", "as fits", "singly"]) -> Iterator[Chunk]:
+        """How a chunk's directions come. Singly they need no copy, and leave room for more rows."""
+        own, total, generator = self.linearization, Misfit(), torch.Generator().manual_seed(0)
+        held = 1 if grouping == "singly" else self.directions
+        for batch in self.data.chunks(lambda x: own.rows_at_once(x, held)):
+            rows, signs = len(batch.y), None
+            y = self.head.targets(batch.y.to(own.device), rows)
+            weights = (
+                torch.ones(rows, dtype=torch.float64, device=own.device)
+                if batch.weights is None
+                else batch.weights.to(own.device)
+            )
+            if self.directions < self._rank:
+                signs = 2.0 * torch.randint(2, (rows, self.directions, self._rank), generator=generator) - 1
+            fitting = own.direction_blocks(batch.x, self.directions)
+            groups = fitting if grouping == "as fits" else linalg.blocks(self.directions, held)
+            outputs, each = own.in_groups(batch.x, partial(self._roots, batch, weights, signs), groups)
+            yield from (Chunk(pieces, None if i else weights) for i, pieces in enumerate(each))
+            total += self._misfit(outputs, y, batch, weights)
+        self.misfit = Misfit(*ranks.summed(total.constant, total.count, total.squares))
+
+    def _noise(self, batch: Batch) -> Tensor:
+        assert not isinstance(self.head, ClassHead)
+        return self.head.noise(batch.x) if batch.noise is None else batch.noise / self.head.scale.square()
+
+    def _roots(self, batch: Batch, weights: Tensor, signs: Tensor | None, outputs: Tensor) -> Tensor:
+        if isinstance(self.head, ClassHead):
+            roots = self.head.fewest_roots(outputs) * weights.sqrt()[:, None, None]
+        else:
+            roots = torch.diag_embed((weights[:, None] / self._noise(batch)).sqrt())
+        return roots if signs is None else signs.to(roots) @ roots / math.sqrt(self.directions)
+
+    def _misfit(self, outputs: Tensor, y: Tensor, batch: Batch, weights: Tensor) -> Misfit:
+        if isinstance(self.head, ClassHead):
+            return Misfit((weights @ self.head.log_probs(outputs).gather(1, y[:, None])).item())
+        noise = self._noise(batch)
+        constant = -weights @ ((2 * math.pi * noise).log() / 2 + self.head.scale.abs().log()).sum(1)
+        squares = weights @ ((y - outputs).square() / noise).sum(1)
+        return Misfit(constant.item(), weights.sum().item() * y.shape[1], squares.item())

@@ -1,0 +1,208 @@
+"""From a linearisation and its data to a posterior, with the prior and the noise tuned."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dkgp._warnings import warn
+from dkgp.exceptions import AccuracyWarning
+from dkgp.linalg import ranks
+from dkgp.models.laplace.data import Data
+from dkgp.models.laplace.evidence import Evidence, read_precisions
+from dkgp.models.laplace.heads import ClassHead, Head, NoiseHead
+from dkgp.models.laplace.linearization import Linearization
+from dkgp.models.laplace.posterior import LaplacePosterior
+from dkgp.models.laplace.structures import Structure
+from dkgp.models.laplace.sweep import Sweep
+from dkgp.models.laplace.terms import Curvature
+
+# Beyond this many outputs, the default is a few random directions for each row.
+_MOST_EXACT_OUTPUTS, _RANDOM_DIRECTIONS = 100, 16
+# Held-out rows move the prior from the evidence's, by up to this many powers of ten. A move costs its square in nats,
+# so that a few rows cannot do away with the uncertainty far from them. For classes it costs much less: a network
+# that fits every label has almost no curvature, and then the evidence says little.
+_MOST_DECADES, _CLASS_COST = 10, 0.02
+
+# The rise in the training labels' log loss that "guarded" allows, and that gives a warning; and the rows that show it.
+_GUARDED_LOSS, _WARNING_LOSS = 0.08, 0.4
+_GUARDING_ROWS, _CHECKED_ROWS = 256, 64
+
+
+@dataclass
+class Tuning:
+    """How to fit.
+
+    Attributes:
+        prior_precision: As for `linearize`.
+        factor: That on the head's noise. `None` tunes it.
+        validation: Rows by which to tune whatever is not given, starting from the evidence's choice.
+    """
+
+    structure: Structure
+    prior_precision: Any = None
+    factor: Tensor | None = None
+    validation: Data | None = None
+    directions: int | None = None
+
+    def posterior(self, own: Linearization, head: Head, data: Data, skipped: list[str]) -> LaplacePosterior:
+        """Make the passes over the data."""
+        given = read_precisions(self.prior_precision, list(own.sizes), own.device)
+        usual = own.n_outputs if own.n_outputs <= _MOST_EXACT_OUTPUTS else _RANDOM_DIRECTIONS
+        sweep = Sweep(own, head, data, self.directions or usual)
+        # The rest needs only a few rows, so rank 0 does it alone.
+        few = Data(iter(data.sample(_GUARDING_ROWS))) if ranks.active() else data
+        with torch.no_grad():
+            name, curvature = self.structure.build(sweep)
+        posterior = ranks.first(lambda: self._tuned(sweep, name, curvature, given, few, skipped))
+        if curvature.missed:
+            ratio = posterior._factor * posterior.prior_precision.mean()
+            _warn_if_wide(posterior, curvature.missed / ratio.item() / data.n_rows / own.n_outputs)
+        return posterior
+
+    def _tuned(
+        self, sweep: Sweep, name: str, curvature: Curvature, given: Tensor | None, data: Data, skipped: list[str]
+    ) -> LaplacePosterior:
+        own, head = sweep.linearization, sweep.head
+        norms = torch.stack([weight.double().square().sum() for weight in own.weights.values()])
+        evidence = Evidence(curvature, sweep.misfit, norms, norms.new_tensor(list(own.sizes.values())))
+        fixed = norms.new_ones(()) if isinstance(head, ClassHead) else self.factor
+        precisions, factor = evidence.maximum(given, fixed, self._asks("per_tensor"))
+
+        def make(precisions: Tensor, factor: Tensor) -> LaplacePosterior:
+            return LaplacePosterior(own, head, evidence, precisions, factor, name, skipped)
+
+        if self.validation is not None and (given is None or fixed is None):
+            with torch.no_grad():
+                precisions, factor = self._validated(
+                    make, precisions, factor, given is None, fixed is None, isinstance(head, ClassHead)
+                )
+        posterior = make(precisions, factor)
+        if isinstance(head, ClassHead) and given is None and self.validation is None:
+            with torch.no_grad():
+                posterior = self._guarded(posterior, lambda higher: make(higher, factor), data)
+        if fixed is None and self.validation is None and factor * sweep.misfit.count > 2 * sweep.misfit.squares:
+            _warn_if_noisy(posterior, data.first.y)
+        return posterior
+
+    def _asks(self, option: str) -> bool:
+        return isinstance(self.prior_precision, str) and self.prior_precision == option
+
+    def _guarded(
+        self, posterior: LaplacePosterior, make: Callable[[Tensor], LaplacePosterior], data: Data
+    ) -> LaplacePosterior:
+        """Where a network is sure of its labels, the curvature vanishes, and Laplace forgets that it saw them."""
+        guards, head, own = self._asks("guarded"), posterior._head, posterior._linearization
+        assert isinstance(head, ClassHead)
+        most = _GUARDING_ROWS if guards else min(_CHECKED_ROWS, 8 + data.n_rows // 16)
+        batches = data.sample(most)
+        labels = torch.cat([head.targets(batch.y, len(batch.y)) for batch in batches]).to(own.device)[:, None]
+        plain = head.log_probs(torch.cat([own.outputs(batch.x) for batch in batches])).gather(1, labels)
+
+        def loses(one: LaplacePosterior) -> float:
+            return (plain - torch.cat([one(batch.x).probs for batch in batches]).gather(1, labels).log()).mean().item()
+
+        loss, first = loses(posterior), posterior.prior_precision
+        if not guards and loss > _WARNING_LOSS:
+            warn(
+                f"At the evidence's prior precision, the training labels lose {loss:.2f} nats each against the network "
+                "alone, so the probabilities are likely too flat. Pass validation_data, or prior_precision='guarded'.",
+                AccuracyWarning,
+            )
+        if not guards or loss <= _GUARDED_LOSS:
+            return posterior
+        low, high = 0.0, float(_MOST_DECADES)
+        for _ in range(6):
+            middle = (low + high) / 2
+            low, high = (middle, high) if loses(make(first * 10**middle)) > _GUARDED_LOSS else (low, middle)
+        return make(first * 10**high)
+
+    def _validated(
+        self,
+        make: Callable[[Tensor, Tensor], LaplacePosterior],
+        precisions: Tensor,
+        factor: Tensor,
+        free_prior: bool,
+        free_noise: bool,
+        classes: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """Search along the prior, or else the noise. Where both are free, their common scale has a closed form."""
+        assert self.validation is not None
+        validation, found = self.validation, {}
+
+        def score(decades: float) -> float:
+            if decades not in found:
+                pair = (precisions * 10.0**decades, factor) if free_prior else (precisions, factor * 10.0**decades)
+                total, widening = _held_out(make(*pair), validation, free_prior and free_noise)
+                found[decades] = (
+                    total - (_CLASS_COST if classes else 1) * decades**2,
+                    (pair[0] / widening, pair[1] * widening),
+                )
+            return found[decades][0]
+
+        best = max([0.0, 3.0, 6.0] if classes else [0.0], key=score)
+        step = 1.0 if score(best + 1) > score(best) else -1.0
+        while abs(best) < _MOST_DECADES and score(best + step) > score(best):
+            best += step
+        below, here, above = (score(best + offset) for offset in (-1.0, 0.0, 1.0))
+        if (bend := 2 * here - below - above) > 0:
+            score(best + max(-0.5, min(0.5, (above - below) / (2 * bend))))
+        return max(found.values(), key=lambda entry: entry[0])[1]
+
+
+def _held_out(posterior: LaplacePosterior, data: Data, rescale: bool) -> tuple[float, float]:
+    """The total log density, after the best factor on all variances if `rescale`; and that factor."""
+    head, own = posterior._head, posterior._linearization
+    logs, squares, count = 0.0, 0.0, 0
+    for batch in data.chunks(lambda x: own.rows_at_once(x, own.n_outputs)):
+        y, predictive = head.targets(batch.y.to(own.device), len(batch.y)), posterior(batch.x)
+        if isinstance(head, NoiseHead):
+            mean, variance = (part.reshape(y.shape) for part in (predictive.mean, predictive.variance))
+            logs -= variance.log().sum().item() / 2
+            squares += ((head.level + head.scale * y - mean).square() / variance).sum().item()
+            count += y.numel()
+        else:
+            logs += predictive.log_prob(y).clamp_min(-700).sum().item()
+    widening = (squares + 1) / (count + 1) if rescale else 1.0
+    return logs - (count * math.log(widening) + squares / widening) / 2, widening
+
+
+def _warn_if_wide(posterior: LaplacePosterior, excess: float) -> None:
+    """`excess` is the variance that the missed curvature leaves at a typical training row, over its noise."""
+    if excess > 1:
+        remedy = "rank" if posterior.structure == "lowrank" else "n_inducing"
+        warn(
+            f"structure={posterior.structure!r} keeps {posterior.curvature_share:.2%} of the curvature. At the "
+            f"training rows, what it misses adds {excess:.3g} times the noise variance, so the error bars are too "
+            f"wide. Raise {remedy}, or pass structure='kron'.",
+            AccuracyWarning,
+        )
+
+
+def _warn_if_noisy(posterior: LaplacePosterior, y: Tensor) -> None:
+    """For a noise that is far above the residuals'."""
+    noise = posterior.noise_variance.mean().item()
+    if len(y) >= _CHECKED_ROWS // 2 and noise > (spread := y.double().var(0).mean().item()) > 0:
+        warn(
+            f"The evidence puts the noise variance at {noise:.3g}, above the targets' own variance of {spread:.3g}. "
+            "The network has probably overfitted. Pass validation_data.",
+            AccuracyWarning,
+        )
+
+
+def separate_noises(own: Linearization, head: NoiseHead, data: Data) -> Tensor:
+    """A first noise variance for each output: the same for all, unless their errors clearly differ (by the BIC)."""
+    totals, count = torch.zeros_like(head.variance), 0
+    for batch in () if data.borrowed else data.chunks(lambda x: own.rows_at_once(x, 0)):
+        totals += (head.targets(batch.y.to(own.device), len(batch.y)) - own.outputs(batch.x)).square().sum(0)
+        count += len(batch.y)
+    ranks.add_up(totals)
+    count = ranks.count(count)
+    if not totals.sum() > 0:
+        return head.variance
+    each = (totals / count).clamp_min(1e-30 * totals.max() / count)
+    gain = count * (each.mean().log() - each.log()).sum()
+    return each if gain > (len(each) - 1) * max(4, 2 * math.log(count)) else each.mean().expand_as(each).clone()
