@@ -1,7 +1,9 @@
 """What every estimator does, whatever its family: tables in, a posterior kept, NumPy arrays out."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple, Self
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -12,35 +14,19 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp._checks import check_count
 from dkgp._state import differentiating, generator_from
+from dkgp._warnings import noting
+from dkgp.estimators import identity, shards, warping
+from dkgp.estimators.examples import Examples, Given
 from dkgp.estimators.options import Options
+from dkgp.estimators.sketch import sketch
+from dkgp.estimators.summary import Summary, summarize
+from dkgp.kernels.summary import location_and_scale
+from dkgp.linalg import group, ranks
 from dkgp.predictive import ArrayPredictive, Posterior
-from dkgp.tables import Encoder, Table, read_noise, read_weights
+from dkgp.repairs import Warped, bare
+from dkgp.tables import Encoder, read_noise, read_weights
 from dkgp.tables.images import ImageEncoder, Images, read_inputs
-
-
-class Examples(NamedTuple):
-    """Encoded rows of non-zero weight: x `(n, ...)`, y `(n, c)`, weights `(n,)` and known noise `(n, c)`."""
-
-    x: Tensor
-    y: Tensor
-    weights: Tensor
-    noise: Tensor | None
-
-
-class _Given(NamedTuple):
-    """The same rows before encoding, and the targets' names or classes."""
-
-    table: Table | Images
-    y: Tensor
-    weights: Tensor
-    noise: Tensor | None
-    targets: Any
-
-    def encoded(self, encoder: Encoder | ImageEncoder, owner: str, device: torch.device) -> Examples:
-        x, noise = encoder.transform(self.table, owner), self.noise
-        return Examples(
-            x.to(device), self.y.to(device), self.weights.to(device), noise if noise is None else noise.to(device)
-        )
+from dkgp.training.checkpoint import checkpointing, remembered
 
 
 class Estimator(BaseEstimator, ABC):
@@ -52,6 +38,8 @@ class Estimator(BaseEstimator, ABC):
 
     posterior_: Posterior
     diagnostics_: dict[str, Any]
+    checkpoint: Any
+    distributed: bool
     _encoder: Encoder | ImageEncoder
     # Where the targets' names or classes are kept.
     _targets_attribute: ClassVar[str]
@@ -71,6 +59,14 @@ class Estimator(BaseEstimator, ABC):
     @abstractmethod
     def _read_targets(self, y: Any, kept: np.ndarray, known: Any) -> tuple[Tensor, Any]:
         """The kept rows' targets `(n, c)`, and their names or classes, which may be known already."""
+
+    @abstractmethod
+    def _own_targets(self, y: Any, kept: np.ndarray) -> Any:
+        """The names or classes that one rank's rows show."""
+
+    @abstractmethod
+    def _common_targets(self, each: list[Any]) -> Any:
+        """Those of all ranks, from each one's."""
 
     @abstractmethod
     def predict_dist(self, X: Any, joint: bool = False, latent: bool = False) -> ArrayPredictive:
@@ -102,44 +98,137 @@ class Estimator(BaseEstimator, ABC):
         count, generator = check_count("n_samples", n_samples), generator_from("random_state", random_state)
         return np.moveaxis(self.predict_dist(X, joint=True, latent=latent).sample(count, generator), 0, -1)
 
+    def summary(self) -> Summary:
+        """What was learned, in the caller's units, and any warnings: text, which a notebook shows as tables."""
+        self._require_fit()
+        return summarize(self)
+
+    @property
+    def _repr_html_(self) -> Any:
+        return self.summary()._repr_html_ if self.__sklearn_is_fitted__() else super()._repr_html_
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        if not self.__sklearn_is_fitted__():
+            return super()._repr_mimebundle_(**options)
+        return {"text/plain": repr(self), "text/html": self._repr_html_()}
+
     def _fit_anew(self, X: Any, y: Any, weights: Any, noise: Any, validation_data: Any, targets: Any = None) -> Self:
-        options = Options.of(self)
-        self._check_options()
-        with differentiating(), linalg.remembering():
-            given = self._read(X, y, weights, noise, targets)
-            table = given.table
-            encoder = (
-                ImageEncoder(table.shape[1:], self._flattens_images)
-                if isinstance(table, Images)
-                else Encoder.fit(table, given.weights.numpy())
+        with ranks.sharing(self.distributed), noting() as notes:
+            options = Options.of(self)
+            self._check_options()
+            if hasattr(self, "warp"):
+                warping.check(self)
+            with differentiating(), linalg.remembering():
+                given, example, encoder = self._training_rows(X, y, weights, noise, targets)
+                held_out = self._held_out(validation_data, example, encoder, options.device)
+                data = given and given.encoded(encoder, type(self).__name__, options.device)
+                with checkpointing(self.checkpoint, lambda: identity.of_fit(self, data, held_out)) as seconds:
+                    deadline = options.deadline and options.deadline - seconds
+                    options = replace(options, seed=remembered(lambda: options.seed), deadline=deadline)
+                    fitted = self._fit_everywhere(data, held_out, encoder, example.targets, options)
+            label = getattr(y, "name", None)
+            fitted = ranks.agreed(
+                fitted | {"warnings_": notes, "_target_label": label if isinstance(label, str) else None}
             )
-            held_out = self._held_out(validation_data, given, encoder, options.device)
-            data = given.encoded(encoder, type(self).__name__, options.device)
-            fitted = self._fit(data, held_out, encoder, given.targets, options)
-            fitted |= self._describe(fitted["posterior_"], fitted["diagnostics_"])
-            if held_out is not None:
-                fitted["diagnostics_"] |= _scores(fitted["posterior_"], held_out)
-        names = given.table.names
+        names = example.table.names
         if names is not None and all(isinstance(name, str) for name in names):
             fitted["feature_names_in_"] = np.array(names, dtype=object)
         fitted |= {"n_features_in_": encoder.n_features, "encoded_columns_": encoder.layout()[0]}
-        fitted |= {"_encoder": encoder, self._targets_attribute: given.targets}
+        fitted |= {"_encoder": encoder, self._targets_attribute: example.targets}
         self.__dict__ = {name: value for name, value in vars(self).items() if not name.endswith("_")} | fitted
         return self
 
+    def _training_rows(
+        self, X: Any, y: Any, weights: Any, noise: Any, targets: Any
+    ) -> tuple[Given | None, Given, Encoder | ImageEncoder]:
+        """This rank's rows if it has any, some rows that show the form of all, and their encoder."""
+        if ranks.active():
+            identity.check_ranks(self)
+            given, example = shards.read(self, X, y, weights, noise, targets)
+        else:
+            given = example = self._read(X, y, weights, noise, targets)
+        if isinstance(table := example.table, Images):
+            return given, example, ImageEncoder(table.shape[1:], self._flattens_images)
+        return given, example, shards.encoder(given) if ranks.active() else Encoder.fit(table, example.weights.numpy())
+
+    def _fit_everywhere(
+        self, data: Examples | None, held_out: Examples | None, encoder: Any, targets: Any, options: Options
+    ) -> dict[str, Any]:
+        """The fitted attributes. Of several ranks', those of rank 0 are the ones to keep."""
+        fitter, (rows, whole) = identity.with_common_network(self), shards.shared_out(self, data)
+        if whole and ranks.rank():
+            return {}
+        with ranks.alone() if whole else nullcontext():
+            fitted = fitter._fit_warped(rows, held_out, encoder, targets, options)
+            sample = rows.sample()
+            sample = sample.take(slice(None, None, 1 + len(sample.x) // ranks.SAMPLE_ROWS))
+            fitted["_sketch"] = sketch(sample.x, sample.y)
+            spreads = location_and_scale(sample.x, sample.weights) if isinstance(encoder, Encoder) else None
+            fitted |= {"_n_rows": ranks.count(len(rows.x)), "_spreads": spreads and (spreads[1] * spreads[2]).tolist()}
+        fitted = self._described(fitted)
+        if held_out is not None and ranks.rank() == 0:
+            with ranks.alone():
+                fitted["diagnostics_"] |= _scores(fitted["posterior_"], held_out)
+        return fitted
+
+    def _fit_warped(
+        self, data: Examples, held_out: Examples | None, encoder: Any, targets: Any, options: Options
+    ) -> dict[str, Any]:
+        if not (name := getattr(self, "warp", None)):
+            return self._fit(data, held_out, encoder, targets, options)
+        warp = warping.choose(name, data, encoder.layout()[1], options)
+        fitted = self._fit(
+            warping.warped(warp, data), held_out and warping.warped(warp, held_out), encoder, targets, options
+        )
+        inner = fitted["posterior_"]
+        return fitted | {
+            "posterior_": Warped(inner, warp.knee.view(inner.output_shape), warping.log_jacobian(warp, data))
+        }
+
+    def _described(self, fitted: dict[str, Any]) -> dict[str, Any]:
+        """The attributes, with those that follow from their posterior. The evidence is that of the caller's targets."""
+        posterior = fitted["posterior_"]
+        fitted = fitted | self._describe(bare(posterior), fitted["diagnostics_"])
+        if isinstance(posterior, Warped) and "log_marginal_likelihood_value_" in fitted:
+            fitted["log_marginal_likelihood_value_"] += posterior.log_jacobian
+        return fitted
+
+    @property
+    def _bare(self) -> Posterior:
+        """The family's own posterior, behind any warp or repair."""
+        return bare(self.posterior_)
+
     def _add_rows(self, X: Any, y: Any, sample_weight: Any, noise_variance: Any) -> Self:
-        posterior = self.posterior_
-        with torch.inference_mode(False), torch.no_grad():
-            given = self._read(X, y, sample_weight, noise_variance, getattr(self, self._targets_attribute))
-            _check_outputs(given.y, posterior.output_shape.numel())
-            x, y, weights, noise = given.encoded(self._encoder, type(self).__name__, posterior.device)
-            noise = None if noise is None else noise.squeeze(1)
-            posterior = posterior.condition_on(x, y.squeeze(1), noise, weights=weights)
+        # A model that was fitted across ranks can still take rows in one process.
+        with torch.inference_mode(False), torch.no_grad(), noting() as notes:
+            with ranks.sharing(self.distributed and group.is_launched()):
+                rows = self._rows_like_training(X, y, sample_weight, noise_variance)
+            noise = None if rows.noise is None else rows.noise.squeeze(1)
+            posterior = self.posterior_.condition_on(rows.x, rows.y.squeeze(1), noise, weights=rows.weights)
             kept = {key: value for key, value in self.diagnostics_.items() if not key.startswith("validation_")}
-            self.__dict__.update(self._describe(posterior, kept), posterior_=posterior)
+            fitted = self._described({"posterior_": posterior, "diagnostics_": kept})
+        count, earlier = getattr(self, "_n_rows", None), getattr(self, "warnings_", [])
+        self.__dict__.update(
+            fitted, _n_rows=count and count + len(rows.x), warnings_=list(dict.fromkeys(earlier + notes))
+        )
         return self
 
-    def _read(self, X: Any, y: Any, sample_weight: Any, noise_variance: Any, targets: Any) -> _Given:
+    def _rows_like_training(self, X: Any, y: Any, sample_weight: Any = None, noise_variance: Any = None) -> Examples:
+        known = getattr(self, self._targets_attribute), self.posterior_.output_shape.numel()
+        return self._further_rows((X, y, sample_weight, noise_variance), *known, self._encoder, self.posterior_.device)
+
+    def _further_rows(
+        self, arguments: tuple[Any, ...], targets: Any, outputs: int, encoder: Any, device: torch.device
+    ) -> Examples:
+        """Rows like those of training, from all ranks."""
+        if ranks.active():
+            given, example = shards.read(self, *arguments, targets)  # type: ignore[call-arg]
+        else:
+            given = example = self._read(*arguments, targets)  # type: ignore[call-arg]
+        _check_outputs(example.y, outputs)
+        return shards.encoded(given, encoder, type(self).__name__, device)
+
+    def _read(self, X: Any, y: Any, sample_weight: Any, noise_variance: Any, targets: Any) -> Given:
         table = read_inputs(X)
         shape = table.shape
         if table.rows == 0:
@@ -152,19 +241,18 @@ class Estimator(BaseEstimator, ABC):
         kept = weights > 0
         values, targets = self._read_targets(y, kept.numpy(), targets)
         noise = read_noise(noise_variance, table.rows, values.shape[1])
-        return _Given(table.take(kept.numpy()), values, weights[kept], noise if noise is None else noise[kept], targets)
+        return Given(table.take(kept.numpy()), values, weights[kept], noise if noise is None else noise[kept], targets)
 
     def _held_out(
-        self, pair: Any, training: _Given, encoder: Encoder | ImageEncoder, device: torch.device
+        self, pair: Any, training: Given, encoder: Encoder | ImageEncoder, device: torch.device
     ) -> Examples | None:
-        if pair is None:
+        if not ranks.count(pair is not None):
             return None
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
+        if pair is not None and (not isinstance(pair, tuple | list) or len(pair) != 2):
             raise TypeError(f"validation_data must be a pair (X, y), not a {type(pair).__name__}.")
         try:
-            given = self._read(pair[0], pair[1], None, None, training.targets)
-            _check_outputs(given.y, training.y.shape[1])
-            return given.encoded(encoder, type(self).__name__, device)
+            arguments = *(pair or (None, None)), None, None
+            return self._further_rows(arguments, training.targets, training.y.shape[1], encoder, device)
         except (ValueError, TypeError) as error:
             raise type(error)(f"In validation_data: {error}") from None
 

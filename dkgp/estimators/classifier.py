@@ -22,10 +22,12 @@ class Classifier(ClassifierMixin, Estimator):
         """Fit the model.
 
         Args:
-            X: A pandas or polars frame, an array or a tensor, `(n, d)`, in raw units.
+            X: A pandas or polars frame, an array or a tensor, `(n, d)`, in raw units; or images
+                `(n, channels, height, width)`.
             y: Labels `(n,)`: text, whole numbers or booleans.
             sample_weight: Multiplies each row's log likelihood, and weights the scaling.
             validation_data: A pair `(X, y)` of held-out rows, whose mean log probability goes into `diagnostics_`.
+                A family that would hold rows out itself uses these instead.
         """
         return self._fit_anew(X, y, sample_weight, None, validation_data)
 
@@ -56,10 +58,25 @@ class Classifier(ClassifierMixin, Estimator):
         """The probability of each of `classes_`, `(m, classes)`."""
         return self.predict_dist(X).probs
 
+    def predict_set(self, X: Any, level: float = 0.95) -> np.ndarray:
+        """Which of `classes_` each row's label is among, with probability `level`: booleans `(m, classes)`.
+
+        After `dkgp.conformalize` that probability is guaranteed. A set always has the likeliest class.
+        """
+        return self.predict_dist(X).class_set(level)
+
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label of each row."""
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
+
+    def _own_targets(self, y: Any, kept: np.ndarray) -> Any:
+        return np.unique(read_labels(y, len(kept), "y")[kept])
+
+    def _common_targets(self, each: list[Any]) -> Any:
+        if len({isinstance(labels[0], str) for labels in each if len(labels)}) > 1:
+            raise ValueError("y has text labels on some ranks, and numbers on others. Convert them to one type.")
+        return np.unique(np.concatenate(each))
 
     def _read_targets(self, y: Any, kept: np.ndarray, known: Any) -> tuple[Tensor, Any]:
         labels = read_labels(y, len(kept), "y")[kept]

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from dkgp import kernels
 from dkgp.estimators import gp_base
-from dkgp.estimators.base import Examples
+from dkgp.estimators.examples import Examples
 from dkgp.estimators.options import Options
 from dkgp.kernels.adaptation import lengthscales
 from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.summary import Column, location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood
+from dkgp.linalg import ranks
 from dkgp.models.gp.correlated import CorrelatedOutputs, pairs
 from dkgp.models.gp.rows import Rows
 from dkgp.predictive.arrays import to_array
@@ -33,9 +34,10 @@ def fit_correlated(
             "correlated_outputs needs likelihood='gaussian' and mean='constant'. Change those, or unset it."
         )
     (labels, columns), count, seen = layout, len(likelihoods), ~data.y.isnan()
-    if not seen.any(0).all():
-        raise ValueError(f"Column {int(seen.any(0).int().argmin())} of y has no observed value. Drop it.")
-    each = [location_and_scale(y[kept], data.weights[kept]) for y, kept in zip(data.y.T, seen.T, strict=True)]
+    observed = [ranks.sampled([y[kept], data.weights[kept]]) for y, kept in zip(data.y.T, seen.T, strict=True)]
+    if empty := [i for i, (y, _) in enumerate(observed) if not len(y)]:
+        raise ValueError(f"Column {empty[0]} of y has no observed value. Drop it.")
+    each = [location_and_scale(*pair) for pair in observed]
     center, scale = (torch.stack([one[i] for one in each]) for i in (0, 1))
     fixed = None if gaussians[0].learned else torch.stack([noise.variance for noise in gaussians]).to(scale)
     known = fixed if data.noise is None else data.noise
@@ -54,7 +56,7 @@ def fit_correlated(
 
     mixing = torch.nn.functional.normalize(fit.kernel.mixing.detach(), dim=1)
     learned = scale.square() * fit.likelihood(pairs(torch.zeros_like(data.x[:1]), count))
-    attributes["log_marginal_likelihood_value_"] -= (data.weights @ (seen * scale.log()).sum(1)).item()
+    attributes["log_marginal_likelihood_value_"] -= ranks.summed((data.weights @ (seen * scale.log()).sum(1)).item())[0]
     attributes["diagnostics_"].setdefault("jitter", getattr(fit.posterior, "jitter", 0.0))
     if (scales := lengthscales(fit.kernel.base, len(labels))) is not None:
         attributes["lengthscales_"] = to_array(scales)

@@ -8,12 +8,12 @@ Having paid for the entries, a classifier of images makes the most of them by re
 import copy
 import math
 import time
-import warnings
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from dkgp._warnings import quietly
 from dkgp.estimators import plan
 from dkgp.estimators.solvers import Fitted, Job
 from dkgp.kernels.adaptation import adapt
@@ -78,6 +78,5 @@ def _on_subset(job: Job, size: int) -> Fitted:
     seconds = job.seconds and _SUBSET_SHARE * job.seconds
     job = replace(job, estimator=estimator, rows=rows, inducing=None, seconds=seconds)
     job = replace(job, most_points=max(_FEWEST_ROWS, size // 2), schedule=_SCHEDULE, regress=False)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # only its scales are kept, and the fit on all rows speaks for itself
+    with quietly():  # only its scales are kept, and the fit on all rows speaks for itself
         return job.run("exact" if isinstance(job.likelihood, Gaussian) else "variational")

@@ -1,14 +1,15 @@
 """Deep kernel learning, for regression and classification."""
 
+import os
 from typing import Any
 
 import gpytorch
 import torch
 
 from dkgp.estimators import noise
-from dkgp.estimators.base import Examples
 from dkgp.estimators.classifier import Classifier
 from dkgp.estimators.deep_base import DeepEstimator
+from dkgp.estimators.examples import Examples
 from dkgp.estimators.options import Options
 from dkgp.estimators.regressor import Regressor
 from dkgp.likelihoods import Likelihood
@@ -65,6 +66,7 @@ class DeepKernelRegressor(Regressor, DeepEstimator):
         n_inducing: int | str = "auto",
         batch_size: int | str = "auto",
         learning_rate: float | str = "auto",
+        warp: str | None = None,
         standardize: bool = True,
         max_iter: int | None = None,
         max_time: float | None = None,
@@ -73,6 +75,8 @@ class DeepKernelRegressor(Regressor, DeepEstimator):
         dtype: Any = None,
         random_state: Any = None,
         verbose: Verbose = "auto",
+        checkpoint: str | os.PathLike[str] | None = None,
+        distributed: bool = False,
     ) -> None:
         self.network = network
         self.kernel = kernel
@@ -81,6 +85,7 @@ class DeepKernelRegressor(Regressor, DeepEstimator):
         self.n_inducing = n_inducing
         self.batch_size = batch_size
         self.learning_rate = learning_rate
+        self.warp = warp
         self.standardize = standardize
         self.max_iter = max_iter
         self.max_time = max_time
@@ -89,6 +94,8 @@ class DeepKernelRegressor(Regressor, DeepEstimator):
         self.dtype = dtype
         self.random_state = random_state
         self.verbose = verbose
+        self.checkpoint = checkpoint
+        self.distributed = distributed
 
     def _check_options(self) -> None:
         super()._check_options()
@@ -124,6 +131,8 @@ class DeepKernelClassifier(Classifier, DeepEstimator):
         dtype: Any = None,
         random_state: Any = None,
         verbose: Verbose = "auto",
+        checkpoint: str | os.PathLike[str] | None = None,
+        distributed: bool = False,
     ) -> None:
         self.network = network
         self.kernel = kernel
@@ -139,6 +148,8 @@ class DeepKernelClassifier(Classifier, DeepEstimator):
         self.dtype = dtype
         self.random_state = random_state
         self.verbose = verbose
+        self.checkpoint = checkpoint
+        self.distributed = distributed
 
     def _fit(
         self, data: Examples, held_out: Examples | None, encoder: Any, targets: Any, options: Options

@@ -3,7 +3,6 @@
 import copy
 import math
 import time
-import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,15 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from dkgp._checks import check_choice
-from dkgp.estimators import deep_fit, gp_base, plan
-from dkgp.estimators.base import Estimator, Examples
+from dkgp._warnings import quietly, warn
+from dkgp.estimators import deep_fit, gp_base, holdout, plan
+from dkgp.estimators.base import Estimator
 from dkgp.estimators.deep_network import check_network, starting_network
+from dkgp.estimators.examples import Examples
 from dkgp.estimators.gp import GPRegressor
 from dkgp.estimators.options import Options
 from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels import DeepKernel
 from dkgp.kernels.summary import Column, DataSummary
 from dkgp.likelihoods import Gaussian, Likelihood, StudentT
+from dkgp.linalg import ranks
 from dkgp.models.deep import backbone, mixing
 from dkgp.models.deep.mixing import Mix
 from dkgp.models.deep.model import default_base
@@ -28,6 +30,7 @@ from dkgp.models.deep.posterior import DeepPosterior, embed
 from dkgp.models.gp.exact import check_kernel, require_exact_memory
 from dkgp.models.gp.rows import Rows
 from dkgp.models.gp.start import function_size
+from dkgp.networks.inputs import require_finite
 from dkgp.predictive import IndependentOutputs
 from dkgp.training import History
 
@@ -74,10 +77,11 @@ class DeepEstimator(Estimator):
         """Fit each output with its own copy of the network, and give the fitted attributes."""
         own: Any = self
         plan.check_serves(own.inference, likelihoods[0])
-        rows = [_column(data, i) for i in range(len(likelihoods))]
+        rows = [data.column(i) for i in range(len(likelihoods))]
         rows = [one.canonical() for one in rows] if data.x.ndim == 2 else rows
-        table = DataSummary.of(*rows[0][:3], layout[1]) if data.x.ndim == 2 else None
-        kernel = starting_network(self, rows[0].x, table, options)
+        sample = rows[0].sample()
+        table = DataSummary.of(*sample[:3], layout[1]) if data.x.ndim == 2 else None
+        kernel = starting_network(self, sample.x, table, options)
         sketch = None if kernel.takes_tokens else mixing.sketch_of(tuple(data.x.shape[1:]))
         table = sketch and table
         recipe = [layout[0], list(data.x.shape[1:]), len(rows), repr(kernel.network), gp_base.form(own.kernel)]
@@ -88,7 +92,7 @@ class DeepEstimator(Estimator):
             for i, (one, likelihood) in enumerate(zip(rows, likelihoods, strict=True)):
                 seconds = options.seconds_for(len(rows) - i)
                 deadline = math.inf if seconds is None else time.perf_counter() + seconds
-                validation = None if held_out is None else _column(held_out, i, one.noise)
+                validation = None if held_out is None else held_out.column(i, one.noise)
                 start, seen = self._warm_start(i, one) if warm else (None, None)
                 mine = copy.deepcopy(start or kernel).to(options.device)
                 job = deep_fit.DeepJob(
@@ -99,11 +103,10 @@ class DeepEstimator(Estimator):
 
     def _warm_start(self, output: int, rows: Rows) -> tuple[DeepKernel | None, Tensor | None]:
         """The last fit's network and the rows that it has seen, unless too few others are left to judge it."""
-        seen, posterior = self._seen[output], self.posterior_
+        seen, posterior = self._seen[output], self._bare
         posterior = posterior.outputs[output] if isinstance(posterior, IndependentOutputs) else posterior
         assert isinstance(posterior, DeepPosterior)
-        fresh = ~torch.isin(deep_fit.fingerprints(rows.x), seen.to(rows.x.device))
-        if fresh.sum() < max(2, min(len(rows.x) // 10, 100)):
+        if not holdout.can_judge(holdout.fingerprints(rows.x), seen):
             return None, None
         kernel = copy.deepcopy(posterior._kernel)
         kernel.network = copy.deepcopy(self.network_[output] if len(self._seen) > 1 else self.network_)
@@ -112,7 +115,9 @@ class DeepEstimator(Estimator):
     def _fit_trained(self, job: deep_fit.DeepJob, layout: tuple[list[str], list[Column]]) -> Output:
         own: Any = self
         rows, network = job.rows, job.kernel.network
-        exact, reason = deep_fit.uses_exact(own.inference, job.likelihood, len(rows.x), own.n_inducing != "auto")
+        exact, reason = deep_fit.uses_exact(
+            own.inference, job.likelihood, ranks.count(len(rows.x)), own.n_inducing != "auto"
+        )
         if exact:
             require_exact_memory(len(rows.x), rows.x.device, outputs=4)
         plain = None if job.table is None else self._fit_plain(job, layout, exact)
@@ -120,13 +125,13 @@ class DeepEstimator(Estimator):
         convolutions.to(memory_format=torch.channels_last)  # they train faster that way
         trained = job.run(exact, plain)
         convolutions.to(memory_format=torch.contiguous_format)
-        final, found = copy.deepcopy(job.kernel), trained.finished
-        if own.network is None and rows.x.ndim == 2:  # cheap, and it makes predictions smooth to the last digits
-            final.network.double()
+        final, found = trained.kernel, trained.finished
+        if own.network is None:
+            final.network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         diagnostics = {"inference": "exact" if exact else "variational", "reason": reason} | found.diagnostics
         if not found.diagnostics["held_out_rows"] and found.mix.share:
             message = f"{len(rows.x)} row(s) are too few to train a network or to check its error bars. Add rows."
-            warnings.warn(message, AccuracyWarning, stacklevel=6)
+            warn(message, AccuracyWarning)
         posterior = DeepPosterior(final, job.sketch, found.posterior, rows.x[:_PROBES])
         whole = _whole_kernel(final, job.sketch, found.mix)
         return Output(
@@ -135,7 +140,7 @@ class DeepEstimator(Estimator):
 
     def _fit_plain(self, job: deep_fit.DeepJob, layout: tuple[list[str], list[Column]], exact: bool) -> Any:
         """The posterior of a GP on the table itself: on all rows under exact inference, and otherwise on some."""
-        rows, gaussian = job.rows, isinstance(job.likelihood, Gaussian)
+        rows, gaussian = job.rows.sample(), isinstance(job.likelihood, Gaussian)
         some = torch.randperm(len(rows.x), generator=torch.Generator().manual_seed(job.options.seed))
         rows = rows if exact else rows.take(some[:_PLAIN_ROWS])
         now, most = time.perf_counter(), getattr(self, "max_iter", None)
@@ -143,10 +148,10 @@ class DeepEstimator(Estimator):
         budget = None if math.isinf(job.deadline) else now + share * (job.deadline - now)
         steps = most if gaussian else min(_PLAIN_STEPS, _PLAIN_STEPS if most is None else most)
         plain = GPRegressor(max_iter=steps, verbose=False)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # it is a candidate, which the held-out rows will judge
+        with quietly():  # it is a candidate, which the held-out rows will judge
             options = replace(job.options, deadline=budget, dtype=torch.float64)
-            return gp_base.fit_outputs(plain, options, [(rows, job.likelihood)], None, layout, None)[1][0].posterior
+            problem = [(rows, job.likelihood)], None, layout, None
+            return ranks.first(lambda: gp_base.fit_outputs(plain, options, *problem)[1][0].posterior)
 
     def _fit_frozen(
         self,
@@ -162,16 +167,17 @@ class DeepEstimator(Estimator):
         with torch.no_grad():
             z = embed(kernel, sketch, data.x)
             split = 0 if sketch is None else embed(sketch, None, data.x[:1]).shape[1]
-        backbone.require_finite(z)
+        require_finite(z)
         shared = ("max_iter", "batch_size", "learning_rate", "verbose", "standardize", "inference")
         gp = GPRegressor(**{name: getattr(own, name) for name in shared})
         columns, outputs = [Column(i) for i in range(z.shape[1])], []
         for i, likelihood in enumerate(likelihoods):
-            rows = _column(data, i)._replace(x=z)
+            rows = data.column(i)._replace(x=z)
             likelihood.check(rows.y)
-            size = function_size(likelihood, rows.y, rows.weights)
-            guard = mixing.guard(z[:, :split], table, size**2) if split else None
-            start = Mix(own.kernel or default_base(z[:, split:]), guard, 1.0).on_columns(split, z.shape[1])
+            sample = rows.sample()
+            size = function_size(likelihood, sample.y, sample.weights)
+            guard = mixing.guard(sample.x[:, :split], table, size**2) if split else None
+            start = Mix(own.kernel or default_base(sample.x[:, split:]), guard, 1.0).on_columns(split, z.shape[1])
             seconds, count = (
                 options.seconds_for(len(likelihoods) - i),
                 None if own.n_inducing == "auto" else own.n_inducing,
@@ -190,12 +196,6 @@ class DeepEstimator(Estimator):
                 )
             )
         return outputs
-
-
-def _column(data: Examples, i: int, known: Tensor | None = None) -> Rows:
-    """One output's rows. New rows of a model whose noise is `known` have its mean."""
-    noise = data.noise[:, i] if data.noise is not None else None if known is None else known.mean().expand(len(data.x))
-    return Rows(data.x, data.y[:, i].double(), data.weights, noise)
 
 
 def _whole_kernel(kernel: DeepKernel, sketch: DeepKernel | None, mix: Mix) -> gpytorch.kernels.Kernel:

@@ -1,5 +1,6 @@
 """Fitting one output of a deep kernel model: the split, the network's training, the finish, and their budgets."""
 
+import copy
 import math
 import time
 from dataclasses import dataclass
@@ -11,22 +12,21 @@ from torch import Tensor, nn
 
 from dkgp import linalg
 from dkgp._state import seeded
+from dkgp.estimators import holdout
 from dkgp.estimators.options import Options
 from dkgp.kernels import DeepKernel
 from dkgp.kernels.summary import DataSummary
 from dkgp.likelihoods import Gaussian, Likelihood
-from dkgp.likelihoods.classes import Classes
+from dkgp.linalg import ranks
 from dkgp.models.deep import DeepKernelGP, backbone, finish
 from dkgp.models.deep.posterior import embed
 from dkgp.models.gp.latent import GPPosterior
 from dkgp.models.gp.rows import Rows
+from dkgp.networks.inputs import require_finite
 from dkgp.training import History, train
 
 MOST_EXACT_ROWS = 2000
 _LEARNED_POINTS = 128
-# With fewer rows there are too few to hold out, so the network is not trained.
-_FEWEST_ROWS = 10
-_RARE_CLASS = 5
 # The finish may take this share of a budget, and takes these seconds however small it is.
 _FINISH_SHARE, _FINISH_OVERHEAD = 0.15, 0.5
 # Early steps move the features further than a kernel with a short or wavy reach can follow. So the default kernel
@@ -47,15 +47,15 @@ class Schedule(NamedTuple):
         return min(max(min(self.least, 250 + 2 * rows), self.epochs * rows // batch_size), self.most)
 
 
-_TABLES, _IMAGES = Schedule(256, 100, 1000, 20_000), Schedule(128, 12, 400, 20_000)
+TABLES, IMAGES = Schedule(256, 100, 1000, 20_000), Schedule(128, 12, 400, 20_000)
 # The GP and a rotated Adam cost the same for any batch, so many rows do best with both and a larger batch.
-_LARGE_TABLES, _MANY_ROWS = Schedule(512, 80, 1000, 12_000), 4096
+LARGE_TABLES, MANY_ROWS = Schedule(512, 80, 1000, 12_000), 4096
 
 
 class Trained(NamedTuple):
-    """One output's network, with what became of it. `seen` are the fingerprints of the rows that it was trained on."""
+    """A copy of one output's network as it predicts, and what became of it. `seen` marks the rows that trained it."""
 
-    network: nn.Module
+    kernel: DeepKernel
     finished: finish.Finished
     history: History
     seen: Tensor
@@ -91,44 +91,37 @@ class DeepJob:
 
     def run(self, exact: bool, plain: GPPosterior | None) -> Trained:
         """Train the network on most rows, and finish with the help of the others."""
-        rows, keys = self.rows, fingerprints(self.rows.x)
-        own, held = self._split(keys)
+        rows, keys = self.rows, holdout.fingerprints(self.rows.x)
+        own, held = holdout.split(rows, keys, self.likelihood, self.options.seed, self.seen, self.validation is None)
         learned = _LEARNED_POINTS if self.estimator.n_inducing == "auto" else int(self.estimator.n_inducing)
-        count, reserve = self._plan_finish(None if exact else learned)
+        count, reserve = ranks.agreed(self._plan_finish(None if exact else learned))
         model, history = self._train(own, held, None if exact else learned, reserve)
         self.kernel.network.eval()
+        final = copy.deepcopy(self.kernel)
+        if (
+            self.estimator.network is None and rows.x.ndim == 2
+        ):  # cheap, and it makes predictions smooth to the last digits
+            final.network.double()
         with torch.no_grad():
-            everything = rows._replace(x=embed(self.kernel, self.sketch, rows.x))
-            backbone.require_finite(everything.x)
-            judges = everything.take(held) if len(held) else None
+            everything = rows._replace(x=embed(final, self.sketch, rows.x))
+            require_finite(everything.x)
+            judges = holdout.judges(everything, held)
             if self.validation is not None:
-                judges = self.validation._replace(x=embed(self.kernel, self.sketch, self.validation.x))
-        split = everything.x.shape[1] - len(model.head.origin)
-        parts = everything.take(own), judges, everything
-        finished = finish.Finish(model, plain, self.table, split, *parts, count, self.options.seed, self.deadline).run()
+                judges = self.validation._replace(x=embed(final, self.sketch, self.validation.x))
+        columns = everything.x.shape[1] - len(model.head.origin)
+        parts = everything.take(own).sample(), judges, everything
+        finished = finish.Finish(
+            model, plain, self.table, columns, *parts, count, self.options.seed, self.deadline
+        ).run()
         finished.diagnostics["held_out_rows"] = 0 if judges is None else len(judges.x)
-        seen = keys[own] if self.seen is None else torch.cat([self.seen, keys[own]]).unique()
-        return Trained(self.kernel.network, finished, history, seen)
-
-    def _split(self, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """Training and held-out rows, in random order: a fifth of few rows, falling to a twentieth of many."""
-        total = len(keys)
-        order = torch.randperm(total, generator=torch.Generator().manual_seed(self.options.seed)).to(keys.device)
-        size = max(min(total // 5, 400 + total // 30), min(total // 20, 5000))
-        if self.validation is not None or total < _FEWEST_ROWS:
-            return order, order[:0]
-        unseen = order if self.seen is None else order[~torch.isin(keys[order], self.seen)]
-        if isinstance(self.likelihood, Classes):  # the network must see a rare class
-            labels = self.rows.y.long()
-            unseen = unseen[labels.bincount()[labels[unseen]] >= _RARE_CLASS]
-        held = torch.isin(keys[order], keys[unseen[:size]])  # with any other readings at the same inputs
-        return (order, order[:0]) if held.all() else (order[~held], order[held])
+        return Trained(final, finished, history, holdout.trained_on(keys[own], self.seen))
 
     def _plan_finish(self, learned: int | None) -> tuple[int | None, float]:
         """The posterior's inducing points, and the seconds to keep back for it."""
         x, rows = self.rows.x, len(self.rows.x)
+        total = ranks.count(rows)
         count = learned and finish.default_points(
-            rows if self.estimator.n_inducing == "auto" else 10**9, learned, self.likelihood
+            total if self.estimator.n_inducing == "auto" else 10**9, learned, self.likelihood
         )
         if math.isinf(self.deadline):
             return count, 0.0
@@ -145,21 +138,24 @@ class DeepJob:
         )
 
     def _train(self, own: Tensor, held: Tensor, learned: int | None, reserve: float) -> tuple[DeepKernelGP, History]:
-        estimator = self.estimator
-        schedule = _IMAGES if not self.table else _LARGE_TABLES if len(own) > _MANY_ROWS else _TABLES
+        estimator, total = self.estimator, ranks.count(len(own))
+        schedule = IMAGES if not self.table else LARGE_TABLES if total > MANY_ROWS else TABLES
         network, prepare = self._trainable_part()
-        training, judges = self.rows.take(own), self.validation or (self.rows.take(held) if len(held) else None)
+        training, judges = self.rows.take(own), self.validation or holdout.judges(self.rows, held)
         training, judges = training._replace(x=prepare(training.x)), judges and judges._replace(x=prepare(judges.x))
-        size = min(len(own), schedule.batch_size if estimator.batch_size == "auto" else estimator.batch_size)
+        size, sample = (
+            min(total, schedule.batch_size if estimator.batch_size == "auto" else estimator.batch_size),
+            training.sample(),
+        )
         steps, end = estimator.max_iter, self.deadline - reserve
         if steps is None and math.isinf(end):
-            steps = schedule.steps(len(own), size) // (1 if self.seen is None else 4)
+            steps = schedule.steps(total, size * ranks.size()) // (1 if self.seen is None else 4)
 
         def start(base: gpytorch.kernels.Kernel | None) -> DeepKernelGP:
             with seeded(self.options.seed):
                 options: dict[str, Any] = {"kernel": base, "likelihood": self.likelihood, "n_inducing": learned}
-                model = DeepKernelGP.for_data(network, *training, **options)
-            model.rotate = schedule is not _IMAGES and size >= _LARGE_TABLES.batch_size
+                model = DeepKernelGP.for_data(network, *sample, **options, n_rows=total)
+            model.rotate = schedule is not IMAGES and size >= LARGE_TABLES.batch_size
             return model
 
         model, history, rate = start(self.base), History(), self._learning_rate()
@@ -199,7 +195,7 @@ class DeepJob:
         def prepare(rows: Tensor) -> Tensor:
             return backbone.in_chunks(lambda part: fixed(kernel.inputs(part.flatten(1))), rows)
 
-        if 3 * len(x) * prepare(x[:1]).nbytes > linalg.memory.free_memory(x.device):
+        if ranks.count(3 * len(x) * prepare(x[:1]).nbytes > linalg.memory.free_memory(x.device)):
             return _Preparing(kernel), lambda rows: rows
         return kernel.network[first:] if first else kernel.network, prepare  # type: ignore[index]
 
@@ -229,19 +225,9 @@ def uses_exact(inference: str, likelihood: Likelihood, rows: int, inducing: bool
         return inference == "exact", "it was asked for"
     if inducing:
         return False, "inducing points were asked for"
+    if ranks.active():
+        return False, "the rows are spread over ranks"
     return (
         rows <= MOST_EXACT_ROWS,
         f"there are {'at most' if rows <= MOST_EXACT_ROWS else 'over'} {MOST_EXACT_ROWS:,} rows",
     )
-
-
-def fingerprints(x: Tensor) -> Tensor:
-    """A whole number for each row, which equal rows share and others almost never do."""
-    width = x[0].numel()
-    odd = 2 * torch.randint(2**61, (width,), generator=torch.Generator().manual_seed(0)).to(x.device) + 1
-
-    def mixed(rows: Tensor) -> Tensor:
-        bits = (rows.flatten(1).double() + 0.0).view(torch.int64)
-        return ((bits ^ (bits >> 32)) * odd).sum(1)
-
-    return backbone.in_chunks(mixed, x)

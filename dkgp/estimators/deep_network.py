@@ -1,6 +1,5 @@
 """The network that a deep kernel estimator starts from: a checked copy of the caller's, or a default one."""
 
-import copy
 from typing import Any
 
 import gpytorch
@@ -14,6 +13,7 @@ from dkgp.kernels import DeepKernel
 from dkgp.kernels.stationary import is_radial
 from dkgp.kernels.summary import DataSummary
 from dkgp.models.deep import backbone, residual_cnn, residual_mlp
+from dkgp.networks import copy_of
 
 # Features for a base kernel whose cost and difficulty grow with its columns, such as a spectral mixture.
 _FEW_FEATURES = 2
@@ -31,20 +31,13 @@ def check_network(network: Any) -> None:
 def starting_network(estimator: Any, x: Tensor, table: DataSummary | None, options: Options) -> DeepKernel:
     """The network and the scaling of its inputs, held in a `DeepKernel` whose base is set later."""
     with seeded(options.seed):
-        network = _default_network(x, estimator.kernel) if estimator.network is None else _copy_of(estimator.network)
+        network = _default_network(x, estimator.kernel) if estimator.network is None else copy_of(estimator.network)
         coarse = any(p.dtype in (torch.float16, torch.bfloat16) for p in network.parameters())
         precision = options.dtype if estimator.dtype is not None else torch.float32 if coarse else None
         kernel = DeepKernel(network.to(options.device, precision), kernels.RBF(), input_shape=x.shape[1:])
         backbone.place(kernel, x, table, estimator.standardize)
         backbone.try_out(kernel, x)
     return kernel
-
-
-def _copy_of(network: nn.Module) -> nn.Module:
-    try:
-        return copy.deepcopy(network)
-    except (RuntimeError, TypeError) as error:
-        raise TypeError(f"network must allow copy.deepcopy, so that fitting leaves it unchanged: {error}") from error
 
 
 def _default_network(x: Tensor, base: gpytorch.kernels.Kernel | None) -> nn.Module:

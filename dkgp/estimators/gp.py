@@ -1,6 +1,6 @@
 """Gaussian process regression."""
 
-import warnings
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +8,10 @@ import gpytorch
 import torch
 
 from dkgp._checks import check_choice
+from dkgp._warnings import warn
 from dkgp.estimators import gp_base, noise
-from dkgp.estimators.base import Examples
 from dkgp.estimators.correlated import fit_correlated
+from dkgp.estimators.examples import Examples
 from dkgp.estimators.options import Options
 from dkgp.estimators.regressor import Regressor
 from dkgp.exceptions import AccuracyWarning
@@ -21,6 +22,7 @@ from dkgp.models import ExactPosterior
 from dkgp.models.gp.rows import Rows
 from dkgp.predictive import ArrayPredictive, IndependentOutputs, Posterior
 from dkgp.predictive.independent import stack_outputs
+from dkgp.repairs import layers
 from dkgp.training.run import Verbose
 
 _POOR_RESIDUAL = 1e-3
@@ -62,6 +64,10 @@ class GPRegressor(Regressor):
             The posterior is float64 either way.
         random_state: Chooses subsets, minibatches and inducing points. `None` is seed 0, so fits repeat.
         verbose: Show a progress bar. `"auto"` shows one for long work at a terminal or in a notebook.
+        warp: For skewed positive targets, model their logarithm (`"log"`), or a `"learned"` compromise between that and
+            no warp. Predictions come back in the caller's units; the kernel and the noise are on the warped scale.
+        checkpoint: A file that keeps the state of a long fit. If it exists, the fit goes on from there.
+        distributed: Under `torchrun`, each rank passes its own rows, and all end with the same model.
 
     Attributes:
         posterior_ (Posterior): The torch-level posterior, which takes `encode(X)`.
@@ -77,6 +83,7 @@ class GPRegressor(Regressor):
         n_iter_ (int): The number of steps; the most of any output.
         diagnostics_ (dict): The solver that was chosen and why, the accuracy that it reached, and whether
             training converged.
+        warnings_ (list): The messages of the warnings that the fit gave.
 
     Example:
         >>> import numpy as np, dkgp
@@ -101,6 +108,7 @@ class GPRegressor(Regressor):
         backend: str = "auto",
         batch_size: int | str = "auto",
         learning_rate: float | str = "auto",
+        warp: str | None = None,
         standardize: bool = True,
         max_iter: int | None = None,
         max_time: float | None = None,
@@ -109,6 +117,8 @@ class GPRegressor(Regressor):
         dtype: Any = None,
         random_state: Any = None,
         verbose: Verbose = "auto",
+        checkpoint: str | os.PathLike[str] | None = None,
+        distributed: bool = False,
     ) -> None:
         self.kernel = kernel
         self.mean = mean
@@ -122,6 +132,7 @@ class GPRegressor(Regressor):
         self.inducing_points = inducing_points
         self.batch_size = batch_size
         self.learning_rate = learning_rate
+        self.warp = warp
         self.standardize = standardize
         self.max_iter = max_iter
         self.max_time = max_time
@@ -130,6 +141,8 @@ class GPRegressor(Regressor):
         self.dtype = dtype
         self.random_state = random_state
         self.verbose = verbose
+        self.checkpoint = checkpoint
+        self.distributed = distributed
 
     def leave_one_out(self, latent: bool = False) -> ArrayPredictive:
         """The prediction for each training row from all the others, at the cost of about one training step.
@@ -138,10 +151,13 @@ class GPRegressor(Regressor):
         their training order, without those of weight 0.
         """
         self._require_fit()
-        if not (outputs := _exact_outputs(self.posterior_)):
+        if not (outputs := _exact_outputs(self._bare)):
             raise ValueError("leave_one_out needs inference='exact' and independent outputs. Use held-out rows.")
         parts = [output.leave_one_out(latent) for output in outputs]
-        return ArrayPredictive(parts[0] if len(parts) == 1 else stack_outputs(parts))
+        result: Any = parts[0] if len(parts) == 1 else stack_outputs(parts)
+        for repair in reversed(layers(self.posterior_)):
+            result = repair.changed(result, latent)
+        return ArrayPredictive(result, self._target_names)
 
     @property
     def _targets_may_be_missing(self) -> bool:
@@ -178,12 +194,11 @@ class GPRegressor(Regressor):
             return super()._describe(posterior, diagnostics)
         jitter, residual = (max(output.jitter for output in outputs), max(output.residual for output in outputs))
         if residual > _POOR_RESIDUAL:
-            warnings.warn(
+            warn(
                 f"The fit misses its training rows by up to {residual:.1%} of the targets' range more than "
                 f"noise_variance allows (jitter added: {jitter:.2g}), so its intervals are too narrow. Equal or "
                 "close inputs have different targets: raise noise_variance, or leave it as None to learn it.",
                 AccuracyWarning,
-                stacklevel=4,
             )
         return {
             "log_marginal_likelihood_value_": sum(output.log_marginal_likelihood.item() for output in outputs),
@@ -199,6 +214,7 @@ def _exact_outputs(posterior: Posterior) -> list[ExactPosterior]:
 
 def _count_outliers(posterior: Posterior, rows: Rows) -> int:
     """Count readings that lie far from all others and that the rest do not predict. Warn if they spoil the fit."""
+    rows = rows.joined() if isinstance(posterior, ExactPosterior) else rows.sample()
     middle, spread = robust_spread(rows.y)
     far = (rows.y - middle).abs() > _GROSS * spread
     if len(rows.y) < 20 or spread == 0 or not far.any() or rows.noise is not None:
@@ -209,10 +225,9 @@ def _count_outliers(posterior: Posterior, rows: Rows) -> int:
     misses = (rows.y[far] - predicted).abs()
     count = int(((misses > _GROSS * spread) & (misses > 0.7 * (rows.y[far] - middle).abs())).sum())
     if count and misses.square().sum() > len(rows.y) * spread.square() / 2:
-        warnings.warn(
+        warn(
             f"The fit looks poor: {count} target(s) miss their predictions by up to {misses.max():.3g}, while the "
             f"others spread over about {spread:.3g}. If these are outliers, pass likelihood='student_t'.",
             AccuracyWarning,
-            stacklevel=6,
         )
     return count

@@ -1,6 +1,5 @@
 """What the GP regressor and classifier share: their options, a job for each output, and the fitted attributes."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +10,14 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from dkgp._checks import check_choice, check_count, check_positive
+from dkgp._warnings import warn
 from dkgp.estimators import costly, plan
 from dkgp.estimators.options import Options
 from dkgp.estimators.solvers import Fitted, Job
 from dkgp.kernels.adaptation import lengthscales
 from dkgp.kernels.network import costly_parts
 from dkgp.likelihoods import Likelihood
+from dkgp.linalg import ranks
 from dkgp.models.gp.exact import check_kernel, require_exact_memory
 from dkgp.models.gp.means import check_mean
 from dkgp.models.gp.rows import Rows
@@ -25,6 +26,7 @@ from dkgp.predictive.arrays import to_array
 from dkgp.tables import Encoder, Table
 from dkgp.tables.images import read_inputs
 from dkgp.training import History
+from dkgp.training.checkpoint import remembered
 
 _SETTLED = ("converged", "stalled", "schedule", "early")
 
@@ -38,9 +40,10 @@ def check_options(estimator: Any) -> None:
     check_training_options(estimator)
 
 
-def check_training_options(estimator: Any) -> None:
+def check_training_options(estimator: Any, n_inducing: bool = True) -> None:
     """Refuse bad values of the options that are `"auto"` or a number."""
-    for name, check in ("n_inducing", check_count), ("batch_size", check_count), ("learning_rate", check_positive):
+    checks = ("n_inducing", check_count), ("batch_size", check_count), ("learning_rate", check_positive)
+    for name, check in checks[not n_inducing :]:
         if isinstance(value := getattr(estimator, name), str):
             check_choice(name, value, ["auto"])
         else:
@@ -74,9 +77,11 @@ def fit_outputs(
     """Fit each output by itself, and give the estimator's fitted attributes and each output's result."""
     (labels, columns), (first, likelihood), count = layout, outputs[0], len(outputs)
     cost, seconds = sum(costly_parts(kernel, columns[0].image or first.x.shape[1:]).values()), options.seconds_for(1)
-    chosen = plan.choose(
-        estimator.inference, likelihood, len(first.x), count, points is not None, seconds, options.device, cost
-    )
+    problem = likelihood, ranks.count(len(first.x)), count, points is not None, seconds, options.device, cost
+    chosen = plan.Plan(*remembered(lambda: plan.choose(estimator.inference, *problem)))
+    if ranks.active() and (cost or chosen.inference == "exact"):
+        whole = [(rows.joined(), likelihood) for rows, likelihood in outputs]
+        return ranks.first(lambda: fit_outputs(estimator, options, whole, kernel, layout, points))
     if chosen.inference == "exact":
         require_exact_memory(len(first.x), options.device, count)
     recipe = [labels, count, form(kernel), form(estimator.mean), type(likelihood).__name__, bool(estimator.standardize)]
@@ -91,7 +96,7 @@ def fit_outputs(
     history = joined([fit.history for fit in fits])
     if history.stopped == "max_iter" and estimator.max_iter is None:
         message = "The hyperparameters had not settled at the default limit on steps. Pass a larger max_iter."
-        warnings.warn(message, ConvergenceWarning, stacklevel=5)
+        warn(message, ConvergenceWarning)
     worst = {
         key: (min if key == "settled" else max)(fit.diagnostics[key] for fit in fits) for key in fits[0].diagnostics
     }
@@ -136,4 +141,4 @@ def joined(histories: list[History]) -> History:
         return histories[0]
     records = (record | {"output": i} for i, history in enumerate(histories) for record in history)
     reasons = sorted((history.stopped for history in histories), key=lambda why: why in _SETTLED)
-    return History(records, reasons[0], sum(history.evaluations for history in histories))
+    return History(records, reasons[0], sum(h.evaluations for h in histories), sum(h.recoveries for h in histories))

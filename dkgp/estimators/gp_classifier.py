@@ -1,5 +1,6 @@
 """Gaussian process classification."""
 
+import os
 from typing import Any
 
 import gpytorch
@@ -7,8 +8,8 @@ import torch
 
 from dkgp._checks import check_choice
 from dkgp.estimators import gp_base
-from dkgp.estimators.base import Examples
 from dkgp.estimators.classifier import Classifier
+from dkgp.estimators.examples import Examples
 from dkgp.estimators.options import Options
 from dkgp.likelihoods.classes import for_classes
 from dkgp.models.gp.rows import Rows
@@ -54,6 +55,8 @@ class GPClassifier(Classifier):
         dtype: Any = None,
         random_state: Any = None,
         verbose: Verbose = "auto",
+        checkpoint: str | os.PathLike[str] | None = None,
+        distributed: bool = False,
     ) -> None:
         self.kernel = kernel
         self.mean = mean
@@ -71,6 +74,8 @@ class GPClassifier(Classifier):
         self.dtype = dtype
         self.random_state = random_state
         self.verbose = verbose
+        self.checkpoint = checkpoint
+        self.distributed = distributed
 
     def _check_options(self) -> None:
         check_choice("mean", self.mean, ["constant", "zero"])

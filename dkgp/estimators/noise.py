@@ -3,8 +3,9 @@
 from typing import Any
 
 from dkgp._checks import as_float64, check_choice, check_non_negative
-from dkgp.estimators.base import Examples
+from dkgp.estimators.examples import Examples
 from dkgp.likelihoods import Gaussian, Heteroscedastic, Likelihood, Poisson, StudentT
+from dkgp.linalg import ranks
 
 _LIKELIHOODS = {"gaussian": Gaussian, "student_t": StudentT, "poisson": Poisson, "heteroscedastic": Heteroscedastic}
 
@@ -34,5 +35,8 @@ def likelihoods(option: str | Likelihood, noise_variance: Any, data: Examples) -
                 f"noise_variance has {len(given)} values, but y has {count} output(s). Give one, or one for "
                 "each output. For a variance for each row, call fit(X, y, noise_variance=...)."
             )
-    variances = given.expand(count) if data.noise is None else data.weights @ data.noise / data.weights.sum()
+    if data.noise is None:
+        variances = given.expand(count)
+    else:
+        variances = ranks.mean_row(data.weights[:, None] * data.noise) / ranks.mean_row(data.weights)
     return [Gaussian(variance) for variance in variances.tolist()]

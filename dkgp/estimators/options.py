@@ -1,5 +1,6 @@
 """The options that every estimator takes, checked and resolved."""
 
+import os
 import time
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,6 +10,7 @@ import torch
 
 from dkgp._checks import check_choice
 from dkgp._state import seed_from
+from dkgp.linalg import ranks
 from dkgp.training.run import check_budget
 
 _PRECISIONS = {"float32": torch.float32, "float64": torch.float64}
@@ -49,10 +51,13 @@ class Options:
 def _device(given: Any) -> torch.device:
     try:
         device = torch.device("cpu" if given is None else given)
+        own = device == torch.device("cuda") and ranks.active() and "LOCAL_RANK" in os.environ
+        if own and torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         torch.zeros(1, dtype=torch.float64, device=device).item()
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+    except (RuntimeError, AssertionError, AttributeError, TypeError, ImportError) as error:
         raise ValueError(
-            f"device={given!r} cannot be used for float64 work here: {str(error).splitlines()[0]}. "
+            f"device={given!r} cannot be used here: {str(error).splitlines()[0].rstrip('.')}. "
             "Leave it as None for the CPU."
         ) from None
     return device

@@ -96,6 +96,12 @@ class Regressor(RegressorMixin, Estimator):
         values, names = read_targets(y, len(kept), known, self._targets_may_be_missing)
         return values[kept], names
 
+    def _own_targets(self, y: Any, kept: np.ndarray) -> Any:
+        return self._read_targets(y, kept, None)[1]
+
+    def _common_targets(self, each: list[Any]) -> Any:
+        return each[0]
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True

@@ -3,9 +3,9 @@
 import math
 import sys
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import gpytorch
@@ -13,20 +13,24 @@ import torch
 from torch import Tensor
 
 from dkgp._state import frozen
+from dkgp._warnings import warn
 from dkgp.estimators import plan
 from dkgp.estimators.options import Options
 from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels.summary import Column, location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.classes import Classes
+from dkgp.linalg import ranks
 from dkgp.models import ExactGP, VariationalGP, variational_gp
 from dkgp.models.gp.iterative import solve_rows
 from dkgp.models.gp.labels import regress_labels
 from dkgp.models.gp.latent import GPPosterior
+from dkgp.models.gp.means import least_squares
 from dkgp.models.gp.refine import refine
 from dkgp.models.gp.rows import Rows
 from dkgp.models.gp.sparse import collapse
 from dkgp.training import History, train
+from dkgp.training.checkpoint import remembered
 
 # The share of a budget that goes to hyperparameters, where a costly solve follows.
 _SEARCH_SHARE = 0.3
@@ -92,12 +96,12 @@ class Job:
         """The seconds until that share of the budget is spent."""
         return None if self.seconds is None else max(1e-9, self._deadline(share) - time.perf_counter())
 
-    def _search(self, inference: str, share: float) -> tuple[ExactGP, History]:
+    def _search(self, inference: str, share: float, rows: Rows) -> tuple[ExactGP, History]:
         """Fit hyperparameters by the exact evidence: of all rows, or of a subset if the solver is not exact."""
         estimator, likelihood = self.estimator, self.likelihood
         assert isinstance(likelihood, Gaussian)
         model = ExactGP.for_data(
-            *self.rows[:3],
+            *rows[:3],
             kernel=self.kernel,
             mean=estimator.mean,
             noise_variance=None if likelihood.learned else likelihood.variance.item(),
@@ -111,32 +115,34 @@ class Job:
                 value.copy_(self.earlier[name])
         with frozen(*(() if estimator.optimize else (model.kernel, model.mean))):
             budget: dict[str, Any] = {"max_iter": estimator.max_iter, "max_time": self._left(share)}
-            history = train(
-                model, self.rows.tensors, **budget, random_state=self.options.seed, verbose=estimator.verbose
-            )
+            history = train(model, rows.tensors, **budget, random_state=self.options.seed, verbose=estimator.verbose)
         return model, history
 
     def _exact(self) -> Fitted:
-        model, history = self._search("exact", 1.0)
+        model, history = self._search("exact", 1.0, self.rows)
         posterior = model.posterior(*self.rows)
         return _fitted(model, posterior, history, posterior.log_marginal_likelihood.item(), solver="cholesky")
 
     def _sparse(self) -> Fitted:
-        model, history = self._search("sparse", _SEARCH_SHARE)
-        x, inducing = self.rows.x, self.inducing
+        sample, count, inducing = self.rows.sample(), ranks.count(len(self.rows.x)), self.inducing
+        model, history = ranks.first(lambda: self._search("sparse", _SEARCH_SHARE, sample))
+        if count > len(sample.x) and not self.estimator.optimize:
+            least_squares(model.mean, self.rows)
         deadline = self._deadline() if inducing is None else math.inf
         if inducing is None:
-            inducing = min(self.most_points, plan.sparse_points(len(x), self._left(), x.device))
+            seconds = (left := self._left()) and left * ranks.size()
+            inducing = min(self.most_points, remembered(lambda: plan.sparse_points(count, seconds, sample.x.device)))
         found = collapse(model, self.rows, inducing, torch.Generator().manual_seed(self.options.seed), deadline)
-        coverage = _coverage(found.n_inducing, found.unexplained, location_and_scale(*self.rows[1:3])[1].item() ** 2)
+        coverage = _coverage(found.n_inducing, found.unexplained, location_and_scale(*sample[1:3])[1].item() ** 2)
         return _fitted(
             model, found.posterior, history, found.bound, solver="collapsed", jitter=found.jitter, **coverage
         )
 
     def _iterative(self) -> Fitted:
-        model, history = self._search("iterative", _SEARCH_SHARE)
-        estimator, rows = self.estimator, self.rows.canonical()
-        if len(rows.x) > (model.most_rows or 0) and plan.can_refine(len(rows.x), self._left(0.6), rows.x.device):
+        estimator, whole = self.estimator, self.rows.joined()
+        model, history = ranks.first(lambda: self._search("iterative", _SEARCH_SHARE, whole))
+        rows, seconds = whole.canonical(), (left := self._left(0.6)) and left * ranks.size()
+        if len(rows.x) > (model.most_rows or 0) and ranks.decided(plan.can_refine(len(rows.x), seconds, rows.x.device)):
             with frozen(*(() if estimator.optimize else (model.kernel, model.mean))):
                 refine(model, rows, estimator.backend, history, estimator.max_iter, self._deadline(0.6))
         posterior, evidence, accuracy = solve_rows(model, rows, estimator.backend, self._deadline())
@@ -144,26 +150,31 @@ class Job:
 
     def _variational(self) -> Fitted:
         estimator, rows, functions = self.estimator, self.rows.canonical(), self.likelihood.n_latent
-        count, inducing = len(rows.x), self.inducing
+        count, inducing, sample = ranks.count(len(rows.x)), self.inducing, rows.sample()
+        self.likelihood.check(rows.y)
         if inducing is None:
-            inducing = min(
-                self.most_points, plan.variational_points(count, self.likelihood, self.seconds, rows.x.device)
+            affordable = remembered(
+                lambda: plan.variational_points(count, self.likelihood, self.seconds, rows.x.device)
             )
-        model = variational_gp(
-            *rows,
+            inducing = min(self.most_points, affordable)
+        start = partial(
+            variational_gp,
+            *sample,
             likelihood=self.likelihood,
             kernel=self.kernel,
             mean=estimator.mean,
             inducing=inducing,
+            n_rows=count,
             optimize=estimator.optimize,
             standardize=estimator.standardize,
             columns=self.columns,
             max_time=self._left(0.15),
             seed=self.options.seed,
         )
+        model = ranks.first(start)
         steps, rate = (self.schedule or _COLD_SCHEDULE) if self.earlier is None else _WARM_SCHEDULE
         automatic = count if count <= _WHOLE_BATCH else _MINIBATCH
-        constant = not location_and_scale(rows.y, rows.weights)[2]  # see `ExactGP.search`
+        constant = not location_and_scale(sample.y, sample.weights)[2]  # see `ExactGP.search`
         with frozen(*(() if estimator.optimize and not constant else (model.kernel,))):
             history = train(
                 model,
@@ -183,7 +194,7 @@ class Job:
         size = len(model.latents[0].points)
         passes = min(60, max(3, int(_PASS_FLOPS / (5 * functions * count * size**2))))
         posterior, bound, settled = model.settle(rows.tensors, passes, self._deadline())
-        missed, variance, jitter = model.shortfall(rows.x, rows.noise)
+        missed, variance, jitter = model.shortfall(sample.x, sample.noise)
         coverage = _coverage(size, missed, variance)
         diagnostics = {"solver": "natural gradients", "jitter": jitter, "settled": settled, **coverage}
         return Fitted(posterior, model.kernel, model.likelihood, history, bound, diagnostics, {})
@@ -213,11 +224,10 @@ def _coverage(count: int, unexplained: float, variance: float) -> dict[str, Any]
     """How well the inducing points cover the rows."""
     share = unexplained / variance
     if share > _POOR_COVERAGE:
-        warnings.warn(
+        warn(
             f"The {count:,} inducing points leave {min(share, 1):.0%} of the function's variance unexplained, so "
             "predictions miss detail. Their intervals allow for that. Raise n_inducing or max_time, or spread any"
             " inducing_points over the data.",
             AccuracyWarning,
-            stacklevel=2,
         )
     return {"n_inducing": count, "unexplained": share}

@@ -1,0 +1,121 @@
+"""Confidence that is set by held-out rows: one factor on the spread, or for classes a temperature (Guo et al. 2017)."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from scipy.optimize import minimize_scalar
+from torch import Tensor
+
+from dkgp._state import generator_or_fresh, standard_normal
+from dkgp.predictive import Posterior, Predictive, SamplePaths
+from dkgp.predictive.classes import ClassPredictive, entropy
+from dkgp.predictive.mapped import stretched
+from dkgp.predictive.quadrature import normal_cdf
+from dkgp.repairs.wrapper import Wrapper, numbers
+
+# A log-normal prior of this width keeps the temperature finite where no held-out row is wrong.
+_TEMPERATURE_WIDTH = 1.0
+
+
+def _best_factor(score: Callable[[float], Tensor], near: float) -> float:
+    found = minimize_scalar(lambda log: -float(score(near * math.exp(log))), bounds=(-6, 3), method="bounded")
+    return near * math.exp(found.x)
+
+
+class Rescaled(Wrapper):
+    """The same means, with every standard deviation `factor` times as large: `()`, or `(c,)` for c outputs."""
+
+    def __init__(self, inner: Posterior, factor: Tensor) -> None:
+        super().__init__(inner)
+        self.factor = factor
+
+    @classmethod
+    def fit(cls, inner: Posterior, x: Tensor, y: Tensor) -> Self:
+        """The factors under which these rows are likeliest."""
+        base, seen = inner(x), ~y.isnan().reshape(len(y), -1)
+        y = y.where(~y.isnan(), base.mean)
+        squares = ((y - base.mean).square() / base.variance).reshape(seen.shape)
+
+        def best(output: int) -> float:
+            def score(factor: float) -> Tensor:
+                return (
+                    stretched(base, y.new_tensor(factor)).log_prob(y).reshape(seen.shape)[seen[:, output], output].sum()
+                )
+
+            gaussian = squares[seen[:, output], output].mean().sqrt().item()
+            return _best_factor(score, gaussian) if gaussian > 0 else 1.0
+
+        return cls(inner, y.new_tensor([best(output) for output in range(seen.shape[1])]).view(inner.output_shape))
+
+    def describe(self) -> str:
+        return f"calibrated: standard deviations × {numbers(self.factor)}"
+
+    def changed(self, base: Any, latent: bool) -> Predictive[Tensor]:
+        return stretched(base, self.factor)
+
+    def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
+        return super()._condition_on(x, y, None if noise is None else noise / self.factor.square(), weights)
+
+    def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
+        paths = self.inner._sample_paths(n, generator)
+        return SamplePaths(lambda x: torch.lerp(self.inner._mean(x), paths(x), self.factor), paths.error)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"inner": self.inner, "factor": self.factor}
+
+
+class Tempered(Wrapper):
+    """Class probabilities raised to the power 1 / `temperature`, and normalised. The logits are left as they are."""
+
+    def __init__(self, inner: Posterior, temperature: float) -> None:
+        super().__init__(inner)
+        self.temperature = temperature
+
+    @classmethod
+    def fit(cls, inner: Posterior, x: Tensor, y: Tensor) -> Self:
+        """The temperature under which these rows are likeliest."""
+        base = inner(x)
+
+        def score(temperature: float) -> Tensor:
+            doubt = (math.log(temperature) / _TEMPERATURE_WIDTH) ** 2 / 2
+            return _TemperedClasses(base, temperature).log_prob(y).clamp_min(-700).sum() - doubt
+
+        return cls(inner, _best_factor(score, 1.0))
+
+    def describe(self) -> str:
+        return f"calibrated: temperature {self.temperature:.3g}"
+
+    def changed(self, base: Any, latent: bool) -> Predictive[Tensor]:
+        return base if latent else _TemperedClasses(base, self.temperature)
+
+    def _mean(self, x: Tensor) -> Tensor:
+        return self._predict(x, False, False).mean
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"inner": self.inner, "temperature": self.temperature}
+
+
+class _TemperedClasses(ClassPredictive):
+    def __init__(self, base: Any, temperature: float) -> None:
+        self._base, self.joint = base, base.joint
+        self._probs = (base.probs.clamp_min(1e-300).log() / temperature).softmax(-1)
+
+    @property
+    def ignorance(self) -> Tensor:
+        """The same share of the entropy as before."""
+        return entropy(self._probs) * self._base.ignorance / entropy(self._base.probs).clamp_min(1e-300)
+
+    def sample_probs(self, n: int, generator: torch.Generator) -> Tensor:
+        """Those before the tempering, which still say which labels go together."""
+        return self._base.sample_probs(n, generator)
+
+    def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
+        """The untempered draws, of which as few as possible are changed, so that they keep their ties."""
+        generator, before = generator_or_fresh(generator), self._base.probs
+        labels = self._base.sample(n, generator)
+        keep, pick = normal_cdf(standard_normal(2, *labels.shape, 1, like=before, generator=generator))
+        odds = (self._probs / before).expand(n, *before.shape).gather(-1, labels[..., None])
+        gains = (self._probs - before).clamp_min(0).cumsum(-1)
+        return labels.where((keep < odds)[..., 0], (pick * gains[..., -1:] > gains[..., :-1]).sum(-1))

@@ -1,0 +1,95 @@
+"""Skewed positive targets, modelled on another scale (Snelson, Rasmussen & Ghahramani 2004)."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from dkgp.predictive import Posterior, Predictive, SamplePaths
+from dkgp.predictive.mapped import Mapped
+from dkgp.repairs.wrapper import Wrapper, numbers
+
+
+@dataclass(frozen=True, eq=False)
+class Warp:
+    """z = log(exp(y / knee) − 1) + log(knee): a logarithm well below the knee, and a straight line well above it.
+
+    Unlike a power, it maps every z to a positive y, so predictions need no cutting off.
+
+    Attributes:
+        knee: `()`, or `(c,)` for c outputs. Infinity gives the plain logarithm.
+    """
+
+    knee: Tensor
+
+    @property
+    def _knee(self) -> Tensor:
+        return self.knee.where(self.knee.isfinite(), 1.0)
+
+    def inward(self, y: Tensor) -> Tensor:
+        """z, which is −∞ for y at or below 0."""
+        positive = y.where(~(y <= 0), 1.0)
+        ratio = positive / self._knee
+        bent = ratio + (-(-ratio).expm1()).log() + self._knee.log()
+        return torch.where(self.knee.isfinite(), bent, positive.log()).where(~(y <= 0), -math.inf)
+
+    def outward(self, z: Tensor) -> Tensor:
+        """y."""
+        bent = self._knee * torch.logaddexp(z - self._knee.log(), z.new_zeros(()))
+        return torch.where(self.knee.isfinite(), bent, z.where(self.knee.isinf(), 0.0).exp())
+
+    def log_slope(self, y: Tensor) -> Tensor:
+        """log dz/dy, for positive y."""
+        return -torch.where(self.knee.isfinite(), -self._knee * (-y / self._knee).expm1(), y).log()
+
+    def checked(self, y: Tensor, noise: Tensor | None) -> Tensor:
+        """The z of targets, or an error."""
+        if noise is not None:
+            raise ValueError(
+                "noise_variance cannot be combined with warp, which makes the noise depend on y. Drop one."
+            )
+        if (y <= 0).any():
+            raise ValueError(
+                f"warp needs targets above 0, but y has {y[y <= 0].min():g}. Add a small offset to y, or leave warp as "
+                "None; for counts, pass likelihood='poisson'."
+            )
+        return self.inward(y)
+
+
+class Warped(Wrapper):
+    """A posterior over warped targets, in the caller's units.
+
+    Attributes:
+        log_jacobian: What turns the log evidence of its warped rows into that of the caller's.
+    """
+
+    def __init__(self, inner: Posterior, knee: Tensor, log_jacobian: float) -> None:
+        super().__init__(inner)
+        self.warp, self.log_jacobian = Warp(knee), log_jacobian
+
+    def describe(self) -> str:
+        knee = self.warp.knee
+        return (
+            "warp: logarithm" if knee.isinf().all() else f"warp: logarithmic below about {numbers(knee)}, then linear"
+        )
+
+    def changed(self, base: Any, latent: bool) -> Predictive[Tensor]:
+        return Mapped(base, self.warp)
+
+    def _mean(self, x: Tensor) -> Tensor:
+        return self._predict(x, False, False).mean
+
+    def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
+        updated = super()._condition_on(x, self.warp.checked(y, noise), None, weights)
+        if y.ndim == 1 + len(self.output_shape):
+            updated.log_jacobian += (weights @ self.warp.log_slope(y.detach()).nan_to_num()).sum().item()
+        return updated
+
+    def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
+        paths = self.inner._sample_paths(n, generator)
+        return SamplePaths(lambda x: self.warp.outward(paths(x)), paths.error)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"inner": self.inner, "knee": self.warp.knee, "log_jacobian": self.log_jacobian}
