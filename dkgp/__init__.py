@@ -1,27 +1,57 @@
 """Gaussian processes and deep kernels: predictions with error bars that you can trust."""
 
 from dkgp import _keops  # noqa: F401, I001 (it must come before GPyTorch)
-from dkgp import _saved, exceptions, infinite, kernels, likelihoods, models  # noqa: F401 (_saved fills the registry)
+from dkgp import bo, exceptions, infinite, kernels, likelihoods, metrics, models, plot
+from dkgp import _saved  # noqa: F401 (_saved fills the registry)
 from dkgp._version import __version__
-from dkgp.estimators import DeepKernelClassifier, DeepKernelRegressor, GPClassifier, GPRegressor
+from dkgp.comparison import compare
+from dkgp.estimators import (
+    DeepKernelClassifier,
+    DeepKernelMachineClassifier,
+    DeepKernelMachineRegressor,
+    DeepKernelProcessClassifier,
+    DeepKernelProcessRegressor,
+    DeepKernelRegressor,
+    GPClassifier,
+    GPRegressor,
+    LaplaceClassifier,
+    LaplaceRegressor,
+)
+from dkgp.estimators.repair import calibrate, conformalize
+from dkgp.models.laplace import linearize
 from dkgp.predictive import Posterior, Predictive
 from dkgp.storage import load, save
+from dkgp.tables.files import read_csv
 from dkgp.training import train
 
 __all__ = [
     "DeepKernelClassifier",
+    "DeepKernelMachineClassifier",
+    "DeepKernelMachineRegressor",
+    "DeepKernelProcessClassifier",
+    "DeepKernelProcessRegressor",
     "DeepKernelRegressor",
     "GPClassifier",
     "GPRegressor",
+    "LaplaceClassifier",
+    "LaplaceRegressor",
     "Posterior",
     "Predictive",
     "__version__",
+    "bo",
+    "calibrate",
+    "compare",
+    "conformalize",
     "exceptions",
     "infinite",
     "kernels",
     "likelihoods",
+    "linearize",
     "load",
+    "metrics",
     "models",
+    "plot",
+    "read_csv",
     "save",
     "train",
 ]

@@ -1,0 +1,130 @@
+"""Which of BoTorch's acquisition functions a search gets. They see codes, and standardised outcomes to maximise."""
+
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from botorch.acquisition import LinearMCObjective, analytic, qLogNoisyExpectedImprovement
+from botorch.acquisition.multi_objective.logei import qLogNoisyExpectedHypervolumeImprovement
+from botorch.acquisition.multi_objective.objective import IdentityMCMultiOutputObjective
+from botorch.sampling import SobolQMCNormalSampler
+from torch import Tensor
+
+from dkgp.bo.adapter import Block, BotorchModel
+from dkgp.bo.evaluations import Evaluation, pareto_front
+from dkgp.bo.space import Space
+from dkgp.bo.surrogates import Surrogates, encoding
+from dkgp.kernels.summary import location_and_scale
+
+_DRAWS, _HYPERVOLUME_DRAWS = 128, 64
+# A point counts as safe where the model of failures is below this, which keeps a margin from their edge at 0.
+_SAFE = -0.5
+# The reference point lies this share of each objective's spread beyond the front's worst value.
+_MARGIN = 0.2
+_GUESSES = 256
+# Noise matters from this share of the values' standard deviation.
+_NOISY = 0.05
+
+
+class Acquisition:
+    """Scores codes for one call of `ask`.
+
+    Args:
+        signs: +1 for each objective to maximise, and −1 for each to minimise.
+        reference: The worst objective values that are of interest, if the caller gave them.
+    """
+
+    def __init__(
+        self,
+        fits: Surrogates,
+        space: Space,
+        history: Sequence[Evaluation],
+        signs: Sequence[int],
+        reference: Sequence[float] | None,
+    ) -> None:
+        good, self._count = [one for one in history if not one.failed], len(signs)
+        outcomes = torch.tensor([one.outcomes for one in good], dtype=torch.float64)
+        center, scale, _ = location_and_scale(outcomes, outcomes.new_ones(len(good)))
+        center[self._count :] = 0
+        scale[: self._count] *= scale.new_tensor(signs)
+        failed, blocks = space.codes([one.point for one in history if one.failed]), []
+        for model, *units in zip(fits.models, center.tolist(), scale.tolist(), strict=True):
+            posterior, inputs = model.posterior_, encoding(model, space)
+            if len(failed):  # nothing more is to be learned there, so the uncertainty must not attract
+                posterior = posterior.condition_on(x := inputs(failed), posterior(x).quantile(0.5))
+            blocks.append(Block(posterior, inputs, *units))
+        if fits.failures is not None:
+            blocks.append(Block(fits.failures.posterior_, encoding(fits.failures, space), _SAFE))
+        self._model, self._failures = BotorchModel(blocks), None if fits.failures is None else blocks[-1]
+        self._seen, feasible = space.codes([one.point for one in good]), np.array([one.feasible for one in good])
+        self._gains = self._model.posterior(self._seen[:, None]).mean[:, 0, : self._count].cpu()
+        self._feasible, self._space = torch.from_numpy(feasible), space
+        self._reference = (
+            None if reference is None else (scale.new_tensor(reference) - center[: self._count]) / scale[: self._count]
+        )
+
+    def is_safe(self, codes: Tensor) -> Tensor:
+        """Which points are clearly likelier to succeed than to fail."""
+        if self._failures is None:
+            return torch.ones(len(codes), dtype=torch.bool)
+        return self._failures.posterior.mean(self._failures.points(codes)).cpu() < _SAFE
+
+    def function(self, pending: Tensor) -> Any:
+        """A function from `(n, 1, dimensions)` to scores `(n,)`, given the points that await results."""
+        model, limits = self._model, range(self._count, self._model.num_outputs)
+        if self._count == 1 and not len(pending) and not (self._feasible.any() and self._is_noisy):
+            return self._analytic(dict.fromkeys(limits, (None, 0.0)))
+        options: dict[str, Any] = {
+            "X_baseline": self._seen,
+            "X_pending": pending if len(pending) else None,
+            "constraints": [itemgetter((..., i)) for i in limits] or None,
+            "eta": 1e-2,
+            "prune_baseline": True,
+        }
+        if self._count == 1:
+            first = LinearMCObjective(torch.eye(model.num_outputs, dtype=torch.float64)[0])
+            sampler = SobolQMCNormalSampler(torch.Size([_DRAWS]))
+            return qLogNoisyExpectedImprovement(model, sampler=sampler, objective=first, **options)
+        if not self._feasible.any() and not len(pending):
+            return analytic.LogProbabilityOfFeasibility(model, dict.fromkeys(limits, (None, 0.0)))
+        objective = IdentityMCMultiOutputObjective(list(range(self._count)))
+        sampler = SobolQMCNormalSampler(torch.Size([_HYPERVOLUME_DRAWS]))
+        return qLogNoisyExpectedHypervolumeImprovement(
+            model, self._reference_point(), sampler=sampler, objective=objective, **options
+        )
+
+    @property
+    def _is_noisy(self) -> bool:
+        """Plain expected improvement would then take its doubt of the best point for a gain, and linger there."""
+        reading, function = (self._model.posterior(self.leaders[:1], [0], noise).variance for noise in (True, False))
+        return bool(reading - function > _NOISY**2)
+
+    def _analytic(self, limits: dict[int, Any]) -> Any:
+        """Improvement is over the best mean, and not the best reading, which noise may have flattered."""
+        if not self._feasible.any():
+            return analytic.LogProbabilityOfFeasibility(self._model, limits)
+        best = self._gains[self._feasible].max()
+        if limits:
+            return analytic.LogConstrainedExpectedImprovement(self._model, best, 0, limits)
+        return analytic.LogExpectedImprovement(self._model, best)
+
+    @property
+    def leaders(self) -> Tensor:
+        """The codes of the few best evaluations, near which the next may well lie."""
+        gains = self._gains - 1e6 * ~self._feasible[:, None]
+        if self._count > 1:
+            return self._seen[pareto_front(gains.numpy())]
+        return self._seen[gains[:, 0].argsort(descending=True, stable=True)[:3]]
+
+    def _reference_point(self) -> Tensor:
+        """A little beyond the front that the models expect. That of the results alone would widen only slowly."""
+        if self._reference is not None:
+            return self._reference
+        design = torch.quasirandom.SobolEngine(len(self._space.kinds)).draw(_GUESSES, dtype=torch.float64)
+        means = self._model.posterior(self._space.spread(design)[:, None]).mean[:, 0].cpu()
+        expected = means[(means[:, self._count :] <= 0).all(1), : self._count]
+        gains = torch.cat([self._gains[self._feasible] if self._feasible.any() else self._gains, expected])
+        front = gains[pareto_front(gains.numpy())]
+        return front.amin(0) - _MARGIN * (front.amax(0) - front.amin(0)).clamp_min(1)

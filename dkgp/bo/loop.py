@@ -1,0 +1,173 @@
+"""Minimising a Python function in one call."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from scipy.optimize import Bounds, OptimizeResult
+from torch import Tensor
+
+from dkgp._checks import check_count
+from dkgp._warnings import warn
+from dkgp.bo.optimizer import Optimizer
+from dkgp.bo.space import Point, Real, Space
+from dkgp.estimators.regressor import Regressor
+from dkgp.exceptions import ExhaustedError
+from dkgp.training.run import Verbose, check_budget, progress_bar
+
+
+def minimize(
+    f: Callable[[Any], float],
+    bounds: Any,
+    n_calls: int = 30,
+    n_initial: int = 5,
+    random_state: Any = None,
+    *,
+    surrogate: Regressor | None = None,
+    x0: Any = None,
+    callback: Callable[[OptimizeResult], Any] | None = None,
+    resume: OptimizeResult | Optimizer | None = None,
+    verbose: Verbose = "auto",
+) -> OptimizeResult:
+    """Minimise a costly function with few evaluations.
+
+    No finished evaluation is lost. After Ctrl-C, it warns and returns the result so far. Any other exception is raised
+    again, with the result so far as its attribute `result`.
+
+    Args:
+        f: Takes an array, or a dict if `bounds` is one, and gives a number. NaN or infinity marks a failure.
+        bounds: A pair `(low, high)`, a `Real` or an `Integer` for each coordinate; SciPy's `Bounds`; or a space as for
+            `Optimizer`.
+        n_calls: The number of evaluations, with the initial ones and those of `resume`.
+        n_initial: How many of them spread over the space before the surrogate is used.
+        random_state: A seed. `None` takes a fresh one.
+        surrogate: As for `Optimizer`.
+        x0: Points to evaluate first.
+        callback: Gets the result after each evaluation. It ends the search by returning `True`, or by raising
+            `StopIteration`.
+        resume: An earlier result, or its optimiser, to go on from with the same settings. It is copied.
+        verbose: Show a progress bar. `"auto"` shows one for long work at a terminal or in a notebook.
+
+    Returns:
+        SciPy's result, with the best `x` and `fun`, `nfev`, `success` and `message`; every evaluation in `x_iters` and
+            `func_vals`; and the `optimizer`, which `dkgp.save` takes.
+
+    Example:
+        >>> import dkgp
+        >>> result = dkgp.bo.minimize(lambda x: (x[0] - 2) ** 2, [(-5, 10)], n_calls=10, random_state=0)
+        >>> result.x.round(1), result.nfev
+        (array([2.]), 10)
+    """
+    if not callable(f) or not (callback is None or callable(callback)):
+        raise TypeError("f, and any callback, must be functions. Pass f itself, and not its value.")
+    check_budget(None, None, verbose)
+    total, named, space = check_count("n_calls", n_calls), isinstance(bounds, Mapping), _space(bounds)
+    optimizer = Optimizer(space.dimensions, surrogate, random_state=random_state, n_initial=n_initial)
+    if resume is not None:
+        optimizer = _resumed(resume, optimizer)
+    single = isinstance(x0, list | tuple | np.ndarray) and len(x0) and np.isscalar(x0[0])
+    first = [] if x0 is None else space.read([x0] if single else x0, "x0")
+    known = [one.point for one in optimizer.history] + optimizer.pending
+    optimizer._pending = [point for point in first if point not in known] + optimizer.pending
+    bar, message = progress_bar(verbose, "Minimising", total - len(optimizer.history), "calls"), None
+    try:
+        while message is None and len(optimizer.history) < total:
+            point = (optimizer.pending or _ask(optimizer) or [{}])[0]
+            if not point:
+                message = "Every point of the space was evaluated."
+                break
+            optimizer.tell(point, _one_number(f(_argument(point, named))))
+            if bar is not None:
+                bar.set_postfix_str(f"best {_result(optimizer, named).fun:.4g}", refresh=False)
+                bar.update()
+            if callback is not None and _stops(callback, _result(optimizer, named)):
+                message = "The callback ended the search."
+    except KeyboardInterrupt:
+        message = f"Interrupted after {len(optimizer.history)} evaluations. To go on, pass this result as resume."
+        warn(message, UserWarning)
+        return _result(optimizer, named, message, finished=False)
+    except BaseException as error:
+        error.result = _result(optimizer, named, f"The search raised {error!r}.", finished=False)  # type: ignore[attr-defined]
+        error.add_note(
+            f"The {len(optimizer.history)} finished evaluations are in this exception's attribute `result` "
+            "(sys.last_value.result at a prompt). To go on, pass that to minimize as resume."
+        )
+        raise
+    finally:
+        if bar is not None:
+            bar.close()
+    return _result(optimizer, named, message or f"Made all {total} evaluations.")
+
+
+def _space(bounds: Any) -> Space:
+    if isinstance(bounds, Bounds):
+        bounds = np.stack(np.broadcast_arrays(bounds.lb, bounds.ub), -1)
+    bounds = bounds.tolist() if isinstance(bounds, np.ndarray | Tensor) else bounds
+    if isinstance(bounds, Mapping) and bounds:
+        return Space(bounds)
+    if not isinstance(bounds, list | tuple) or not bounds:
+        raise ValueError(f"bounds is {bounds!r}, but must list a pair (low, high) for each coordinate.")
+    dimensions = {}
+    for i, given in enumerate(bounds):
+        if not isinstance(given, Real) and not (isinstance(given, list | tuple | np.ndarray) and len(given) == 2):
+            raise ValueError(f"bounds[{i}] is {given!r}, but must be a pair. For one coordinate, pass [(low, high)].")
+        try:
+            dimensions[f"x{i}"] = given if isinstance(given, Real) else Real(*given)
+        except ValueError as error:
+            raise ValueError(f"bounds[{i}] cannot be searched. {error}") from None
+    return Space(dimensions)
+
+
+def _resumed(resume: Any, fresh: Optimizer) -> Optimizer:
+    earlier = getattr(resume, "optimizer", resume)
+    if not isinstance(earlier, Optimizer):
+        raise TypeError(f"resume must be a result of minimize, or an Optimizer, not a {type(resume).__name__}.")
+    if (earlier.space, earlier.directions, earlier.n_constraints) != (fresh.space, fresh.directions, 0):
+        raise ValueError("resume is of another problem. It must have these bounds, and one objective to minimise.")
+    return copy.copy(earlier)  # an optimiser replaces its lists, and never changes them
+
+
+def _ask(optimizer: Optimizer) -> list[Point]:
+    try:
+        return optimizer.ask()
+    except ExhaustedError:
+        return []
+
+
+def _argument(point: Point, named: bool) -> Any:
+    return dict(point) if named else np.array(list(point.values()), dtype=float)
+
+
+def _one_number(value: Any) -> Any:
+    if (
+        value is None
+        or isinstance(value, str)
+        or np.size(value.detach().cpu() if isinstance(value, Tensor) else value) != 1
+    ):
+        raise TypeError(f"f must return one number, or NaN for a failure, not {value!r}.")
+    return value
+
+
+def _stops(callback: Callable[[OptimizeResult], Any], result: OptimizeResult) -> bool:
+    try:
+        answer = callback(result)
+    except StopIteration:
+        return True
+    return isinstance(answer, bool | np.bool_) and bool(answer)
+
+
+def _result(optimizer: Optimizer, named: bool, message: str = "In progress.", finished: bool = True) -> OptimizeResult:
+    history, best = optimizer.history, optimizer.best
+    points = [_argument(one.point, named) for one in history]
+    return OptimizeResult(
+        x=None if best is None else _argument(best.point, named),
+        fun=np.nan if best is None else best.value,
+        success=finished and best is not None,
+        message=message if best is not None or not finished else "Every evaluation failed.",
+        nfev=len(history),
+        nit=len(history),
+        x_iters=points if named else np.array(points).reshape(len(points), len(optimizer.space)),
+        func_vals=np.array([one.value for one in history]),
+        optimizer=copy.copy(optimizer),
+    )

@@ -1,0 +1,315 @@
+"""Bayesian optimisation by ask and tell."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dkgp._checks import as_float64, check_choice, check_count, check_finite
+from dkgp._extras import data_frame, require
+from dkgp._state import seed_from, seeded
+from dkgp._warnings import quietly
+from dkgp.bo.evaluations import Evaluation, pareto_front, read_evaluations
+from dkgp.bo.space import Point, Space
+from dkgp.bo.surrogates import Surrogates, beliefs
+from dkgp.estimators.regressor import Regressor
+from dkgp.exceptions import ExhaustedError
+
+_SIGNS = {"minimize": -1, "maximize": 1}
+# Real values within these shares of their range are the same point, and too alike for one batch.
+_SAME, _ALIKE = 1e-7, 1e-4
+# A finite space of up to this many points is scored whole.
+_ENUMERATED = 4096
+
+
+class Optimizer:
+    """Suggests experiments, and learns from their results. `dkgp.save` keeps all of its state.
+
+    Args:
+        space: A dict of dimensions. A tuple `(low, high)` is real and a list is categorical; see also `Real` and
+            `Integer`. `None` takes the range of `candidates`.
+        surrogate: Any dkgp regressor. By default a Matérn GP with a firmer prior than usual on its lengthscales. Each
+            objective and constraint gets a copy, which sees the dimensions as named columns.
+        directions: `"minimize"` or `"maximize"`, or a list with one for each objective.
+        n_constraints: How many further outcomes each evaluation has. They are met at or below 0.
+        candidates: A pool to choose from, as a data frame or a list of dicts; or, with a space, as an array.
+        random_state: A seed. `None` takes a fresh one.
+        n_initial: How many points spread over the space before the surrogate is used. By default twice the
+            dimensions, from 5 to 20. Results that are told count towards it.
+        reference_point: For several objectives, the worst value of each that is still of interest. By default a
+            little beyond the worst on the front that the surrogates expect.
+
+    Example:
+        >>> import dkgp
+        >>> opt = dkgp.bo.Optimizer({"x": (-5, 10), "shape": ["bowl", "dish"]}, random_state=0)
+        >>> for _ in range(12):
+        ...     (point,) = opt.ask()
+        ...     opt.tell(point, (point["x"] - 2) ** 2 + 9 * (point["shape"] == "dish"))
+        >>> round(opt.best.point["x"]), opt.best.point["shape"]
+        (2, 'bowl')
+    """
+
+    def __init__(
+        self,
+        space: Mapping[str, Any] | None,
+        surrogate: Regressor | None = None,
+        directions: str | Sequence[str] = "minimize",
+        n_constraints: int = 0,
+        candidates: Any = None,
+        random_state: Any = None,
+        *,
+        n_initial: int | None = None,
+        reference_point: Sequence[float] | None = None,
+    ) -> None:
+        require("botorch", "bo", "Optimizer")
+        if surrogate is not None and not isinstance(surrogate, Regressor):
+            raise TypeError(f"surrogate must be a dkgp regressor, such as dkgp.GPRegressor(), not {surrogate!r}.")
+        self._space = Space.around(candidates) if space is None and candidates is not None else Space(space)  # type: ignore[arg-type]
+        self.directions: list[Any] = (
+            list(directions) if isinstance(directions, list | tuple) and directions else [directions]
+        )
+        for direction in self.directions:
+            check_choice("directions", direction, list(_SIGNS))
+        self.surrogate = None if surrogate is None else surrogate.__sklearn_clone__()
+        self.n_constraints = check_count("n_constraints", n_constraints, least=0)
+        usual = min(20, max(5, 2 * len(self._space.kinds)))
+        self.n_initial = usual if n_initial is None else check_count("n_initial", n_initial, least=0)
+        self.reference_point = None if reference_point is None else self._read_reference(reference_point)
+        self._candidates = None if candidates is None else self._space.read(candidates, "candidates")
+        if self._candidates == []:
+            raise ValueError("candidates has no rows. Give at least one, or leave it as None.")
+        self._pool = self._finite_choices()
+        self._seed, self._asked = seed_from("random_state", random_state) % 2**62, 0
+        self._history: list[Evaluation] = []
+        self._pending: list[Point] = []
+        self._replaced: list[Point] = []  # suggestions that were told back a little changed
+        # The next refit starts from the fits behind the last suggestion, whatever was looked at in between.
+        self._start = self._latest = Surrogates()
+
+    def ask(self, n: int = 1) -> list[Point]:
+        """n new points, as dicts. They are pending until they are told or cancelled, and later ones allow for them.
+
+        Raises:
+            ExhaustedError: A finite space or a pool has fewer than n untried points.
+        """
+        count, pending = check_count("n", n), list(self._pending)
+        told = self._space.codes([one.point for one in self._history] + self._replaced)
+        if self._pool is not None and (left := int(self._is_new(self._pool, told, pending).sum())) < count:
+            raise ExhaustedError(
+                f"The {'space' if self._candidates is None else 'pool'} is exhausted: {left} of its {len(self._pool)} "
+                f"points are untried, with {len(pending)} pending, so {count} cannot be suggested. "
+                f"{'Ask for fewer.' if left else 'See best for the result.'}"
+            )
+        acquisition, fits = None, self._start
+        with torch.inference_mode(False), torch.no_grad(), quietly(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"(botorch|linear_operator|gpytorch|dkgp\.bo)\.")
+            for asked in range(self._asked, self._asked + count):
+                if acquisition is None and len(self._history) + len(pending) >= self.n_initial and self._has_contrast:
+                    from dkgp.bo.acquisition import Acquisition
+
+                    fits = self._fits()
+                    acquisition = Acquisition(fits, self._space, self._history, self._signs, self.reference_point)
+                with seeded(self._seed + 7919 * asked):
+                    pending.append(self._next(acquisition, told, pending, asked))
+        self._start, self._pending, self._asked = fits, pending, self._asked + count
+        return [dict(point) for point in pending[-count:]]
+
+    def tell(self, points: Any, values: Any, constraints: Any = None, noise_variance: Any = None) -> None:
+        """Record results, whether or not they were asked for. If any argument is wrong, none is recorded.
+
+        Args:
+            points: A dict, a list of dicts, or a data frame, whose other columns are ignored. A pending point that was
+                rounded, or moved by up to 1% of each range, is no longer pending.
+            values: One for each point, or a row for each with several objectives. NaN, infinity or `None` marks a
+                failed evaluation, which later suggestions keep away from.
+            constraints: Their values, likewise.
+            noise_variance: That of the values, if it is known: one number, or one for each. Otherwise it is learned.
+        """
+        read = self._space.read(points, "points")
+        new = read_evaluations(read, values, constraints, noise_variance, len(self.directions), self.n_constraints)
+        left = self._without(read)[0]
+        self._replaced = self._replaced + [point for point in self._pending if point not in left + read]
+        self._pending, self._history = left, self._history + new
+
+    def cancel(self, points: Any = None) -> None:
+        """Forget pending points that will not be evaluated; by default all of them."""
+        left, strangers = ([], []) if points is None else self._without(self._space.read(points, "points"))
+        if strangers:
+            raise ValueError(f"The point {strangers[0]} is not pending. See pending for those that are.")
+        self._pending = left
+
+    @property
+    def space(self) -> dict[str, Any]:
+        """The dimensions, by name."""
+        return {
+            name: list(one.levels) if hasattr(one, "levels") else one for name, one in self._space.dimensions.items()
+        }
+
+    @property
+    def history(self) -> list[Evaluation]:
+        """Every result, in the order in which it was told."""
+        return [replace(one, point=dict(one.point)) for one in self._history]
+
+    @property
+    def pending(self) -> list[Point]:
+        """The points that were suggested, and have no result yet."""
+        return [dict(point) for point in self._pending]
+
+    @property
+    def best(self) -> Any:
+        """The feasible `Evaluation` with the best value, or `None`. For several objectives, the list of the front."""
+        feasible = [one for one in self.history if one.feasible]
+        return self._leading(feasible, np.array([one.outcomes for one in feasible]))
+
+    def recommend(self) -> Any:
+        """Like `best`, but by the surrogate's means, which it gives as the values. Use it when values are noisy."""
+        good = [one.point for one in self.history if not one.failed]
+        means, count = self.predict(good)[0].reshape(len(good), -1), len(self.directions)
+        limits = means[:, count:] if self.n_constraints else None
+        believed = read_evaluations(good, means[:, :count], limits, None, count, self.n_constraints)
+        feasible = [one for one in believed if one.feasible]
+        return self._leading(feasible, np.array([one.outcomes for one in feasible]))
+
+    def predict(self, points: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The function's mean and standard deviation: `(n,)`, or `(n, outcomes)` for objectives and constraints."""
+        if sum(not one.failed for one in self._history) < 2:
+            raise ValueError("The surrogate needs at least two evaluations that succeeded. Tell more results first.")
+        table = self._space.table(self._space.codes(self._space.read(points, "points")))
+        with quietly():
+            mean, std = np.stack([beliefs(model, table) for model in self._fits().models], -1)
+        return (mean, std) if mean.shape[1] > 1 else (mean[:, 0], std[:, 0])
+
+    def to_frame(self) -> Any:
+        """The history as a data frame, with a column for each dimension and outcome."""
+        history, names = self._history, self._outcome_names
+        results: dict[str, list[Any]] = {name: [one.outcomes[i] for one in history] for i, name in enumerate(names)}
+        if any(one.noise_variance for one in history):
+            for i, name in enumerate(names[: len(self.directions)]):
+                known = [one.noise_variance[i] if one.noise_variance else np.nan for one in history]
+                results[name.replace("value", "noise_variance")] = known
+        results["feasible"] = [one.feasible for one in history]
+        columns = {name: [one.point[name] for one in history] for name in self._space.dimensions}
+        return data_frame(columns | {name + "_" * (name in columns): one for name, one in results.items()}, "to_frame")
+
+    def __repr__(self) -> str:
+        return f"Optimizer({self.space}: {len(self._history)} evaluations, {len(self._pending)} pending)"
+
+    @property
+    def _signs(self) -> list[int]:
+        return [_SIGNS[direction] for direction in self.directions]
+
+    @property
+    def _outcome_names(self) -> list[str]:
+        count = len(self.directions)
+        values = ["value"] if count == 1 else [f"value_{i}" for i in range(count)]
+        return values + [f"constraint_{i}" for i in range(self.n_constraints)]
+
+    @property
+    def _has_contrast(self) -> bool:
+        """Whether the results differ at all. Until they do, no model can say where to look."""
+        return len({one.outcomes for one in self._history if not one.failed}) > 1
+
+    def _read_reference(self, given: Any) -> list[float]:
+        values = as_float64("reference_point", given).reshape(-1)
+        check_finite("reference_point", values)
+        if len(values) != len(self.directions) or len(values) < 2:
+            raise ValueError(
+                f"reference_point has {len(values)} value(s), and directions has {len(self.directions)}. It is for "
+                "several objectives, and needs one value for each."
+            )
+        return values.tolist()
+
+    def _finite_choices(self) -> Tensor | None:
+        """The codes of all points that may be suggested, if they are few enough. A pool loses its repeats."""
+        if self._candidates is None:
+            return self._space.everything() if self._space.size <= _ENUMERATED else None
+        codes = self._space.codes(self._candidates)
+        kept = np.sort(np.unique(codes.numpy(), axis=0, return_index=True)[1])
+        self._candidates = [self._candidates[i] for i in kept]
+        return codes[kept]
+
+    def _fits(self) -> Surrogates:
+        if self._latest.count != len(self._history):
+            self._latest = self._start.updated(self.surrogate, self._space, self._history, self._seed)
+        return self._latest
+
+    def _leading(self, evaluations: list[Evaluation], outcomes: np.ndarray) -> Any:
+        count = len(self.directions)
+        if not evaluations:
+            return None if count == 1 else []
+        gains = outcomes[:, :count] * self._signs
+        return evaluations[gains.argmax()] if count == 1 else [evaluations[i] for i in pareto_front(gains).nonzero()[0]]
+
+    def _is_new(self, codes: Tensor, told: Tensor, pending: list[Point]) -> Tensor:
+        space, alike = self._space, _ALIKE if self._candidates is None else _SAME
+        return ~(space.matches(codes, told, _SAME).any(1) | space.matches(codes, space.codes(pending), alike).any(1))
+
+    def _without(self, points: list[Point]) -> tuple[list[Point], list[Point]]:
+        """The pending points that are left once each of these has taken its own, and those that have none."""
+        space, left, strangers = self._space, list(self._pending), []
+        for point in points:
+            code, waiting = space.codes([point]), space.codes(left)
+            other_row = self._pool is not None and space.matches(code, self._pool, _SAME).any()
+            close = space.matches(code, waiting, _SAME)[0]
+            if not other_row:
+                close |= torch.tensor([space.stands_for(point, asked) for asked in left], dtype=torch.bool)
+            if close.any():
+                left.pop(int((waiting - code).norm(dim=1).where(close, torch.inf).argmin()))
+            else:
+                strangers.append(point)
+        return left, strangers
+
+    def _next(self, acquisition: Any, told: Tensor, pending: list[Point], asked: int) -> Point:
+        from dkgp.bo import search
+
+        space, codes = self._space, self._pool
+        if acquisition is None:
+            codes, values = self._exploring(torch.cat([told, space.codes(pending)]), asked)
+        else:
+            function = acquisition.function(space.codes(pending))
+            if codes is None:
+                codes, values = search.contenders(function, space, acquisition.leaders, acquisition.is_safe)
+            else:
+                values = search.scores(function, codes)
+        allowed = self._is_new(codes, told, pending)
+        if not allowed.any():
+            raise ExhaustedError("The space is all but exhausted: no untried point was found. See best for the result.")
+        if acquisition is not None and (safe := allowed & acquisition.is_safe(codes)).any():
+            allowed = safe
+        index = int(values.where(allowed, -torch.inf).argmax())
+        return space.points(codes[index, None])[0] if self._candidates is None else self._candidates[index]
+
+    def _exploring(self, taken: Tensor, asked: int) -> tuple[Tensor, Tensor]:
+        """Codes and scores with no model: first a Sobol design or random candidates, and then the emptiest places."""
+        space, early = self._space, len(taken) - len(self._replaced) < self.n_initial or len(self._history) < 2
+        if early and self._candidates is not None and self._pool is not None:
+            return self._pool, torch.rand(len(self._pool))
+        codes = self._pool
+        if codes is None:
+            codes = space.spread(torch.rand(1024, len(space.kinds), dtype=torch.float64))
+        room = torch.cdist(space.features(codes), space.features(taken)).amin(1) if len(taken) else codes[:, 0] * 0
+        if not early:
+            return codes, room
+        engine = torch.quasirandom.SobolEngine(len(space.kinds), scramble=True, seed=self._seed)
+        design = space.spread(engine.draw(asked + 1, dtype=torch.float64)[-1:])
+        return torch.cat([design, codes]), torch.cat([room.new_full((1,), torch.inf), room])
+
+    def _to_state(self) -> dict[str, Any]:
+        self._space.check_can_be_saved()
+        options = {name: getattr(self, name) for name in ("surrogate", "n_constraints", "n_initial", "reference_point")}
+        options |= {"space": self._space.dimensions, "directions": self.directions, "random_state": self._seed}
+        pool = None if self._candidates is None else [list(point.values()) for point in self._candidates]
+        state = {"history": self._history, "pending": self._pending, "asked": self._asked, "fits": self._start}
+        return state | {"options": options, "candidates": pool, "replaced": self._replaced}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        optimizer = cls(candidates=state["candidates"], **state["options"])
+        optimizer._history, optimizer._pending, optimizer._asked = state["history"], state["pending"], state["asked"]
+        optimizer._start = optimizer._latest = state["fits"]
+        optimizer._replaced = state.get("replaced", [])
+        return optimizer

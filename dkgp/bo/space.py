@@ -1,0 +1,366 @@
+"""The dimensions of a search. Each value has a code: its place in [0, 1] for a number, and its index for a level."""
+
+import itertools
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import torch
+from torch import Tensor
+
+from dkgp._checks import check_choice, listing, suggestion
+from dkgp.tables import Table
+from dkgp.tables.cells import Cells
+
+Point = dict[str, Any]
+
+# A laboratory sets a number to within the first of these shares of its range, or rounds it by up to the second.
+_SET_WITHIN, _ROUNDED_WITHIN = 0.01, 0.1
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic | np.ndarray | Tensor) and not value.ndim else value
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+@dataclass(frozen=True)
+class Real:
+    """Any number from `low` to `high`. With `log`, it is searched and modelled by its logarithm."""
+
+    low: float
+    high: float
+    log: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("log", self.log, [False, True])
+        low, high, whole = _plain(self.low), _plain(self.high), isinstance(self, Integer)
+        if not (_is_number(low) and _is_number(high)) or (whole and (low % 1 or high % 1)):
+            raise ValueError(f"The bounds must be {'whole' if whole else 'finite'} numbers, not {low!r} and {high!r}.")
+        if low > high:
+            raise ValueError(f"The bounds ({low}, {high}) are reversed. Give the lower one first.")
+        if low == high and not whole:
+            raise ValueError(f"The bounds ({low}, {high}) are empty. Widen them, or fix the value with [{low}].")
+        if self.log and low <= 0:
+            raise ValueError(f"log=True needs bounds above 0, not ({low}, {high}). Raise low, or drop log.")
+        for name, value in ("low", low), ("high", high):
+            object.__setattr__(self, name, int(value) if whole else float(value))
+
+    @property
+    def size(self) -> float:
+        """How many values it has."""
+        return math.inf
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """The ends of the line along which codes run, as the surrogate sees them."""
+        return self._warp(self.low), self._warp(self.high)
+
+    def _warp(self, value: float) -> float:
+        return math.log(value) if self.log else value
+
+    def _unwarp(self, codes: Tensor) -> Tensor:
+        first, last = self.span
+        line = first * (1 - codes) + last * codes
+        return (line.exp() if self.log else line).clamp(self.low, self.high)
+
+    def read(self, value: Any) -> Any:
+        """The value as a plain one of this dimension, or an error."""
+        below, above = (self.low, self.high) if self.log else (self.high - self.low,) * 2
+        if not _is_number(value) or not self.low - 1e-7 * below <= value <= self.high + 1e-7 * above:
+            raise ValueError(f"must be a number from {self.low:g} to {self.high:g}")
+        return float(value)
+
+    def code(self, value: Any) -> float:
+        """That of a value which has been read."""
+        first, last = self.span
+        return min(1.0, max(0.0, (self._warp(value) - first) / (last - first)))
+
+    def stands_for(self, told: Any, asked: Any) -> bool:
+        """Whether the one is the other, as a laboratory would set it."""
+        gap = abs(self.code(told) - self.code(asked))
+        rounded = gap <= _ROUNDED_WITHIN and any(round(asked, digits) == told for digits in range(-15, 16))
+        return gap <= _SET_WITHIN or (rounded and math.isinf(self.size))
+
+    def values(self, codes: Tensor) -> list[Any]:
+        """The values with those codes."""
+        return self._unwarp(codes).where(codes > 0, self.low).where(codes < 1, self.high).tolist()
+
+    def snap(self, codes: Tensor) -> Tensor:
+        """The nearest codes that stand for values."""
+        return codes
+
+
+class Integer(Real):
+    """Any whole number from `low` to `high`, both included. With `log`, it is searched by its logarithm."""
+
+    @property
+    def size(self) -> float:
+        return self.high - self.low + 1
+
+    @property
+    def span(self) -> tuple[float, float]:
+        return self._warp(self.low - 0.5), self._warp(self.high + 0.5)  # so the ends get their share
+
+    def read(self, value: Any) -> Any:
+        if not _is_number(value) or value % 1 or not self.low <= value <= self.high:
+            raise ValueError(f"must be a whole number from {self.low} to {self.high}")
+        return int(value)
+
+    def values(self, codes: Tensor) -> list[Any]:
+        return self._unwarp(codes).round().long().tolist()
+
+    def snap(self, codes: Tensor, step: int = 0) -> Tensor:
+        """With `step`, those of the values that many further on."""
+        (first, last), whole = self.span, (self._unwarp(codes).round() + step).clamp(self.low, self.high)
+        return ((whole.log() if self.log else whole) - first) / (last - first)
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """One of some levels, which have no order."""
+
+    levels: list[Any]
+
+    def __post_init__(self) -> None:
+        if not self.levels:
+            raise ValueError("The list is empty. Give it at least one choice.")
+        if len({(type(level), repr(level)) for level in self.levels}) < len(self.levels):
+            raise ValueError(f"The list {listing(self.levels)} repeats a choice. Give each once.")
+
+    @property
+    def size(self) -> float:
+        """How many values it has."""
+        return len(self.levels)
+
+    def _index(self, value: Any) -> int:
+        """A level that went through a file may come back as text, in another case, or as another type of number."""
+        value = None if isinstance(value, float) and math.isnan(value) else value
+        tests = (
+            lambda level: level is value or (type(level) is type(value) and level == value),
+            lambda level: level == value,
+            lambda level: str(level) == str(value).strip(),
+            lambda level: [level] == [one for one in self.levels if str(one).lower() == str(value).strip().lower()],
+        )
+        for test, (index, level) in itertools.product(tests, enumerate(self.levels)):
+            if test(level) is True:
+                return index
+        raise ValueError(f"must be one of {listing(self.levels)}")
+
+    def read(self, value: Any) -> Any:
+        """The level itself, or an error."""
+        return self.levels[self._index(value)]
+
+    def code(self, value: Any) -> float:
+        """Its index."""
+        return float(self._index(value))
+
+    def stands_for(self, told: Any, asked: Any) -> bool:
+        """Whether they are the same level."""
+        return self._index(told) == self._index(asked)
+
+    def values(self, codes: Tensor) -> list[Any]:
+        """The levels with those indices."""
+        return [self.levels[index] for index in codes.round().long().tolist()]
+
+    def snap(self, codes: Tensor) -> Tensor:
+        """The nearest indices."""
+        return codes.round()
+
+
+Dimension = Real | Categorical
+
+
+def _dimension(name: Any, given: Any) -> Dimension:
+    if not isinstance(name, str):
+        raise TypeError(f"The names in space must be text, not {name!r}.")
+    try:
+        if isinstance(given, Real | Categorical):
+            return given
+        if isinstance(given, tuple) and len(given) == 2:
+            return Real(*given)
+        if isinstance(given, list):
+            return Categorical([_plain(level) for level in given])
+        raise ValueError(f"It is {given!r}.")
+    except ValueError as error:
+        kinds = "A dimension is a tuple (low, high), a list of choices, a dkgp.bo.Real or a dkgp.bo.Integer."
+        raise ValueError(f"space[{name!r}] cannot be searched. {error} {kinds}") from None
+
+
+def _fault(name: str, value: Any, dimension: Dimension, error: ValueError) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return f"has no value for {name!r}, which {error}. Fill it in, or leave that point out."
+    if isinstance(value, str) and isinstance(dimension, Real):
+        return f"has the text {value!r} for {name!r}, which {error}. In a table, one bad cell makes a column text."
+    return (
+        f"is outside the space: {name!r} is {value!r}, but {error}. "
+        "Correct it, leave that point out, or start an optimiser with a wider space."
+    )
+
+
+def _range_around(values: list[Any]) -> Real:
+    low, high = min(values), max(values)
+    if all(isinstance(value, int) for value in values):
+        return Integer(low, high)
+    step = 10.0 ** math.floor(math.log10(high - low))
+    return Real(min(low, math.floor(low / step) * step), max(high, math.ceil(high / step) * step))
+
+
+def _is_plain(level: Any) -> bool:
+    if isinstance(level, list | tuple):
+        return all(map(_is_plain, level))
+    return level is None or isinstance(level, bool | int | float | str)
+
+
+def as_records(data: Any, argument: str) -> tuple[list[Any], bool]:
+    """Points as a list of dicts or of sequences, and whether they came from a table, which may have other columns."""
+    if isinstance(frame := nw.from_native(data, pass_through=True), nw.DataFrame):
+        return [{str(key): value for key, value in row.items()} for row in frame.rows(named=True)], True
+    if isinstance(data, Mapping):
+        return [data], False
+    if hasattr(data, "to_dict") and getattr(data, "ndim", 0) == 1:  # a frame's row
+        return [data.to_dict()], True
+    rows = data.tolist() if isinstance(data, np.ndarray | Tensor) else data
+    if not isinstance(rows, list | tuple):
+        raise TypeError(f"{argument} must be a dict, a list of dicts or a data frame, not a {type(data).__name__}.")
+    return list(rows), False
+
+
+class Space:
+    """Named dimensions. Codes are float64 tensors `(..., dimensions)`."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        if not isinstance(given, Mapping) or not given:
+            raise ValueError(f"space must be a dict of dimensions, such as {{'x': (0, 1)}}, not {given!r}.")
+        self.dimensions = {name: _dimension(name, one) for name, one in given.items()}
+        self.kinds, self.size = list(self.dimensions.values()), math.prod(d.size for d in self.dimensions.values())
+        self.is_real = torch.tensor([math.isinf(one.size) for one in self.kinds])
+        self.is_level = torch.tensor([isinstance(one, Categorical) for one in self.kinds])
+        tops = [one.size - 1 if isinstance(one, Categorical) else 1 for one in self.kinds]
+        self.top = torch.tensor(tops, dtype=torch.float64)
+
+    @classmethod
+    def around(cls, candidates: Any) -> Self:
+        """A space that holds a pool, also once its numbers are rounded."""
+        rows = as_records(candidates, "candidates")[0]
+        if not rows or not all(isinstance(row, Mapping) for row in rows):
+            raise ValueError("With space=None, candidates must be a data frame or a list of dicts, with some rows.")
+        space: dict[str, Any] = {}
+        for name in rows[0]:
+            values = [_plain(row.get(name)) for row in rows]
+            present = [value for value in values if value is not None and value == value]
+            numeric = all(map(_is_number, present)) and len(set(present)) > 1
+            levels = [] if numeric else list(dict.fromkeys(value if value == value else None for value in values))
+            if len(levels) > max(20, len(rows) / 2):
+                raise ValueError(f"Column {name!r} of candidates looks like an identifier. Drop it, or pass a space.")
+            if numeric and len(present) < len(values):
+                raise ValueError(f"Column {name!r} of candidates has empty cells. Fill them, or drop those rows.")
+            space[name] = levels or _range_around(present)
+        return cls(space)
+
+    def read(self, data: Any, argument: str) -> list[Point]:
+        """Checked copies of the caller's points."""
+        (rows, loose), names, points = as_records(data, argument), list(self.dimensions), []
+        for i, row in enumerate(rows):
+            if not isinstance(row, Mapping):
+                if (
+                    not isinstance(row, Sequence | np.ndarray | Tensor)
+                    or isinstance(row, str)
+                    or len(row) != len(names)
+                ):
+                    raise ValueError(f"{argument}[{i}] is {row!r}, but must give a value for each of {listing(names)}.")
+                row = dict(zip(names, row, strict=True))
+            unknown, absent = [key for key in row if key not in names], [name for name in names if name not in row]
+            if unknown and not loose:
+                raise ValueError(
+                    f"{argument}[{i}] has the unknown name {unknown[0]!r}. The space has {listing(names)}."
+                    + suggestion(unknown[0], names)
+                )
+            if absent:
+                raise ValueError(f"{argument}[{i}] lacks {listing(absent)}. Add it.{suggestion(absent[0], unknown)}")
+            point = {}
+            for name, dimension in self.dimensions.items():
+                try:
+                    point[name] = dimension.read(_plain(row[name]))
+                except ValueError as error:
+                    raise ValueError(f"{argument}[{i}] {_fault(name, _plain(row[name]), dimension, error)}") from None
+            points.append(point)
+        return points
+
+    def check_can_be_saved(self) -> None:
+        """A file holds no code, and so only plain choices."""
+        for name, one in self.dimensions.items():
+            if odd := [level for level in getattr(one, "levels", ()) if not _is_plain(level)]:
+                raise TypeError(
+                    f"The dimension {name!r} has the choice {odd[0]!r}, which a saved file cannot hold. Use text or "
+                    "numbers as the choices, or pickle this optimiser."
+                )
+
+    def stands_for(self, told: Point, asked: Point) -> bool:
+        """Whether the one is the other, as a laboratory would set it."""
+        return all(one.stands_for(told[name], asked[name]) for name, one in self.dimensions.items())
+
+    def codes(self, points: Sequence[Point]) -> Tensor:
+        """Those of points that have been read."""
+        rows = [[one.code(point[name]) for name, one in self.dimensions.items()] for point in points]
+        return torch.tensor(rows, dtype=torch.float64).view(len(points), len(self.kinds))
+
+    def points(self, codes: Tensor) -> list[Point]:
+        """The points with codes `(n, dimensions)`."""
+        columns = [one.values(column) for one, column in zip(self.kinds, codes.T, strict=True)]
+        return [dict(zip(self.dimensions, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def snap(self, codes: Tensor) -> Tensor:
+        """The nearest codes that stand for points."""
+        return torch.stack([one.snap(column) for one, column in zip(self.kinds, codes.unbind(-1), strict=True)], -1)
+
+    def spread(self, uniform: Tensor) -> Tensor:
+        """Codes that cover the space as evenly as these rows cover the unit cube."""
+        levels = (uniform * (self.top + 1)).floor().minimum(self.top)
+        return self.snap(torch.where(self.is_level, levels, uniform))
+
+    def everything(self) -> Tensor:
+        """The codes of a finite space."""
+        axes = [
+            one.levels if isinstance(one, Categorical) else range(int(one.low), int(one.high) + 1) for one in self.kinds
+        ]
+        return self.codes([dict(zip(self.dimensions, row, strict=True)) for row in itertools.product(*axes)])
+
+    def neighbours(self, codes: Tensor) -> Tensor:
+        """The rows `(n, dimensions)` with one level changed, or one whole number moved by one, in every way."""
+        found = [codes[:0]]
+        for i, one in enumerate(self.kinds):
+            columns = [one.snap(codes[:, i], step) for step in (-1, 1)] if isinstance(one, Integer) else []
+            if isinstance(one, Categorical):
+                columns = [(codes[:, i] + step) % one.size for step in range(1, int(one.size))]
+            found += [codes.select_scatter(column, 1, i) for column in columns]
+        return torch.cat(found)
+
+    def matches(self, codes: Tensor, others: Tensor, tolerance: float) -> Tensor:
+        """Which pairs `(n, m)` have equal discrete values, and real ones within that share of their range."""
+        scale = torch.where(self.is_real, tolerance, 1e-11).double()
+        return torch.cdist(codes / scale, others / scale, p=math.inf) <= 1
+
+    def features(self, codes: Tensor) -> Tensor:
+        """The numbers' codes, and then an indicator for each level."""
+        if not self.is_level.any():
+            return codes
+        levels = zip(codes.unbind(-1), self.kinds, strict=True)
+        flags = [torch.eye(int(d.size)).to(codes)[c.round().long()] for c, d in levels if isinstance(d, Categorical)]
+        return torch.cat([codes[..., ~self.is_level], *flags], -1)
+
+    def table(self, codes: Tensor) -> Table:
+        """The rows as a surrogate sees them: by name and in raw units, but with logarithms where `log` is set."""
+        columns = []
+        for (name, one), column in zip(self.dimensions.items(), codes.T.numpy(), strict=True):
+            if isinstance(one, Categorical):
+                columns.append(Cells(name, "category", np.array([f"#{index:.0f}" for index in column], dtype=object)))
+            else:
+                columns.append(Cells(name, "number", one.span[0] + (one.span[1] - one.span[0]) * column))
+        return Table(columns, len(codes), list(self.dimensions))

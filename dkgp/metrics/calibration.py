@@ -1,0 +1,88 @@
+"""Whether predictions are as sure as they should be."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dkgp._checks import check_count
+from dkgp.metrics.inputs import result, tensors_of, with_targets
+from dkgp.predictive.arrays import to_array
+from dkgp.predictive.classes import ClassPredictive
+from dkgp.predictive.counts import is_counts
+
+
+@torch.no_grad()
+def coverage(dist: Any, y: Any, level: float = 0.95, per_row: bool = False) -> Any:
+    """The share of targets inside the central interval at that level, or for classes inside the class set."""
+    tensors, y = with_targets(dist, y, "coverage")
+    return result(_inside(tensors, y, level), y, per_row)
+
+
+def _inside(tensors: Any, y: Tensor, level: float) -> Tensor:
+    if isinstance(tensors, ClassPredictive):
+        return tensors.class_set(level).gather(-1, y.long()[..., None])[..., 0]
+    low, high = tensors.interval(level)
+    return (low <= y) & (y <= high)
+
+
+@torch.no_grad()
+def interval_width(dist: Any, level: float = 0.95, per_row: bool = False) -> Any:
+    """The mean width of those intervals, in the target's units, or the mean number of classes in those sets."""
+    tensors = tensors_of(dist, "interval_width")
+    if isinstance(tensors, ClassPredictive):
+        return result(tensors.class_set(level).sum(-1), None, per_row)
+    low, high = tensors.interval(level)
+    return result(high - low, None, per_row)
+
+
+@torch.no_grad()
+def calibration_curve(dist: Any, y: Any, n_bins: int = 15) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """What was claimed, what was observed, and the number of targets behind each pair.
+
+    For numbers, the claims are `n_bins` evenly spaced levels of the central interval. A count is spread evenly over its
+    step of the distribution function (Czado, Gneiting & Held 2009). With several outputs, each has a column. A
+    conformal model leaves out the levels that it has too few rows for.
+
+    For classes, rows are put into `n_bins` bins of equal width by the probability of their likeliest class, and empty
+    bins are left out.
+    """
+    (tensors, y), count = with_targets(dist, y, "calibration_curve"), check_count("n_bins", n_bins)
+    if isinstance(tensors, ClassPredictive):
+        confidence, guess = (to_array(part).ravel() for part in tensors.probs.max(-1))
+        bins = np.clip(np.ceil(confidence * count).astype(int) - 1, 0, count - 1)
+        sizes, claimed, right = (np.bincount(bins, w) for w in (None, confidence, guess == to_array(y).ravel()))
+        return claimed[sizes > 0] / sizes[sizes > 0], right[sizes > 0] / sizes[sizes > 0], sizes[sizes > 0]
+    levels = (np.arange(count) + 1) / (count + 1)
+    while len(levels) > 1 and not _is_offered(tensors, levels[-1]):
+        levels = levels[:-1]
+    if is_counts(tensors) and tensors.threshold is None:
+        below, above = tensors.cdf(y - 1), tensors.cdf(y)
+        step = (above - below).clamp_min(1e-12)
+        shares = [
+            (((1 + q) / 2 - below) / step).clamp(0, 1) - (((1 - q) / 2 - below) / step).clamp(0, 1) for q in levels
+        ]
+    else:
+        shares = [_inside(tensors, y, float(level)) for level in levels]
+    sizes = to_array((~y.isnan()).sum(0))
+    observed = np.array([np.nansum(result(share, y, True), 0) / np.maximum(sizes, 1) for share in shares])
+    blank = np.zeros_like(observed)
+    return (blank.T + levels).T, observed, blank.astype(int) + sizes.astype(int)
+
+
+def _is_offered(tensors: Any, level: float) -> bool:
+    try:
+        tensors.interval(float(level))
+    except ValueError:
+        return False
+    return True
+
+
+def calibration_error(dist: Any, y: Any, n_bins: int = 15) -> float:
+    """The mean gap between what `calibration_curve` claims and observes. For classes this is the usual ECE.
+
+    Lower is better. Chance alone gives about 0.3 / √rows for numbers, and more for classes.
+    """
+    claimed, observed, sizes = calibration_curve(dist, y, n_bins)
+    return float(np.average(np.abs(claimed - observed), weights=sizes))

@@ -1,0 +1,20 @@
+"""Pictures. Each function takes and returns matplotlib axes, and matplotlib loads on first use."""
+
+from dkgp.plot.checks import calibration, comparison, residuals
+from dkgp.plot.optimization import convergence, front, surrogate
+from dkgp.plot.predictions import fit, relevance, slices
+from dkgp.plot.training import gram_matrices, history
+
+__all__ = [
+    "calibration",
+    "comparison",
+    "convergence",
+    "fit",
+    "front",
+    "gram_matrices",
+    "history",
+    "relevance",
+    "residuals",
+    "slices",
+    "surrogate",
+]

@@ -1,0 +1,168 @@
+"""Pictures of a search."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from dkgp._checks import check_choice
+from dkgp.bo import Optimizer
+from dkgp.bo.space import Categorical, Integer, Point
+from dkgp.plot import canvas
+
+
+def _optimizer(search: Any) -> Optimizer:
+    optimizer = getattr(search, "optimizer", search)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"search must be an Optimizer or a result of minimize, not a {type(search).__name__}.")
+    if not optimizer.history:
+        raise ValueError("search has no evaluations to draw. Tell it some results first.")
+    return optimizer
+
+
+def convergence(search: Any, optimum: float | None = None, *, objective: int = 0, ax: Any = None) -> Any:
+    """The best feasible value after each evaluation.
+
+    Args:
+        search: An `Optimizer` or a result of `minimize`; or a dict of them, by name.
+        optimum: The best possible value, if it is known. The distance to it is then drawn on a log scale.
+        objective: Which of several objectives.
+        ax: Where to draw.
+    """
+    canvas.pyplot()
+    several = isinstance(search, Mapping) and not hasattr(search, "optimizer")  # SciPy's results are dicts too
+    runs = {name: _optimizer(one) for name, one in (search if several else {"": search}).items()}
+    ax = canvas.single(ax)
+    for name, run in runs.items():
+        check_choice("objective", objective, range(len(run.directions)))
+        history, best = run.history, np.fmin if run.directions[objective] == "minimize" else np.fmax
+        values = np.array([np.nan if one.failed else one.outcomes[objective] for one in history])
+        feasible, steps = np.array([one.feasible for one in history]), 1 + np.arange(len(history))
+        lines = np.stack([values, best.accumulate(np.where(feasible, values, np.nan))])
+        values, leading = lines if optimum is None else np.abs(lines - optimum)
+        (line,) = ax.step(steps, leading, where="post", label=str(name) or "best so far")
+        if len(runs) == 1:
+            ax.plot(steps[feasible], values[feasible], ".", color=line.get_color(), alpha=0.5, label="evaluation")
+            if (barred := ~feasible & ~np.isnan(values)).any():
+                ax.plot(steps[barred], values[barred], "o", color="0.5", mfc="none", ms=4, label="infeasible")
+            if (failed := np.isnan(values)).any():
+                ax.plot(
+                    steps[failed],
+                    np.full(failed.sum(), 0.97 if best is np.fmin else 0.03),
+                    "x",
+                    color="C3",
+                    transform=ax.get_xaxis_transform(),
+                    label="failed",
+                )
+    ax.xaxis.get_major_locator().set_params(integer=True)
+    if optimum is not None:
+        ax.set_yscale("log")
+    return canvas.label(ax, "evaluations", "value" if optimum is None else "distance from the optimum", legend=True)
+
+
+def front(search: Any, objectives: tuple[int, int] = (0, 1), *, ax: Any = None) -> Any:
+    """Two objectives against each other, with the evaluations that no other dominates."""
+    canvas.pyplot()
+    optimizer = _optimizer(search)
+    if len(optimizer.directions) < 2:
+        raise ValueError("search has one objective, and so no front. Use plot.convergence.")
+    for index in objectives:
+        check_choice("objectives", index, range(len(optimizer.directions)))
+    ax, good = canvas.single(ax), [one for one in optimizer.history if not one.failed]
+    groups: list[tuple[str, list[Any], dict[str, Any]]] = [
+        ("infeasible", [one for one in good if not one.feasible], {"color": "0.5", "mfc": "none"}),
+        (
+            "dominated",
+            [one for one in good if one.feasible and one not in optimizer.best],
+            {"color": "C0", "alpha": 0.4},
+        ),
+        ("front", optimizer.best, {"color": "C1"}),
+    ]
+    for name, group, style in groups:
+        if group:
+            ax.plot(*([one.value[i] for one in group] for i in objectives), "o", label=name, **style)
+    across, up = (f"objective {i} ({optimizer.directions[i]})" for i in objectives)
+    return canvas.label(ax, across, up, legend=True)
+
+
+def surrogate(search: Any, dimensions: str | Sequence[str] | None = None, *, outcome: int = 0, ax: Any = None) -> Any:
+    """What the surrogate believes, with the other dimensions held at the best point.
+
+    Two numeric dimensions give a map of the mean. Otherwise each dimension gets a panel with the function's 95% band,
+    and an array of axes is returned. Evaluations are drawn wherever their other dimensions lie.
+
+    Args:
+        search: An `Optimizer` or a result of `minimize`.
+        dimensions: Which to vary; all by default.
+        outcome: Which of the objectives, and then the constraints.
+        ax: Where to draw: axes for each panel.
+    """
+    canvas.pyplot()
+    optimizer = _optimizer(search)
+    space, good = optimizer._space, [one for one in optimizer.history if not one.failed]
+    names = (
+        list(space.dimensions) if dimensions is None else [dimensions] if isinstance(dimensions, str) else dimensions
+    )
+    for name in names:
+        check_choice("dimensions", name, list(space.dimensions))
+    check_choice("outcome", outcome, range(len(optimizer.directions) + optimizer.n_constraints))
+    optimizer.predict([one.point for one in good])  # it refuses too short a history
+    best = optimizer.best or good[-1]
+    best = (best[0] if isinstance(best, list) else best).point
+
+    def believed(points: list[Point]) -> list[np.ndarray]:
+        return [part.reshape(len(points), -1)[:, outcome] for part in optimizer.predict([best | p for p in points])]
+
+    if len(names) == 2 and not any(isinstance(space.dimensions[name], Categorical) for name in names):
+        return _map(optimizer, names, best, believed, outcome, canvas.single(ax, (5.6, 4.4)))
+    axes = canvas.panels(ax, len(names), (3.2, 2.7) if len(names) > 1 else (6.0, 3.8), share=True)
+    for panel, name in zip(axes, names, strict=True):
+        dimension = space.dimensions[name]
+        levels, grid = getattr(dimension, "levels", None), _grid(dimension, 150)
+        place: Any = float if levels is None else dimension.code
+        mean, std = believed([{name: value} for value in grid])
+        canvas.band(panel, list(map(place, grid)), mean, mean - 1.96 * std, mean + 1.96 * std, "95% band", levels)
+        seen = [place(one.point[name]) for one in good], [one.outcomes[outcome] for one in good]
+        panel.plot(*seen, "k.", alpha=1 if len(space.kinds) == 1 else 0.3, label="evaluations")
+        panel.axvline(place(best[name]), color="C1", linestyle=":", label="best")
+        _scale(panel, "x", dimension)
+        canvas.label(panel, name)
+    canvas.label(axes[0], y=optimizer._outcome_names[outcome], legend=True)
+    return axes[0] if len(names) == 1 else axes
+
+
+def _grid(dimension: Any, count: int) -> list[Any]:
+    if isinstance(dimension, Categorical):
+        return dimension.levels
+    return sorted(set(dimension.values(torch.linspace(0, 1, count, dtype=torch.float64))))
+
+
+def _scale(ax: Any, which: str, dimension: Any) -> None:
+    if getattr(dimension, "log", False):
+        ax.set(**{f"{which}scale": "log"})
+    elif isinstance(dimension, Integer):
+        getattr(ax, f"{which}axis").get_major_locator().set_params(integer=True)
+
+
+def _map(optimizer: Optimizer, names: Sequence[str], best: Point, believed: Any, outcome: int, ax: Any) -> Any:
+    (first, second), dimensions = names, optimizer._space.dimensions
+    across, up = (_grid(dimensions[name], 60) for name in names)
+    mean = believed([{first: a, second: b} for b in up for a in across])[0].reshape(len(up), len(across))
+    colours = ax.pcolormesh(across, up, mean, shading="gouraud", cmap="viridis")
+    ax.figure.colorbar(colours, ax=ax, label=f"mean of {optimizer._outcome_names[outcome]}")
+    if outcome >= len(optimizer.directions) and mean.min() < 0 < mean.max():
+        ax.contour(across, up, mean, [0], colors="white")
+    groups = [
+        ("evaluations", [one.point for one in optimizer.history if not one.failed], "o", "white"),
+        ("failed", [one.point for one in optimizer.history if one.failed], "X", "C3"),
+        ("pending", optimizer.pending, "s", "0.7"),
+        ("best", [best], "*", "C1"),
+    ]
+    for name, points, marker, color in groups:
+        if points:
+            style = {"c": color, "edgecolors": "k", "s": 160 if name == "best" else 28, "clip_on": False}
+            ax.scatter([p[first] for p in points], [p[second] for p in points], marker=marker, label=name, **style)
+    for which, name in zip("xy", names, strict=True):
+        _scale(ax, which, dimensions[name])
+    return canvas.label(ax, first, second, legend=True)

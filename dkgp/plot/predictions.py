@@ -1,0 +1,177 @@
+"""Pictures of what a model predicts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dkgp._checks import check_level
+from dkgp._warnings import quietly
+from dkgp.metrics.inputs import with_targets
+from dkgp.plot import canvas
+from dkgp.plot.models import Output, columns_of, fitted, position
+from dkgp.predictive.arrays import to_array
+from dkgp.tables import read_table
+from dkgp.tables.variables import Variable, table_of
+
+_MOST_PANELS, _MOST_BARS = 12, 20
+_SHUFFLED_ROWS, _MOST_BARRED = 500, 400
+
+
+def fit(
+    model: Any, X: Any, y: Any = None, *, level: float = 0.95, margin: float = 0.1, output: Any = 0, ax: Any = None
+) -> Any:
+    """For one column, the mean and the band that should hold new observations; for classes, their probabilities.
+
+    For more columns, each row's prediction and interval against its target.
+
+    Args:
+        model: A fitted estimator.
+        X: Rows, whose range is drawn.
+        y: Their targets, to draw as points.
+        level: That of the band.
+        margin: How far to draw beyond each end, as a share of the range.
+        output: Which of several, by name or position.
+        ax: Where to draw.
+    """
+    (model, X), level = fitted(model, X), check_level(level)
+    if model.n_features_in_ > 1 or not hasattr(model._encoder, "fields"):
+        return _against_targets(model, X, y, level, Output(model, output), ax)
+    (column,), shown = columns_of(model, X), Output(model, output)
+    targets = None if y is None or hasattr(model, "classes_") else shown.targets(model.predict_dist(X), y, "plot.fit")
+    ax = canvas.single(ax, (7.5, 3.8))
+    _draw(ax, model, [column], 0, column.grid(600, margin), level, shown)
+    if targets is not None:
+        ax.plot(column.places(), targets, "k.", markersize=4 if len(targets) < 500 else 2, label="data")
+    elif y is not None:
+        labels = to_array(with_targets(model.predict_dist(X), y, "plot.fit")[1]).astype(int)
+        ax.scatter(column.places(), 0.02 * labels - 0.01, c=[f"C{label}" for label in labels], marker="|", alpha=0.6)
+    return canvas.label(ax, column.name, "probability" if hasattr(model, "classes_") else shown.name, legend=True)
+
+
+def _against_targets(model: Any, X: Any, y: Any, level: float, shown: Output, ax: Any) -> Any:
+    if y is None or hasattr(model, "classes_"):
+        raise ValueError("With several columns, plot.fit needs a regressor and y. Otherwise use plot.slices.")
+    dist = model.predict_dist(X)
+    targets, (low, high) = shown.targets(dist, y, "plot.fit"), map(shown.of, dist.interval(level))
+    ax, some, inside = (
+        canvas.single(ax, (4.6, 4.2)),
+        slice(None, None, 1 + len(low) // _MOST_BARRED),
+        (low <= targets) & (targets <= high),
+    )
+    ax.vlines(targets[some], low[some], high[some], color="C0", alpha=0.2, label=f"{100 * level:g}% interval")
+    for rows, color, name in (inside, "C0", "inside"), (~inside & ~np.isnan(targets), "C3", "outside"):
+        ax.plot(
+            targets[rows], shown.of(dist.mean)[rows], ".", color=color, markersize=4, label=f"{name} ({rows.sum()})"
+        )
+    ax.plot(*[[np.nanmin(targets), np.nanmax(targets)]] * 2, "k:", linewidth=1)
+    return canvas.label(ax, shown.name, f"predicted {shown.name}", legend=True)
+
+
+def _draw(ax: Any, model: Any, at: list[Variable], index: int, grid: np.ndarray, level: float, shown: Output) -> None:
+    """Predictions along one column, with the others at their first values."""
+    rows = [one.holding(grid if i == index else [one.cells.values[0]] * len(grid)) for i, one in enumerate(at)]
+    with quietly():
+        dist, places = model.predict_dist(table_of(rows)), rows[index].places()
+    levels = at[index].levels and ["(missing)" if level is None else level for level in at[index].levels or ()]
+    if not hasattr(model, "classes_"):
+        low, high = map(shown.of, dist.interval(level))
+        canvas.band(ax, places, shown.of(dist.mean), low, high, f"{100 * level:g}% interval", levels)
+    else:
+        for name, probs in zip(model.classes_, dist.probs.T, strict=True):
+            ax.plot(places, probs, "o" if levels else "-", label=str(name))
+        ax.set_ylim(-0.03, 1.03)
+        if levels:
+            canvas.name_ticks(ax.xaxis, levels)
+    if at[index].cells.kind == "date":
+        canvas.date_ticks(ax.xaxis)
+
+
+def slices(
+    model: Any,
+    X: Any,
+    columns: Sequence[Any] | None = None,
+    *,
+    at: Any = None,
+    level: float = 0.95,
+    output: Any = 0,
+    ax: Any = None,
+) -> Any:
+    """A panel for each column: the prediction as that one varies and the others stay put. It returns an array of axes.
+
+    A dotted line marks where each column is held in the other panels.
+
+    Args:
+        model: A fitted estimator.
+        X: Rows, which give the ranges.
+        columns: Which to vary, by name or position. By default all, or the twelve most relevant.
+        at: Where the others stay: a table of one row, or a dict with some of them. By default at their medians and
+            commonest levels.
+        level: That of the bands.
+        output: Which of several, by name or position.
+        ax: Axes for each panel.
+    """
+    (model, X), level = fitted(model, X), check_level(level)
+    every, shown = columns_of(model, X), Output(model, output)
+    names, center = [one.name for one in every], [one.holding([one.typical]) for one in every]
+    if isinstance(at, Mapping):
+        table = table_of(center)
+        for key, value in at.items():
+            table.columns[position("at", key, names)] = read_table(np.array([[value]], dtype=object), "at").columns[0]
+        at = table
+    center = center if at is None else columns_of(model, at)
+    if columns is not None:
+        chosen = [position("columns", key, names) for key in ([columns] if isinstance(columns, str | int) else columns)]
+    elif len(every) > _MOST_PANELS:
+        chosen = np.argsort(-_changes(model, every, shown), kind="stable")[:_MOST_PANELS].tolist()
+    else:
+        chosen = list(range(len(every)))
+    axes = canvas.panels(ax, len(chosen), share=True)
+    for panel, index in zip(axes, chosen, strict=True):
+        column = every[index]
+        _draw(panel, model, center, index, column.grid(120), level, shown)
+        if column.levels is None:
+            rug = column.places()[:: 1 + len(column.cells.values) // 300]
+            panel.plot(rug, np.full(len(rug), 0.02), "k|", alpha=0.25, transform=panel.get_xaxis_transform())
+        if len(every) > 1:
+            panel.axvline(center[index].places()[0], color="0.5", linestyle=":", linewidth=1)
+        first = panel is axes[0] or getattr(panel.get_subplotspec(), "is_first_col", bool)()
+        up = "probability" if hasattr(model, "classes_") else shown.name
+        canvas.label(panel, column.name, up if first else None, legend=panel is axes[0])
+    return axes
+
+
+def relevance(model: Any, X: Any, *, output: Any = 0, ax: Any = None) -> Any:
+    """How far predictions move when each column is shuffled, which serves every family.
+
+    That is the root mean square change of the mean, in the target's units, or for classes the probability that moves.
+    It shows what the model uses, not what causes y; columns that say the same thing share their relevance.
+
+    Args:
+        model: A fitted estimator.
+        X: Rows like those of training. Up to 500 are used.
+        output: Which of several, by name or position.
+        ax: Where to draw.
+    """
+    model, X = fitted(model, X)
+    every, shown = columns_of(model, X), Output(model, output)
+    changes = _changes(model, every, shown)
+    order = np.argsort(-changes, kind="stable")[:_MOST_BARS][::-1]
+    ax = canvas.single(ax, (5.5, 0.7 + 0.28 * len(order)))
+    ax.barh(range(len(order)), changes[order])
+    canvas.name_ticks(ax.yaxis, [every[i].name for i in order])
+    return canvas.label(ax, f"change in {'probability' if hasattr(model, 'classes_') else shown.name} when shuffled")
+
+
+def _changes(model: Any, every: list[Variable], shown: Output) -> np.ndarray:
+    rows = np.random.default_rng(0).permutation(len(every[0].cells.values))[:_SHUFFLED_ROWS]
+    every, classes = [one.holding(one.cells.values[rows]) for one in every], hasattr(model, "classes_")
+
+    def predicted(shuffled: Variable | None) -> np.ndarray:
+        table = table_of([one.holding(np.roll(one.cells.values, 1)) if one is shuffled else one for one in every])
+        with quietly():
+            return model.predict_proba(table) if classes else shown.of(model.predict(table))
+
+    usual = predicted(None)
+    changes = [predicted(one) - usual for one in every]
+    return np.array([np.abs(one).sum(1).mean() / 2 if classes else np.sqrt(np.mean(one**2)) for one in changes])
