@@ -5,6 +5,7 @@ import importlib
 import pkgutil
 import re
 import runpy
+import shutil
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -26,11 +27,10 @@ pytestmark = [
 
 
 @pytest.fixture(autouse=True)
-def scratch_folder(tmp_path, monkeypatch):
+def scratch_folder(tmp_path, monkeypatch, figures):
     monkeypatch.chdir(tmp_path)
-    plt.switch_backend("agg")
-    yield
-    plt.close("all")
+    (tmp_path / "tutorials").mkdir()
+    shutil.copy(ROOT / "tutorials/reactions.csv", "tutorials")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -47,6 +47,12 @@ def test_docstring_examples():
     assert sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
 
 
+def test_the_benchmark_page_shows_the_result_files():
+    assert runpy.run_path(str(ROOT / "benchmarks/page.py"))["filled"]() == (ROOT / "docs/benchmarks.md").read_text(
+        "utf-8"
+    )
+
+
 def test_the_api_page_has_every_public_name():
     listed = set(re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE))
     for name in set(dkgp.__all__) - {"__version__"}:
@@ -58,7 +64,7 @@ def test_the_api_page_has_every_public_name():
     "script", sorted(set(ROOT.glob("tutorials/*.py")) - {ROOT / "tutorials/demo.py"}), ids=lambda script: script.stem
 )
 def test_a_tutorial_runs_and_draws(script):
-    if script.stem == "pretrained":
+    if script.stem.startswith("pretrained"):
         pytest.importorskip("transformers", reason="needs the pretrained extra, and downloads a model")
     runpy.run_path(str(script), run_name="__main__")
     assert plt.get_fignums()

@@ -259,9 +259,10 @@ def test_files_of_every_format_version_keep_opening(saved):
     assert model.history_.loss == expected["loss"]
     before = model.log_marginal_likelihood_value_
     y = expected.get("y", np.column_stack([y, y**2]) if model.posterior_.output_shape else y)
-    model.set_params(warm_start=True, max_iter=20, n_inducing=48)
+    keeps_points = hasattr(model, "depth") or hasattr(model, "structure")
+    model.set_params(warm_start=True, max_iter=20, **({} if keeps_points else {"n_inducing": 48}))
     model.fit(frame[:24], y[:24])
-    if "deep" in saved.stem:  # it is chosen by held-out rows, so its evidence need not rise
+    if hasattr(model, "network") or hasattr(model, "architecture"):  # held-out rows choose it, and not the evidence
         assert model.n_iter_ == 20
     else:
         assert model.log_marginal_likelihood_value_ > before
@@ -271,6 +272,16 @@ def test_files_of_every_format_version_keep_opening(saved):
 def test_image_models_of_every_format_version_keep_opening(saved):
     expected = json.loads(saved.with_suffix(".json").read_text())
     np.testing.assert_allclose(dkgp.load(saved).predict(blots()[0][24:], True), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("saved", sorted(SAVED.glob("repairs/*.dkgp")), ids=lambda saved: saved.stem)
+def test_repaired_models_of_every_format_version_keep_opening(saved):
+    (mean, widths), dist = (
+        json.loads(saved.with_suffix(".json").read_text()),
+        dkgp.load(saved).predict_dist(real_table(rows=30)[0][:5]),
+    )
+    np.testing.assert_allclose(dist.mean, mean, rtol=1e-6)
+    np.testing.assert_allclose(dkgp.metrics.interval_width(dist, 0.8, per_row=True), widths, rtol=1e-6)
 
 
 def test_the_current_format_has_a_saved_file():

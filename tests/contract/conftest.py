@@ -7,9 +7,13 @@ import pytest
 import dkgp
 from tests.problems import base
 
-FAMILIES = {name: partial(dkgp.GPRegressor, inference=name) for name in ("exact", "sparse", "iterative", "variational")}
+FAMILIES = {name: partial(dkgp.GPRegressor, inference=name) for name in ("exact", "sparse", "iterative")}
 # Few steps keep the suite quick.
+FAMILIES["variational"] = partial(dkgp.GPRegressor, inference="variational", max_iter=15)
 FAMILIES["deep"] = partial(dkgp.DeepKernelRegressor, max_iter=12)
+FAMILIES["process"] = partial(dkgp.DeepKernelProcessRegressor, max_iter=8, n_inducing=20, n_draws=4, n_samples=2)
+FAMILIES["machine"] = partial(dkgp.DeepKernelMachineRegressor, max_iter=10, n_inducing=20)
+FAMILIES["laplace"] = partial(dkgp.LaplaceRegressor, max_iter=60)
 
 
 @cache

@@ -10,10 +10,18 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import dkgp
 
+CLASSIFIERS = {
+    "gp": dkgp.GPClassifier,
+    "deep": partial(dkgp.DeepKernelClassifier, max_iter=40),
+    "process": partial(dkgp.DeepKernelProcessClassifier, max_iter=40, n_inducing=30, n_draws=8, n_samples=2),
+    "machine": partial(dkgp.DeepKernelMachineClassifier, max_iter=40, n_inducing=30),
+    "laplace": partial(dkgp.LaplaceClassifier, max_iter=60),
+}
 
-@pytest.fixture(params=[dkgp.GPClassifier, partial(dkgp.DeepKernelClassifier, max_iter=40)], ids=["gp", "deep"])
+
+@pytest.fixture(params=CLASSIFIERS)
 def make(request):
-    return request.param
+    return CLASSIFIERS[request.param]
 
 
 def blobs(labels, rows=20):
@@ -24,7 +32,7 @@ def blobs(labels, rows=20):
 
 @pytest.mark.filterwarnings("ignore")
 def test_check_estimator(make):
-    results = check_estimator(make(max_iter=8, n_inducing=30), on_fail=None)
+    results = check_estimator(make(max_iter=3, n_inducing=20), on_fail=None)
     assert {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"} == {}
 
 

@@ -1,8 +1,9 @@
 """Ordinary inputs that break other GP libraries."""
 
 import copy
-import subprocess
+import multiprocessing
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ import torch
 from sklearn.metrics import r2_score
 
 import dkgp
+from tests import million
 from tests.problems import base, real_table
 
 X, Y, X_TEST, Y_TEST = base()
@@ -164,19 +166,13 @@ def test_row_16_answers_do_not_depend_on_the_batch(fitted):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory counter")
 def test_rows_16_and_17_a_new_process_answers_a_million_points_in_little_memory(fitted, tmp_path):
     dkgp.save(fitted, tmp_path / "model.dkgp")
-    script = """
-import re, numpy as np, dkgp
-peak = lambda: int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1000
-model, query = dkgp.load("model.dkgp"), np.random.default_rng(0).uniform(size=(1_000_000, 2))
-before = peak()
-np.save("answers.npy", np.array(model.predict(query, return_std=True))[:, :100])
-print(peak() - before)
-"""
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert done.stderr == ""
-    assert float(done.stdout) < 400  # MB; one 60-by-million matrix would be 480
+    context = multiprocessing.get_context("forkserver")  # its processes have imported dkgp, and done nothing else
+    context.set_forkserver_preload(["dkgp"])
+    with ProcessPoolExecutor(1, context) as pool:
+        answers, megabytes = pool.submit(million.answer, tmp_path / "model.dkgp").result()
+    assert megabytes < 400  # one 60-by-million matrix would be 480
     expected = fitted.predict(np.random.default_rng(0).uniform(size=(100, 2)), return_std=True)
-    np.testing.assert_allclose(np.load(tmp_path / "answers.npy"), expected, atol=1e-10)
+    np.testing.assert_allclose(answers, expected, atol=1e-10)
 
 
 def test_row_17_nothing_outlives_what_it_was_computed_from(make):

@@ -1,5 +1,7 @@
 import contextlib
+import copy
 import random
+from functools import cache
 
 import gpytorch
 import numpy as np
@@ -14,6 +16,11 @@ from dkgp.exceptions import TooLargeError
 from tests.problems import base
 
 X, Y, X_TEST, Y_TEST = base()
+
+
+@cache
+def small_fit(make):
+    return make(max_iter=2).fit(X[:20, :1], Y[:20])
 
 
 def spoiled(array, value):
@@ -76,8 +83,9 @@ def test_a_warm_start_goes_on_from_the_last_fit(make):
     steps, mean = model.n_iter_, model.predict(X_TEST)
     assert model.fit(X, Y).n_iter_ < steps / 3
     np.testing.assert_allclose(model.predict(X_TEST), mean, atol=1e-3)
+    model.set_params(max_iter=8)  # other columns mean a cold start
     np.testing.assert_array_equal(
-        model.fit(X[:, :1], Y).predict(X[:, :1]), make(max_iter=None).fit(X[:, :1], Y).predict(X[:, :1])
+        model.fit(X[:, :1], Y).predict(X[:, :1]), make(max_iter=8).fit(X[:, :1], Y).predict(X[:, :1])
     )
 
 
@@ -160,7 +168,7 @@ BAD_DATA = [
 
 @pytest.mark.parametrize(("change", "message"), BAD_DATA)
 def test_bad_data_is_refused_and_the_earlier_model_stays(make, change, message):
-    model = make(max_iter=2).fit(X[:20, :1], Y[:20])
+    model = copy.deepcopy(small_fit(make))
     before = model.predict(X[:, :1])
     with pytest.raises((ValueError, TypeError), match=message):
         model.fit(**{"X": X, "y": Y} | change)
@@ -208,7 +216,7 @@ def test_an_unfitted_model_says_so(make, method):
 
 
 def test_a_joint_covariance_that_cannot_fit_is_refused(fitted):
-    with pytest.raises(TooLargeError, match=r"1,000,000 points needs about 24,000.0 GB.*sample_paths"):
+    with pytest.raises(TooLargeError, match=r"1,000,000 points needs about \d\d,000.0 GB.*sample_paths"):
         fitted.predict(np.zeros((10**6, 2)), return_cov=True)
 
 

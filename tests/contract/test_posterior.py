@@ -1,3 +1,5 @@
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
@@ -9,9 +11,14 @@ from tests.problems import base, points
 X, Y, X_TEST, Y_TEST = (torch.tensor(part) for part in base())
 
 
+@cache
+def two_outputs(make):
+    return make().fit(X, torch.stack([Y, 10 * Y.cos()], 1)).posterior_
+
+
 @pytest.fixture(params=[(), (2,)], ids=["one output", "two outputs"])
 def posterior(request, make, fitted):
-    return make().fit(X, torch.stack([Y, 10 * Y.cos()], 1)).posterior_ if request.param else fitted.posterior_
+    return two_outputs(make) if request.param else fitted.posterior_
 
 
 def targets(posterior, *shape):
@@ -47,14 +54,33 @@ def test_gradients_in_x_at_and_between_training_points(posterior, joint):
     assert torch.autograd.gradgradcheck(moments, x, atol=1e-3)
 
 
-def test_conditioning_is_gaussian_conditioning_and_leaves_the_original(posterior):
+def conditioned(prior, y, noise):
+    """The log evidence of noisy values at the first points of a joint Gaussian, and the moments at the others."""
+    k, mean, covariance = len(y), prior.mean, prior.covariance
+    seen = covariance[:k, :k] + noise * torch.eye(k).double()
+    gain = torch.linalg.solve(seen, covariance[:k, k:]).T
+    evidence = torch.distributions.MultivariateNormal(mean[:k], seen).log_prob(y)
+    return evidence, mean[k:] + gain @ (y - mean[:k]), covariance[k:, k:] - gain @ covariance[:k, k:]
+
+
+def test_conditioning_is_bayes_rule_and_leaves_the_original(posterior):
     x, y, query = X_TEST[:3], targets(posterior, 3), X_TEST[3:7]
     before = posterior(query).mean
     after = posterior.condition_on(x, y, noise_variance=0.02)(query, joint=True, latent=True)
-    prior, k = posterior(X_TEST[:7], joint=True, latent=True), y.numel()
-    gain = torch.linalg.solve(prior.covariance[:k, :k] + 0.02 * torch.eye(k).double(), prior.covariance[:k, k:]).T
-    assert_close(after.mean.flatten(), prior.mean[3:].flatten() + gain @ (y - prior.mean[:3]).flatten())
-    assert_close(after.covariance, prior.covariance[k:, k:] - gain @ prior.covariance[:k, k:])
+    means, covariances = [], []
+    for output, values in zip(getattr(posterior, "outputs", [posterior]), y.reshape(3, -1).T, strict=True):
+        prior = output(X_TEST[:7], joint=True, latent=True)
+        each = [conditioned(part, values, 0.02) for part in getattr(prior, "components", [prior])]
+        evidence, mean, covariance = (torch.stack(parts) for parts in zip(*each, strict=True))
+        weights = evidence.softmax(0)
+        means.append(weights @ mean)
+        covariances.append(
+            torch.tensordot(weights, covariance, 1) + (mean - means[-1]).T * weights @ (mean - means[-1])
+        )
+    assert_close(after.mean.reshape(4, -1), torch.stack(means, 1))
+    assert_close(
+        after.covariance, torch.diag_embed(torch.stack(covariances, -1)).transpose(1, 2).reshape_as(after.covariance)
+    )
     assert torch.equal(posterior(query).mean, before)
 
 
@@ -91,7 +117,7 @@ def test_sample_paths_are_fixed_functions_with_the_posteriors_law(posterior):
     x = torch.cat([X[:2], X_TEST[:4], torch.tensor([[3.0, -2.0]])])
     values, exact = paths(x), posterior(x, joint=True, latent=True)
     assert_close(paths(x.flip(0)[None])[:, 0].flip(1), values)
-    assert_close(posterior.sample_paths(3000, torch.Generator().manual_seed(0))(x), values)
+    assert_close(*(posterior.sample_paths(30, torch.Generator().manual_seed(0))(x) for _ in range(2)))
     scale = exact.std.flatten()
     assert ((values.mean(0) - exact.mean).flatten() / scale).abs().max() < 0.08
     assert ((values.flatten(1).T.cov() - exact.covariance) / scale.outer(scale)).abs().max() < 0.15

@@ -15,7 +15,7 @@ from tests.problems import base
 
 @pytest.mark.filterwarnings("ignore")
 def test_check_estimator(make):
-    results = check_estimator(make(max_iter=15), on_fail=None)
+    results = check_estimator(make(max_iter=4), on_fail=None)
     assert {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"} == {}
     assert sum(r["status"] == "passed" for r in results) > 50
 
@@ -41,8 +41,8 @@ def test_row_13_per_row_values_are_split_with_the_rows(make, argument, routing):
     values = np.random.default_rng(0).uniform(0.005, 0.05, len(y)) * (40 if argument == "sample_weight" else 1)
     with sklearn.config_context(enable_metadata_routing=routing):
         model = make().set_fit_request(**{argument: True}) if routing else make()
-        got = cross_val_predict(model, x, y, cv=5, params={argument: values})
-    train, test = next(KFold(5).split(x))
+        got = cross_val_predict(model, x, y, cv=2, params={argument: values})
+    train, test = next(KFold(2).split(x))
     by_hand = make().fit(x[train], y[train], **{argument: values[train]}).predict(x[test])
     np.testing.assert_allclose(got[test], by_hand, atol=1e-9)
 

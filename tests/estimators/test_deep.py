@@ -71,7 +71,7 @@ def test_the_posterior_is_the_gp_of_its_kernel():
 def test_the_posteriors_contract_holds_through_the_network(inference):
     posterior = on_jump(inference).posterior_
     contract.test_batches_of_queries_match_single_ones(posterior)
-    contract.test_conditioning_is_gaussian_conditioning_and_leaves_the_original(posterior)
+    contract.test_conditioning_is_bayes_rule_and_leaves_the_original(posterior)
     contract.test_batched_conditioning_matches_each_entry_through_several_steps(posterior)
     contract.check_look_ahead(posterior, (2,), step=1e-5)  # rounding swamps a smaller one
     x = contract.X_TEST[:40]
@@ -312,6 +312,6 @@ class Pair(nn.Linear):
     ],
 )
 def test_bad_input_is_refused_before_training(options, x, message, monkeypatch):
-    monkeypatch.setattr("dkgp.training.adam.descend", lambda *_: pytest.fail("training began"))
+    monkeypatch.setattr("dkgp.training.adam.Descent.descend", lambda *_: pytest.fail("training began"))
     with pytest.raises((ValueError, TypeError), match=message):
         DeepKernelRegressor(**options).fit(x, Y)

@@ -74,7 +74,7 @@ def test_every_solver_serves_them_in_sums_and_they_save(name, inference, tmp_pat
 def test_the_posteriors_contract_holds(name):
     posterior = GPRegressor(KINDS[name], noise_variance=0.05, optimize=False).fit(X, Y).posterior_
     contract.test_batches_of_queries_match_single_ones(posterior)
-    contract.test_conditioning_is_gaussian_conditioning_and_leaves_the_original(posterior)
+    contract.test_conditioning_is_bayes_rule_and_leaves_the_original(posterior)
     contract.test_batched_conditioning_matches_each_entry_through_several_steps(posterior)
     contract.check_look_ahead(posterior, (2,), step=1e-6)
     x = contract.X_TEST[:20]

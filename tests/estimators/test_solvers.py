@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from gpytorch.means import ZeroMean
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
@@ -17,6 +18,7 @@ from dkgp.models.gp import iterative
 from dkgp.models.gp.refine import stochastic_loss
 from dkgp.models.gp.rows import Rows
 from dkgp.models.gp.sparse import collapse
+from dkgp.models.gp.variational import Latents, VariationalGP
 from tests.problems import base
 
 X, Y, X_TEST, Y_TEST = base()
@@ -173,6 +175,27 @@ def test_a_budget_shapes_the_plan(monkeypatch):
     cpu = torch.device("cpu")
     assert [plan.choose("auto", Gaussian(), 4000, 1, False, s, cpu).inference for s in (0.5, 60)] == ["sparse", "exact"]
     assert plan.sparse_points(10**5, 2, cpu) < plan.sparse_points(10**5, 60, cpu) / 4
+
+
+@pytest.mark.parametrize("noise", [0.1, 1e-5])
+@pytest.mark.parametrize("trained", [False, True])
+def test_one_pass_reaches_the_collapsed_bound_of_gaussian_noise(noise, trained):
+    x, y, query = map(torch.tensor, (X, Y, X_TEST))
+    kernel, points = kernels.Matern(1.5, 0.5, 2.0), x[:15]
+    model = VariationalGP([Latents(kernel, [ZeroMean()], points)], Gaussian(noise), [], len(x))
+    if trained:
+        model.loss(x[:20], y[:20])
+    found = model.settle((x, y), most_passes=1)
+    with torch.no_grad():
+        features = torch.linalg.solve(kernel(points).to_dense(), kernel(points, x).to_dense())
+        low_rank = kernel(x, points).to_dense() @ features
+        covariance = low_rank + noise * torch.eye(len(x)).double()
+        missed = (kernel(x).to_dense() - low_rank).trace()
+        bound = torch.distributions.MultivariateNormal(0 * y, covariance).log_prob(y) - missed / (2 * noise)
+        mean = kernel(query, points).to_dense() @ features @ torch.linalg.solve(covariance, y)
+    assert found.converged
+    assert found.bound == pytest.approx(bound.item(), rel=1e-6)
+    torch.testing.assert_close(found.posterior(query).mean, mean, atol=1e-6, rtol=1e-6)
 
 
 def test_a_variational_gp_streams_from_a_memory_mapped_file(tmp_path):

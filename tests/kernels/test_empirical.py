@@ -28,6 +28,18 @@ class Awkward(nn.Module):
         return (self.direct(x) @ self.direct.weight).sin().sum(1)
 
 
+class Pooling(nn.Conv2d):
+    """Pooling straight after a ReLU, whose result is used again, and after ReLUs whose tensors have changed since."""
+
+    def forward(self, x):
+        first, second, third = super().forward(x).chunk(3, 1)
+        pool, relu = nn.MaxPool2d(2, padding=1), nn.ReLU()
+        total = pool(rectified := relu(first)) + rectified.mean((2, 3), keepdim=True)
+        rectified = relu(second := second.clone())
+        second.neg_()
+        return total + pool(rectified) + pool(relu(third.clone()) - third.square())
+
+
 class Recurrent(nn.GRU):
     def forward(self, x):
         return super().forward(x)[0][:, -1]
@@ -49,8 +61,16 @@ with seeded(0):
                 nn.Conv1d(8, 2, 2, 2),
             ),
             (2, 5, 4),
-            ["1.weight", "1.bias", "3.weight"],
+            ["3.weight"],
         ),
+        "norms": (
+            nn.Sequential(
+                nn.GroupNorm(1, 2), nn.Linear(3, 3), nn.LayerNorm((2, 3)), nn.LayerNorm(3), nn.BatchNorm1d(2)
+            ),
+            (2, 3),
+            [],
+        ),
+        "pooling": (Pooling(2, 3, 2), (2, 3, 4), []),
         "awkward": (Awkward(), (2, 3), ["direct.weight", "idle.weight", "idle.bias", "across.weight", "across.bias"]),
         "attention": (nn.TransformerEncoderLayer(4, 2, 5, batch_first=True), (2, 4), None),
         "recurrent": (Recurrent(3, 2, batch_first=True), (2, 3), None),
@@ -96,6 +116,24 @@ def test_blocks_and_batches_change_nothing(numbers, outputs, same):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(empirical, "_BLOCK_NUMBERS", 300 + numbers)
         assert_close(kernel.forward(x1, x2), expected)
+
+
+@pytest.mark.parametrize("overwritten", ["input", "output"])
+def test_a_network_may_overwrite_a_layers_tensors_on_some_batches_only(overwritten):
+    class Overwriting(nn.Sequential):
+        def forward(self, x):
+            first, second, last = self
+            before = 2 * first(x)
+            after = second(before)
+            before = before.mul_(3) if len(x) == 5 and overwritten == "input" else 3 * before
+            after = after.mul_(5) if len(x) == 5 and overwritten == "output" else 5 * after
+            return last((before + after).tanh())
+
+    with seeded(0):
+        network = Overwriting(nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 1)).double()
+    x = normal(6, 3) / 5
+    j = jacobian(network, x)[:5, 0]
+    assert_close(kernels.EmpiricalNTK(network)(x[:5]).to_dense(), j @ j.T)
 
 
 def test_a_network_may_squeeze_its_output():

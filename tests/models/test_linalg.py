@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given
@@ -5,6 +7,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from dkgp import linalg
+from dkgp._native import build
+from dkgp.linalg import products
 from tests.problems import points
 
 
@@ -47,3 +51,16 @@ def test_blocks_cover_a_range(length, most):
     parts = [list(range(length))[part] for part in linalg.blocks(length, most)]
     assert [i for part in parts for i in part] == list(range(length))
     assert max(map(len, parts)) <= most
+
+
+@given(st.tuples(*[st.integers(1, most) for most in (3, 20, 30, 75)]), st.booleans(), st.booleans())
+def test_multiply_is_a_batched_product(sizes, transposed, add):
+    (count, m, k, n), generator = sizes, torch.Generator().manual_seed(0)
+    a, b, out = (torch.randn(count, *shape, generator=generator).double() for shape in ((m, k), (k, n), (m, n)))
+    a, b = (part.mT.contiguous().mT if transposed else part for part in (a, b))
+    expected = a @ b + add * out
+    torch.testing.assert_close(linalg.multiply(a, b, out, add), expected)
+
+
+def test_the_compiled_products_build():
+    assert build(Path(products.__file__).with_suffix(".c")) is not None
