@@ -18,6 +18,14 @@ CASES = [
     ("deep, exact", dkgp.DeepKernelRegressor, {}, 1500),
     ("deep", dkgp.DeepKernelRegressor, {}, 50_000),
     ("deep classifier", dkgp.DeepKernelClassifier, {}, 20_000),
+    ("machine", dkgp.DeepKernelMachineRegressor, {}, 50_000),
+    ("machine classifier", dkgp.DeepKernelMachineClassifier, {}, 20_000),
+    ("process, exact", dkgp.DeepKernelProcessRegressor, {}, 1000),
+    ("process", dkgp.DeepKernelProcessRegressor, {}, 50_000),
+    ("process classifier", dkgp.DeepKernelProcessClassifier, {}, 20_000),
+    ("laplace", dkgp.LaplaceRegressor, {}, 50_000),
+    ("laplace, small", dkgp.LaplaceRegressor, {}, 1500),
+    ("laplace classifier", dkgp.LaplaceClassifier, {}, 20_000),
 ]
 BUDGETS = [3, 10]
 

@@ -12,6 +12,7 @@ FOLDERS = {
     "concrete": "concrete",
     "wine": "wine-quality-red",
     "kin8nm": "kin8nm",
+    "power": "power-plant",
     "protein": "protein-tertiary-structure",
 }
 
