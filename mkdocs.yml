@@ -3,30 +3,52 @@ site_description: Gaussian processes and deep kernels
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.sections]
+  features: [content.code.copy, navigation.sections, navigation.footer]
 nav:
   - Quick start: index.md
+  - Choosing a model: choosing.md
   - Tutorials:
-      - A first Gaussian process: tutorials/first_gp.md
-      - Large data: tutorials/large_data.md
-      - Classification: tutorials/classification.md
-      - Deep kernels, the failure and the cure: tutorials/deep_kernels.md
-      - A pretrained network: tutorials/pretrained.md
-      - From finite networks to the limit: tutorials/infinite_width.md
-  - Manual:
+      - 1. A first Gaussian process: tutorials/first_gp.md
+      - 2. Composing kernels: tutorials/composing_kernels.md
+      - 3. Messy tables: tutorials/messy_tables.md
+      - 4. Classification: tutorials/classification.md
+      - 5. Which model should I trust?: tutorials/choosing.md
+      - 6. Calibration under shift: tutorials/calibration.md
+      - 7. Large data: tutorials/large_data.md
+      - 8. Deep kernels: tutorials/deep_kernels.md
+      - 9. A pretrained network: tutorials/pretrained.md
+      - 10. Networks of infinite width: tutorials/infinite_width.md
+      - 11. A function with a jump: tutorials/deep_processes.md
+      - 12. Gram matrices that learn: tutorials/kernel_machines.md
+      - 13. Error bars for a trained network: tutorials/laplace.md
+      - 14. The same for a fine-tuned model: tutorials/pretrained_laplace.md
+      - 15. A laboratory loop: tutorials/laboratory.md
+      - 16. Inside BoTorch: tutorials/inside_botorch.md
+      - 17. Your own kernel or layer: tutorials/your_own.md
+  - Models:
       - GP regression: regression.md
-      - Tables: tables.md
       - Kernels: kernels.md
       - Likelihoods and classes: likelihoods.md
       - Large data: large-data.md
       - Deep kernel learning: deep-kernels.md
       - Networks of infinite width: infinite-width.md
+      - Deep kernel processes: processes.md
+      - Deep kernel machines: machines.md
+      - Linearised Laplace: laplace.md
+  - Using them:
+      - Tables: tables.md
+      - Scores, repairs and pictures: evaluation.md
+      - Bayesian optimisation: optimization.md
       - Posteriors and training: posterior.md
+      - Scaling: scaling.md
       - Saving: saving.md
-      - Benchmarks: benchmarks.md
+      - Moving from other libraries: migrating.md
+      - Troubleshooting: troubleshooting.md
   - Reference:
       - API: api.md
+      - Benchmarks: benchmarks.md
       - Architecture: architecture.md
+      - Contributing: contributing.md
 hooks: [docs/hooks.py]
 exclude_docs: |
   hooks.py
@@ -36,6 +58,8 @@ validation:
   omitted_files: warn
 markdown_extensions:
   - admonition
+  - pymdownx.arithmatex:
+      generic: true
   - pymdownx.highlight
   - pymdownx.superfences
   - toc:

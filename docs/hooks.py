@@ -1,8 +1,10 @@
-"""MkDocs hooks: run each tutorial, and show its cells with their real output and figures."""
+"""MkDocs hooks: run each tutorial and show its real output and figures, and turn formulas into MathML."""
 
 import contextlib
+import html
 import importlib.util
 import io
+import re
 import tempfile
 import warnings
 from pathlib import Path
@@ -10,9 +12,11 @@ from typing import Any
 
 import jupytext
 import matplotlib.pyplot as plt
+from latex2mathml.converter import convert
 from mkdocs.structure.files import File, Files
 
 TUTORIALS = Path(__file__).parent.parent / "tutorials"
+FORMULA = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>', re.DOTALL)
 
 
 def on_files(files: Files, config: Any) -> Files:
@@ -25,12 +29,22 @@ def on_files(files: Files, config: Any) -> Files:
     return files
 
 
+def on_page_content(content: str, **_: Any) -> str:
+    """Browsers draw MathML themselves, so the site needs no script and works offline."""
+
+    def mathml(found: re.Match[str]) -> str:
+        formula = convert(html.unescape(found[2]), display="block" if found[1] == "div" else "inline")
+        return f'<div style="overflow-x:auto;padding:0.3em 0">{formula}</div>' if found[1] == "div" else formula
+
+    return FORMULA.sub(mathml, content)
+
+
 def render(script: Path) -> dict[str, str | bytes]:
     """The files that make up one tutorial's page, by name."""
     made: dict[str, str | bytes] = {}
     parts, namespace = [], {"__name__": "__main__"}
-    # Without the `pretrained` extra, that tutorial is shown without its output.
-    runnable = script.stem != "pretrained" or importlib.util.find_spec("transformers") is not None
+    # Without the `pretrained` extra, those tutorials are shown without their output.
+    runnable = not script.stem.startswith("pretrained") or importlib.util.find_spec("transformers") is not None
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "FigureCanvasAgg is non-interactive")
         for cell in jupytext.read(script).cells:

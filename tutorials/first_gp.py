@@ -63,11 +63,11 @@ mean, std = model.predict(X_test, return_std=True)
 print(pd.DataFrame({"predicted": mean, "std": std, "actual": y_test}).head().round())
 
 # %% [markdown]
-# Each column has its own lengthscale. A column matters when its values spread over a good part of it.
+# `summary` says what was learned. Each column has its own lengthscale. If that is far longer than the column's standard
+# deviation, the function hardly changes along it, so the columns that matter come first.
 
 # %%
-relevance = X_train.std() / model.lengthscales_
-print(relevance.sort_values(ascending=False).round(2).to_string())
+print(model.summary())
 
 # %% [markdown]
 # ## Do the error bars hold?
@@ -77,26 +77,16 @@ print(relevance.sort_values(ascending=False).round(2).to_string())
 
 
 # %%
-def coverage(dist, actual, level):
-    low, high = dist.interval(level)
-    return np.mean((low < actual) & (actual < high))
+left_out = model.leave_one_out()
+print(f"test rows: 95% intervals cover {dkgp.metrics.coverage(model.predict_dist(X_test), y_test):.0%}")
+print(f"leave-one-out: {dkgp.metrics.coverage(left_out, y_train):.0%}")
 
-
-levels = np.linspace(0.05, 0.99, 30)
-checks = {"test rows": (model.predict_dist(X_test), y_test), "leave-one-out": (model.leave_one_out(), y_train)}
-
-_, axes = plt.subplots(figsize=(4.5, 4.2), layout="constrained")
-axes.plot([0, 1], [0, 1], "k:", label="ideal")
-for label, (dist, actual) in checks.items():
-    axes.plot(levels, [coverage(dist, actual, level) for level in levels], label=label)
-    print(f"{label}: 95% intervals cover {coverage(dist, actual, 0.95):.0%}")
-axes.set(xlabel="level of the interval", ylabel="share of rows inside it")
-axes.legend()
+dkgp.plot.calibration(model, X_test, y_test)
 plt.show()
 
 # %% [markdown]
-# A curve well below the diagonal would mean intervals that are too narrow. With about a hundred test
-# rows, a gap of five points is within chance.
+# A curve well below the diagonal would mean intervals that are too narrow. The grey band shows how far
+# chance alone moves it, with this many rows.
 #
 # ## Add rows, and keep the model
 #
