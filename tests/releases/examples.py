@@ -1,0 +1,124 @@
+"""Small models of every family, which each release saves, and what the tests observe of them."""
+
+import gpytorch
+import numpy as np
+import torch
+from torch import nn
+
+import dkgp
+from dkgp import infinite, kernels
+from tests.problems import base, blots, real_table, small_network
+
+FRAME, Y = real_table(rows=30)
+IMAGES, INK = blots()
+SITE, HIGH, PAIR = FRAME.site.to_numpy(), np.median(Y) < Y, np.column_stack([Y, Y**2])
+POINTS, HEIGHTS = base(rows=30)[:2]
+
+
+def tables():
+    """Unfitted estimators for the table, each with its targets."""
+    every_kernel = (
+        kernels.RBF(columns="price") * kernels.Periodic(365.0, columns="day", fixed="period")
+        + kernels.RationalQuadratic(columns=["site", "treated"])
+        + kernels.Linear(columns="concentration")
+        + kernels.SpectralMixture(2, columns="day")
+        + kernels.ArcCosine(columns=[0, 1])
+        + kernels.DeepKernel(small_network(), kernels.Matern(1.5), columns=["price", "day"])
+        + gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel(), outputscale_prior=gpytorch.priors.GammaPrior(2, 2))
+    )
+    columns = len(dkgp.GPRegressor().fit(FRAME[:24], Y[:24]).encoded_columns_)
+    network, head = dkgp.models.residual_mlp(columns, 2, 4, 1), dkgp.models.residual_mlp(columns, 1, 4, 1).double()
+    dense = infinite.Dense(1.2, 0.3)
+    activations = [infinite.LeakyReLU(0.2), infinite.Abs(), infinite.Erf(), infinite.GELU(), infinite.Tanh()]
+    activations += [infinite.Sin(1.1, 0.9, 0.3), infinite.SiLU(32), infinite.Activation(nn.Softplus())]
+    blocks = [infinite.Residual([infinite.LayerNorm(), one, dense]) for one in activations]
+    wide, shallow = infinite.Sequential(dense, *blocks, dense), infinite.Sequential(dense, infinite.ReLU(), dense)
+    finite = wide.finite(columns, 2, generator=torch.Generator().manual_seed(0))
+    networks = kernels.NNGP(wide, column_scales=True) + kernels.NTK(shallow, columns=["price", "day"])
+    few, tiny = {"n_inducing": 12, "max_iter": 2}, {"n_inducing": 5, "max_iter": 2}
+    draws = tiny | {"n_draws": 2}
+    return {
+        "exact": (dkgp.GPRegressor(max_iter=2), Y),
+        "exact-two-outputs": (dkgp.GPRegressor(max_iter=2), PAIR),
+        "exact-every-kernel": (dkgp.GPRegressor(every_kernel, mean="linear", max_iter=2), Y),
+        "network-kernels": (dkgp.GPRegressor(networks + kernels.EmpiricalNTK(finite), max_iter=1), Y),
+        "warped": (dkgp.GPRegressor(warp="learned", max_iter=2), np.exp(Y)),
+        "sparse": (dkgp.GPRegressor(**few), Y),
+        "iterative": (dkgp.GPRegressor(inference="iterative", max_iter=2), Y),
+        "student-t": (dkgp.GPRegressor(likelihood="student_t", **few), Y),
+        "heteroscedastic": (dkgp.GPRegressor(likelihood="heteroscedastic", **few), Y),
+        "poisson": (dkgp.GPRegressor(likelihood="poisson", **few), (Y**2).round()),
+        "correlated": (dkgp.GPRegressor(correlated_outputs=True, max_iter=2), PAIR),
+        "two-classes": (dkgp.GPClassifier(**few), HIGH),
+        "four-classes": (dkgp.GPClassifier(**few), SITE),
+        "deep": (dkgp.DeepKernelRegressor(network, max_iter=2), Y),
+        "deep-classes": (dkgp.DeepKernelClassifier(network, **tiny), SITE),
+        "wishart": (dkgp.DeepKernelProcessRegressor(width=7, **draws), Y),
+        "inverse-wishart": (
+            dkgp.DeepKernelProcessRegressor(prior="inverse_wishart", inference="variational", **draws),
+            Y,
+        ),
+        "deep-gp-classes": (dkgp.DeepKernelProcessClassifier(prior="gp", width=2, **draws), SITE),
+        "machine": (dkgp.DeepKernelMachineRegressor(regularization=[1, 0.1], **tiny), Y),
+        "machine-classes": (dkgp.DeepKernelMachineClassifier(regularization=1, stochastic=True, **tiny), HIGH),
+        "laplace": (dkgp.LaplaceRegressor(head, max_iter=2), Y),
+        "laplace-inducing": (dkgp.LaplaceRegressor(head, structure="functional", n_inducing=15, max_iter=2), Y),
+        "laplace-full": (dkgp.LaplaceRegressor(head, weights="last_layer", max_iter=2), Y),
+        "laplace-classes": (dkgp.LaplaceClassifier(head, structure="kron", max_iter=2), HIGH),
+    }
+
+
+def images():
+    convolution, dense = infinite.Conv((3, 2), 1, "same", 1.3, 0.2), infinite.Dense(1.2, 0.3)
+    pooled = infinite.Sequential(convolution, infinite.ReLU(), infinite.AvgPool(2), infinite.GlobalAvgPool(), dense)
+    flat = infinite.Sequential(convolution, infinite.Flatten(), dense)
+    network = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten())
+    return {
+        "images-machine": dkgp.DeepKernelMachineRegressor(architecture="resnet", depth=2, n_inducing=3, max_iter=4),
+        "images-deep": dkgp.DeepKernelRegressor(network, max_iter=20),
+        "images-infinite": dkgp.GPRegressor(kernels.NTK(pooled) + kernels.NNGP(flat), max_iter=4),
+    }
+
+
+def optimizer():
+    rate, layers = dkgp.bo.Real(1e-5, 1, log=True), dkgp.bo.Integer(1, 8)
+    space = {"x": (-5, 10), "solvent": ["a", "b", None], "rate": rate, "layers": layers}
+    search = dkgp.bo.Optimizer(space, dkgp.GPRegressor(max_iter=3), n_constraints=1, random_state=0)
+    told = search.ask(9)
+    search.tell(told, [None] + [p["x"] ** 2 for p in told[1:]], [p["layers"] - 5 for p in told], 0.1)
+    search.ask(2)
+    return search
+
+
+def fitted():
+    """Yields the name and the model of every example."""
+    for name, (model, y) in tables().items():
+        yield name, model.fit(FRAME[:24], y[:24])
+        if name in ("exact", "sparse", "warped", "two-classes", "deep", "wishart", "machine", "laplace"):
+            yield f"{name}-more-rows", model.partial_fit(FRAME[24:27], y[24:27])
+        if name in ("warped", "four-classes"):
+            model.fit(FRAME[:10], y[:10])
+            yield f"{name}-calibrated", (mended := dkgp.calibrate(model, FRAME[10:], y[10:]))
+            yield f"{name}-conformal", dkgp.conformalize(mended, FRAME[10:], y[10:])
+    for name, model in images().items():
+        yield name, model.fit(IMAGES[:24], INK[:24])
+    yield "points-posterior", dkgp.GPRegressor(max_iter=2).fit(POINTS[:24], HEIGHTS[:24]).posterior_
+    yield "optimizer", optimizer()
+
+
+def observe(name, model):
+    """The numbers that a model gives, and the plain facts about it."""
+    if name == "optimizer":
+        told = [[one.point, one.value] for one in model.history[1:]]
+        return np.array(model.predict(model.pending)).tolist(), {"told": told, "pending": model.pending}
+    if name == "points-posterior":
+        dist = model(POINTS[24:])
+        return [dist.mean.tolist(), dist.std.tolist()], {}
+    dist = model.predict_dist((IMAGES if name.startswith("images") else FRAME)[24:])
+    widths = [dkgp.metrics.interval_width(dist, 0.8, per_row=True).tolist()] if name.endswith("conformal") else []
+    return [np.ravel(part).tolist() for part in (dist.mean, dist.std, *widths)], {"loss": model.history_.loss}
+
+
+def attributes(model):
+    """The public fitted attributes that a model offers."""
+    return sorted(key for key in dir(model) if key.endswith("_") and not key.startswith("_") and hasattr(model, key))

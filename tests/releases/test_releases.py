@@ -1,0 +1,64 @@
+"""The two promises: programs keep working, and saved files keep opening."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dkgp
+from tests.releases import examples, signatures
+
+HERE = Path(__file__).parent
+RELEASES = sorted(path.parent.name for path in HERE.glob("*/signatures.json"))
+FILES = sorted(HERE.glob("*/*.dkgp"))
+
+
+@cache
+def recorded(release, what):
+    return json.loads((HERE / release / f"{what}.json").read_text())
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_released_calls_still_fit(release):
+    now = {key: value for name in signatures.documented_names() for key, value in signatures.describe(name).items()}
+    released = recorded(release, "signatures")
+    assert sorted(released.keys() - now.keys()) == []
+    problems = {name: signatures.breaks(before, now[name] or []) for name, before in released.items() if before}
+    assert {name: found for name, found in problems.items() if found} == {}
+
+
+@pytest.mark.parametrize(
+    ("changed", "problems"),
+    [
+        (lambda x, y=1, w=0, *, z=2, v=3: 0, []),
+        (lambda x=0, y=1, z=2: 0, []),
+        (lambda x, *, z=2: 0, ["y is gone"]),
+        (lambda x, w=0, y=1, *, z=2: 0, ["y has moved"]),
+        (lambda x, *, y=1, z=2: 0, ["y has moved"]),
+        (lambda x, y=1, *, z=3: 0, ["z has another default"]),
+        (lambda x, y=1, *, z=2, w: 0, ["w is new and required"]),
+    ],
+)
+def test_what_counts_as_a_break(changed, problems):
+    assert signatures.breaks(signatures.arguments(lambda x, y=1, *, z=2: 0), signatures.arguments(changed)) == problems
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_released_files_open_whole(path, tmp_path):
+    expected = recorded(path.parent.name, "models")[path.stem]
+    dkgp.save(dkgp.load(path), tmp_path / "again.dkgp")
+    for model in dkgp.load(path), dkgp.load(tmp_path / "again.dkgp"):
+        numbers, facts = examples.observe(path.stem, model)
+        for found, wanted in zip(numbers, expected["numbers"], strict=True):
+            np.testing.assert_allclose(found, wanted, rtol=1e-4 if path.stem.startswith("images") else 1e-6)
+        assert facts == expected["facts"]
+        assert set(expected["attributes"]) <= set(examples.attributes(model))
+
+
+def test_new_fits_have_every_released_attribute():
+    for name, model in examples.fitted():
+        for release in RELEASES:
+            released = recorded(release, "models").get(name, {"attributes": []})
+            assert set(released["attributes"]) <= set(examples.attributes(model)), name
