@@ -1,16 +1,20 @@
 """dkgp's optimiser as an Optuna sampler."""
 
+import copy
 import math
 import threading
 import zlib
 from typing import Any
 
+import numpy as np
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.samplers import BaseSampler, RandomSampler
 from optuna.study import Study
 from optuna.trial import FrozenTrial, TrialState
 
+from dkgp._checks import check_choice
 from dkgp._state import seed_from
+from dkgp.bo.evaluations import _HUGE
 from dkgp.bo.optimizer import Optimizer
 from dkgp.bo.space import Integer, Real
 from dkgp.estimators.regressor import Regressor
@@ -20,36 +24,51 @@ from dkgp.exceptions import ExhaustedError
 class OptunaSampler(BaseSampler):
     """Lets an Optuna study search with any dkgp regressor: `optuna.create_study(sampler=OptunaSampler())`.
 
-    Parameters that every completed trial shares are searched together, and the others are drawn at random. Failed and
-    pruned trials count as failed evaluations, and running ones as pending. It heeds `trial.set_constraint`.
+    Parameters that every completed trial shares are searched together, and the others are drawn at random. Running
+    trials count as pending, and failed ones as deleted. A pruned trial counts with the value that its last report
+    suggests; if its reports suggest none, the search keeps away from it. It heeds `trial.set_constraint`.
 
     Args:
         surrogate: As for `Optimizer`.
         n_initial: As for `Optimizer`.
         random_state: A seed. `None` takes a fresh one.
+        avoid_failures: Keep away from failed trials, as `Optimizer` does. Set it if some parameters always fail.
     """
 
     def __init__(
-        self, surrogate: Regressor | None = None, *, n_initial: int | None = None, random_state: Any = None
+        self,
+        surrogate: Regressor | None = None,
+        *,
+        n_initial: int | None = None,
+        random_state: Any = None,
+        avoid_failures: bool = False,
     ) -> None:
         Optimizer({"x": (0, 1)}, surrogate, n_initial=n_initial)  # bad options fail now, and not in a trial
-        self._surrogate, self._n_initial = surrogate, n_initial
+        check_choice("avoid_failures", avoid_failures, [False, True])
+        self._surrogate, self._n_initial, self._avoid_failures = surrogate, n_initial, avoid_failures
         self._lock = threading.Lock()
         self._seed = seed_from("random_state", random_state)
+        self._study: Any = None
         self._problem: Any = None
         self._optimizer: Any = None
-        self._told: set[int] = set()
+        # By trial number. Optuna stores a parameter only once the objective has asked for it.
         self._suggested: dict[int, dict[str, Any]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lock"}
+        with self._lock:
+            state = vars(self) | {"_optimizer": copy.copy(self._optimizer), "_suggested": dict(self._suggested)}
+        return {name: value for name, value in state.items() if name != "_lock"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _lock=threading.Lock())
+        self.__dict__.update({"_avoid_failures": False, "_study": None} | state, _lock=threading.Lock())
+
+    def reseed_rng(self) -> None:
+        """Take a fresh seed, as Optuna asks with `n_jobs` above 1. An initial design that has begun goes on."""
+        self._seed = seed_from("random_state", None)
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         """The parameters that every completed trial has, with the range that the last one gave them."""
-        done = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+        done = _completed(_trials(study))
         latest = sorted(done[-1].distributions.items()) if done else []
         return {name: one for name, one in latest if not one.single() and all(name in other.params for other in done)}
 
@@ -63,52 +82,91 @@ class OptunaSampler(BaseSampler):
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
-        """The optimiser's next point, once it has been told of every finished trial."""
+        """The optimiser's next point, given all other trials of the study."""
         if not search_space:
             return {}
         with self._lock:
-            trials = [other for other in study.get_trials(deepcopy=False) if other.number != trial.number]
-            names = sorted({name for other in trials for name in other.constraints})
-            if (problem := (study.study_name, trials[0].datetime_start, search_space, names)) != self._problem:
-                space, directions = {n: _dimension(d) for n, d in search_space.items()}, study.directions
-                options: dict[str, Any] = {"random_state": self._seed, "n_initial": self._n_initial}
-                self._optimizer = Optimizer(
-                    space, self._surrogate, [d.name.lower() for d in directions], len(names), **options
-                )
-                self._problem, self._told, self._suggested = problem, set(), {}
-                self._optimizer._asked = len(trials)  # a study that is taken up again must not repeat its design
-            self._catch_up(trials, search_space, names)
+            trials = _trials(study)
+            names = sorted({name for other in _completed(trials) for name in other.constraints})
+            self._follow(study, trials, search_space, names)
+            self._tell([other for other in trials if other.number != trial.number], search_space, names)
+            # No two trials share a number, so neither copies of this sampler nor a resumed study repeat the design.
+            self._optimizer._asked = trial.number
             try:
                 (point,) = self._optimizer.ask()
-            except ExhaustedError:
-                return {}
-            self._suggested[trial.number] = point
-        return {name: _external(one, point[name]) for name, one in search_space.items()}
+            except ExhaustedError:  # Optuna goes on for as many trials as it was told to
+                return {name: self.sample_independent(study, trial, name, one) for name, one in search_space.items()}
+            self._suggested[trial.number] = {name: _external(one, point[name]) for name, one in search_space.items()}
+            return dict(self._suggested[trial.number])
 
-    def _catch_up(self, trials: list[FrozenTrial], space: dict[str, BaseDistribution], names: list[str]) -> None:
-        running = []
+    def _follow(
+        self, study: Study, trials: list[FrozenTrial], space: dict[str, BaseDistribution], names: list[str]
+    ) -> None:
+        """Start a new optimiser if the study, its space or its constraints have changed."""
+        if (identity := (study.study_name, trials and trials[0].datetime_start)) != self._study:
+            self._study, self._problem, self._suggested = identity, None, {}
+        if (space, names) != self._problem:
+            dimensions = {name: _dimension(one) for name, one in space.items()}
+            directions = [direction.name.lower() for direction in study.directions]
+            self._optimizer = Optimizer(
+                dimensions, self._surrogate, directions, len(names), random_state=self._seed, n_initial=self._n_initial
+            )
+            self._problem = dict(space), names
+
+    def _tell(self, trials: list[FrozenTrial], space: dict[str, BaseDistribution], names: list[str]) -> None:
+        """Replace the optimiser's results and pending points. A pruned trial's value changes as others complete."""
+        optimizer, done, running = self._optimizer, _completed(trials), []
+        optimizer._history, optimizer._pending = [], []
         for trial in trials:
-            if trial.number in self._told:
+            deleted = trial.state == TrialState.FAIL and not self._avoid_failures
+            if deleted or (point := self._point(trial, space)) is None:
                 continue
-            point, limits = self._point(trial, space), [trial.constraints.get(name, 0.0) for name in names]
-            if point is None:
-                continue
+            limits = [[trial.constraints.get(name, 0.0) for name in names]] if names else None
             if not trial.state.is_finished():
                 running.append(point)
-            elif trial.state != TrialState.COMPLETE:
-                self._optimizer.tell(point, math.nan)
+            elif trial.state == TrialState.COMPLETE:
+                optimizer.tell(point, [trial.values], limits)
+            elif trial.state == TrialState.PRUNED and trial.constraints.keys() >= set(names):
+                optimizer.tell(point, _likely_value(trial, done, optimizer.directions), limits)
             else:
-                self._optimizer.tell(point, [trial.values], [limits] if names else None)
-            self._told |= {trial.number} if trial.state.is_finished() else set()
-        self._optimizer._pending = running
+                optimizer.tell(point, math.nan)
+        optimizer._pending = running
 
     def _point(self, trial: FrozenTrial, space: dict[str, BaseDistribution]) -> dict[str, Any] | None:
         """A trial's point, unless it lies outside the space. One that has not yet drawn it all has its suggestion."""
-        own = {n: _internal(d, trial.params[n]) for n, d in space.items() if n in trial.params}
+        params = self._suggested.get(trial.number, {}) | trial.params
         try:
-            return self._optimizer._space.read(self._suggested.get(trial.number, {}) | own, "trial")[0]
+            point = {name: _internal(one, params[name]) for name, one in space.items() if name in params}
+            return self._optimizer._space.read(point, "trial")[0]
         except ValueError:
             return None
+
+
+def _trials(study: Study) -> list[FrozenTrial]:
+    """All trials. Hyperband passes a view whose own `get_trials` shows one bracket; Optuna's samplers look past it."""
+    return Study.get_trials(study, deepcopy=False)
+
+
+def _completed(trials: list[FrozenTrial]) -> list[FrozenTrial]:
+    return [trial for trial in trials if trial.state == TrialState.COMPLETE]
+
+
+def _likely_value(pruned: FrozenTrial, done: list[FrozenTrial], directions: list[str]) -> float:
+    """The value that a pruned trial would have ended with, or NaN if there is no telling.
+
+    Reports need not be in the objective's units. So the value stands among the completed trials' values as the last
+    report does among theirs at that step. As in Optuna's TPE, it never ranks above the best of them.
+    """
+    step = pruned.last_step
+    if step is None or len(directions) > 1:
+        return math.nan
+    pairs = np.array([(one.intermediate_values.get(step, math.nan), one.value) for one in done]).reshape(-1, 2)
+    reports, values = pairs[(np.abs(pairs) < _HUGE).all(1)].T
+    if not len(values) or not abs(last := pruned.intermediate_values[step]) < _HUGE:
+        return math.nan
+    slope = values.std() / reports.std() if np.ptp(reports) and np.ptp(values) else 1.0
+    value = values.mean() + slope * (last - reports.mean())
+    return max(value, values.min()) if directions == ["minimize"] else min(value, values.max())
 
 
 def _step(one: Any) -> Any:
