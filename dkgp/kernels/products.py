@@ -24,6 +24,8 @@ _TILE_BYTES = {"cpu": 2**20}
 _ACCELERATOR_TILE_BYTES = 2**27
 # The largest error in r² that the quick formula ‖a‖² + ‖b‖² − 2a·b may make, by precision.
 _DISTANCE_ERROR = {torch.float32: 1e-4, torch.float64: 1e-12}
+# KeOps compiles a product for each number of columns, so vectors are cut and padded to these few.
+_KEOPS_WIDTHS = 1, 16, 64
 
 
 class Tiles:
@@ -86,7 +88,7 @@ class Tiles:
 
 
 class KeOps:
-    """k(x1, x2) as a KeOps reduction. Each formula, precision and width is compiled once, and cached on disk."""
+    """k(x1, x2) as a KeOps reduction. Each formula and precision is compiled at three widths at most, and cached."""
 
     def __init__(self, kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor | None, turn: tuple[int, int] = (0, 1)):
         self.kernel, self.x1, self.x2 = kernel, x1, x1 if x2 is None else x2
@@ -112,28 +114,36 @@ class KeOps:
 
     @contextlib.contextmanager
     def _product(self, vectors: Tensor) -> Iterator[Tensor]:
-        """K @ vectors. Take its gradients inside the block, since they too are compiled."""
+        """K @ vectors, no wider than the widest. Take its gradients inside the block, since they too are compiled."""
+        count = vectors.shape[1]
+        vectors = torch.nn.functional.pad(vectors, (0, next(w for w in _KEOPS_WIDTHS if w >= count) - count))
         kernel, x1, x2 = peel(self.kernel, self.x1[self.rows], self.x2)
         z1, z2 = (z.to(vectors.dtype).contiguous() for z in _scaled(kernel, x1, x2))
         squared = ((_lazy(z1[:, None]) - _lazy(z2[None])) ** 2).sum(-1)
         formula, divisor = kernel.map.symbolic(squared)
         operands = ((part.shape[1], part.requires_grad) for part in (z1, z2, vectors))
         with compiling((kernel.map, vectors.dtype, vectors.device, torch.is_grad_enabled(), *operands)):
-            yield (formula @ vectors.contiguous()) * (kernel.variance / divisor).to(vectors)
+            yield (formula @ vectors.contiguous())[:, :count] * (kernel.variance / divisor).to(vectors)
 
     @torch.no_grad()
     def times(self, vectors: Tensor) -> Tensor:
         """K @ vectors, in the vectors' precision."""
         whole = vectors.new_zeros(len(self.x1), vectors.shape[1])
-        with self._product(vectors) as product:
-            whole[self.rows] = product
+        for columns in blocks(vectors.shape[1], _KEOPS_WIDTHS[-1]):
+            with self._product(vectors[:, columns]) as product:
+                whole[self.rows, columns] = product
         return whole
 
     @torch.enable_grad()
     def gradients(self, left: Tensor, right: Tensor, inputs: list[Tensor]) -> list[Tensor]:
         """The gradients of Σ left ∘ (K @ right) with respect to tensors that K depends on."""
-        with self._product(right) as product:
-            return list(torch.autograd.grad(product, inputs, left[self.rows].contiguous(), materialize_grads=True))
+        totals = [torch.zeros_like(tensor) for tensor in inputs]
+        for columns in blocks(right.shape[1], _KEOPS_WIDTHS[-1]):
+            with self._product(right[:, columns]) as product:
+                parts = torch.autograd.grad(product, inputs, left[self.rows, columns], materialize_grads=True)
+            for total, part in zip(totals, parts, strict=True):
+                total += part
+        return totals
 
 
 def _lazy(tensor: Tensor) -> Any:

@@ -44,6 +44,19 @@ def test_the_other_keops_formulas(name):
     assert_close(kernels.matrix_free(kernel, x, backend="keops") @ x, kernel(x).to_dense() @ x)
 
 
+def test_keops_compiles_few_widths_whatever_the_vectors_have(monkeypatch):
+    kernel, x = KERNELS["matern52"](), points(40, 2)
+    monkeypatch.setattr(_keops, "_compiled", compiled := set())
+    operator, matrix = kernels.matrix_free(kernel, x, backend="keops"), kernel(x).to_dense()
+    for width in *range(1, 20), 64, 65, 150:
+        vectors = points(40, width, seed=width)
+        assert_close(operator @ vectors, matrix @ vectors)
+    assert {key[-1][0] for key in compiled if isinstance(key, tuple)} == {1, 16, 64}
+    monkeypatch.setattr("dkgp.kernels.products._KEOPS_WIDTHS", (1, 16))  # whose gradients other tests compile too
+    weights, inputs = points(40, 150, seed=1), list(kernel.parameters())
+    assert_close(*(torch.autograd.grad(one @ vectors, inputs, weights) for one in (operator, matrix)))
+
+
 def test_a_new_keops_formula_waits_for_whoever_is_compiling_and_a_known_one_does_not(monkeypatch):
     kernel, x = KERNELS["rbf"](), points(50, 2)
     operator = kernels.matrix_free(kernel, x, backend="keops")
