@@ -68,10 +68,15 @@ def check_level(level: Any) -> float:
     return float(level)
 
 
+def off_mps(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy on the CPU if it is on Apple's GPU, which has no float64."""
+    return tensor.cpu() if tensor.is_mps else tensor
+
+
 def as_float64(name: str, value: Any, device: torch.device | None = None) -> Tensor:
     """Numbers as a float64 tensor. A tensor keeps its gradient, and its device unless one is given."""
     if isinstance(value, Tensor):
-        return value.to(device=device, dtype=torch.float64)
+        return off_mps(value).to(device=device, dtype=torch.float64)
     try:
         array = np.array(value, dtype=np.float64)
     except (TypeError, ValueError) as error:

@@ -1,6 +1,6 @@
 """Which of BoTorch's acquisition functions a search gets. They see codes, and standardised outcomes to maximise."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -29,7 +29,7 @@ _NOISY = 0.05
 
 
 class Acquisition:
-    """Scores codes for one call of `ask`.
+    """Scores codes for one call of `ask`. Codes are on the CPU, and BoTorch works on the surrogates' device.
 
     Args:
         signs: +1 for each objective to maximise, and −1 for each to minimise.
@@ -57,6 +57,7 @@ class Acquisition:
             blocks.append(Block(posterior, inputs, *units))
         if fits.failures is not None:
             blocks.append(Block(fits.failures.posterior_, encoding(fits.failures, space), _SAFE))
+        self._device = blocks[0].posterior.device
         self._model, self._failures = BotorchModel(blocks), None if fits.failures is None else blocks[-1]
         self._seen, feasible = space.codes([one.point for one in good]), np.array([one.feasible for one in good])
         self._gains = self._model.posterior(self._seen[:, None]).mean[:, 0, : self._count].cpu()
@@ -71,29 +72,45 @@ class Acquisition:
             return torch.ones(len(codes), dtype=torch.bool)
         return self._failures.posterior.mean(self._failures.points(codes)).cpu() < _SAFE
 
-    def function(self, pending: Tensor) -> Any:
+    def function(self, pending: Tensor) -> Callable[[Tensor], Tensor]:
         """A function from `(n, 1, dimensions)` to scores `(n,)`, given the points that await results."""
+        scores = self._chosen(pending.to(self._device)).to(self._device)
+        return lambda codes: scores(codes.to(self._device)).cpu()
+
+    def _chosen(self, pending: Tensor) -> Any:
         model, limits = self._model, range(self._count, self._model.num_outputs)
         if self._count == 1 and not len(pending) and not (self._feasible.any() and self._is_noisy):
             return self._analytic(dict.fromkeys(limits, (None, 0.0)))
         options: dict[str, Any] = {
-            "X_baseline": self._seen,
+            "X_baseline": self._baseline(len(pending)).to(self._device),
             "X_pending": pending if len(pending) else None,
             "constraints": [itemgetter((..., i)) for i in limits] or None,
             "eta": 1e-2,
             "prune_baseline": True,
         }
         if self._count == 1:
-            first = LinearMCObjective(torch.eye(model.num_outputs, dtype=torch.float64)[0])
+            first = LinearMCObjective(torch.eye(model.num_outputs, dtype=torch.float64, device=self._device)[0])
             sampler = SobolQMCNormalSampler(torch.Size([_DRAWS]))
             return qLogNoisyExpectedImprovement(model, sampler=sampler, objective=first, **options)
         if not self._feasible.any() and not len(pending):
             return analytic.LogProbabilityOfFeasibility(model, dict.fromkeys(limits, (None, 0.0)))
-        objective = IdentityMCMultiOutputObjective(list(range(self._count)))
+        objective = IdentityMCMultiOutputObjective(list(range(self._count))).to(self._device)
         sampler = SobolQMCNormalSampler(torch.Size([_HYPERVOLUME_DRAWS]))
         return qLogNoisyExpectedHypervolumeImprovement(
-            model, self._reference_point(), sampler=sampler, objective=objective, **options
+            model, self._reference_point().to(self._device), sampler=sampler, objective=objective, **options
         )
+
+    def _baseline(self, n_pending: int) -> Tensor:
+        """The codes of the evaluations to improve on: all of them, or the best if a Sobol draw cannot cover so many.
+
+        BoTorch would otherwise turn to a sampler that seeds torch's global generator.
+        """
+        most = max(1, torch.quasirandom.SobolEngine.MAXDIM // self._model.num_outputs - n_pending - 1)
+        if len(self._seen) <= most:
+            return self._seen
+        gains = self._gains - 1e6 * ~self._feasible[:, None]
+        rank = gains.sum(1) + 1e3 * torch.from_numpy(pareto_front(gains.numpy()))
+        return self._seen[rank.argsort(descending=True, stable=True)[:most]]
 
     @property
     def _is_noisy(self) -> bool:

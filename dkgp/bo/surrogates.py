@@ -67,7 +67,8 @@ class Surrogates:
                 model = copy.copy(self.models[i]) if warm else _new(template, seed, i >= objectives)
                 models.append(model.fit(table, values, noise_variance=_known_noise(good, i)))
             if len(good) < len(history):
-                failures = GPRegressor(kernels.Matern(nu=1.5), noise_variance=_LABEL_NOISE, verbose=False)
+                kernel, device = kernels.Matern(nu=1.5), models[0].device
+                failures = GPRegressor(kernel, noise_variance=_LABEL_NOISE, device=device, verbose=False)
                 labels = [1.0 if one.failed else -1.0 for one in history]
                 failures.fit(space.table(space.codes([one.point for one in history])), labels)
         return type(self)(models, failures, len(history), self.afresh if warm else len(good))

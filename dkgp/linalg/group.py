@@ -47,6 +47,12 @@ def join() -> None:
     atexit.register(_leave)
 
 
+def work_on(device: torch.device) -> None:
+    """Make a GPU this rank's current one. That is where NCCL sends from, and where tensors from other ranks land."""
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+
+
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -102,15 +108,17 @@ def broadcast(value: Any) -> Any:
     box = [_packed(value) if sender else None]
     with _contact():
         dist.broadcast_object_list(box)
-    return value if sender else _unpacked(box[0])
+    return value if sender else _unpacked(box[0], [])
 
 
 def gather(value: Any) -> list[Any]:
-    """Each rank's object."""
+    """Each rank's object. GPU tensors arrive on the GPU that holds this rank's own, or else on the current one."""
     boxes, own = [None] * dist.get_world_size(), _packed(value)
     with _contact():
         dist.all_gather_object(boxes, own)
-    return [_unpacked(box) for box in boxes]
+    gpus: list[str] = []
+    mine = _unpacked(own, gpus, own=True)
+    return [mine if rank == dist.get_rank() else _unpacked(box, gpus) for rank, box in enumerate(boxes)]
 
 
 def _packed(value: Any) -> bytes:
@@ -123,8 +131,13 @@ def _packed(value: Any) -> bytes:
     return buffer.getvalue()
 
 
-def _unpacked(content: Any) -> Any:
+def _unpacked(content: Any, gpus: list[str], own: bool = False) -> Any:
+    """An object, on this rank's GPU and not the sender's. This rank's own object adds the GPUs that it is on."""
+
     def here(storage: Any, place: str) -> Any:
-        return storage.cuda() if place.startswith("cuda") else storage  # this rank's GPU, and not the sender's
+        if not place.startswith("cuda"):
+            return storage
+        gpus.extend([place] if own else [])
+        return storage.cuda(torch.device(gpus[-1]) if gpus else None)
 
     return torch.load(io.BytesIO(content), here, weights_only=False)

@@ -2,6 +2,7 @@
 
 Meta and fake tensors would stop at the first number that a fit reads. Here each tensor's storage is marked as on the
 host or on the GPU, `.device` tells that story, and an operation that mixes the two fails as it would with CUDA.
+There are two CUDA GPUs, and Apple's MPS, which has no float64.
 """
 
 import sys
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
+CPU, MPS = torch.device("cpu"), torch.device("mps", 0)
+GPUS = torch.device("cuda", 0), torch.device("cuda", 1)
 # These take tensors from both sides.
 _MIXED = {
     "copy_",
@@ -50,16 +52,44 @@ def _mark(value, place):
     return value
 
 
-def _named(device):
-    return None if device is None else CUDA if torch.device(device).type == "cuda" else CPU
+def _on_gpu(place):
+    return place not in (None, CPU)
+
+
+def _require_a_known_precision(result, place):
+    if place == MPS and any(one.dtype == torch.float64 for one in _tensors(result)):
+        raise TypeError("Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64.")
 
 
 class PretendGPU(TorchFunctionMode):
-    """`waits` lists where the host has waited for the GPU: to read from it, or to send it something."""
+    """`waits` lists where the host has waited for a GPU: to read from it, or to send it something.
 
-    def __init__(self):
+    `current` is the GPU that `"cuda"` means, and `used` holds all that have been given a tensor.
+    """
+
+    def __init__(self, home):
         super().__init__()
-        self.waits = []
+        self.waits, self.current, self.used = [], GPUS[0], set()
+        self._home = self._named(home)
+
+    def _named(self, device):
+        if device is None:
+            return None
+        device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        if device.type != "cuda":
+            return MPS if device.type == "mps" else CPU
+        if device.index is not None and device not in GPUS:
+            raise RuntimeError("CUDA error: invalid device ordinal")
+        return self.current if device.index is None else device
+
+    def set_device(self, device):
+        self.current = self._named(device)
+
+    def receive(self, storage, device=None):
+        """`UntypedStorage.cuda`."""
+        storage.place = self._named("cuda" if device is None else device)
+        self.used.add(storage.place)
+        return storage
 
     def _wait(self, what):
         frame = sys._getframe()
@@ -69,35 +99,38 @@ class PretendGPU(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
-        if name == "__get__" and func.__self__.__name__ in ("device", "is_cuda", "is_cpu"):
-            place = _place(args[0]) or CUDA
-            return {"device": place, "is_cuda": place == CUDA, "is_cpu": place == CPU}[func.__self__.__name__]
+        if name == "__get__" and func.__self__.__name__ in ("device", "is_cuda", "is_cpu", "is_mps"):
+            place, asked = _place(args[0]) or self._home, func.__self__.__name__
+            return place if asked == "device" else asked == f"is_{place.type}"
         if name in ("to", "cpu", "cuda", "type_as"):
             return self._move(name, *args, **kwargs)
         if name == "_parse_to":
             return func(*args, **kwargs)
         given = list(_tensors([args, list(kwargs.values())]))
-        places = {_place(one) for one in given if one.ndim or _place(one) == CUDA} - {None}
+        places = {_place(one) for one in given if one.ndim or _on_gpu(_place(one))} - {None}
+        gpu = next((_place(one) for one in given if _on_gpu(_place(one))), None)
         if name in ("__getitem__", "__setitem__", "index_put_") and _place(args[0]) != CPU:
             if any(_place(one) == CPU and one.ndim for one in _tensors(args[1])):
                 self._wait("an index from the host")
             if any(one.dtype == torch.bool for one in _tensors(args[1])):
                 self._wait("a mask")
         elif len(places) > 1 and name not in _MIXED and name != "__set__" and not name.startswith("new_"):
-            raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got cuda:0 and cpu.")
-        if CUDA in places and name in ("numpy", "__array__"):
-            raise TypeError("can't convert cuda:0 device type tensor to numpy.")
-        if CUDA in places and name in _READS:
+            raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got {places}.")
+        if gpu and name in ("numpy", "__array__"):
+            raise TypeError(f"can't convert {gpu} device type tensor to numpy.")
+        if gpu and name in _READS:
             self._wait(name)
-        asked = _named(kwargs.get("device"))
+        asked = self._named(kwargs.get("device"))
         kwargs |= {"device": CPU} if asked else {}
-        place = asked or (CUDA if CUDA in places else CPU if all(map(_place, given)) else None)
-        if place == CUDA and kwargs.get("generator") is not None:
+        place = asked or gpu or (CPU if all(map(_place, given)) else None)
+        self.used |= {place} if _on_gpu(place) else set()
+        if _on_gpu(place) and kwargs.get("generator") is not None:
             raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'.")
         result = func(*args, **kwargs)
+        _require_a_known_precision(result, place)
         if asked and name == "as_tensor" and _place(result) not in (None, asked):
             result = result.clone()
-        if place == CUDA and name in ("tensor", "new_tensor"):
+        if _on_gpu(place) and name in ("tensor", "new_tensor"):
             self._wait("a copy from the host")
         known = {one.untyped_storage()._cdata for one in given if _place(one)}
         for tensor in _tensors(result) if place else ():
@@ -110,20 +143,23 @@ class PretendGPU(TorchFunctionMode):
         device, dtype, _, layout = (
             (name, None, False, None) if name in ("cpu", "cuda") else torch._C._nn._parse_to(*args, **kwargs)
         )
-        here, there = _place(tensor), _named(device) if other is None else _place(other) or CUDA
+        here, there = _place(tensor), self._named(device) if other is None else _place(other) or self._home
         moves = there is not None and here is not None and here != there
-        if moves and tensor.numel() > (there == CUDA):
+        if moves and tensor.numel() > _on_gpu(there):
             self._wait("a copy")
         result = tensor.to(
             dtype=dtype or tensor.dtype, copy=copy or moves, memory_format=layout or torch.preserve_format
         )
+        self.used |= {there} if _on_gpu(there) else set()
+        for place in here, there:  # MPS converts before it copies
+            _require_a_known_precision(result, place)
         return _mark(result, there or here)
 
 
 @contextmanager
-def pretend_gpu():
-    """Within it, `device="cuda"` works. Backward passes are watched too."""
-    mode, backward, from_numpy = PretendGPU(), torch.autograd._engine_run_backward, torch.from_numpy
+def pretend_gpu(home="cuda:0"):
+    """Within it, `device="cuda"` works. Backward passes are watched too. Tensors from before count as on `home`."""
+    mode, backward, from_numpy = PretendGPU(home), torch.autograd._engine_run_backward, torch.from_numpy
 
     def watched(*args, **kwargs):
         with mode:
@@ -134,6 +170,7 @@ def pretend_gpu():
             "torch.autograd._engine_run_backward": watched,
             "torch.from_numpy": lambda array: _mark(from_numpy(array), CPU),
             "torch.autocast": lambda *_, **__: ExitStack(),
+            "torch.cuda.set_device": mode.set_device,
             "torch.cuda.mem_get_info": lambda _: (2**33, 2**33),
             "torch.cuda.memory_reserved": lambda _: 0,
             "torch.cuda.memory_allocated": lambda _: 0,
@@ -141,3 +178,14 @@ def pretend_gpu():
         }.items():
             stack.enter_context(mock.patch(target, value))
         yield stack.enter_context(mode)
+
+
+@contextmanager
+def sending_from(gpu):
+    """Within it, the pretended GPUs can be found, and `torch.save` and `torch.load` know of them, as ranks need."""
+    with (
+        mock.patch("torch.cuda.is_available", return_value=True),
+        mock.patch("torch.serialization.location_tag", lambda storage: str(getattr(storage, "place", CPU))),
+        mock.patch("torch.UntypedStorage.cuda", lambda *arguments: gpu.receive(*arguments)),
+    ):
+        yield

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dkgp._checks import as_float64, check_choice, check_count
 from dkgp._state import seeded
-from dkgp.linalg import ranks
+from dkgp.linalg import group, ranks
 from dkgp.models.laplace import choice
 from dkgp.models.laplace.data import Data, read_inputs
 from dkgp.models.laplace.heads import LIKELIHOODS, LINKS, ClassHead, Head, NoiseHead, check_outputs
@@ -42,7 +42,8 @@ def linearize(
 ) -> LaplacePosterior:
     """Give a trained network error bars, with its own outputs as the mean (Immer, Korzepa & Bauer 2021).
 
-    The network is copied and run in evaluation mode, on its own device and in its own precision.
+    The network is copied and run in evaluation mode, on its own device and in its own precision. One on Apple's MPS,
+    which has no float64, is copied to the CPU.
 
     Args:
         network: Gives a row of outputs for each row: values, or logits. A Hugging Face model's `logits` count.
@@ -90,7 +91,9 @@ def linearize(
             lambda: {name: digest([one]) for name, one in options.items()}, "Give each the same arguments."
         )
         network = choice.own_copy(network)
+        network = network.cpu() if any(weight.is_mps for weight in network.parameters()) else network
         if ranks.active():
+            group.work_on(next(network.parameters()).device)
             network.load_state_dict(ranks.agreed(network.state_dict()))
         choice.check_weights(network, weights)
         rows = Data(data, shard=True)
