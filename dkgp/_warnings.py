@@ -3,12 +3,15 @@
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
+from dkgp._state import shared
+
 _notes: ContextVar[tuple[list[str], ...]] = ContextVar("notes", default=())
 _muted: ContextVar[bool] = ContextVar("muted", default=False)
+_silent: ContextVar[bool] = ContextVar("silent", default=False)
 
 
 def warn(message: str, category: type[Warning]) -> None:
@@ -42,3 +45,44 @@ def quietly() -> Iterator[None]:
         yield
     finally:
         _muted.reset(token)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Drop other libraries' warnings too, in this thread alone. `warnings.catch_warnings` would affect all threads."""
+    token = _silent.set(True)
+    try:
+        with _hooks():
+            yield
+    finally:
+        _silent.reset(token)
+
+
+class _MatchesWhileSilent(type):
+    def __subclasscheck__(cls, category: type) -> bool:
+        return _silent.get()
+
+
+class _Silenced(Warning, metaclass=_MatchesWhileSilent):
+    """As a filter's category, it matches every warning of a silenced thread and none of any other."""
+
+
+@shared
+@contextmanager
+def _hooks() -> Iterator[None]:
+    """A filter, and a catch for what is forced past the filters, as BoTorch does when a line search fails."""
+    show = warnings.showwarning
+
+    def show_unless_silent(*args: Any, **kwargs: Any) -> None:
+        if not _silent.get():
+            show(*args, **kwargs)
+
+    warnings.showwarning = show_unless_silent
+    warnings.filterwarnings("ignore", category=_Silenced)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            warnings.filters.remove(("ignore", None, _Silenced, None, 0))  # type: ignore[attr-defined]
+        if warnings.showwarning is show_unless_silent:
+            warnings.showwarning = show

@@ -1,6 +1,5 @@
 """Bayesian optimisation by ask and tell."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -11,8 +10,8 @@ from torch import Tensor
 
 from dkgp._checks import as_float64, check_choice, check_count, check_finite
 from dkgp._extras import data_frame, require
-from dkgp._state import seed_from, seeded
-from dkgp._warnings import quietly
+from dkgp._state import locked, own_generator, redirected, seed_from, seeded
+from dkgp._warnings import quietly, silenced
 from dkgp.bo.evaluations import Evaluation, pareto_front, read_evaluations
 from dkgp.bo.space import Point, Space
 from dkgp.bo.surrogates import Surrogates, beliefs
@@ -28,6 +27,8 @@ _ENUMERATED = 4096
 
 class Optimizer:
     """Suggests experiments, and learns from their results. `dkgp.save` keeps all of its state.
+
+    Several threads may share one. Their calls take turns.
 
     Args:
         space: A dict of dimensions. A tuple `(low, high)` is real and a list is categorical; see also `Real` and
@@ -90,6 +91,7 @@ class Optimizer:
         # The next refit starts from the fits behind the last suggestion, whatever was looked at in between.
         self._start = self._latest = Surrogates()
 
+    @locked
     def ask(self, n: int = 1) -> list[Point]:
         """n new points, as dicts. They are pending until they are told or cancelled, and later ones allow for them.
 
@@ -105,19 +107,19 @@ class Optimizer:
                 f"{'Ask for fewer.' if left else 'See best for the result.'}"
             )
         acquisition, fits = None, self._start
-        with torch.inference_mode(False), torch.no_grad(), quietly(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=r"(botorch|linear_operator|gpytorch|dkgp\.bo)\.")
+        with torch.inference_mode(False), torch.no_grad(), quietly(), silenced():
             for asked in range(self._asked, self._asked + count):
                 if acquisition is None and len(self._history) + len(pending) >= self.n_initial and self._has_contrast:
                     from dkgp.bo.acquisition import Acquisition
 
                     fits = self._fits()
                     acquisition = Acquisition(fits, self._space, self._history, self._signs, self.reference_point)
-                with seeded(self._seed + 7919 * asked):
+                with seeded(self._seed + 7919 * asked, []):
                     pending.append(self._next(acquisition, told, pending, asked))
         self._start, self._pending, self._asked = fits, pending, self._asked + count
         return [dict(point) for point in pending[-count:]]
 
+    @locked
     def tell(self, points: Any, values: Any, constraints: Any = None, noise_variance: Any = None) -> None:
         """Record results, whether or not they were asked for. If any argument is wrong, none is recorded.
 
@@ -135,6 +137,7 @@ class Optimizer:
         self._replaced = self._replaced + [point for point in self._pending if point not in left + read]
         self._pending, self._history = left, self._history + new
 
+    @locked
     def cancel(self, points: Any = None) -> None:
         """Forget pending points that will not be evaluated; by default all of them."""
         left, strangers = ([], []) if points is None else self._without(self._space.read(points, "points"))
@@ -165,6 +168,7 @@ class Optimizer:
         feasible = [one for one in self.history if one.feasible]
         return self._leading(feasible, np.array([one.outcomes for one in feasible]))
 
+    @locked
     def recommend(self) -> Any:
         """Like `best`, but by the surrogate's means, which it gives as the values. Use it when values are noisy."""
         good = [one.point for one in self.history if not one.failed]
@@ -174,6 +178,7 @@ class Optimizer:
         feasible = [one for one in believed if one.feasible]
         return self._leading(feasible, np.array([one.outcomes for one in feasible]))
 
+    @locked
     def predict(self, points: Any) -> tuple[np.ndarray, np.ndarray]:
         """The function's mean and standard deviation: `(n,)`, or `(n, outcomes)` for objectives and constraints."""
         if sum(not one.failed for one in self._history) < 2:
@@ -270,7 +275,8 @@ class Optimizer:
         if acquisition is None:
             codes, values = self._exploring(torch.cat([told, space.codes(pending)]), asked)
         else:
-            function = acquisition.function(space.codes(pending))
+            with redirected():  # BoTorch draws its samplers' seeds
+                function = acquisition.function(space.codes(pending))
             if codes is None:
                 codes, values = search.contenders(function, space, acquisition.leaders, acquisition.is_safe)
             else:
@@ -287,10 +293,10 @@ class Optimizer:
         """Codes and scores with no model: first a Sobol design or random candidates, and then the emptiest places."""
         space, early = self._space, len(taken) - len(self._replaced) < self.n_initial or len(self._history) < 2
         if early and self._candidates is not None and self._pool is not None:
-            return self._pool, torch.rand(len(self._pool))
+            return self._pool, torch.rand(len(self._pool), generator=own_generator())
         codes = self._pool
         if codes is None:
-            codes = space.spread(torch.rand(1024, len(space.kinds), dtype=torch.float64))
+            codes = space.spread(torch.rand(1024, len(space.kinds), dtype=torch.float64, generator=own_generator()))
         room = torch.cdist(space.features(codes), space.features(taken)).amin(1) if len(taken) else codes[:, 0] * 0
         if not early:
             return codes, room
@@ -312,4 +318,6 @@ class Optimizer:
         optimizer._history, optimizer._pending, optimizer._asked = state["history"], state["pending"], state["asked"]
         optimizer._start = optimizer._latest = state["fits"]
         optimizer._replaced = state.get("replaced", [])
+        optimizer._space.codes([one.point for one in optimizer._history] + optimizer._pending + optimizer._replaced)
+        check_count("asked", optimizer._asked, least=0)
         return optimizer

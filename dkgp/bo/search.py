@@ -1,6 +1,5 @@
 """Maximising an acquisition function over real, whole and categorical dimensions."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from botorch.generation.gen import gen_candidates_scipy
 from torch import Tensor
 
+from dkgp._state import lock_of, redirected
 from dkgp.bo.space import Space
 
 _FAR, _NEAR, _STARTS = 512, 256, 4
@@ -27,12 +27,15 @@ def scores(function: Any, codes: Tensor) -> Tensor:
 def contenders(
     function: Any, space: Space, leaders: Tensor, allowed: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """Codes of points, among them some local maxima, and their scores. It draws on torch's global generator."""
-    far = space.spread(torch.quasirandom.SobolEngine(len(space.kinds), scramble=True).draw(_FAR, dtype=torch.float64))
-    near = leaders[torch.randint(len(leaders), (_NEAR,))]
-    reach = _REACHES[0] * (_REACHES[1] / _REACHES[0]) ** torch.rand(_NEAR, 1, dtype=torch.float64)
-    swapped = torch.rand_like(near) < 1 / len(space.kinds)
-    moved = (near + reach * torch.randn_like(near)).clamp(0, 1)
+    """Codes of points, among them some local maxima, and their scores. It draws on the seeded block's stream."""
+    with redirected():
+        far = space.spread(
+            torch.quasirandom.SobolEngine(len(space.kinds), scramble=True).draw(_FAR, dtype=torch.float64)
+        )
+        near = leaders[torch.randint(len(leaders), (_NEAR,))]
+        reach = _REACHES[0] * (_REACHES[1] / _REACHES[0]) ** torch.rand(_NEAR, 1, dtype=torch.float64)
+        swapped = torch.rand_like(near) < 1 / len(space.kinds)
+        moved = (near + reach * torch.randn_like(near)).clamp(0, 1)
     codes = torch.cat([far, space.snap(torch.where(space.is_level, far[:_NEAR].where(swapped, near), moved))])
     values = scores(function, codes)
 
@@ -63,7 +66,7 @@ def _ascend(function: Any, space: Space, starts: Tensor, free: Tensor) -> Tensor
             codes.register_hook(lambda grad: (grad * free).nan_to_num(0, 0, 0))
         return function(codes)
 
-    # BoTorch forces out a warning whenever a line search fails, though its point is then still a fair contender.
-    with torch.enable_grad(), warnings.catch_warnings(record=True):
+    # BoTorch limits the BLAS threads of the whole process and then restores them, which two threads cannot do at once.
+    with torch.enable_grad(), lock_of(gen_candidates_scipy):
         ends = gen_candidates_scipy(starts[:, None], moving, 0 * space.top, space.top, options=_LBFGS)[0]
     return ends.detach()[:, 0].where(free, starts)

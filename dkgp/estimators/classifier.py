@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 from torch import Tensor
 
+from dkgp._state import locked
 from dkgp.estimators.base import Estimator
 from dkgp.predictive import ArrayPredictive
 from dkgp.predictive.arrays import LabelPredictive, class_indices
@@ -31,6 +32,7 @@ class Classifier(ClassifierMixin, Estimator):
         """
         return self._fit_anew(X, y, sample_weight, None, validation_data)
 
+    @locked
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Condition on more rows, keeping the hyperparameters. On an unfitted model this is `fit`.
 

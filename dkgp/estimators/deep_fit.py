@@ -152,7 +152,7 @@ class DeepJob:
             steps = schedule.steps(total, size * ranks.size()) // (1 if self.seen is None else 4)
 
         def start(base: gpytorch.kernels.Kernel | None) -> DeepKernelGP:
-            with seeded(self.options.seed):
+            with seeded(self.options.seed, [network, base]):
                 options: dict[str, Any] = {"kernel": base, "likelihood": self.likelihood, "n_inducing": learned}
                 model = DeepKernelGP.for_data(network, *sample, **options, n_rows=total)
             model.rotate = schedule is not IMAGES and size >= LARGE_TABLES.batch_size

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dkgp._state import seeded
+from dkgp._state import redirected, seeded
 from dkgp._warnings import warn
 from dkgp.estimators import holdout
 from dkgp.estimators.options import Options
@@ -107,13 +107,14 @@ class MachineJob:
         count, most, history = ranks.count(len(inside)), _FIRST_ROWS if self._dense else _FIRST_IMAGES, History()
         first = rows.take(inside[:most]).sample(most).tensors
 
+        @redirected()
         def started() -> DeepKernelMachine:
             model = self._with_options(self._resumed() if self.earlier else self._new(weights, sample), len(sample.x))
             model.n_rows = count
             model.train().start(*first)
             return model
 
-        with seeded(seed):
+        with seeded(seed, []):
             model = ranks.first(started)
             start, before = copy.deepcopy(model), model.validation_loss(*first)
             if trains := self._is_worth_training(sample, at_limit, judges is not None):

@@ -7,6 +7,7 @@ from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 from torch import Tensor
 
+from dkgp._state import locked
 from dkgp.estimators.base import Estimator
 from dkgp.predictive import ArrayPredictive
 from dkgp.predictive.arrays import in_order, to_array
@@ -36,6 +37,7 @@ class Regressor(RegressorMixin, Estimator):
         """
         return self._fit_anew(X, y, sample_weight, noise_variance, validation_data)
 
+    @locked
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, noise_variance: Any = None) -> Self:
         """Condition on more rows, keeping the scaling, the levels and the hyperparameters.
 

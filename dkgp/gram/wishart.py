@@ -1,20 +1,24 @@
 """Bartlett's factor T, with which T Tᵀ is a Wishart matrix of identity scale (Bartlett 1933; Srivastava 2003).
 
-The draws come from torch's global generator, since its differentiable Gamma sampler takes no other.
+The draws come from the stream of the enclosing `seeded` block, or outside one from torch's global generator.
 """
 
 import torch
 from torch import Tensor
 
+from dkgp._state import own_generator
+
 
 def normal(*shape: int, like: Tensor) -> Tensor:
     """Standard normal noise. It is drawn in float32, which is five times as fast."""
-    return torch.randn(shape, dtype=torch.float32, device=like.device).to(like.dtype)
+    return torch.randn(shape, dtype=torch.float32, device=like.device, generator=own_generator(like.device)).to(
+        like.dtype
+    )
 
 
 def gamma(shape: Tensor) -> Tensor:
     """Gamma draws of rate 1, differentiable in their shape parameter."""
-    return torch._standard_gamma(shape)
+    return torch._standard_gamma(shape, generator=own_generator(shape.device))
 
 
 def bartlett_shapes(freedom: Tensor, size: int) -> Tensor:

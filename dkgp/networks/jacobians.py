@@ -1,6 +1,5 @@
 """A network's Jacobian with respect to its weights, in pieces that keep the structure of its layers."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -9,16 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from dkgp._state import differentiating
+from dkgp._state import differentiating, shared
+from dkgp._warnings import silenced
 from dkgp.networks import inputs
 from dkgp.networks.inputs import Inputs
+from dkgp.networks.modules import copy_of
 from dkgp.networks.pieces import Piece
 from dkgp.networks.uses import Use, Watcher
 
 # From the outputs `(n, c)`, the k combinations of them that are wanted: `(n, k, c)`, or `(1, k, c)` for all rows.
 Directions = Callable[[Tensor], Tensor]
 # Fused attention has no second derivative, and no rule for `vmap`.
-_plain_attention = partial(sdpa_kernel, SDPBackend.MATH)
+_plain_attention = shared(partial(sdpa_kernel, SDPBackend.MATH))
 
 
 class Jacobians:
@@ -112,7 +113,7 @@ class Jacobians:
     @_plain_attention()
     def _general(self, x: Inputs, seeds: Tensor, tracked: bool) -> dict[str, Piece]:
         def outputs(weights: dict[str, Tensor], row: Inputs, own: Tensor) -> Tensor:
-            return own @ inputs.call(self.network, inputs.take(row, None), weights)[0]
+            return own @ inputs.call(network, inputs.take(row, None), weights)[0]
 
         def one_row(i: int) -> tuple[Tensor, ...]:
             return torch.autograd.functional.jacobian(
@@ -121,13 +122,14 @@ class Jacobians:
                 create_graph=tracked,
             )
 
+        # `functional_call` swaps a module's weights for a while, which another thread must not see.
+        network = copy_of(self.network, share_tensors=True)
         weights = {name: self.weights[name].detach() for name in self.general}
         found = None
         # Under vmap, torch's normalisation layers have wrong second derivatives. And vmap cannot follow recurrent
         # layers, or a branch on a value. Those cases go a row at a time.
         if not tracked:
-            with suppress(RuntimeError), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "There is a performance drop")
+            with suppress(RuntimeError), silenced():  # it warns of operations that have no fast rule
                 found = torch.vmap(torch.func.jacrev(outputs), (None, 0, 0))(weights, x, seeds)
         if found is None:
             rows = [one_row(i) for i in range(len(seeds))]

@@ -18,13 +18,15 @@ class Residual(nn.Module):
         return (x if self.shortcut is None else self.shortcut(x)) + self.main(x)
 
 
-def copy_of(network: nn.Module) -> nn.Module:
-    """A deep copy, made of ordinary tensors whatever mode torch is in."""
+def copy_of(network: nn.Module, share_tensors: bool = False) -> nn.Module:
+    """A deep copy, made of ordinary tensors whatever mode torch is in. It may share the parameters and buffers."""
     # Pruning and weight normalisation keep a computed weight, which `deepcopy` refuses, and which each call replaces.
     kept = (value for part in network.modules() for value in vars(part).values() if isinstance(value, Tensor))
     try:
         with torch.inference_mode(False):
-            return copy.deepcopy(network, {id(value): value.detach().clone() for value in kept if not value.is_leaf})
+            memo = {id(value): value.detach().clone() for value in kept if not value.is_leaf}
+            same = (*network.parameters(), *network.buffers()) if share_tensors else ()
+            return copy.deepcopy(network, memo | {id(value): value for value in same})
     except (RuntimeError, TypeError) as error:
         raise TypeError(f"network must allow copy.deepcopy, so that fitting leaves it unchanged: {error}") from error
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dkgp._state import random_state, restore_random_state
+from dkgp._state import random_state, redirected, restore_random_state
 from dkgp.linalg import ranks
 
 
@@ -25,11 +25,11 @@ class Batches(ABC):
 
     @abstractmethod
     def state(self) -> dict[str, Any]:
-        """The place."""
+        """The position in the data, for a checkpoint."""
 
     @abstractmethod
     def restore(self, state: dict[str, Any]) -> None:
-        """Go to a place. That may use torch's global generator."""
+        """Go back to what `state` gave. That may move the random stream."""
 
 
 class Shuffled(Batches):
@@ -96,6 +96,7 @@ class Repeated(Batches):
         self._before = {"global": random_state(), "own": [one.get_state() for one in self._generators]}
         self._batches, self._epoch, self._taken = iter(self._loader), epoch, 0
 
+    @redirected()
     def __next__(self) -> Sequence[Any]:
         if (batch := next(self._batches, None)) is None:
             self._begin(self._epoch + 1)
@@ -107,6 +108,7 @@ class Repeated(Batches):
     def state(self) -> dict[str, Any]:
         return self._before | {"epoch": self._epoch, "taken": self._taken}
 
+    @redirected()
     def restore(self, state: dict[str, Any]) -> None:
         if state["epoch"] >= 0:
             restore_random_state(state["global"])

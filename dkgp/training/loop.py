@@ -10,7 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from dkgp._checks import check_choice, check_count, check_positive
-from dkgp._state import differentiating, seed_from, seeded
+from dkgp._state import differentiating, run_seeded, seed_from
 from dkgp._warnings import warn
 from dkgp.linalg import ranks
 from dkgp.storage import digest
@@ -174,9 +174,8 @@ class _Job:
             model.load_state_dict(stage.saved["model"])
             return copy.deepcopy(stage.saved["history"])
         seed = (self.seed + ranks.rank()) % 2**64
-        with Run(self.max_iter, self.max_time, self.verbose, seed) as run, differentiating(), seeded(seed):
-            stopped = self._descend(run, stage)
-            run.history.stopped = stopped
+        with Run(self.max_iter, self.max_time, self.verbose, seed) as run, differentiating():
+            run.history.stopped = run_seeded(seed, model, lambda: self._descend(run, stage))
         if stage:
             stage.keep({"finished": True, "model": dict(adam.snapshot(model)), "history": copy.deepcopy(run.history)})
         return run.history

@@ -13,6 +13,7 @@ from torch.nn.functional import conv2d
 
 from dkgp import linalg
 from dkgp._checks import as_float64, check_count, check_finite
+from dkgp._state import own_generator
 from dkgp.gram import Blocks
 from dkgp.models.machines.layers import MachineLayer, check_points
 from dkgp.models.processes.layers import jittered
@@ -143,15 +144,16 @@ def augmented(images: Tensor, crop: bool, flip: bool) -> Tensor:
 
     Edges repeat into the gap that a shift leaves.
     """
-    count, device = len(images), images.device
+    count, device, generator = len(images), images.device, own_generator(images.device)
     for axis in (-2, -1) if crop or flip else ():
         side = images.shape[axis]
         index = torch.arange(side, device=device).expand(count, side)
         if flip and axis == -1:
-            index = torch.where(torch.rand(count, 1, device=device) < 0.5, side - 1 - index, index)
+            index = torch.where(torch.rand(count, 1, device=device, generator=generator) < 0.5, side - 1 - index, index)
         if crop:
             reach = max(1, side // 8)
-            index = (index + torch.randint(-reach, reach + 1, (count, 1), device=device)).clamp(0, side - 1)
+            shifts = torch.randint(-reach, reach + 1, (count, 1), device=device, generator=generator)
+            index = (index + shifts).clamp(0, side - 1)
         shape = [count, *[1] * (images.ndim - 1)]
         shape[axis] = side
         images = images.gather(axis, index.view(shape).expand_as(images))

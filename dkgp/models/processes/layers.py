@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 
 from dkgp import linalg
 from dkgp._checks import as_float64, check_count, check_finite
-from dkgp._state import standard_normal
+from dkgp._state import generator_from, own_generator, standard_normal
 from dkgp.gram import Blocks, Features, distance
 from dkgp.gram.wishart import normal
 from dkgp.kernels.gram_form import between, layer_kernel, leaves, own
@@ -155,7 +155,7 @@ class HiddenLayer(nn.Module, ABC):
     def frequencies(self, columns: int, n: int) -> Tensor:
         """For `waves`: n sets `(n, columns, J)` with which they turn over about a lengthscale."""
         # A stream of their own keeps an added column, such as a constant one, from changing any other draw.
-        first, generator = leaves(self.kernel)[0], torch.Generator().manual_seed(int(torch.randint(2**62, ())))
+        first, generator = leaves(self.kernel)[0], generator_from("seed", own_generator() or torch.default_generator)
         drawn = standard_normal(columns, n, WAVES, like=self.jitter, generator=generator).movedim(1, 0)
         return drawn / first.lengthscale.detach() if "lengthscale" in first.declared else drawn
 

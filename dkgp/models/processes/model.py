@@ -149,7 +149,7 @@ class DeepKernelProcess(nn.Module):
             target[:, min(width - 1, spread.shape[1])] += 1
             lower = layer.factor(Features(points, points))[0]
             layer.start(lower, target, precision)
-            with seeded(0):
+            with seeded(0, [self]):
                 points = lower @ layer.draw(lower, 1).whitened[0]
 
     def parameter_groups(self) -> list[dict[str, Any]]:
@@ -192,7 +192,7 @@ class DeepKernelProcess(nn.Module):
 
         At the `time.perf_counter()` of `deadline`, the rows so far stand for all.
         """
-        with seeded(0):
+        with seeded(0, [self]):
             if self.exact:
                 rows, bounds = self.rows(data), list[float]()
                 while len(bounds) < _MOST_DRAWS // 4 and not (bounds and time.perf_counter() > deadline):
@@ -214,7 +214,7 @@ class DeepKernelProcess(nn.Module):
             if made and ranks.decided(time.perf_counter() > deadline):
                 break
             totals, seen = [layer.shift.new_zeros(()) for layer in self.outputs], 0
-            with seeded(made):
+            with seeded(made, [self]):
                 for rows, features, _ in self._pass(data, deadline, 1 if gaussian else 4):
                     each = self._best(features, self._beliefs(features, rows)[0], rows.weights, None)
                     totals, seen = [a + b for a, b in zip(totals, each, strict=True)], seen + len(rows.x)

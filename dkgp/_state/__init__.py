@@ -1,0 +1,25 @@
+"""Independence from what a process shares: grad mode, autocast, the global random generator, and other threads."""
+
+from dkgp._state.generators import generator_from, generator_or_fresh, seed_from, standard_normal
+from dkgp._state.gradients import differentiating, frozen
+from dkgp._state.redirection import redirected, run_seeded, seeded
+from dkgp._state.streams import own_generator, random_state, restore_random_state
+from dkgp._state.threads import lock_of, locked, shared
+
+__all__ = [
+    "differentiating",
+    "frozen",
+    "generator_from",
+    "generator_or_fresh",
+    "lock_of",
+    "locked",
+    "own_generator",
+    "random_state",
+    "redirected",
+    "restore_random_state",
+    "run_seeded",
+    "seed_from",
+    "seeded",
+    "shared",
+    "standard_normal",
+]
