@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp._checks import check_count
-from dkgp._state import differentiating, generator_from
+from dkgp._state import differentiating, generator_from, locked, seeded
 from dkgp._warnings import noting
 from dkgp.estimators import identity, shards, warping
 from dkgp.estimators.examples import Examples, Given
@@ -33,12 +33,13 @@ class Estimator(BaseEstimator, ABC):
     """The base of dkgp's estimators. A family supplies `_check_options` and `_fit`.
 
     A fit works on local values and stores them together at the end, so one that fails or is
-    interrupted leaves the earlier model as it was.
+    interrupted leaves the earlier model as it was. Methods that change the model hold its lock, as `save` does.
     """
 
     posterior_: Posterior
     diagnostics_: dict[str, Any]
     checkpoint: Any
+    device: Any
     distributed: bool
     _encoder: Encoder | ImageEncoder
     # Where the targets' names or classes are kept.
@@ -76,6 +77,7 @@ class Estimator(BaseEstimator, ABC):
         """The fitted attributes that change whenever the posterior does, `diagnostics_` among them."""
         return {"diagnostics_": diagnostics}
 
+    @locked
     def set_params(self, **params: Any) -> Self:
         """Set options, as in scikit-learn. `kernel__name` sets a parameter of the kernel that was passed."""
         for key in params:
@@ -112,6 +114,7 @@ class Estimator(BaseEstimator, ABC):
             return super()._repr_mimebundle_(**options)
         return {"text/plain": repr(self), "text/html": self._repr_html_()}
 
+    @locked
     def _fit_anew(self, X: Any, y: Any, weights: Any, noise: Any, validation_data: Any, targets: Any = None) -> Self:
         with ranks.sharing(self.distributed), noting() as notes:
             options = Options.of(self)
@@ -125,7 +128,8 @@ class Estimator(BaseEstimator, ABC):
                 with checkpointing(self.checkpoint, lambda: identity.of_fit(self, data, held_out)) as seconds:
                     deadline = options.deadline and options.deadline - seconds
                     options = replace(options, seed=remembered(lambda: options.seed), deadline=deadline)
-                    fitted = self._fit_everywhere(data, held_out, encoder, example.targets, options)
+                    with seeded(options.seed, self._given_kernels()):
+                        fitted = self._fit_everywhere(data, held_out, encoder, example.targets, options)
             label = getattr(y, "name", None)
             fitted = ranks.agreed(
                 fitted | {"warnings_": notes, "_target_label": label if isinstance(label, str) else None}
@@ -137,6 +141,10 @@ class Estimator(BaseEstimator, ABC):
         fitted |= {"_encoder": encoder, self._targets_attribute: example.targets}
         self.__dict__ = {name: value for name, value in vars(self).items() if not name.endswith("_")} | fitted
         return self
+
+    def _given_kernels(self) -> list[torch.nn.Module]:
+        """The caller's kernel and mean. Either may draw at its first call, as random Fourier features do."""
+        return [one for name in ("kernel", "mean") if isinstance(one := getattr(self, name, None), torch.nn.Module)]
 
     def _training_rows(
         self, X: Any, y: Any, weights: Any, noise: Any, targets: Any
@@ -276,8 +284,14 @@ class Estimator(BaseEstimator, ABC):
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
-        estimator = cls(**state["options"])
-        estimator.__dict__.update({name: value for name, value in state["fitted"].items() if not hasattr(cls, name)})
+        estimator, fitted = cls(**state["options"]), state["fitted"]
+        if str(estimator.device).partition(":")[0] != "cpu":
+            estimator.device = None  # a file is opened on the CPU, perhaps on a machine with nothing else
+        if fitted.keys() & {"posterior_", "_encoder"} and not (
+            isinstance(fitted["posterior_"], Posterior) and isinstance(fitted["_encoder"], Encoder | ImageEncoder)
+        ):
+            raise TypeError("the estimator lacks its posterior or its encoder")
+        estimator.__dict__.update({name: value for name, value in fitted.items() if not hasattr(cls, name)})
         return estimator
 
 

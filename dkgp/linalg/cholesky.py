@@ -18,10 +18,11 @@ class NotPositiveDefiniteError(LinAlgError, ValueError):
     """No jitter makes the matrix a covariance, so the kernel or its parameters are at fault."""
 
 
-def _jitters(dtype: torch.dtype) -> list[float]:
+def _jitters(dtype: torch.dtype, finely: bool) -> list[float]:
     """The shares of the diagonal to try in turn: none, then a hundred times more at each attempt."""
     first = 1e-11 if dtype == torch.float64 else 1e-5
-    return [0.0, *(share for i in range(5) if (share := first * 100**i) <= _LARGEST_JITTER * 1.001)]
+    rounding = [share for i in range(1, 7) if finely and (share := torch.finfo(dtype).eps * 4**i) < first]
+    return [0.0, *rounding, *(share for i in range(5) if (share := first * 100**i) <= _LARGEST_JITTER * 1.001)]
 
 
 def _sound(lower: Tensor, info: Tensor, scale: Tensor) -> Tensor:
@@ -45,18 +46,19 @@ def _failure(diagonal: Tensor) -> LinAlgError:
     )
 
 
-def factorize_in_place(fill: Callable[[Tensor], object], out: Tensor) -> Tensor:
+def factorize_in_place(fill: Callable[[Tensor], object], out: Tensor, finely: bool = False) -> Tensor:
     """Build a matrix in `out` `(n, n)` and overwrite it with its lower Cholesky factor. No copy is made.
 
     Args:
         fill: Writes the lower triangle into its argument. It is called again for each retry.
         out: Contiguous storage for the matrix.
+        finely: Try jitters of the size of rounding errors first, for a matrix that has been factorised before.
 
     Returns:
         The jitter `(n,)` that was added to the diagonal.
     """
     info = torch.empty((), dtype=torch.int32, device=out.device)
-    for share in _jitters(out.dtype):
+    for share in _jitters(out.dtype, finely):
         fill(out)
         scale = _positive(out.diagonal()) if share else out.diagonal().clone()
         jitter = share * scale
@@ -91,7 +93,7 @@ def invert_in_place(lower: Tensor) -> None:
         lower[own, done] = lower[done, own].T
 
 
-def cholesky(matrix: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def cholesky(matrix: Tensor, scale: Tensor | None = None, finely: bool = False) -> tuple[Tensor, Tensor]:
     """The differentiable lower factor of `(..., n, n)` matrices, and the jitter `(..., n)` added to each.
 
     A matrix gets jitter only if it needs some itself, so its factor does not depend on its batch.
@@ -100,12 +102,13 @@ def cholesky(matrix: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tenso
         matrix: Symmetric matrices.
         scale: What the jitter is relative to; the diagonal by default. For a matrix that came from a
             subtraction, pass the diagonal from before it, which sets the size of the rounding errors.
+        finely: As for `factorize_in_place`.
     """
     diagonal = matrix.detach().diagonal(dim1=-2, dim2=-1)
     scale = _positive(diagonal if scale is None else scale.detach().expand_as(diagonal))
     jitter = torch.zeros_like(diagonal)
     lower, info = torch.linalg.cholesky_ex(matrix)
-    for share in _jitters(matrix.dtype)[1:]:
+    for share in _jitters(matrix.dtype, finely)[1:]:
         sound = _sound(lower.detach(), info, scale)
         if sound.all():
             return lower, jitter

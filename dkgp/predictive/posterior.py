@@ -12,8 +12,8 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp._checks import as_float64, check_count, check_finite, check_non_negative
 from dkgp._state import generator_or_fresh
-from dkgp.exceptions import ModelFileError
 from dkgp.predictive.base import Predictive
+from dkgp.storage import Tolerance
 
 
 @dataclass(frozen=True)
@@ -145,16 +145,23 @@ class Posterior(ABC):
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
-        posterior, saved = cls(**state["arguments"]), state["probe"]
-        now = posterior(saved["x"])
-        gap = torch.maximum((now.mean - saved["mean"]).abs(), (now.std - saved["std"]).abs())
-        rounding = 1e-5 * (saved["mean"].max() - saved["mean"].min()) + 1e-9 * saved["mean"].abs()
-        if not (gap <= 1e-3 * saved["std"] + rounding).all():
-            raise ModelFileError(
-                f"The loaded model's predictions differ from the saved ones, by up to {gap.max():.3g}. "
-                "Pass load the same kind of kernel, mean or network that the model was fitted with."
-            )
-        return posterior
+        return cls(**state["arguments"])
+
+    def _check_state(self, state: dict[str, Any], tolerance: Tolerance) -> None:
+        """Refuse a rebuilt posterior whose predictions at the probe inputs differ by more than rounding explains."""
+        saved = state["probe"]
+        now = self(saved["x"])
+        if now.mean.shape != saved["mean"].shape:
+            raise tolerance.refusal("predictions differ in shape from the saved ones")
+        found, wanted = torch.stack([now.mean, now.std]), torch.stack([saved["mean"], saved["std"]])
+        gap = (found - wanted).abs().where(found != wanted, 0)
+        excess = gap - tolerance.of_std * saved["std"].nan_to_num() - 1e-9 * saved["mean"].abs().nan_to_num()
+        if not (excess <= 0).all() and not (excess <= tolerance.of_scale * self._probe_scale(saved)).all():
+            raise tolerance.refusal(f"predictions differ from the saved ones, by up to {gap.max():.3g}")
+
+    def _probe_scale(self, saved: dict[str, Any]) -> float | Tensor:
+        """The size to which rounding errors in the predictions are proportional."""
+        return saved["mean"].max() - saved["mean"].min()
 
     def _tensor(self, x: Any) -> Tensor:
         return as_float64("x", x, self.device)

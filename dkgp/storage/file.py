@@ -5,7 +5,6 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +13,25 @@ from torch import Tensor
 
 from dkgp._version import __version__
 from dkgp.exceptions import ModelFileError
+from dkgp.storage import limits
+from dkgp.storage.migrations import MIGRATIONS
 
-FORMAT_VERSION = 1
-# For each older format version, the function that turns its document into the next version's.
-MIGRATIONS: dict[int, Callable[[Any], Any]] = {}
+FORMAT_VERSION = 2
 
 _BLANK = "0" * 64
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit
 
 
 def _field(checksum: str) -> bytes:
-    return f'"sha256":"{checksum}"'.encode()
+    return f'"sha256":"{checksum}"'.encode(errors="replace")
 
 
 def write(path: str | os.PathLike[str], document: Any, tensors: dict[str, Tensor]) -> None:
     """Write the file under a temporary name and rename it, so that a failure leaves any old file whole."""
+    try:
+        limits.check_document(document, tensors)
+    except ValueError as error:
+        raise ValueError(f"Cannot save to {path}: {error}. Use pickle for this model.") from None
     metadata = {
         "format": "dkgp",
         "format_version": str(FORMAT_VERSION),
@@ -37,7 +40,13 @@ def write(path: str | os.PathLike[str], document: Any, tensors: dict[str, Tensor
         "document": json.dumps(document, allow_nan=False, separators=(",", ":")),
     }
     # The checksum covers every byte of the file, with zeros in its own place.
-    content = safetensors.torch.save(tensors, metadata)
+    try:
+        content = safetensors.torch.save(tensors, metadata)
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"Cannot save to {path}: {error}. All but the tensors must fit in {_LONGEST_HEADER // 10**6} MB. "
+            "Use fewer candidates or evaluations, or use pickle."
+        ) from None
     content = content.replace(_field(_BLANK), _field(hashlib.sha256(content).hexdigest()), 1)
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
@@ -64,29 +73,40 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Tensor]]:
         length = int.from_bytes(start[:8], "little")
         if start[8:] != b"{" or length > _LONGEST_HEADER:
             raise _foreign(path) if len(start) == 9 else _damaged(path, "it is empty or truncated")
-        content = start + file.read()
-    if len(content) < 8 + length:
-        raise _damaged(path, "it is truncated")
-    try:
-        metadata = json.loads(content[8 : 8 + length]).get("__metadata__", {})
-        if metadata.get("format") != "dkgp":
-            raise _foreign(path)
-        version, checksum = int(metadata["format_version"]), str(metadata["sha256"])
-    except ModelFileError:
-        raise
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise _damaged(path, "its header cannot be read") from None
-    if version > FORMAT_VERSION:
-        raise ModelFileError(
-            f"{path} has format version {version}, from a newer dkgp ({metadata.get('written_by')}). "
-            f"This one ({__version__}) reads up to version {FORMAT_VERSION}. Upgrade dkgp."
-        )
+        header = start[8:] + file.read(max(0, length - 1))
+        if len(header) < length:
+            raise _damaged(path, "it is truncated")
+        version, checksum, text = _metadata(path, header)
+        content = start[:8] + header + file.read()
     if hashlib.sha256(content.replace(_field(checksum), _field(_BLANK), 1)).hexdigest() != checksum:
         raise _damaged(path, "its checksum does not match, so it was truncated or altered")
-    document = json.loads(metadata["document"])
-    for older in range(version, FORMAT_VERSION):
-        document = MIGRATIONS[older](document)
-    return document, safetensors.torch.load(content)
+    try:
+        document, tensors = json.loads(text), safetensors.torch.load(content)
+        limits.check_document(document, tensors)
+        for older in range(version, FORMAT_VERSION):
+            document = MIGRATIONS[older](document)
+    except Exception as error:  # with a checksum made to fit, the contents can be anything
+        raise _damaged(path, f"it is not as dkgp wrote it ({limits.brief(error)})") from error
+    return document, tensors
+
+
+def _metadata(path: object, header: bytes) -> tuple[int, str, str]:
+    """The format version, the checksum and the document's text."""
+    try:
+        metadata = json.loads(header).get("__metadata__", {})
+        if metadata.get("format") != "dkgp":
+            raise _foreign(path)
+        version = int(metadata["format_version"])
+        if version > FORMAT_VERSION:
+            raise ModelFileError(
+                f"{path} has format version {version}, from a newer dkgp ({metadata.get('written_by')}). "
+                f"This one ({__version__}) reads up to version {FORMAT_VERSION}. Upgrade dkgp."
+            )
+        return version, str(metadata["sha256"]), metadata["document"]
+    except ModelFileError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise _damaged(path, "its header cannot be read") from None
 
 
 def _foreign(path: object) -> ModelFileError:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import gpytorch
+import torch
 from torch import Tensor, nn
 
 from dkgp.exceptions import ModelFileError
@@ -64,8 +65,15 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def all_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """The parameters and buffers of a module and its children, by dotted name."""
-    return dict(module.named_parameters()) | dict(module.named_buffers())
+    """The parameters and buffers of a module and its children, by dotted name. A lazy layer has none until it runs."""
+    named = dict(module.named_parameters()) | dict(module.named_buffers())
+    return {name: value for name, value in named.items() if not nn.parameter.is_lazy(value)}
+
+
+def network_precisions(module: nn.Module) -> set[torch.dtype]:
+    """The dtypes of the weights in a module, leaving out hyperparameters, which are computed with in float64."""
+    layers = (part for part in module.modules() if not isinstance(part, gpytorch.Module))
+    return {weight.dtype for part in layers for weight in part.parameters(False) if weight.is_floating_point()}
 
 
 def set_tensor(module: nn.Module, name: str, value: Tensor) -> None:

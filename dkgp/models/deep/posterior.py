@@ -6,11 +6,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from dkgp.exceptions import ModelFileError
 from dkgp.kernels import DeepKernel
 from dkgp.models.deep import backbone
 from dkgp.networks.inputs import require_finite
 from dkgp.predictive import Posterior, Predictive, SamplePaths
+from dkgp.storage import Tolerance
 
 
 def embed(kernel: DeepKernel, sketch: DeepKernel | None, rows: Tensor) -> Tensor:
@@ -75,14 +75,9 @@ class DeepPosterior(Posterior):
     def _to_state(self) -> dict[str, Any]:
         return super()._to_state() | {"features": embed(self._kernel, None, self._probes)}
 
-    @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> Self:
-        """The features are checked too, since predictions may hardly depend on them."""
-        arguments, saved = state["arguments"], state["features"]
-        now = embed(arguments["kernel"].eval(), None, arguments["probes"])
-        if now.shape != saved.shape or not (now - saved).abs().max() <= 1e-3 * saved.abs().max():
-            raise ModelFileError(
-                "The loaded network's features differ from the saved ones. "
-                "Pass load the same kind of network that the model was fitted with."
-            )
-        return super()._from_state(state)
+    def _check_state(self, state: dict[str, Any], tolerance: Tolerance) -> None:
+        """The features are compared, since predictions may hardly depend on them."""
+        now, saved = embed(self._kernel, None, self._probes), state["features"]
+        if now.shape != saved.shape or not (now - saved).abs().max() <= tolerance.of_scale * saved.abs().max():
+            raise tolerance.refusal("features differ from the saved ones")
+        super()._check_state(state, tolerance)

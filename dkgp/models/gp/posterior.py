@@ -100,7 +100,17 @@ class ExactPosterior(GPPosterior):
     def _arguments(self) -> dict[str, Any]:
         (process,) = self._processes
         rows = {"x": process.points, "y": process.y, "weights": self._weights, "noise": self._noise}
-        return prior_of(process)._to_state() | rows | {"likelihood": self._likelihood, "jitter": process.jitter}
+        solution = {"jitter": process.jitter, "alpha": process.alpha}
+        return prior_of(process)._to_state() | rows | solution | {"likelihood": self._likelihood}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        saved, posterior = state["arguments"], cls.__new__(cls)
+        posterior._weights, posterior._noise = saved["weights"], saved["noise"]
+        rows = saved["x"], saved["y"], saved["noise"] / saved["weights"]
+        process = Conditioned.restored(Prior(saved["kernel"], saved["mean"]), *rows, saved["jitter"], saved["alpha"])
+        GPPosterior.__init__(posterior, [process], saved["likelihood"])
+        return posterior
 
 
 def weighting_constant(noise: Tensor, weights: Tensor) -> Tensor:

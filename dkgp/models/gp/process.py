@@ -5,6 +5,7 @@ covariance is the parent's less a reduction. Solvers differ only in how they app
 """
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from typing import Any, Self
 
@@ -20,6 +21,8 @@ from dkgp.kernels.stationary import is_radial
 LEAST_NOISE = 1e-11
 # Beyond this many rows, those added to an approximate process are folded into the approximation.
 _MOST_EXACT_ADDITIONS = 1024
+# The largest residual, relative to the targets, with which a saved solution counts as solving its system.
+_SAME_SOLUTION = 1e-5
 
 
 class Process(ABC):
@@ -159,8 +162,10 @@ class Conditioned(Updated):
         self.alpha = factor.solve_transposed(self.whitened)
 
     @classmethod
-    def on(cls, parent: Process, x: Tensor, y: Tensor, noise: Tensor, jitter: Tensor | None = None) -> Self:
-        """Factorise and condition. A jitter that is given is added from the start."""
+    def on(
+        cls, parent: Process, x: Tensor, y: Tensor, noise: Tensor, jitter: Tensor | None = None, **options: bool
+    ) -> Self:
+        """Factorise and condition. A jitter that is given is added from the start. Options go to `linalg.cholesky`."""
         jitter = torch.zeros_like(noise) if jitter is None else jitter
         added = noise + jitter
         if isinstance(parent, Prior) and x.ndim == 2 and added.ndim == 1 and not x.requires_grad:
@@ -170,9 +175,10 @@ class Conditioned(Updated):
                 out.diagonal().add_(added)
 
             lower = x.new_empty(len(x), len(x))
-            more = linalg.factorize_in_place(fill, lower)
+            more = linalg.factorize_in_place(fill, lower, **options)
         else:
-            lower, more = linalg.cholesky(parent.covariance(x, x) + torch.diag_embed(added), _scale(parent, x, added))
+            matrix = parent.covariance(x, x) + torch.diag_embed(added)
+            lower, more = linalg.cholesky(matrix, _scale(parent, x, added), **options)
         return cls(parent, x.clone(), y.clone(), noise.clone(), jitter + more, linalg.Factor(lower))
 
     def solve(self, rhs: Tensor) -> Tensor:
@@ -198,11 +204,34 @@ class Conditioned(Updated):
         return Conditioned(self.parent, points, values, noises, jitters, self.factor.extend(below, corner))
 
     def _to_state(self) -> dict[str, Any]:
-        return {"parent": self.parent, "x": self.points, "y": self.y, "noise": self.noise, "jitter": self.jitter}
+        rows = {"x": self.points, "y": self.y, "noise": self.noise}
+        return {"parent": self.parent, "jitter": self.jitter, "alpha": self.alpha} | rows
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
-        return cls.on(**state)
+        return cls.restored(**state)
+
+    @classmethod
+    def restored(
+        cls, parent: Process, x: Tensor, y: Tensor, noise: Tensor, jitter: Tensor, alpha: Tensor | None
+    ) -> Self:
+        """Factorise a saved system again, perhaps with other arithmetic than that which solved it.
+
+        The saved jitter is raised only by what rounding needs. The saved α is kept if it still solves the system,
+        since in an ill-conditioned one a new solution would move the means.
+        """
+        count = x.shape[-2]
+        if {y.shape[-1], noise.shape[-1], jitter.shape[-1]} != {count}:
+            raise ValueError(f"the targets and noise variances are not those of {count:,} rows")
+        matrices = math.prod(linalg.broadcast(x.shape[:-2], noise.shape[:-1], jitter.shape[:-1]))
+        size = 8 * count**2 * (1 if isinstance(parent, Prior) and matrices == 1 else 3 * matrices)
+        linalg.require_memory(size, x.device, f"An exact GP on {count:,} rows", "Open it on a machine with more.")
+        process = cls.on(parent, x, y, noise, jitter, finely=True)
+        if alpha is not None:
+            lower, centered = process.factor.corner, (y - parent.mean(x))[..., None]
+            if (lower @ (lower.mT @ alpha) - centered).abs().max() <= _SAME_SOLUTION * centered.abs().max():
+                process.alpha = alpha.view_as(process.alpha)
+        return process
 
 
 def prior_of(process: Process) -> Prior:

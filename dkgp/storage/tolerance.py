@@ -1,0 +1,44 @@
+"""How far a loaded model may be from the predictions that were saved with it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from dkgp.exceptions import ModelFileError
+
+# Shares of the predictive standard deviation and of the values' scale, by the precision of a supplied module. A GPU
+# may compute float32 layers in TF32, which keeps three digits.
+_SHARES = {torch.float64: (0.02, 1e-3), torch.float32: (0.05, 0.02)}
+# For half precision, and where nothing was supplied, so that only an edited file could be wrong.
+_LOOSEST = 1.0, 0.1
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """What other arithmetic can explain. A difference may be the sum of both shares.
+
+    Attributes:
+        of_std: A share of the saved predictive standard deviation.
+        of_scale: A share of the scale of the values.
+        supplied: Whether the caller has supplied any module.
+    """
+
+    of_std: float
+    of_scale: float
+    supplied: bool
+
+    @classmethod
+    def of(cls, precisions: Iterable[torch.dtype], supplied: bool) -> Self:
+        """The tolerance for a model whose networks have weights of these dtypes."""
+        return cls(*(max(_SHARES.get(one, _LOOSEST) for one in precisions) if supplied else _LOOSEST), supplied)
+
+    def refusal(self, problem: str) -> ModelFileError:
+        """The error for a model that is beyond the tolerance."""
+        remedy = (
+            "Pass load the same kind of kernel, mean or network that the model was fitted with."
+            if self.supplied
+            else "The file is not as dkgp wrote it. Restore it from a copy."
+        )
+        return ModelFileError(f"The loaded model's {problem}. {remedy}")

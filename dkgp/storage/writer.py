@@ -1,0 +1,104 @@
+"""From objects to a JSON document and tensors."""
+
+import dataclasses
+import hashlib
+import math
+import os
+from typing import Any
+
+import gpytorch
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dkgp.storage import modules, values
+from dkgp.storage.registry import BY_CLASS
+from dkgp.storage.third_party import FUNCTIONS
+
+
+class Writer:
+    """Encodes objects as nodes. A node is a JSON scalar, a list, or a JSON object whose `type` says what it is.
+
+    Attributes:
+        tensors: The tensors that the nodes refer to, by key.
+        foreign: The class names of the modules that `load` must be given again, by parameter path.
+    """
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.foreign: dict[str, str] = {}
+        self._seen: list[nn.Module] = []
+        self._keys: dict[Any, str] = {}
+
+    def encode(self, value: Any, path: list[str]) -> Any:
+        if isinstance(value, np.generic) and value.dtype.kind not in "Mm":
+            value = value.item()
+        if isinstance(value, nn.Module):
+            return self._module(value, path)
+        if type(value) in BY_CLASS:
+            fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else None
+            state = value._to_state() if fields is None else {f.name: getattr(value, f.name) for f in fields}
+            return {"type": "object", "class": BY_CLASS[type(value)].name, "state": self.encode(state, path)}
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"type": "float", "value": repr(value)}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, list | tuple):
+            items = [self.encode(item, path) for item in value]
+            return items if isinstance(value, list) else {"type": "tuple", "items": items}
+        if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+            # `kernel`, `kernel_` and the posterior's kernel are all copies of the caller's one parameter.
+            return {"type": "dict", "items": {key: self.encode(item, [key.strip("_")]) for key, item in value.items()}}
+        if isinstance(value, Tensor):
+            key = self._store(torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value))
+            return {"type": "tensor", "key": key, "trainable": isinstance(value, nn.Parameter) and value.requires_grad}
+        return self._other(value, path)
+
+    def _store(self, tensor: Tensor) -> str:
+        """The key of a tensor. Equal ones share it, since a model holds several copies of a network."""
+        content = hashlib.sha256(tensor.reshape(-1).view(torch.uint8).numpy().data).digest()
+        key = self._keys.setdefault((tensor.shape, tensor.dtype, content), str(len(self.tensors)))
+        self.tensors.setdefault(key, tensor)
+        return key
+
+    def _other(self, value: Any, path: list[str]) -> Any:
+        if (plain := values.describe(value)) is not None:
+            return {"type": plain[0]} | {key: self.encode(part, path) for key, part in plain[1].items()}
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if (
+            isinstance(value, np.dtype)
+            or value is float
+            or (isinstance(value, type) and issubclass(value, np.floating))
+        ):
+            return np.dtype(value).name
+        for name, function in FUNCTIONS.items():
+            if value is function:
+                return {"type": "function", "name": name}
+        if hasattr(value, "__array__"):
+            return self.encode(np.asarray(value), path)
+        remedy = "Use a torch.nn.Module in its place." if callable(value) else "Remove or replace it."
+        raise TypeError(f"{'__'.join(path)} is a {type(value).__name__}, which cannot be saved. {remedy}")
+
+    def _module(self, module: nn.Module, path: list[str]) -> Any:
+        for number, seen in enumerate(self._seen):
+            if seen is module:
+                return {"type": "same module", "number": number}
+        node: dict[str, Any] = {"number": len(self._seen), "training": module.training}
+        self._seen.append(module)
+        if not modules.can_rebuild(module):
+            self.foreign["__".join(path)] = name = type(module).__name__
+            tensors = self.encode(modules.all_tensors(module), path)
+            return node | {"type": "supplied module", "class": name, "path": path, "tensors": tensors}
+        entry, wrapped = BY_CLASS[type(module)], getattr(module, "_wraps", None)
+        assert entry.arguments is not None
+
+        def parts(named: dict[str, Any]) -> dict[str, Any]:
+            return {key: self.encode(item, path if key == wrapped else [*path, key]) for key, item in named.items()}
+
+        node |= {"type": "module", "class": entry.name, "arguments": parts(entry.arguments(module))}
+        if not isinstance(module, gpytorch.priors.Prior):  # a prior's arguments are all of it
+            node["tensors"], node["children"] = parts(modules.own_tensors(module)), parts(module._modules)
+            node["priors"] = {name: modules.prior_target(module, name) for name in getattr(module, "_priors", {})}
+            node["unset"] = getattr(module, "unset", None)
+        return node
