@@ -40,7 +40,7 @@ class DeepKernelProcessRegressor(Regressor, ProcessEstimator):
         inducing_points: Rows like those of X, where the inducing points start.
         batch_size: The rows in a variational step: by default all of up to 768, and otherwise 512.
         learning_rate: Adam's largest step size: 0.03, or 0.01 for a warm start.
-        standardize: Has no effect, since the first layer has a lengthscale for each column.
+        standardize: Deprecated, and `False` only warns. The first layer always centres and scales the columns.
         max_iter: The most steps of training, and of the plain GP's fit. By default 300 to 6,000, by the rows.
         max_time: A budget in seconds for the whole fit. The schedule fills it, up to four times its default length.
         warm_start: Go on from the last fit: by default for a quarter of the steps, or none if the rows are the same.

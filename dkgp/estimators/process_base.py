@@ -92,6 +92,13 @@ class ProcessEstimator(Estimator):
             else:
                 check_count(name, value)
         check_choice("inference", getattr(own, "inference", "auto"), ["auto", "exact", "variational"])
+        if not own.standardize:
+            warn(
+                f"standardize=False has no effect on {type(self).__name__}, and is deprecated: the first layer always "
+                "centres the columns and scales them by its lengthscales. Leave it out. To choose where those start, "
+                "in the columns' units, pass kernel=kernels.RBF(lengthscale=...).",
+                FutureWarning,
+            )
 
     def _fit_outputs(
         self, data: Examples, encoder: Any, likelihoods: list[Likelihood], options: Options

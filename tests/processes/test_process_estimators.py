@@ -288,3 +288,12 @@ def test_layers_that_do_not_fit_together(change, message):
     parts = {"inputs": models.InputLayer(X[:5]), "hidden": [], "output": models.OutputLayer(5), "n_rows": 60}
     with pytest.raises((ValueError, TypeError), match=message):
         models.DeepKernelProcess(**parts | change)
+
+
+@pytest.mark.parametrize("estimator", [dkgp.DeepKernelProcessRegressor, dkgp.DeepKernelProcessClassifier])
+def test_standardize_says_that_it_has_no_effect(estimator):
+    x = np.linspace(40, 90, 16)[:, None]
+    y, options = (x[:, 0] > 60).astype(int), {"max_iter": 2, "n_inducing": 5, "n_draws": 2}
+    with pytest.warns(FutureWarning, match="standardize=False has no effect.*lengthscale"):
+        raw = estimator(standardize=False, **options).fit(x, y)
+    np.testing.assert_array_equal(raw.predict_dist(x).mean, estimator(**options).fit(x, y).predict_dist(x).mean)
