@@ -1,13 +1,17 @@
 """Prior means, in the caller's units."""
 
+import contextlib
 import copy
+import math
 
 import gpytorch
 import torch
-from gpytorch.means import ZeroMean
+from gpytorch.means import ConstantMean, LinearMean, ZeroMean
 from torch import Tensor
 
 from dkgp._checks import check_choice
+from dkgp._warnings import warn
+from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels.adaptation import WeakPrior
 from dkgp.kernels.summary import DataSummary, location_and_scale
 from dkgp.linalg import ranks
@@ -15,6 +19,10 @@ from dkgp.models.gp.rows import Rows
 
 # The width of the weak prior on a constant or a slope, in standardised units.
 _WIDTH = 2.0
+# In standard deviations of the targets: a mean whose error is below the first explains them, and one whose error is
+# above the second cannot be meant in standardised units.
+_EXPLAINS, _ABSURD = 0.7, 10.0
+_JUDGING_ROWS = 2048
 
 
 class Plane(gpytorch.means.Mean):
@@ -80,9 +88,59 @@ def adapt_mean(mean: str | gpytorch.means.Mean, data: DataSummary) -> tuple[gpyt
     else:
         base, priors = copy.deepcopy(mean).to(data.x).eval(), []
     if isinstance(mean, str) or (data.standardize and not isinstance(mean, StandardizedMean)):
-        base = StandardizedMean(base, data.center.clone(), data.scale.clone(), y_center, y_scale)
+        scaled = StandardizedMean(base, data.center.clone(), data.scale.clone(), y_center, y_scale)
+        base = scaled if isinstance(mean, str) or not _is_in_raw_units(scaled, data) else base
     _try_out(base, data.x[:3])
     return base, priors
+
+
+@torch.no_grad()
+def _is_in_raw_units(scaled: StandardizedMean, data: DataSummary) -> bool:
+    """Whether a caller's mean was written for the raw columns and targets, judged by its values on the data.
+
+    Nothing in a GPyTorch mean states its units, and one that is read in the wrong ones gives no other sign of it.
+    """
+    scaled, rows = _at_prior_means(scaled), slice(None, None, 1 + len(data.x) // _JUDGING_ROWS)
+    x, y, mean = data.x[rows], data.y[rows], scaled.base_mean
+    (raw, raw_shape), (standard, standard_shape) = (_errors(one, x, y, scaled.y_scale) for one in (mean, scaled))
+    if min(raw, standard) < _EXPLAINS or math.inf in (raw, standard):
+        return raw < standard
+    if not any(parameter.requires_grad for parameter in mean.parameters()):
+        return True
+    if type(mean) is LinearMean:  # its random first weights say nothing
+        return False
+    if standard > max(_ABSURD, 3 * raw):
+        return True
+    if type(mean) is not ConstantMean and raw_shape < min(_EXPLAINS, standard_shape / 2):
+        warn(
+            f"mean={type(mean).__name__} is given standardised columns and targets, but its shape suits the data "
+            "better on the raw ones. If it is written in raw units, pass standardize=False.",
+            AccuracyWarning,
+        )
+    return False
+
+
+def _at_prior_means(mean: StandardizedMean) -> StandardizedMean:
+    """A copy whose parameters are where their priors, if they have any, expect them."""
+    mean = copy.deepcopy(mean)
+    for _, module, prior, read, write in mean.named_priors():
+        with contextlib.suppress(NotImplementedError, RuntimeError):  # it has no mean, or the constraint forbids it
+            if write is not None and prior.mean.isfinite().all():
+                write(module, prior.mean.to(value := read(module)).expand_as(value))
+    return mean
+
+
+def _errors(mean: gpytorch.means.Mean, x: Tensor, y: Tensor, unit: Tensor) -> tuple[float, float]:
+    """The root mean square error in that unit: as the mean stands, and after the best shift and stretch of it."""
+    try:
+        values = mean(x)
+    except (RuntimeError, IndexError, ValueError):
+        return math.inf, math.inf
+    if values.shape != y.shape or not values.isfinite().all():
+        return math.inf, math.inf
+    f, g = (values - values.mean()) / unit, (y - y.mean()) / unit
+    left = g - f * ((f @ g) / (f @ f)).nan_to_num(0, 0, 0)
+    return ((values - y) / unit).square().mean().sqrt().item(), left.square().mean().sqrt().item()
 
 
 def _slopes(data: DataSummary, y: Tensor) -> Tensor:
