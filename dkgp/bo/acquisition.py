@@ -12,6 +12,7 @@ from botorch.acquisition.multi_objective.objective import IdentityMCMultiOutputO
 from botorch.sampling import SobolQMCNormalSampler
 from torch import Tensor
 
+from dkgp._checks import trusting
 from dkgp.bo.adapter import Block, BotorchModel
 from dkgp.bo.evaluations import Evaluation, pareto_front
 from dkgp.bo.space import Space
@@ -75,7 +76,7 @@ class Acquisition:
     def function(self, pending: Tensor) -> Callable[[Tensor], Tensor]:
         """A function from `(n, 1, dimensions)` to scores `(n,)`, given the points that await results."""
         scores = self._chosen(pending.to(self._device)).to(self._device)
-        return lambda codes: scores(codes.to(self._device)).cpu()
+        return trusting()(lambda codes: scores(codes.to(self._device)).cpu())  # ascent passes between whole numbers
 
     def _chosen(self, pending: Tensor) -> Any:
         model, limits = self._model, range(self._count, self._model.num_outputs)

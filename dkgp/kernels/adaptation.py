@@ -1,5 +1,6 @@
 """Suiting a kernel to data: its columns, starting values, weak priors and units."""
 
+import contextlib
 import copy
 import math
 from dataclasses import dataclass, field
@@ -7,10 +8,23 @@ from typing import NamedTuple
 
 import gpytorch
 import torch
-from gpytorch.kernels import AdditiveKernel, HammingIMQKernel, IndexKernel, ProductKernel, ScaleKernel
+from gpytorch.kernels import (
+    AdditiveKernel,
+    AdditiveStructureKernel,
+    GridInterpolationKernel,
+    GridKernel,
+    HammingIMQKernel,
+    IndexKernel,
+    NewtonGirardAdditiveKernel,
+    ProductKernel,
+    ProductStructureKernel,
+    ScaleKernel,
+)
 from gpytorch.kernels import Kernel as AnyKernel
 from torch import Tensor
 
+from dkgp import networks
+from dkgp.kernels import foreign
 from dkgp.kernels.base import Kernel, Typical, inside
 from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.deep import DeepKernel
@@ -19,9 +33,11 @@ from dkgp.kernels.evaluation import evaluate
 from dkgp.kernels.network import NetworkKernel
 from dkgp.kernels.standardized import Standardized
 from dkgp.kernels.summary import DataSummary
-from dkgp.networks import takes_rows
+from dkgp.storage.modules import all_tensors
 
 _MIXING_WIDTH = 2.0
+# GPyTorch's kernels whose parts `evaluate` reaches by itself.
+_OPENED = AdditiveKernel, ProductKernel, ScaleKernel, AdditiveStructureKernel, ProductStructureKernel, GridKernel
 
 
 class WeakPrior(NamedTuple):
@@ -76,22 +92,45 @@ def adapt(kernel: AnyKernel, data: DataSummary, variance: Tensor) -> tuple[AnyKe
             In a product one factor carries it, and the others are pure numbers.
     """
     kernel = copy.deepcopy(kernel).eval()
-    # The copy of a network keeps its precision; going through float64 and back changes no weight.
-    networks = [part.network for part in kernel.modules() if isinstance(part, DeepKernel)]
-    precisions = [next((w.dtype for w in network.parameters()), torch.float64) for network in networks]
-    kernel.to(data.x.device, torch.float64)
-    for network, precision in zip(networks, precisions, strict=True):
-        network.to(precision)
+    networks.use_dense_gradients(kernel)
+    _drop_moving_grids(kernel)
+    _to_float64(kernel, data.x.device)
     hints = Hints()
     with torch.no_grad():
         kernel = _adapt(kernel, data, variance, hints)
         _try_out(kernel, data)
-    if not networks:
+    if not any(isinstance(part, DeepKernel) for part in kernel.modules()):
         hints.lengthscales = [
             one._replace(per_input_column=one.typical.numel() == data.x.shape[1] and _columns_read(one.kernel) is None)
             for one in hints.lengthscales
         ]
     return kernel, hints
+
+
+def _to_float64(kernel: AnyKernel, device: torch.device) -> None:
+    """Each tensor of a deep kernel's network keeps its precision. Going through float64 and back changes no value."""
+    own = [part.network for part in kernel.modules() if isinstance(part, DeepKernel)]
+    before = [(networks.precision(one), {name: t.dtype for name, t in all_tensors(one).items()}) for one in own]
+    kernel.to(device, torch.float64)
+    for network, (usual, each) in zip(own, before, strict=True):
+        if not any(dtype.is_floating_point and dtype != usual for dtype in each.values()):
+            network.to(usual)
+        elif next(network.parameters(), None) is not None:
+            for name, tensor in all_tensors(network).items():
+                tensor.data = tensor.data.to(each[name])
+
+
+def _drop_moving_grids(kernel: AnyKernel) -> None:
+    """A grid that follows the rows of each call would make a row's prediction depend on the rows beside it."""
+    for part in kernel.modules():
+        opened = type(part) in _OPENED or isinstance(part, Kernel | Standardized) or not isinstance(part, AnyKernel)
+        if foreign.has_no_bounds(part):
+            foreign.drop_grid(part)
+        elif not opened and any(map(foreign.has_no_bounds, part.modules())):
+            raise ValueError(
+                f"kernel has a GridInterpolationKernel without grid_bounds inside a {type(part).__name__}, where its "
+                "grid would move with the rows to predict. Give it grid_bounds, or use its base_kernel in its place."
+            )
 
 
 def _columns_read(kernel: AnyKernel) -> Tensor | None:
@@ -127,8 +166,19 @@ def _adapt(kernel: AnyKernel, data: DataSummary, variance: Tensor, hints: Hints)
     else:
         for part in _outermost_kernels(kernel):
             if _knows_units(part):
-                _adapt(part, data, variance, hints)
+                _adapt(part, data, _variance_of_base(kernel, variance, data.x.shape[1]), hints)
     return kernel
+
+
+def _variance_of_base(wrapper: AnyKernel, variance: Tensor, columns: int) -> Tensor:
+    """The variance that gives a wrapper this one, where it adds or multiplies a copy of its base for each column."""
+    if isinstance(wrapper, AdditiveStructureKernel):
+        return variance / columns
+    if isinstance(wrapper, NewtonGirardAdditiveKernel):
+        return variance.minimum(variance ** (1 / wrapper.max_degree)) / columns
+    if isinstance(wrapper, GridInterpolationKernel):
+        return variance ** (1 / wrapper.num_dims)
+    return variance ** (1 / columns) if isinstance(wrapper, ProductStructureKernel) else variance
 
 
 def _outermost_kernels(module: torch.nn.Module) -> list[AnyKernel]:
@@ -184,16 +234,10 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
     if isinstance(kernel, DotProduct | NetworkKernel):
         kernel.place(data)
     if isinstance(kernel, DeepKernel):
-        if kernel.input_shape is None and not takes_rows(kernel.network, data.x.shape[1]):
+        if kernel.input_shape is None and not networks.takes_rows(kernel.network, data.x.shape[1]):
             kernel.input_shape = data.image
         kernel.place(data.center, data.scale, data.standardize)
-        try:
-            features = kernel.features(data.x)
-        except (RuntimeError, IndexError) as error:
-            raise ValueError(
-                f"DeepKernel's network fails on inputs of shape {tuple(data.x.shape)}: {error}. "
-                f"It must take {data.x.shape[1]} column(s), and give a row of features for each row."
-            ) from error
+        features = _first_features(kernel, data.x)
         summary = DataSummary.of(features, data.y, data.weights, None, data.standardize, data.intercept)
         kernel.base = _adapt(kernel.base, summary, variance, hints)
     if isinstance(kernel, Coregional):
@@ -225,6 +269,22 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
             hints.lengthscales.append(Lengthscale(kernel, center.exp() / 5**twins, given))
             if twins and not given:
                 hints.lengthscales[-1].restart(1)
+
+
+def _first_features(kernel: DeepKernel, x: Tensor) -> Tensor:
+    """The network's features. If it mixes precisions and does not cast between them, it gets one precision."""
+    try:
+        return kernel.features(x)
+    except (RuntimeError, IndexError) as error:
+        if len(networks.precisions(kernel.network)) > 1:
+            kernel.network.to(torch.promote_types(networks.precision(kernel.network), torch.float32))
+            kernel.takes_tokens = None
+            with contextlib.suppress(RuntimeError, IndexError):
+                return kernel.features(x)
+        raise ValueError(
+            f"DeepKernel's network fails on inputs of shape {tuple(x.shape)}: {error}. "
+            f"It must take {x.shape[1]} column(s), and give a row of features for each row."
+        ) from error
 
 
 def _level_groups(data: DataSummary) -> Tensor | None:

@@ -1,5 +1,8 @@
 """The base class of dkgp's kernels: positive parameters in the caller's units, and a choice of columns."""
 
+import contextlib
+import importlib
+import sys
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any, ClassVar, NamedTuple, Self
@@ -113,6 +116,8 @@ class Kernel(gpytorch.kernels.Kernel):
     declared: ClassVar[dict[str, Hyperparameter]] = {}
     # Fitting gives each column a parameter, so `dkgp.load` takes the shapes from the file.
     _takes_saved_shapes = True
+    # Whether it is a kernel of one column where all others are zero, as GPyTorch's `last_dim_is_batch` needs.
+    _has_column_terms = True
     column_index: Tensor | None
     # Columns of one group, the levels of a category, share a lengthscale.
     column_groups: Tensor | None
@@ -210,11 +215,37 @@ class Kernel(gpytorch.kernels.Kernel):
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **_: Any) -> Tensor:
         """GPyTorch's entry point. Call the kernel itself: `kernel(x1, x2).to_dense()`."""
-        if last_dim_is_batch:
-            raise ValueError("last_dim_is_batch is not supported. Sum or multiply kernels with columns=.")
         own = self.select(x1)
-        result = self.covariance(own, own if x2 is x1 else self.select(x2), diag)
+        other = own if x2 is x1 else self.select(x2)
+        result = self._by_column(own, other, diag, x1) if last_dim_is_batch else self.covariance(own, other, diag)
         return result.to(x1.dtype) if x1.is_floating_point() else result
+
+    def _by_column(self, x1: Tensor, x2: Tensor, diag: bool, given: Tensor) -> Tensor:
+        """The kernel of each column alone, `(..., d, n, m)` or `(..., d, n)`. Each has the whole variance."""
+        if not self._has_column_terms or x1.shape[-1] != given.shape[-1]:
+            reason, remedy = "reads its columns together", "Put that kernel inside a DeepKernel, as its base."
+            if self._has_column_terms:
+                reason, remedy = "reads only some of the columns", "Give that kernel active_dims, and drop columns=."
+            raise ValueError(
+                f"{type(self).__name__} {reason}, but is inside a GPyTorch kernel that takes each column by itself "
+                f"(last_dim_is_batch). {remedy}"
+            )
+        masks = torch.eye(x1.shape[-1], dtype=x1.dtype, device=x1.device)
+        return torch.stack([self.covariance(x1 * mask, x2 * mask, diag) for mask in masks], -2 if diag else -3)
+
+    def __call__(self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, *args: Any, **options: Any) -> Any:
+        if diag and options.get("last_dim_is_batch"):  # GPyTorch would take d diagonals of length d for one matrix
+            return self.forward(x1, x1 if x2 is None else x2, diag, **options)
+        return super().__call__(x1, x2, diag, *args, **options)
+
+    def _apply(self, *args: Any, **options: Any) -> Any:
+        """BoTorch's models end their constructors with `to`, which comes here."""
+        _offer_to_botorch()
+        return super()._apply(*args, **options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _offer_to_botorch()
+        super().__setstate__(state)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -237,6 +268,13 @@ class Kernel(gpytorch.kernels.Kernel):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.extra_repr()})"
+
+
+def _offer_to_botorch() -> None:
+    """Tell BoTorch how to draw paths with these kernels, once the caller has imported its models."""
+    if sys.modules.get("botorch.models") is not None and "dkgp.kernels.pathwise" not in sys.modules:
+        with contextlib.suppress(ImportError):  # a BoTorch that lacks those parts must not stop a fit
+            importlib.import_module("dkgp.kernels.pathwise")
 
 
 def _as_kernel(other: Any) -> gpytorch.kernels.Kernel:

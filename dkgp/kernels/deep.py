@@ -35,6 +35,9 @@ class DeepKernel(Kernel):
     scale: Tensor | None
     # Whether the network takes only integers. The first rows settle it.
     takes_tokens: bool | None = None
+    # The precision that a network of mixed precisions takes its rows in. The first rows settle it too.
+    _row_precision: torch.dtype | None = None
+    _has_column_terms = False
 
     def __init__(
         self,
@@ -67,7 +70,10 @@ class DeepKernel(Kernel):
             rows = ((rows - self.center) / self.scale).clamp(-_FARTHEST, _FARTHEST)
         rows = rows if self.input_shape is None else rows.unflatten(1, self.input_shape)
         if self.takes_tokens is None:
-            self.takes_tokens = networks.needs_tokens(self.network, rows.shape[1:])
+            self._row_precision = networks.mixed_row_precision(self.network, rows.shape[1:])
+            self.takes_tokens = self._row_precision is None and networks.needs_tokens(self.network, rows.shape[1:])
+        if self._row_precision is not None and self._row_precision in networks.precisions(self.network):
+            return rows.to(self._row_precision)
         return rows.to(torch.long if self.takes_tokens else networks.precision(self.network))
 
     def features(self, x: Tensor) -> Tensor:

@@ -67,6 +67,7 @@ class EmpiricalNTK(NetworkKernel):
             raise ValueError("EmpiricalNTK's network has no weights, so its kernel is zero. Pass one that has some.")
         with torch.inference_mode(False):
             self.network = copy.deepcopy(network).eval()
+        networks.use_dense_gradients(self.network)
         for weight in self.network.parameters():
             weight.requires_grad_(False)
 

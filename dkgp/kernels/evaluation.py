@@ -5,36 +5,64 @@ from functools import reduce
 
 import gpytorch
 import torch
-from gpytorch.kernels import AdditiveKernel, ProductKernel, ScaleKernel
+from gpytorch.kernels import (
+    AdditiveKernel,
+    AdditiveStructureKernel,
+    GridInterpolationKernel,
+    GridKernel,
+    IndexKernel,
+    NewtonGirardAdditiveKernel,
+    ProductKernel,
+    ProductStructureKernel,
+    ScaleKernel,
+)
 from linear_operator import to_dense
 from torch import Tensor
 
+from dkgp.kernels import foreign
 from dkgp.linalg import blocks, broadcast, lower_tiles
 
 _TILE_ENTRIES = {"cpu": 2**17}
 _ACCELERATOR_TILE_ENTRIES = 2**24
 
 
-def evaluate(kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor, diag: bool = False) -> Tensor:
-    """k(x1, x2) in one piece, for inputs with equal batch shapes.
+def evaluate(
+    kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor, diag: bool = False, by_column: bool = False
+) -> Tensor:
+    """k(x1, x2) in one piece, for inputs with equal batch shapes. `by_column` is GPyTorch's `last_dim_is_batch`.
 
     Sums and products are formed here, entry by entry. GPyTorch may multiply through low-rank roots.
     """
     if kernel.active_dims is not None:
         x1, x2 = x1[..., kernel.active_dims.flatten()], x2[..., kernel.active_dims.flatten()]
-    return _values(kernel, x1, x2, diag)
+    return _values(kernel, x1, x2, diag, by_column)
 
 
-def _values(kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
+def _values(kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor, diag: bool, by_column: bool) -> Tensor:
     if type(kernel) is ScaleKernel and kernel.outputscale.ndim == 0:  # it has taken its base's active_dims
-        return kernel.outputscale * _values(kernel.base_kernel, x1, x2, diag)
+        return kernel.outputscale * _values(kernel.base_kernel, x1, x2, diag, by_column)
     if kernel.ard_num_dims not in (None, 1, x1.shape[-1]):
         raise RuntimeError(f"it has ard_num_dims={kernel.ard_num_dims}, but reads {x1.shape[-1]} column(s)")
     if type(kernel) in (AdditiveKernel, ProductKernel):
         combine = operator.add if type(kernel) is AdditiveKernel else operator.mul
-        return reduce(combine, (evaluate(part, x1, x2, diag) for part in kernel.kernels))
-    values = to_dense(kernel.forward(x1, x2, diag=diag))
-    ignored_diag = diag and values.ndim == x1.ndim
+        return reduce(combine, (evaluate(part, x1, x2, diag, by_column) for part in kernel.kernels))
+    if type(kernel) is GridKernel and not kernel.interpolation_mode:  # only a shortcut for rows that fill its grid
+        return _values(kernel.base_kernel, x1, x2, diag, by_column)
+    if type(kernel) in (AdditiveStructureKernel, ProductStructureKernel) or foreign.is_grid_dropped(kernel):
+        each, axis = evaluate(kernel.base_kernel, x1, x2, diag, by_column=True), -2 if diag else -3
+        return each if by_column else each.sum(axis) if type(kernel) is AdditiveStructureKernel else each.prod(axis)
+    if isinstance(kernel, GridInterpolationKernel) and not kernel.grid_is_dynamic:
+        foreign.check_on_grid(kernel, x1)
+        foreign.check_on_grid(kernel, x2)
+        kernel = foreign.uncached(kernel)
+    if isinstance(kernel, IndexKernel):  # new rows always come second
+        x1, x2 = foreign.task_codes(kernel, x1, check=False), foreign.task_codes(kernel, x2, check=True)
+    if diag and isinstance(kernel, NewtonGirardAdditiveKernel) and x1.shape[-2] == x1.shape[-1]:
+        # GPyTorch would take the diagonals of as many columns as rows for one whole matrix.
+        x1, x2 = (torch.cat([x, x[..., :1, :]], -2) for x in (x1, x2))
+        return _values(kernel, x1, x2, diag, by_column)[..., :-1]
+    values = to_dense(kernel.forward(x1, x2, diag=diag, **{"last_dim_is_batch": True} if by_column else {}))
+    ignored_diag = diag and values.ndim == x1.ndim + by_column
     return values.diagonal(dim1=-2, dim2=-1) if ignored_diag else values
 
 

@@ -14,7 +14,7 @@ from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.dot_product import Linear
 from dkgp.kernels.evaluation import cross
 from dkgp.kernels.landmarks import choose_landmarks
-from dkgp.kernels.spectra import Spectrum, spectrum
+from dkgp.kernels.spectra import COUNT, Spectrum, spectrum
 from dkgp.kernels.standardized import Standardized
 from dkgp.linalg import Factor
 
@@ -43,7 +43,9 @@ def nearby(x: Tensor, count: int, reach: float, generator: torch.Generator) -> T
     uniform = torch.special.ndtr(standard_normal(2, count, x.shape[1], like=x, generator=generator))
     points = low + (high - low) * ((1 + 2 * reach) * uniform[0] - reach)
     distinct = 1 + (x.sort(0).values.diff(dim=0) > 0).sum(0)
-    coded = (x == x.round()).all(0) & (2 * distinct <= len(x))
+    whole, counted = (x == x.round()).all(0), (distinct < len(x)) & (low >= 0) & (high < 2 * distinct)
+    coded = whole & (counted | (2 * distinct <= len(x)))
+    points = points if reach else points.where(~whole, points.round())
     return torch.where(coded, x.gather(0, (uniform[1] * len(x)).long().clamp_max(len(x) - 1)), points)
 
 
@@ -53,14 +55,28 @@ def features(kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Genera
     They are exact for a linear kernel, and random Fourier features where the spectral density is known.
     Any other term of the kernel gets a Nyström basis on the data and the space around it.
     """
+    return _features(kernel, x, generator, COUNT, nystrom)
+
+
+def global_features(
+    kernel: gpytorch.kernels.Kernel, origin: Tensor, generator: torch.Generator, frequencies: int
+) -> Features | None:
+    """Features that need no data, only one row `(1, d)`; or `None` if some term would need a Nyström basis."""
+    found = _features(kernel, origin, generator, frequencies, lambda *_: Features(torch.zeros_like, local=True))
+    return None if found.local else found
+
+
+def _features(
+    kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Generator, count: int, other: Callable[..., Features]
+) -> Features:
     if type(kernel) is AdditiveKernel:
-        terms = [features(term, x, generator) for term in kernel.kernels]
+        terms = [_features(term, x, generator, count, other) for term in kernel.kernels]
         return Features(lambda q: torch.cat([t.map(q) for t in terms], -1), any(t.local for t in terms))
     if isinstance(kernel, DeepKernel):
-        base = features(kernel.base, kernel.embed(x), generator)
+        base = _features(kernel.base, kernel.embed(x), generator, count, other)
         return Features(lambda q: base.map(kernel.embed(q)), base.local)
     if isinstance(kernel, Standardized):
-        base = features(kernel.base_kernel, kernel.embed(x), generator)
+        base = _features(kernel.base_kernel, kernel.embed(x), generator, count, other)
         return Features(lambda q: base.map(kernel.embed(q)) * kernel.variance.sqrt(), base.local)
     if isinstance(kernel, Coregional):
         return _per_output(kernel, x, generator)
@@ -68,8 +84,8 @@ def features(kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Genera
         return own(x, generator)
     if type(kernel) is Linear:
         return Features(lambda q: kernel.select(q) * kernel.variance.sqrt())
-    drawn = spectrum(kernel, x, generator)
-    return nystrom(kernel, x, generator) if drawn is None else _fourier(drawn, x.mean(0))
+    drawn = spectrum(kernel, x, generator, count)
+    return other(kernel, x, generator) if drawn is None else _fourier(drawn, x.mean(0))
 
 
 def _fourier(drawn: Spectrum, origin: Tensor) -> Features:

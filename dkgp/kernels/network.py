@@ -22,6 +22,7 @@ class NetworkKernel(Kernel):
 
     variance = Hyperparameter()
     tiles_itself = True
+    _has_column_terms = False
 
     def __init__(self, input_shape: Sequence[int] | None, columns: Columns, **options: Any) -> None:
         super().__init__(columns, **options)

@@ -19,7 +19,7 @@ from dkgp.kernels.periodic import Periodic, SpectralMixture
 from dkgp.kernels.standardized import Standardized
 from dkgp.kernels.stationary import Radial, RationalQuadratic
 
-_COUNT = 2048
+COUNT = 2048
 _GRID = 2**15
 _TEMPERING = 0.25
 
@@ -31,24 +31,26 @@ class Spectrum(NamedTuple):
     weights: Tensor
 
 
-def spectrum(kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Generator) -> Spectrum | None:
+def spectrum(
+    kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Generator, count: int = COUNT
+) -> Spectrum | None:
     """A random spectrum over the columns of x, or `None` if the kernel's density is not known."""
     if isinstance(kernel, Standardized):
-        inner = spectrum(kernel.base_kernel, x, generator)
+        inner = spectrum(kernel.base_kernel, x, generator, count)
         return inner and Spectrum(inner.frequencies / kernel.scale, inner.weights * kernel.variance)
     if type(kernel) is ScaleKernel:
         if kernel.active_dims is not None and kernel.base_kernel.active_dims is None:
             return None
-        inner = spectrum(kernel.base_kernel, x, generator)
+        inner = spectrum(kernel.base_kernel, x, generator, count)
         return inner and Spectrum(inner.frequencies, inner.weights * kernel.outputscale)
     if type(kernel) is ProductKernel:
-        return _product([spectrum(part, x, generator) for part in kernel.kernels])
+        return _product([spectrum(part, x, generator, count) for part in kernel.kernels])
     index = kernel.column_index if isinstance(kernel, Kernel) else kernel.active_dims
     index = slice(None) if index is None else index.flatten()
-    own = _own_columns(kernel, x[:1, index], generator)
+    own = _own_columns(kernel, x[:1, index], generator, count)
     if own is None:
         return None
-    frequencies = x.new_zeros(_COUNT, x.shape[-1])
+    frequencies = x.new_zeros(count, x.shape[-1])
     frequencies[:, index] = own.frequencies
     return Spectrum(frequencies, own.weights * (kernel.variance if isinstance(kernel, Kernel) else 1))
 
@@ -64,10 +66,10 @@ def _product(factors: list[Spectrum | None]) -> Spectrum | None:
     return Spectrum(frequencies, joint / joint.sum() * weights.sum(1).prod())
 
 
-def _own_columns(kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Generator) -> Spectrum | None:
+def _own_columns(kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Generator, count: int) -> Spectrum | None:
     """The spectrum of the kernel's correlation, over the columns that it reads."""
     width = x.shape[-1]
-    uniform = _evenly_spread(width + 2, generator).to(x)
+    uniform = _evenly_spread(count, width + 2, generator).to(x)
     normal = torch.special.ndtri(uniform[:, 2:])
     if isinstance(kernel, Radial | RationalQuadratic) or type(kernel) in (RBFKernel, MaternKernel):
         freedom = kernel.map.degrees_of_freedom if isinstance(kernel, Radial) else 2 * getattr(kernel, "nu", math.inf)
@@ -86,7 +88,7 @@ def _own_columns(kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Ge
         # The harmonics of exp((cos θ − 1) / λ) are the difference of two Poisson counts of mean 1 / 2λ.
         rate = (0.5 / kernel.lengthscale).expand(2, *normal.shape).to(generator.device)
         up, down = torch.poisson(rate, generator).to(x)
-        return Spectrum(2 * math.pi * (up - down) / kernel.period, x.new_full((_COUNT,), 1 / _COUNT))
+        return Spectrum(2 * math.pi * (up - down) / kernel.period, x.new_full((count,), 1 / count))
     if type(kernel) is SpectralMixture:
         return _mixture(kernel, normal, generator)
     return None
@@ -105,11 +107,11 @@ def _mixture(kernel: SpectralMixture, normal: Tensor, generator: torch.Generator
     return Spectrum(2 * math.pi * (signs * means + widths * normal), weights / weights.sum())
 
 
-def _evenly_spread(width: int, generator: torch.Generator) -> Tensor:
+def _evenly_spread(count: int, width: int, generator: torch.Generator) -> Tensor:
     """Scrambled Sobol points `(count, width)` inside the unit cube, in random order."""
     engine = torch.quasirandom.SobolEngine(width, scramble=True, seed=seed_from("generator", generator))
-    order = torch.randperm(_COUNT, generator=generator, device=generator.device).cpu()
-    return engine.draw(_COUNT, dtype=torch.float64)[order].clamp(1e-9, 1 - 1e-9)
+    order = torch.randperm(count, generator=generator, device=generator.device).cpu()
+    return engine.draw(count, dtype=torch.float64)[order].clamp(1e-9, 1 - 1e-9)
 
 
 def _by_importance(log_density: Callable[[Tensor], Tensor], uniform: Tensor, power: float) -> tuple[Tensor, Tensor]:

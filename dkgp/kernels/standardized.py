@@ -28,5 +28,6 @@ class Standardized(gpytorch.kernels.Kernel):
         """The inputs as the base kernel sees them."""
         return (x - self.center) / self.scale
 
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
-        return (self.variance * evaluate(self.base_kernel, self.embed(x1), self.embed(x2), diag)).to(x1.dtype)
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **_: Any) -> Tensor:
+        values = evaluate(self.base_kernel, self.embed(x1), self.embed(x2), diag, last_dim_is_batch)
+        return (self.variance * values).to(x1.dtype)

@@ -1,7 +1,29 @@
 """What several families need of finite torch networks."""
 
 from dkgp.networks.jacobians import Jacobians
-from dkgp.networks.modules import Residual, copy_of, needs_tokens, precision, reads_codes, takes_rows
+from dkgp.networks.modules import (
+    Residual,
+    copy_of,
+    mixed_row_precision,
+    needs_tokens,
+    precision,
+    precisions,
+    reads_codes,
+    takes_rows,
+    use_dense_gradients,
+)
 from dkgp.networks.pieces import Piece
 
-__all__ = ["Jacobians", "Piece", "Residual", "copy_of", "needs_tokens", "precision", "reads_codes", "takes_rows"]
+__all__ = [
+    "Jacobians",
+    "Piece",
+    "Residual",
+    "copy_of",
+    "mixed_row_precision",
+    "needs_tokens",
+    "precision",
+    "precisions",
+    "reads_codes",
+    "takes_rows",
+    "use_dense_gradients",
+]

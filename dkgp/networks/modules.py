@@ -1,6 +1,7 @@
 """A residual block, and what a module's layers say about its inputs."""
 
 import copy
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -19,16 +20,25 @@ class Residual(nn.Module):
 
 
 def copy_of(network: nn.Module, share_tensors: bool = False) -> nn.Module:
-    """A deep copy, made of ordinary tensors whatever mode torch is in. It may share the parameters and buffers."""
+    """A deep copy, with dense gradients and ordinary tensors in any mode. It may share the parameters and buffers."""
     # Pruning and weight normalisation keep a computed weight, which `deepcopy` refuses, and which each call replaces.
     kept = (value for part in network.modules() for value in vars(part).values() if isinstance(value, Tensor))
     try:
         with torch.inference_mode(False):
             memo = {id(value): value.detach().clone() for value in kept if not value.is_leaf}
             same = (*network.parameters(), *network.buffers()) if share_tensors else ()
-            return copy.deepcopy(network, memo | {id(value): value for value in same})
+            own = copy.deepcopy(network, memo | {id(value): value for value in same})
     except (RuntimeError, TypeError) as error:
         raise TypeError(f"network must allow copy.deepcopy, so that fitting leaves it unchanged: {error}") from error
+    use_dense_gradients(own)
+    return own
+
+
+def use_dense_gradients(network: nn.Module) -> None:
+    """Switch off `sparse` in its embeddings. That changes no value, only the layout of their gradients."""
+    for part in network.modules():
+        if isinstance(part, nn.Embedding | nn.EmbeddingBag):
+            part.sparse = False
 
 
 def _first_layer(network: nn.Module) -> nn.Module:
@@ -42,19 +52,22 @@ def reads_codes(network: nn.Module, flat: bool) -> bool:
 
 
 @torch.no_grad()
-def needs_tokens(network: nn.Module, shape: Sequence[int]) -> bool:
-    """Whether rows of that shape must be integers. One that casts its own codes can take other columns beside them."""
-    if not reads_codes(network, len(shape) == 1):
-        return False
-    modes, rows = {part: part.training for part in network.modules()}, next(network.parameters()).new_zeros(2, *shape)
+def _runs_on_zeros(network: nn.Module, shape: Sequence[int], dtype: torch.dtype | None = None) -> bool:
+    modes = {part: part.training for part in network.modules()}
+    rows = next(itertools.chain(network.parameters(), network.buffers())).new_zeros(2, *shape, dtype=dtype)
     try:
         network.eval()(rows)
     except (RuntimeError, TypeError, ValueError, IndexError):
-        return True
+        return False
     finally:
         for part, mode in modes.items():
             part.training = mode
-    return False
+    return True
+
+
+def needs_tokens(network: nn.Module, shape: Sequence[int]) -> bool:
+    """Whether rows of that shape must be integers. One that casts its own codes can take other columns beside them."""
+    return reads_codes(network, len(shape) == 1) and not _runs_on_zeros(network, shape)
 
 
 def takes_rows(network: nn.Module, width: int) -> bool:
@@ -67,3 +80,15 @@ def takes_rows(network: nn.Module, width: int) -> bool:
 def precision(network: nn.Module) -> torch.dtype:
     """The dtype of its weights."""
     return next((weight.dtype for weight in network.parameters() if weight.is_floating_point()), torch.float64)
+
+
+def precisions(network: nn.Module) -> list[torch.dtype]:
+    """The dtypes of its weights and buffers, in the order in which they first occur."""
+    tensors = itertools.chain(network.parameters(), network.buffers())
+    return list(dict.fromkeys(tensor.dtype for tensor in tensors if tensor.is_floating_point()))
+
+
+def mixed_row_precision(network: nn.Module, shape: Sequence[int]) -> torch.dtype | None:
+    """If it mixes precisions, the first of them in which it takes rows of that shape. Otherwise `None`."""
+    own = precisions(network)
+    return next((dtype for dtype in own if len(own) > 1 and _runs_on_zeros(network, shape, dtype)), None)

@@ -88,6 +88,9 @@ class AdamW:
     @torch.no_grad()
     def step(self, rate: float) -> None:
         """Move the parameters that have a gradient."""
+        for parameter in self._parameters:
+            if parameter.grad is not None and parameter.grad.is_sparse:  # from an embedding with sparse=True
+                parameter.grad = parameter.grad.to_dense()
         if self._clip is not None:
             self._cut(self._clip)
         for part in self._parts:
