@@ -1,6 +1,7 @@
 """Which of BoTorch's acquisition functions a search gets. They see codes, and standardised outcomes to maximise."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from operator import itemgetter
 from typing import Any
 
@@ -13,6 +14,7 @@ from botorch.sampling import SobolQMCNormalSampler
 from torch import Tensor
 
 from dkgp._checks import trusting
+from dkgp._state import redirected
 from dkgp.bo.adapter import Block, BotorchModel
 from dkgp.bo.evaluations import Evaluation, pareto_front
 from dkgp.bo.space import Space
@@ -76,7 +78,14 @@ class Acquisition:
     def function(self, pending: Tensor) -> Callable[[Tensor], Tensor]:
         """A function from `(n, 1, dimensions)` to scores `(n,)`, given the points that await results."""
         scores = self._chosen(pending.to(self._device)).to(self._device)
-        return trusting()(lambda codes: scores(codes.to(self._device)).cpu())  # ascent passes between whole numbers
+        # Where a draw has no feasible point, qLogNEI bounds the objective from below at random places.
+        draws = isinstance(scores, qLogNoisyExpectedImprovement) and self._model.num_outputs > 1
+
+        def score(codes: Tensor) -> Tensor:
+            with trusting(), redirected() if draws else nullcontext():  # an ascent passes between whole numbers
+                return scores(codes.to(self._device)).cpu()
+
+        return score
 
     def _chosen(self, pending: Tensor) -> Any:
         model, limits = self._model, range(self._count, self._model.num_outputs)
