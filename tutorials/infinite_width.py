@@ -38,7 +38,7 @@ draws = {width: torch.stack([draw_kernel(width) for _ in range(12)]) for width i
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
 for width, colour in (16, "C1"), (1024, "C0"):
-    left.plot(grid, draws[width][:6, 60].T, colour, linewidth=1, alpha=0.7)[0].set_label(f"width {width}")
+    left.plot(grid, draws[width][:6, 60].T.numpy(), colour, linewidth=1, alpha=0.7)[0].set_label(f"width {width}")
 left.plot(grid, limit[60], "k--", label="the limit")
 left.set(xlabel="x", ylabel="tangent kernel between x and 0.8")
 left.legend()

@@ -266,7 +266,9 @@ assert np.array_equal(answer(), before)
 model = botorch.models.SingleTaskGP(torch.tensor(x), torch.tensor(y)[:, None], covar_module=dkgp.kernels.Matern())
 botorch.fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
 bounds = torch.tensor([[0.0, 0.0], [1.0, 1.0]], dtype=torch.float64)
-best, _ = botorch.optim.optimize_acqf(LogExpectedImprovement(model, y.max()), bounds, 1, 4, 64)
+torch.manual_seed(0)
+options = {"batch_limit": 1}  # before SciPy 1.13, BoTorch would climb from all starts as one problem
+best, _ = botorch.optim.optimize_acqf(LogExpectedImprovement(model, y.max()), bounds, 1, 4, 64, options=options)
 assert (best - np.pi / 10).abs().max() < 0.1, best
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
