@@ -24,4 +24,4 @@ class ModelFileError(ValueError):
 
 
 class TooLargeError(MemoryError, ValueError):
-    """A request needs more memory than is free. Nothing was allocated for it."""
+    """A request needs more memory than is free. The message says what to lower, and the model is unchanged."""

@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy, logsigmoid, one_hot
 
 from dkgp import linalg
 from dkgp._checks import check_count
+from dkgp.exceptions import TooLargeError
 from dkgp.likelihoods.base import Beliefs, Likelihood
 from dkgp.predictive import GaussianPredictive
 from dkgp.predictive.classes import ClassPredictive
@@ -17,12 +18,14 @@ from dkgp.predictive.quadrature import normal_cdf, normal_rule
 
 # The typical prior variance of a logit.
 LOGIT_VARIANCE = 16.0
-_NODES = 48
+_NODES, _GRID = 48, 61
 _SHARPNESSES = [2 ** (step / 4) for step in range(-6, 5)]
 _TYPICAL_SIZE = 6.0
 _SIZES = [2 ** (step / 3) for step in range(-3, 22)]
 _SPREADS = (1.0, 0.7, 0.5, 0.3)
 _FITTING_DRAWS, _PREDICTING_DRAWS = 32, 1024
+_LABELS_AT_ONCE = 2**24
+_FEWER = "Merge rare classes; or, if y holds quantities and not labels, use a regressor."
 
 
 class Classes(Likelihood):
@@ -114,7 +117,9 @@ class Classes(Likelihood):
 
     def base_rates(self, y: Tensor, weights: Tensor) -> Tensor:
         """The constant logits `(n_latent,)` that give the classes' frequencies."""
-        logs = (weights @ one_hot(y.long(), self.n_classes).to(weights) + 1).log()
+        parts = linalg.blocks(len(y), _LABELS_AT_ONCE // self.n_classes)
+        counts = (weights[part] @ one_hot(y[part].long(), self.n_classes).to(weights) for part in parts)
+        logs = sum(counts, weights.new_ones(())).log()
         return logs[1:] - logs[0] if self.n_latent == 1 else logs - logs.mean()
 
 
@@ -137,10 +142,13 @@ class Bernoulli(Classes):
         return sign * (wrong @ weights[:, None]), (wrong * (1 - wrong)) @ weights[:, None]
 
     def probabilities(self, mean: Tensor, variance: Tensor) -> Tensor:
+        return linalg.pointwise(self._probabilities, mean, variance, width=2 * _GRID, core=1)
+
+    def _probabilities(self, mean: Tensor, variance: Tensor) -> Tensor:
         # The second class is chosen when the logit exceeds a logistic variable. The narrower is integrated.
         (nodes, weights), std = normal_rule(_NODES, mean), variance.sqrt()[..., None]
         both = torch.cat([-mean, mean], -1)[..., None]
-        grid = torch.linspace(-30, 30, 61, dtype=mean.dtype, device=mean.device)
+        grid = torch.linspace(-30, 30, _GRID, dtype=mean.dtype, device=mean.device)
         wide = normal_cdf((both - grid) / std) @ (logsigmoid(grid) + logsigmoid(-grid)).softmax(0)
         return torch.where(std[..., 0] < 1.5, (both + std * nodes).sigmoid() @ weights, wide)
 
@@ -156,6 +164,8 @@ class Softmax(Classes):
     def __init__(self, n_classes: int) -> None:
         super().__init__()
         self.n_classes = self.n_latent = self.n_shown = check_count("n_classes", n_classes, least=2)
+        if n_classes > (most := torch.quasirandom.SobolEngine.MAXDIM):
+            raise TooLargeError(f"There are {n_classes:,} classes, but Softmax takes at most {most:,}. {_FEWER}")
         uniform = torch.quasirandom.SobolEngine(n_classes, scramble=True, seed=0).draw(
             _PREDICTING_DRAWS // 2, dtype=torch.float64
         )
@@ -165,6 +175,7 @@ class Softmax(Classes):
 
     def _logits(self, mean: Tensor, variance: Tensor, count: int) -> Tensor:
         draws = self.draws[:count]
+        require_logits(mean.shape[:-1].numel(), self.n_classes, mean.device, len(draws))
         return mean[..., None, :] + variance.sqrt()[..., None, :] * (draws / draws.square().mean(0).sqrt())
 
     def expected_log_prob(self, beliefs: Beliefs) -> Tensor:
@@ -181,11 +192,17 @@ class Softmax(Classes):
     def probabilities(self, mean: Tensor, variance: Tensor) -> Tensor:
         means, variances = mean.flatten(0, -2), variance.flatten(0, -2)
         parts = linalg.blocks(len(means), 2**20 // math.prod(self.draws.shape))
-        probs = [self._logits(means[part], variances[part], _PREDICTING_DRAWS).softmax(-1).mean(-2) for part in parts]
-        return torch.cat(probs).view_as(mean)
+        probs = (self._logits(means[part], variances[part], _PREDICTING_DRAWS).softmax(-1).mean(-2) for part in parts)
+        return linalg.in_rows(probs, len(means)).view_as(mean)
 
     def link(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)
+
+
+def require_logits(rows: int, classes: int, device: torch.device, draws: int = 2 * _FITTING_DRAWS) -> None:
+    """Refuse rows whose draws of the logits and of the probabilities cannot fit. By default, those that calibrate."""
+    what = f"A classifier of {classes:,} classes, on {rows:,} rows at once,"
+    linalg.require_memory(16 * rows * draws * classes, device, what, _FEWER)
 
 
 def for_classes(count: int) -> Classes:

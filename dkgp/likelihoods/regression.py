@@ -11,6 +11,7 @@ from dkgp.exceptions import AccuracyWarning
 from dkgp.likelihoods.base import Beliefs, Likelihood
 from dkgp.predictive import GaussianPredictive, Predictive
 from dkgp.predictive.counts import CountPredictive
+from dkgp.predictive.limits import require_prediction
 from dkgp.predictive.mixture import NoiseMixture
 from dkgp.predictive.quadrature import log_gamma_rule, normal_rule
 
@@ -162,5 +163,6 @@ class Heteroscedastic(Likelihood):
     def predictive(self, x: Tensor, latents: list[GaussianPredictive]) -> NoiseMixture:
         (function, log_noise), (nodes, weights) = latents, normal_rule(_NODES, x)
         center = log_noise.mean + 2 * self.widening
+        require_prediction(center.numel(), 2 * _NODES, x.device)
         noises = (center[..., None] + log_noise.std[..., None] * nodes).exp()
         return NoiseMixture(function, noises, weights, (center + log_noise.variance / 2).exp())

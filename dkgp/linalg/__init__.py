@@ -1,6 +1,6 @@
 """Factorisations, tiles and memory limits. Knows nothing of kernels or data."""
 
-from dkgp.linalg.batches import broadcast, concatenate, in_rows
+from dkgp.linalg.batches import broadcast, concatenate, in_rows, pointwise
 from dkgp.linalg.cholesky import (
     cholesky,
     cholesky_and_inverse,
@@ -10,7 +10,7 @@ from dkgp.linalg.cholesky import (
     root,
 )
 from dkgp.linalg.factor import Factor
-from dkgp.linalg.memory import require_memory
+from dkgp.linalg.memory import require_memory, within_memory
 from dkgp.linalg.products import multiply, times
 from dkgp.linalg.recall import is_remembering, recall, remembering
 from dkgp.linalg.speed import flops_per_second
@@ -31,9 +31,11 @@ __all__ = [
     "is_remembering",
     "lower_tiles",
     "multiply",
+    "pointwise",
     "recall",
     "remembering",
     "require_memory",
     "root",
     "times",
+    "within_memory",
 ]

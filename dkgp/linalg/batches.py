@@ -1,10 +1,14 @@
 """Leading batch dimensions."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from dkgp.linalg.tiles import blocks
+
+_AT_ONCE = 2**21
 
 
 def broadcast(*shapes: Sequence[int]) -> torch.Size:
@@ -28,3 +32,22 @@ def in_rows(parts: Iterable[Tensor], total: int) -> Tensor:
         result[done : (done := done + len(part))] = part
     assert result is not None
     return result
+
+
+def pointwise(function: Callable[..., Tensor], *tensors: Tensor, width: int, core: int = 0) -> Tensor:
+    """`function(*tensors)` in bounded memory, for a function that treats each point by itself.
+
+    Args:
+        function: Its result has the tensors' leading dimensions, and may have more after those.
+        tensors: Their dimensions before the last `core` index the points, and broadcast.
+        width: How many numbers the function's largest temporary has for each point.
+        core: The number of dimensions that belong to one point.
+    """
+    batch = broadcast(*(one.shape[: one.ndim - core] for one in tensors))
+    if not batch or batch.numel() * width <= _AT_ONCE:
+        return function(*tensors)
+    whole = [one.expand(*batch, *one.shape[one.ndim - core :]) for one in tensors]
+    if (most := _AT_ONCE // (width * batch[1:].numel())) or len(batch) == 1:
+        return in_rows((function(*(one[part] for one in whole)) for part in blocks(batch[0], most)), batch[0])
+    entries = ([one[i] for one in whole] for i in range(batch[0]))
+    return in_rows((pointwise(function, *entry, width=width, core=core)[None] for entry in entries), batch[0])

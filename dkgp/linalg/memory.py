@@ -1,10 +1,11 @@
-"""Refusing, before any work starts, what cannot fit in memory."""
+"""Refusing what cannot fit in memory: before any work starts, or else when an allocation fails."""
 
 import math
 import re
 import sys
+import traceback
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -21,6 +22,8 @@ _CGROUPS = {
     "cgroup": ("/sys/fs/cgroup/memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes"),
 }
 _RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
+# torch's CPU allocator fails with a plain RuntimeError.
+_ALLOCATOR_ERRORS = "can't allocate memory|not enough memory|out of memory|bad_alloc|size calculation overflowed"
 
 
 def require_memory(size: float, device: torch.device, what: str, remedy: str) -> None:
@@ -30,6 +33,19 @@ def require_memory(size: float, device: torch.device, what: str, remedy: str) ->
         raise TooLargeError(
             f"{what} needs about {needed:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. {remedy}"
         )
+
+
+@contextmanager
+def within_memory(what: str, remedy: str) -> Iterator[None]:
+    """Turn a failed allocation into `TooLargeError`, for needs that no estimate foresaw. It is also a decorator."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        foreign = isinstance(error, RuntimeError) and not re.search(_ALLOCATOR_ERRORS, str(error))
+        if foreign or isinstance(error, TooLargeError):
+            raise
+        traceback.clear_frames(error.__traceback__)  # or the exception would keep the large tensors alive
+        raise TooLargeError(f"{what} ran out of memory. {remedy}") from error
 
 
 def free_memory(device: torch.device) -> float:

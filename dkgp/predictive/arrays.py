@@ -6,9 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dkgp._checks import as_float64, listing
+from dkgp import linalg
+from dkgp._checks import as_float64, check_count, listing
 from dkgp._state import generator_from
 from dkgp.predictive.base import Predictive
+from dkgp.predictive.limits import require_draws
+
+_within_memory = linalg.within_memory("Working on this prediction", "Predict fewer rows at a time.")
 
 
 def to_array(tensor: Tensor) -> np.ndarray:
@@ -39,10 +43,12 @@ class ArrayPredictive(Predictive[np.ndarray]):
         return to_array(self.tensors.variance)
 
     @property
+    @_within_memory
     def ignorance(self) -> np.ndarray:
         return to_array(self.tensors.ignorance)
 
     @property
+    @_within_memory
     def covariance(self) -> np.ndarray:
         return to_array(self.tensors.covariance)
 
@@ -58,15 +64,19 @@ class ArrayPredictive(Predictive[np.ndarray]):
     def weights(self) -> np.ndarray:
         return to_array(self.tensors.weights)
 
+    @_within_memory
     def log_prob(self, y: Any) -> np.ndarray:
         return to_array(self.tensors.log_prob(self._targets(y)))
 
+    @_within_memory
     def cdf(self, y: Any) -> np.ndarray:
         return to_array(self.tensors.cdf(self._targets(y)))
 
+    @_within_memory
     def quantile(self, q: Any) -> np.ndarray:
         return to_array(self.tensors.quantile(q))
 
+    @_within_memory
     def interval(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         low, high = self.tensors.interval(level)
         return to_array(low), to_array(high)
@@ -74,6 +84,7 @@ class ArrayPredictive(Predictive[np.ndarray]):
     def class_set(self, level: float = 0.95) -> np.ndarray:
         return to_array(self.tensors.class_set(level))
 
+    @linalg.within_memory("sample", "Lower n (in sample_y, n_samples), or ask for fewer points.")
     def sample(self, n: int = 1, generator: Any = None) -> np.ndarray:
         """n draws, along a new first axis. `generator` may be a seed, or NumPy's or torch's generator."""
         keep = generator is None or isinstance(generator, torch.Generator)
@@ -93,6 +104,8 @@ class LabelPredictive(ArrayPredictive):
         self.classes = classes
 
     def sample(self, n: int = 1, generator: Any = None) -> np.ndarray:
+        rows = self.tensors.probs.shape[:-1].numel()
+        require_draws(check_count("n", n), rows, 1 + self.classes.itemsize / 8, torch.device("cpu"))
         return self.classes[super().sample(n, generator)]
 
     def _targets(self, y: Any) -> Tensor:

@@ -6,13 +6,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from dkgp import linalg
 from dkgp._checks import check_count, check_level
 from dkgp._state import generator_or_fresh, standard_normal
 from dkgp.predictive.gaussian import GaussianPredictive
+from dkgp.predictive.limits import require_draws
 from dkgp.predictive.quadrature import normal_cdf
 from dkgp.predictive.tensors import TensorPredictive
 
-_DRAWS = 256
+_DRAWS, _DRAWS_AT_ONCE = 256, 16
 
 
 def entropy(probs: Tensor) -> Tensor:
@@ -38,11 +40,18 @@ class ClassPredictive(TensorPredictive):
         mean, std = self.latent.mean, self.latent.std
         width = mean.shape[-1] if mean.ndim == self._probs.ndim else 1
         uniform = torch.quasirandom.SobolEngine(width, scramble=True, seed=0).draw(_DRAWS, dtype=torch.float64)
-        average, noise = torch.zeros_like(self._probs), torch.zeros_like(self._probs[..., 0])
-        for normal in torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).to(mean).split(16):
-            probs = self._link(mean + std * normal.view(len(normal), *[1] * (mean.ndim - 1), width))
-            average, noise = average + probs.sum(0) / _DRAWS, noise + entropy(probs).sum(0) / _DRAWS
-        return torch.minimum((entropy(average) - noise).clamp_min(0), entropy(self._probs))
+        normals = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).to(mean).split(_DRAWS_AT_ONCE)
+
+        def information(center: Tensor, spread: Tensor) -> Tensor:
+            average = noise = center.new_zeros(())
+            for normal in normals:
+                probs = self._link(center + spread * normal.view(len(normal), *[1] * (center.ndim - 1), width))
+                average, noise = average + probs.sum(0) / _DRAWS, noise + entropy(probs).sum(0) / _DRAWS
+            return (entropy(average) - noise).clamp_min(0)
+
+        core = 1 + mean.ndim - self._probs.ndim
+        found = linalg.pointwise(information, mean, std, width=_DRAWS_AT_ONCE * self._probs.shape[-1], core=core)
+        return torch.minimum(found, entropy(self._probs))
 
     @property
     def probs(self) -> Tensor:
@@ -64,14 +73,19 @@ class ClassPredictive(TensorPredictive):
             or not ((index >= 0) & (index < count) & (index % 1 == 0)).all()
         ):
             raise ValueError(f"y must have a class index from 0 to {count - 1} for each of the points.")
-        return (self._probs * torch.nn.functional.one_hot(index.long(), count)).sum(-1).log()
+        shape = linalg.broadcast(index.shape, self._probs.shape[:-1])
+        return self._probs.expand(*shape, -1).gather(-1, index.long().expand(shape)[..., None])[..., 0].log()
 
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
         generator, count = generator_or_fresh(generator), check_count("n", n)
-        probs = self.sample_probs(n, generator) if self.joint else self.probs.expand(count, *self.probs.shape)
-        totals = probs.cumsum(-1)[..., :-1]
-        uniform = normal_cdf(standard_normal(*totals.shape[:-1], 1, like=totals, generator=generator))
-        return (uniform > totals).sum(-1)
+        require_draws(count, self._probs.shape[:-1].numel(), 2, self._probs.device)
+        probs = self.sample_probs(n, generator) if self.joint else self._probs
+        normal = standard_normal(count, *self._probs.shape[:-1], 1, like=probs, generator=generator)
+
+        def labels(chances: Tensor, numbers: Tensor) -> Tensor:
+            return (normal_cdf(numbers) > chances.cumsum(-1)[..., :-1]).sum(-1)
+
+        return linalg.pointwise(labels, probs, normal, width=probs.shape[-1], core=1)
 
     def sample_probs(self, n: int, generator: torch.Generator) -> Tensor:
         """The class probabilities under n draws of the function."""

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dkgp import linalg
 from dkgp._state import generator_or_fresh
 from dkgp.predictive.gaussian import GaussianPredictive
 from dkgp.predictive.quadrature import bisect, log_gamma_rule, normal_cdf, normal_rule
 from dkgp.predictive.tensors import TensorPredictive
 
 _LARGEST_COUNT = 1e15
+_NODES = 48
 
 
 def is_counts(predictive: Any) -> bool:
@@ -46,28 +48,37 @@ class CountPredictive(TensorPredictive):
 
     def log_prob(self, y: Any) -> Tensor:
         self._require_marginal()
-        y, center, variance = self._aligned("y", y), self.latent.mean, self.latent.variance
+        moments = self.latent.mean, self.latent.variance
+        return linalg.pointwise(self._log_prob, self._aligned("y", y), *moments, width=_NODES)
+
+    @staticmethod
+    def _log_prob(y: Tensor, center: Tensor, variance: Tensor) -> Tensor:
         # The rule is centred on the integrand's peak, which for a large count is far narrower than the prior.
         with torch.no_grad():
             peak = torch.maximum(center, (y.clamp_min(0) + 1).log())
             for _ in range(30):
                 peak = peak + (y - peak.exp() - (peak - center) / variance) / (peak.exp() + 1 / variance)
             width = (peak.exp() + 1 / variance).rsqrt()[..., None]
-        nodes, weights = normal_rule(48, center)
+        nodes, weights = normal_rule(_NODES, center)
         f = peak[..., None] + width * nodes
         prior = -((f - center[..., None]).square() / variance[..., None] + variance.log()[..., None]) / 2
         terms = y[..., None] * f - f.exp() + prior + nodes.square() / 2 + (weights * width).log()
         return torch.where((y >= 0) & (y == y.round()), terms.logsumexp(-1) - torch.lgamma(y + 1), -math.inf)
 
     def cdf(self, y: Any) -> Tensor:
+        moments = self.latent.mean, self.latent.variance
+        return linalg.pointwise(self._cdf, self._aligned("y", y), *moments, width=2 * _NODES)
+
+    @staticmethod
+    def _cdf(y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         """A count is at most y when a Gamma(y + 1) variable exceeds the rate. The narrower of the two is integrated."""
-        y, center, std = self._aligned("y", y).floor(), self.latent.mean[..., None], self.latent.std[..., None]
+        y, center, std = y.floor(), mean[..., None], variance[..., None] ** 0.5
         shape = y.clamp(0, _LARGEST_COUNT) + 1
-        nodes, weights = normal_rule(48, center)
+        nodes, weights = normal_rule(_NODES, center)
         over_rate = torch.special.gammaincc(shape[..., None], (center + std * nodes).exp()) @ weights
         logs, shares = log_gamma_rule(shape)
         over_gamma = (normal_cdf((logs + shape.log()[..., None] - center) / std) * shares).sum(-1)
-        return torch.where(y < 0, 0.0, torch.where(self.latent.variance * shape < 1, over_rate, over_gamma))
+        return torch.where(y < 0, 0.0, torch.where(variance * shape < 1, over_rate, over_gamma))
 
     def quantile(self, q: Any) -> Tensor:
         q = self._levels(q)

@@ -14,8 +14,12 @@ from dkgp._state import generator_or_fresh, standard_normal
 from dkgp.predictive.base import Predictive
 from dkgp.predictive.classes import ClassPredictive, entropy
 from dkgp.predictive.counts import is_counts
+from dkgp.predictive.limits import require_draws
 from dkgp.predictive.quadrature import bisect, normal_cdf
 from dkgp.predictive.tensors import TensorPredictive
+
+# How many tensors of its result's size `pick` holds at once.
+_PICK_COPIES = 5
 
 
 def pick(weights: Tensor, n: int, shape: tuple[int, ...], generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -65,6 +69,7 @@ class Ensemble(TensorPredictive):
             mean = self._average(self._parts.mean)
             moments = mean, self._average(self._parts.variance + (self._parts.mean - self._beside(mean)).square())
         self._mean, self._variance = moments
+        self._copies = 2 * log_weights.shape[-1]
 
     @cached_property
     def _parts(self) -> Predictive[Tensor]:
@@ -132,11 +137,22 @@ class Ensemble(TensorPredictive):
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
         generator, (*batch, count) = generator_or_fresh(generator), self._mean.shape[: self._mean.ndim + self._axis + 2]
         shape = (*batch, 1 if self.joint else count)
-        picks, places = pick(self.weights[..., None, :], check_count("n", n), shape, generator)
+        self._require_draws(check_count("n", n), math.prod(shape))
+        picks, places = pick(self.weights[..., None, :], n, shape, generator)
         draws = self._parts.sample(1 + int(places.max()) if places.numel() else 1, generator)
         if draws.ndim > picks.ndim + 1:  # they have an axis of outputs
             return take(draws, -3, picks[..., None], places[..., None])
         return take(draws, -2, picks, places)
+
+    def _require_draws(self, n: int, picks: int) -> None:
+        """Every component makes as many draws as the likeliest one is picked for."""
+        if not picks:
+            return
+        require_draws(n, picks, _PICK_COPIES, self._mean.device)
+        excess = self.weights.shape[-1] * self.weights.max().item()
+        labels = isinstance(self._parts, ClassPredictive) and not self.joint
+        each = self._mean.shape[:-1].numel() if labels else self._mean.numel()
+        require_draws(n, each, 2 * excess if labels else 3 * excess, self._mean.device)
 
     def from_normal(self, normal: Tensor) -> Tensor:
         """The draws are shared out among the components in proportion, from an offset that the first number gives."""

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from dkgp import linalg
-from dkgp._checks import check_count
 from dkgp._state import generator_or_fresh, standard_normal
 from dkgp.predictive.quadrature import normal_cdf
 from dkgp.predictive.tensors import TensorPredictive
@@ -70,7 +69,7 @@ class GaussianPredictive(TensorPredictive):
         return self.mean + self.std * torch.special.ndtri(self._levels(q))
 
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
-        shape = (check_count("n", n), *self.mean.shape)
+        shape = (self._draw_count(n, copies=3), *self.mean.shape)
         return self.from_normal(standard_normal(*shape, like=self.mean, generator=generator_or_fresh(generator)))
 
     def from_normal(self, normal: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from dkgp.predictive.base import Predictive
 from dkgp.predictive.counts import is_counts
 from dkgp.predictive.gaussian import GaussianPredictive
+from dkgp.predictive.limits import for_each
 from dkgp.predictive.posterior import Posterior, SamplePaths
 from dkgp.predictive.tensors import TensorPredictive
 
@@ -63,6 +64,7 @@ class Stacked(TensorPredictive):
         return self._each("quantile", self._levels(q))
 
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
+        n = self._draw_count(n, copies=2)
         return torch.stack([part.sample(n, generator) for part in self.parts], -1)
 
     def from_normal(self, normal: Tensor) -> Tensor:
@@ -84,11 +86,11 @@ class IndependentOutputs(Posterior):
         self.output_shape = torch.Size([len(self.outputs)])
 
     def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
-        parts = [output._predict(x, joint, latent) for output in self.outputs]
+        parts = for_each(lambda output: output._predict(x, joint, latent), self.outputs)
         return stack_outputs(parts, joint) if isinstance(parts[0], GaussianPredictive) else Stacked(parts, joint)
 
     def _mean(self, x: Tensor) -> Tensor:
-        return torch.stack([output._mean(x) for output in self.outputs], -1)
+        return torch.stack(for_each(lambda output: output._mean(x), self.outputs), -1)
 
     def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
         return type(self)(
@@ -99,8 +101,10 @@ class IndependentOutputs(Posterior):
         )
 
     def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
-        each = [output._sample_paths(n, generator) for output in self.outputs]
-        return SamplePaths(lambda x: torch.stack([paths(x) for paths in each], -1), max(p.error for p in each))
+        each = for_each(lambda output: output._sample_paths(n, generator), self.outputs)
+        return SamplePaths(
+            lambda x: torch.stack(for_each(lambda paths: paths(x), each), -1), max(p.error for p in each)
+        )
 
     def _arguments(self) -> dict[str, Any]:
         return {"outputs": list(self.outputs)}

@@ -10,6 +10,7 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp.predictive.base import Predictive
 from dkgp.predictive.gaussian import GaussianPredictive
+from dkgp.predictive.limits import require_prediction
 from dkgp.predictive.quadrature import normal_cdf, normal_rule
 from dkgp.predictive.tensors import TensorPredictive
 
@@ -39,6 +40,7 @@ class Mapped(TensorPredictive):
     def _rule(self) -> tuple[Tensor, Tensor, Tensor]:
         """Standard normal nodes, their weights, and the values at those quantiles, along a first axis."""
         base, mean = self.base, self.base.mean
+        require_prediction(mean.numel(), 3 * _NODES, mean.device)
         nodes, weights = (part.view(-1, *[1] * mean.ndim) for part in normal_rule(_NODES, mean))
         if isinstance(base, GaussianPredictive):
             return nodes, weights, self.map.outward(mean + base.std * nodes)
@@ -61,6 +63,7 @@ class Mapped(TensorPredictive):
     def covariance(self) -> Tensor:
         """Mehler's series in the correlation before the map, which is exact for Gaussian predictions."""
         (nodes, weights, values), before = self._rule, self.base.covariance
+        _require_covariances(before, 4)
         std, shape = before.diagonal(dim1=-2, dim2=-1).sqrt(), before.shape[:-1]
         correlation, total = before / (std[..., None] * std[..., None, :]), torch.zeros_like(before)
         earlier, hermite = torch.ones_like(nodes), nodes
@@ -104,10 +107,15 @@ class Mapped(TensorPredictive):
         return self.map.outward(low), self.map.outward(high)
 
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
-        return self.map.outward(self.base.sample(n, generator))
+        return self.map.outward(self.base.sample(self._draw_count(n, copies=3), generator))
 
     def from_normal(self, normal: Tensor) -> Tensor:
         return self.map.outward(self.base.from_normal(normal))
+
+
+def _require_covariances(covariance: Tensor, copies: int) -> None:
+    what, remedy = f"The covariance of {covariance.shape[-1]:,} warped values", "Ask for fewer points."
+    linalg.require_memory(8 * copies * covariance.numel(), covariance.device, what, remedy)
 
 
 class _Stretch:

@@ -1,11 +1,13 @@
 """A Gaussian function plus noise whose variance is itself uncertain."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dkgp import linalg
 from dkgp._state import generator_or_fresh, standard_normal
 from dkgp.predictive.base import Predictive
 from dkgp.predictive.gaussian import GaussianPredictive
@@ -28,12 +30,20 @@ class NoiseMixture(TensorPredictive):
     def __init__(self, latent: GaussianPredictive, noises: Tensor, weights: Tensor, noise_variance: Tensor) -> None:
         self.latent, self._weights, self.joint = latent, weights, latent.joint
         self._noises, self._noise_variance = noises.expand(*latent.mean.shape, -1), noise_variance
-        self._stds = (latent.variance[..., None] + noises).sqrt()
+
+    def _pointwise(self, function: Callable[[Tensor, Tensor, Tensor], Tensor], values: Tensor) -> Tensor:
+        """Apply a function of values and means `(..., 1)` and of the components' standard deviations `(..., k)`."""
+
+        def piece(value: Tensor, mean: Tensor, variance: Tensor, noises: Tensor) -> Tensor:
+            return function(value, mean, (variance + noises).sqrt())
+
+        columns = (part[..., None] for part in (values, self.mean, self.latent.variance))
+        return linalg.pointwise(piece, *columns, self._noises, width=len(self.weights), core=1)
 
     @property
     def components(self) -> list[Predictive[Tensor]]:
         """The Gaussians that are mixed."""
-        return [GaussianPredictive(self.mean, std.square()) for std in self._stds.unbind(-1)]
+        return [GaussianPredictive(self.mean, self.latent.variance + noise) for noise in self._noises.unbind(-1)]
 
     @property
     def weights(self) -> Tensor:
@@ -57,28 +67,34 @@ class NoiseMixture(TensorPredictive):
 
     def log_prob(self, y: Any) -> Tensor:
         self._require_marginal()
-        return self._log_density(self._aligned("y", y))
+        return self._pointwise(self._log_density, self._aligned("y", y))
 
-    def _log_density(self, y: Tensor) -> Tensor:
-        z = (y - self.mean)[..., None] / self._stds
-        return (self.weights.log() - z.square() / 2 - self._stds.log()).logsumexp(-1) - math.log(2 * math.pi) / 2
+    def _log_density(self, y: Tensor, mean: Tensor, stds: Tensor) -> Tensor:
+        z = (y - mean) / stds
+        return (self.weights.log() - z.square() / 2 - stds.log()).logsumexp(-1) - math.log(2 * math.pi) / 2
 
     def cdf(self, y: Any) -> Tensor:
-        return normal_cdf((self._aligned("y", y) - self.mean)[..., None] / self._stds) @ self.weights
+        return self._pointwise(self._cdf, self._aligned("y", y))
+
+    def _cdf(self, y: Tensor, mean: Tensor, stds: Tensor) -> Tensor:
+        return normal_cdf((y - mean) / stds) @ self.weights
 
     def quantile(self, q: Any) -> Tensor:
-        q = self._levels(q)
+        return self._pointwise(self._quantile, self._levels(q))
+
+    def _quantile(self, levels: Tensor, mean: Tensor, stds: Tensor) -> Tensor:
+        q = levels[..., 0]
         inner = q.clamp(1e-15, 1 - 1e-15)
-        ends = self.mean[..., None] + self._stds * torch.special.ndtri(inner)[..., None]
-        root = bisect(self.cdf, inner, ends.amin(-1), ends.amax(-1))
+        ends = mean + stds * torch.special.ndtri(inner)[..., None]
+        root = bisect(lambda y: self._cdf(y[..., None], mean, stds), inner, ends.amin(-1), ends.amax(-1))
         # A Newton step of length zero carries the gradient.
-        miss = self.cdf(root)
-        root = root - (miss - miss.detach()) / self._log_density(root).detach().exp()
+        miss = self._cdf(root[..., None], mean, stds)
+        root = root - (miss - miss.detach()) / self._log_density(root[..., None], mean, stds).detach().exp()
         return torch.where(q == 0, -math.inf, torch.where(q == 1, math.inf, root))
 
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
         generator = generator_or_fresh(generator)
-        values = self.latent.sample(n, generator)
+        values = self.latent.sample(self._draw_count(n, copies=7), generator)
         choice, normal = standard_normal(2, *values.shape, like=values, generator=generator)
         picks = torch.searchsorted(self.weights.cumsum(0), normal_cdf(choice)).clamp_max(len(self.weights) - 1)
         return values + self._noises.expand(n, *self._noises.shape).gather(-1, picks[..., None])[..., 0].sqrt() * normal

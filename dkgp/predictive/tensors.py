@@ -1,13 +1,15 @@
 """What the predictive distributions of tensors share."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from dkgp import linalg
-from dkgp._checks import as_float64
+from dkgp._checks import as_float64, check_count
 from dkgp.predictive.base import Predictive
+from dkgp.predictive.limits import require_draws
 
 
 class TensorPredictive(Predictive[Tensor]):
@@ -20,6 +22,8 @@ class TensorPredictive(Predictive[Tensor]):
 
     joint: bool
     threshold: Callable[[float], Tensor] | None = None
+    # How many tensors of its result's size `log_prob`, `cdf` or `quantile` holds at once, at the least.
+    _copies = 2
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         if self.threshold is None:
@@ -47,12 +51,20 @@ class TensorPredictive(Predictive[Tensor]):
         mean = self._like_mean()
         tensor = as_float64(name, values, mean.device)
         try:
-            linalg.broadcast(tensor.shape, mean.shape)
+            count = math.prod(linalg.broadcast(tensor.shape, mean.shape))
         except ValueError:
             raise ValueError(
                 f"{name} has shape {tuple(tensor.shape)}, but the predictions have {tuple(mean.shape)}.{remedy}"
             ) from None
+        what = f"{name} of shape {tuple(tensor.shape)} against predictions of shape {tuple(mean.shape)}"
+        linalg.require_memory(8 * self._copies * count, mean.device, what, f"Pass fewer values of {name} at a time.")
         return tensor
+
+    def _draw_count(self, n: int, copies: float) -> int:
+        """n, once it is known to be a count for which that many copies of the draws fit in memory."""
+        mean = self._like_mean()
+        require_draws(count := check_count("n", n), mean.numel(), copies, mean.device)
+        return count
 
     def _levels(self, q: Any) -> Tensor:
         q = self._aligned("q", q, " For several quantiles of each point, give q an axis of its own: q[:, None].")

@@ -27,6 +27,9 @@ def choose_points(
     """Up to `count` distinct rows of x that explain the rest, and their Cholesky factor."""
     most = max(4096, int(_CANDIDATES_PER_POINT * count))
     (x,) = ranks.sampled([x], most)
+    size, candidates = min(count, len(x)), min(most, len(x))
+    what = f"Choosing {size:,} inducing points"
+    linalg.require_memory(8 * size * candidates, x.device, what, "Lower n_inducing.")
 
     def choose() -> tuple[Tensor, Tensor]:
         candidates = x[torch.randperm(len(x), generator=generator)[:most]]

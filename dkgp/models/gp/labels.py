@@ -35,6 +35,13 @@ class Regressed(NamedTuple):
     unexplained: float
 
 
+def require_labels(rows: int, classes: int, device: torch.device) -> None:
+    """Refuse a regression whose targets, and whose fits under every noise on the judging rows, cannot fit."""
+    size = 16 * classes * (rows + len(_NOISES) * min(rows, _JUDGING_ROWS))
+    what = f"Regression on the labels of {classes:,} classes in {rows:,} rows"
+    linalg.require_memory(size, device, what, "Merge rare classes, or fit to a subset.")
+
+
 @torch.no_grad()
 def regress_labels(
     kernel: gpytorch.kernels.Kernel,
@@ -49,6 +56,7 @@ def regress_labels(
         points, lower = inducing, factor_at(kernel, inducing)
     else:
         points, lower = choose_points(kernel, rows.x, inducing, generator)
+    require_labels(len(rows.x), likelihood.n_classes, rows.x.device)
     levels = torch.cat([mean(rows.x[:1]) for mean in means])
     labels, rates = torch.nn.functional.one_hot(rows.y.long(), likelihood.n_classes), likelihood.link(levels.squeeze())
     targets = (labels - rates)[:, -len(levels) :] * (2 if len(levels) == 1 else 1)

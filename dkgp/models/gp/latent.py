@@ -15,9 +15,11 @@ from dkgp.models.gp.paths import draw
 from dkgp.models.gp.process import Updated, floored
 from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
 from dkgp.predictive.independent import stack_outputs
+from dkgp.predictive.limits import for_each, require_path_values, require_prediction
 
 _CHUNK_ENTRIES = 2**21
 _LEAST_CHUNK = 256
+_PATH_ENTRIES, _LEAST_PATH_CHUNK = 2**23, 32
 _SITE_ROWS = 256
 _SITE_STEPS = 25
 
@@ -44,11 +46,13 @@ class GPPosterior(Posterior):
     def _chunk(self, batch: torch.Size) -> int:
         return max(_LEAST_CHUNK, _CHUNK_ENTRIES // max(1, self._processes[0].size)) // max(1, batch.numel()) or 1
 
-    def _in_chunks(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def _in_chunks(self, function: Callable[[Tensor], Tensor], x: Tensor, k: int = 1) -> Tensor:
         """Apply a function from `(..., m, d)` to `(..., m, k)` a few points at a time, so memory is linear."""
         if not self.batch_shape and x.ndim > 2:
-            return self._in_chunks(function, x.flatten(0, -2)).unflatten(0, x.shape[:-1])
-        parts = linalg.blocks(x.shape[-2], self._chunk(self._batch_and_count(x)[0]))
+            return self._in_chunks(function, x.flatten(0, -2), k).unflatten(0, x.shape[:-1])
+        batch = self._batch_and_count(x)[0]
+        most = max(_LEAST_PATH_CHUNK, _PATH_ENTRIES // max(1, k * batch.numel()))
+        parts = linalg.blocks(x.shape[-2], min(most, self._chunk(batch)))
         return torch.cat([function(x[..., part, :]) for part in parts], -2)
 
     def _marginals(self, process: Updated, x: Tensor) -> GaussianPredictive:
@@ -66,6 +70,10 @@ class GPPosterior(Posterior):
         return self._in_chunks(lambda q: self._processes[0].mean(q)[..., None], x)[..., 0]
 
     def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
+        batch, count = self._batch_and_count(x)
+        # Several functions' moments are held singly, and again side by side.
+        numbers = 4 if self._functions == 1 else 5 * self._functions
+        require_prediction(batch.numel() * count, numbers, self.device)
         return self._seen(x, self._latents(x, joint, latent), latent)
 
     def _latents(self, x: Tensor, joint: bool, latent: bool) -> list[GaussianPredictive]:
@@ -82,6 +90,7 @@ class GPPosterior(Posterior):
 
     def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
         likelihood, processes = self._likelihood, list(self._processes)
+        self._require_room(x, y)
         if isinstance(likelihood, Gaussian):
             processes = [processes[0].condition(x, y, (likelihood(x) if noise is None else noise) / weights)]
         elif noise is not None:
@@ -96,11 +105,26 @@ class GPPosterior(Posterior):
         updated._hold(processes)
         return updated
 
+    def _require_room(self, x: Tensor, y: Tensor) -> None:
+        """Rows that come with a batch or a gradient are added exactly, however many they are."""
+        count, process = x.shape[-2], self._processes[0]
+        batch, bulk = linalg.broadcast(x.shape[:-2], process.points.shape[:-2]), process.is_bulk(x, y, y)
+        rows = min(count, _SITE_ROWS) if bulk else count
+        at_once = count if isinstance(self._likelihood, Gaussian) and not bulk else min(count, _SITE_ROWS)
+        linalg.require_memory(
+            8 * batch.numel() * (len(self._processes) * (rows**2 + 2 * at_once**2) + at_once * process.size),
+            self.device,
+            f"Conditioning on {batch.numel():,} set(s) of {count:,} rows",
+            "Add fewer rows or fewer sets of them, or fit again on all rows.",
+        )
+
     def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
-        draws = [draw(process, n, generator) for process in self._processes[: self._likelihood.n_shown]]
+        draws = for_each(lambda process: draw(process, n, generator), self._processes[: self._likelihood.n_shown])
 
         def values(x: Tensor) -> Tensor:
-            each = [self._in_chunks(one.values, x).movedim(-1, 0) for one in draws]
+            batch, count = self._batch_and_count(x)
+            require_path_values(n, batch.numel() * count * len(draws), self.device)
+            each = [self._in_chunks(one.values, x, n).movedim(-1, 0) for one in draws]
             return each[0] if len(each) == 1 else torch.stack(each, -1)
 
         return SamplePaths(values, max(one.error for one in draws))

@@ -4,6 +4,7 @@ A function g is drawn from the parent, and then corrected by what is known at th
 f(x) = g(x) + k(x, P) (α − solve(g(P) − mean(P) + disturbance)). The prior's draws use finite features.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels.evaluation import diagonal
 from dkgp.kernels.features import Features, features, nearby
 from dkgp.models.gp.process import Prior, Updated, prior_of
+from dkgp.predictive.limits import require_paths
 
 _POOR = 0.25
 _PROBES = 64
@@ -35,10 +37,12 @@ def draw(process: Updated, n: int, generator: torch.Generator, batch: tuple[int,
     """n functions from the process, which are independent along `batch`. It warns if their spread is poor."""
     parent, points = process.parent, process.points
     if isinstance(parent, Updated):
+        _require_room(process, 0, n, batch)
         before, error = draw(parent, n, generator, batch)
     else:
         prior = prior_of(parent)
         basis = features(prior.kernel, process.known_inputs, generator)
+        _require_room(process, basis.map(points[..., :1, :]).shape[-1], n, batch)
         before, error = _from_prior(prior, basis, points, n, generator, batch), _error(process, basis, generator)
         if error > _POOR:
             message = f"The spread of these sample paths is off by about {error:.0%}. {_REMEDY}"
@@ -48,6 +52,12 @@ def draw(process: Updated, n: int, generator: torch.Generator, batch: tuple[int,
         before(points) - parent.mean(points)[..., None] + process.disturbance(normal)
     )
     return Draws(lambda x: before(x) + parent.covariance(points, x).mT @ correction, error)
+
+
+def _require_room(process: Updated, features: int, n: int, batch: tuple[int, ...]) -> None:
+    """A path keeps a weight for each feature and each point, and its correction needs three more for each point."""
+    values = math.prod(linalg.broadcast(process.alpha.shape[:-2], batch)) * process.points.shape[-2]
+    require_paths(n, 8 * (math.prod(batch) * features + values), 24 * values, process.points.device)
 
 
 def _from_prior(

@@ -20,7 +20,7 @@ from dkgp.models.gp.exact import ExactGP
 from dkgp.models.gp.inducing import choose_points
 from dkgp.models.gp.means import constant, is_zero
 from dkgp.models.gp.rows import Rows
-from dkgp.models.gp.variational import Latents, VariationalGP
+from dkgp.models.gp.variational import Latents, VariationalGP, require_sites
 from dkgp.training import train
 
 _WARM_UP_ROWS = 1200
@@ -75,6 +75,8 @@ def variational_gp(
     likelihood = copy.deepcopy(likelihood or Gaussian()).to(rows.x.device)
     likelihood.check(rows.y)
     n_rows = n_rows or len(x)
+    if isinstance(inducing, Tensor):
+        require_sites(likelihood.n_shown, len(inducing), 0, rows.x.device)
 
     def latents(covariance: gpytorch.kernels.Kernel, means: list[gpytorch.means.Mean]) -> Latents:
         points = inducing if isinstance(inducing, Tensor) else choose_points(covariance, rows.x, inducing, generator)[0]

@@ -32,6 +32,8 @@ _LEAST_SHARE = 0.1
 _MOST_PASSES = 60
 _CALIBRATION_ROWS = 4096
 _TOLERANCE = 1e-3
+# A step's graph holds at least this many matrices of the inducing points by the points and the batch.
+_STEP_COPIES = 6
 
 Guess = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -79,6 +81,20 @@ class Weights(NamedTuple):
         return trace / 2 + (self.root.diagonal(dim1=-2, dim2=-1) / other.root.diagonal(dim1=-2, dim2=-1)).log().sum()
 
 
+def require_sites(
+    functions: int, points: int, rows: int, device: torch.device, copies: int = 1, shared: int = 2
+) -> None:
+    """Refuse latent functions on inducing points, if their work on that many rows at once cannot fit.
+
+    Each function needs `copies` matrices of `points` by `points + rows`, and all together need `shared` more.
+    """
+    what = f"Variational inference with {points:,} inducing points"
+    what += f" for each of {functions:,} classes" * (functions > 1) + f", on {rows:,} rows at once," * (rows > 0)
+    remedy = "Lower n_inducing or batch_size, or pass fewer inducing_points."
+    remedy += " Or merge rare classes." * (functions > 1)
+    linalg.require_memory(8 * (copies * functions + shared) * points * (points + rows), device, what, remedy)
+
+
 class Latents(torch.nn.Module):
     """c latent functions that share a kernel and inducing points. Their means are not trained."""
 
@@ -91,6 +107,7 @@ class Latents(torch.nn.Module):
         super().__init__()
         self.kernel, self.means = kernel, torch.nn.ModuleList(means).requires_grad_(False)
         size = len(points)
+        require_sites(len(means), size, 0, points.device)
         self.register_buffer("points", points)
         self.register_buffer("lower", self.training_factor().detach())
         self.register_buffer("gram", points.new_zeros(len(means), size, size))
@@ -136,6 +153,7 @@ class Latents(torch.nn.Module):
 
     def marginals(self, x: Tensor, phi: Tensor, held: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
         """The means and variances `(n, c)`. `held` equals φ, but may have another gradient."""
+        require_sites(len(self.means), len(phi), len(x), x.device, copies=2)
         spread = weights.covariance @ held.detach()
         # The quadratic form and its gradient, from one product with the covariance.
         unknown = (spread * (2 * held - held.detach())).sum(-2).T
@@ -144,6 +162,7 @@ class Latents(torch.nn.Module):
     @torch.no_grad()
     def target(self, x: Tensor, phi: Tensor, mean: Tensor, slope: Tensor, curvature: Tensor) -> Sites:
         """The sites of rows whose log likelihood has that slope and curvature `(n, c)` at that mean."""
+        require_sites(len(self.means), len(phi), len(x), x.device)
         shift = (slope + curvature * (mean - self.prior_mean(x))).T @ phi.T
         return Sites((phi * curvature.T[:, None]) @ phi.T, shift)
 
@@ -191,6 +210,7 @@ class VariationalGP(torch.nn.Module):
         x, y, weights, noise = self._batch((x, y, weights, noise_variance))
         scale, divergence, phis, moments = self.n_rows / len(x), x.new_zeros(()), [], []
         for group in self.latents:
+            require_sites(len(group.means), len(group.points), len(x), x.device, copies=2, shared=_STEP_COPIES)
             lower = group.training_factor()
             group.move_to(lower)
             q, phi = Weights.of(group.sites), group.features(x, lower)

@@ -20,6 +20,7 @@ from dkgp.models.laplace.updates import Observed, Updated
 from dkgp.networks import inputs
 from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
 from dkgp.predictive.classes import ClassPredictive
+from dkgp.predictive.limits import require_path_values, require_prediction
 
 # Labels are absorbed this many logits at a time.
 _LOGITS_AT_ONCE = 512
@@ -142,6 +143,11 @@ class LaplacePosterior(Posterior):
         points = self._flat(x)
         return linalg.broadcast(self.batch_shape, points.batch), points.size
 
+    def _count(self, x: Any) -> int:
+        """The number of points in all entries of the batch."""
+        batch, count = self._batch_and_count(x)
+        return batch.numel() * count
+
     def _shown(self, values: Tensor) -> Tensor:
         return values[..., 0] if values.shape[-1] == 1 else values
 
@@ -165,6 +171,8 @@ class LaplacePosterior(Posterior):
 
     def _predict(self, x: Any, joint: bool, latent: bool) -> Predictive[Tensor]:
         points, head = self._flat(x), self._head
+        outputs, sampled = self._linearization.n_outputs, isinstance(head, ClassHead) and head.link == "sample"
+        require_prediction(self._count(x), outputs * (4 + 2 * outputs * sampled), self.device)
         mean, variance, covariance = self._moments(points, joint)
         dims = 1 + (mean.shape[-1] > 1)
         if isinstance(head, ClassHead):
@@ -222,6 +230,7 @@ class LaplacePosterior(Posterior):
         def values(x: Any) -> Tensor:
             if not inputs.count((points := self._flat(x)).rows):
                 return (empty := self._shown(self._moments(points, False)[0])).expand(n, *empty.shape)
+            require_path_values(n, self._count(x) * self._linearization.n_outputs, self.device)
             return self._shown(self._in_units(paths(points).movedim(-1, 0)))
 
         return SamplePaths(values, 0.0)

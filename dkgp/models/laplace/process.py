@@ -13,6 +13,7 @@ from dkgp.models.laplace.linearization import Linearization
 from dkgp.models.laplace.terms import Covariance, Term
 from dkgp.networks import inputs
 from dkgp.networks.inputs import Inputs
+from dkgp.predictive.limits import require_paths
 
 # A tile of a covariance has at most this side, and multiplies out at most this many numbers.
 _TILE_SIDE, _TILE_NUMBERS = 1024, 2**24
@@ -99,12 +100,8 @@ class Linearized:
     def paths(self, count: int, generator: torch.Generator) -> Callable[[Points], Tensor]:
         """Random functions, with values `(..., m, c, count)`. Each is the network with its weights drawn."""
         own = self.linearization
-        linalg.require_memory(
-            16 * count * own.n_weights,
-            own.device,
-            f"Drawing {own.n_weights:,} weights for each of {count:,} paths",
-            "Ask for fewer paths at a time.",
-        )
+        kept = own.precision.itemsize * own.n_weights
+        require_paths(count, kept, 16 * own.n_weights - kept, own.device)
         draws = {name: draw.to(own.precision) for name, draw in self.weights.draw(count, generator).items()}
 
         def chunk(rows: Inputs) -> Tensor:

@@ -37,8 +37,13 @@ class Structure:
                 f"Inducing points need structure='functional', not {self.name!r}. Change one or the other."
             )
 
-    def build(self, sweep: Sweep) -> tuple[str, Curvature]:
-        """The name of the structure that is used, and the matrix."""
+    def require_room(self, sweep: Sweep) -> None:
+        """Refuse what `build` would refuse. The weights' values play no part, so this can come before training."""
+        name = self._chosen(sweep)
+        sweep.require_room(singly=name == "kron" and not sweep.linearization.general)
+
+    def _chosen(self, sweep: Sweep) -> str:
+        """The name of the structure to use, if it fits."""
         name = ranks.agreed(self._best(sweep)) if self.name == "auto" else self.name
         own, free = sweep.linearization, linalg.memory.free_memory(sweep.linearization.device)
         if (size := self._bytes(name, sweep)) > free:
@@ -47,6 +52,11 @@ class Structure:
             remedy += "; or n_inducing" if name == "functional" else "; or a lower rank" if name == "lowrank" else ""
             what = f"structure={name!r} for {own.n_weights:,} weights"
             linalg.require_memory(size, own.device, what, f"{remedy}; or weights='last_layer'.")
+        return name
+
+    def build(self, sweep: Sweep) -> tuple[str, Curvature]:
+        """The name of the structure that is used, and the matrix."""
+        name = self._chosen(sweep)
         if name == "lowrank":
             return name, subspace.low_rank(sweep, self.rank)
         if name == "functional" and self._points(sweep) is not None:

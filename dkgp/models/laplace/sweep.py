@@ -68,6 +68,7 @@ class Sweep:
         held = 1 if grouping == "singly" else self.directions
         for batch in self.data.chunks(lambda x: own.rows_at_once(x, held)):
             rows, signs = len(batch.y), None
+            self._require_roots(rows)
             y = self.head.targets(batch.y.to(own.device), rows)
             weights = (
                 torch.ones(rows, dtype=torch.float64, device=own.device)
@@ -82,6 +83,21 @@ class Sweep:
             yield from (Chunk(pieces, None if i else weights) for i, pieces in enumerate(each))
             total += self._misfit(outputs, y, batch, weights)
         self.misfit = Misfit(*ranks.summed(total.constant, total.count, total.squares))
+
+    def require_room(self, singly: bool) -> None:
+        """Refuse now what a pass would refuse, with its directions singly or not."""
+        own, held = self.linearization, 1 if singly else self.directions
+        self._require_roots(len(next(iter(self.data.chunks(lambda x: own.rows_at_once(x, held)))).y))
+
+    def _require_roots(self, rows: int) -> None:
+        """S is a square for each row, which for classes is made through one copy."""
+        count, classes = self.linearization.n_outputs, isinstance(self.head, ClassHead)
+        linalg.require_memory(
+            8 * (1 + classes) * rows * count**2,
+            self.linearization.device,
+            f"The curvature of {count:,} {'classes' if classes else 'outputs'}, on {rows:,} rows at once,",
+            f"Use fewer {'classes' if classes else 'outputs'}, or pass dkgp.linearize a DataLoader of small batches.",
+        )
 
     def _noise(self, batch: Batch) -> Tensor:
         assert not isinstance(self.head, ClassHead)

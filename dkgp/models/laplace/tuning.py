@@ -51,8 +51,7 @@ class Tuning:
     def posterior(self, own: Linearization, head: Head, data: Data, skipped: list[str]) -> LaplacePosterior:
         """Make the passes over the data."""
         given = read_precisions(self.prior_precision, list(own.sizes), own.device)
-        usual = own.n_outputs if own.n_outputs <= _MOST_EXACT_OUTPUTS else _RANDOM_DIRECTIONS
-        sweep = Sweep(own, head, data, self.directions or usual)
+        sweep = self._sweep(own, head, data)
         # The rest needs only a few rows, so rank 0 does it alone.
         few = Data(iter(data.sample(_GUARDING_ROWS))) if ranks.active() else data
         with torch.no_grad():
@@ -62,6 +61,14 @@ class Tuning:
             ratio = posterior._factor * posterior.prior_precision.mean()
             _warn_if_wide(posterior, curvature.missed / ratio.item() / data.n_rows / own.n_outputs)
         return posterior
+
+    def require_room(self, own: Linearization, head: Head, data: Data) -> None:
+        """Refuse what `posterior` would refuse for lack of memory, with no pass over the data."""
+        self.structure.require_room(self._sweep(own, head, data))
+
+    def _sweep(self, own: Linearization, head: Head, data: Data) -> Sweep:
+        usual = own.n_outputs if own.n_outputs <= _MOST_EXACT_OUTPUTS else _RANDOM_DIRECTIONS
+        return Sweep(own, head, data, self.directions or usual)
 
     def _tuned(
         self, sweep: Sweep, name: str, curvature: Curvature, given: Tensor | None, data: Data, skipped: list[str]

@@ -20,6 +20,7 @@ from dkgp.models.gp.process import Conditioned, Prior, prior_of
 from dkgp.models.processes.draws import HiddenDraws
 from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
 from dkgp.predictive.ensemble import ClassEnsemble, Ensemble, pick, take
+from dkgp.predictive.limits import for_each, require_path_values, require_paths, require_prediction
 
 # Up to this many added rows reweight the draws by Bayes' rule. More would leave one draw with all the weight,
 # so together they count as this many, and the logarithms of the weights get at most this standard deviation.
@@ -101,7 +102,9 @@ class ProcessPosterior(Posterior):
         if x.ndim > 2:
             raise ValueError(f"x has shape {tuple(x.shape)}, but must be one set of points, (m, {x.shape[-1]}).")
         shape = (len(self.draws.layers), self.draws.count, len(x), len(x))
-        linalg.require_memory(16 * math.prod(shape), self.device, f"{shape} Gram entries", "Ask for fewer points.")
+        linalg.require_memory(
+            16 * math.prod(shape), self.device, f"Gram matrices of shape {shape}", "Ask for fewer rows."
+        )
         return torch.stack([rows @ rows.mT for rows in self.draws.each(x)]) if shape[0] else x.new_empty(shape)
 
     def _in_chunks(self, function: Any, x: Tensor) -> Tensor:
@@ -127,6 +130,8 @@ class ProcessPosterior(Posterior):
             each = self._given._latents(self.draws(points), joint, latent)
             return torch.cat([part.mT for f in each for part in (f.mean, f.variance)], -1)
 
+        batch, count = self._batch_and_count(x)
+        require_prediction(batch.numel() * count, 2 * self.draws.count * self._given._functions, self.device)
         parts = self._in_chunks(moments, x).mT.split(self.draws.count, -2)
         return [GaussianPredictive(*pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
 
@@ -188,9 +193,10 @@ class ProcessPosterior(Posterior):
             )
 
     def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
+        require_paths(n, 16 * self.batch_shape.numel(), 24 * self.batch_shape.numel(), self.device)
         picks, places = pick(self.weights, n, self.batch_shape, generator)
         shown = self._given._processes[: self._given._likelihood.n_shown]
-        each = [draw(process, 1 + int(places.max()), generator, (self.draws.count,)) for process in shown]
+        each = for_each(lambda process: draw(process, 1 + int(places.max()), generator, (self.draws.count,)), shown)
 
         def chosen(points: Tensor) -> Tensor:
             rows = self.draws(points)
@@ -202,6 +208,8 @@ class ProcessPosterior(Posterior):
             return take(values, -3, *index).movedim(0, -2).flatten(-2)
 
         def values(x: Tensor) -> Tensor:
+            batch, count = self._batch_and_count(x)
+            require_path_values(n, batch.numel() * count * len(each), self.device)
             paths = self._in_chunks(chosen, x).unflatten(-1, (n, len(each))).movedim(-2, 0)
             return paths[..., 0] if len(each) == 1 else paths
 
