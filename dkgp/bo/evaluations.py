@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from dkgp import linalg
 from dkgp.bo.space import Point
 
 # A value beyond this is a penalty that stands in for infinity.
@@ -53,7 +55,9 @@ def read_evaluations(
     points: Sequence[Point], values: Any, constraints: Any, noise: Any, n_objectives: int, n_constraints: int
 ) -> list[Evaluation]:
     """Check everything, so that a caller's history changes only if all of it is sound."""
-    count = len(points)
+    count, outcomes = len(points), n_objectives + n_constraints
+    what = f"Keeping {outcomes:,} outcomes for each of {count:,} points"
+    linalg.require_memory(40 * count * outcomes, torch.device("cpu"), what, "Lower n_constraints.")
     objectives = _table("values", values, count, n_objectives, "objective")
     if constraints is None:
         if n_constraints and np.isfinite(objectives).all(1).any():
@@ -111,4 +115,9 @@ def _table(name: str, given: Any, count: int, width: int, what: str) -> np.ndarr
 
 def pareto_front(gains: np.ndarray) -> np.ndarray:
     """Which rows `(n, k)` no other row dominates, where larger is better."""
-    return np.array([not ((gains >= row).all(1) & (gains > row).any(1)).any() for row in gains], dtype=bool)
+    kept = np.ones(len(gains), dtype=bool)
+    # Only a row of the front needs to strike others out, and in this order those come first.
+    for i in np.lexsort(gains.T)[::-1]:
+        if kept[i]:
+            kept &= ~((gains <= gains[i]).all(1) & (gains < gains[i]).any(1))
+    return kept

@@ -5,13 +5,16 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import narwhals.stable.v2 as nw
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor
 
+from dkgp import linalg
 from dkgp._checks import check_choice, listing, suggestion
 from dkgp.tables import Table
 from dkgp.tables.cells import Cells
@@ -20,14 +23,21 @@ Point = dict[str, Any]
 
 # A laboratory sets a number to within the first of these shares of its range, or rounds it by up to the second.
 _SET_WITHIN, _ROUNDED_WITHIN = 0.01, 0.1
+_SIMPLE = (str, int, float, bool)
+_AT_ONCE = 2**20
+# Beyond this many features, comparing levels is quicker than multiplying their indicators.
+_MOST_FEATURES = 256
 
 
 def _plain(value: Any) -> Any:
+    if type(value) in _SIMPLE:
+        return value
     return value.item() if isinstance(value, np.generic | np.ndarray | Tensor) and not value.ndim else value
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    real = type(value) is float or (isinstance(value, numbers.Real) and not isinstance(value, bool))
+    return real and math.isfinite(value)
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,11 @@ class Real:
         """That of a value which has been read."""
         first, last = self.span
         return min(1.0, max(0.0, (self._warp(value) - first) / (last - first)))
+
+    def codes(self, values: list[Any]) -> Tensor:
+        """Those of many values."""
+        (first, last), line = self.span, np.array(list(map(math.log, values)) if self.log else values, dtype=float)
+        return torch.from_numpy((line - first) / (last - first)).clamp(0, 1)
 
     def stands_for(self, told: Any, asked: Any) -> bool:
         """Whether the one is the other, as a laboratory would set it."""
@@ -139,8 +154,15 @@ class Categorical:
         """How many values it has."""
         return len(self.levels)
 
+    @cached_property
+    def _places(self) -> dict[tuple[type, Any], int]:
+        places = reversed(list(enumerate(self.levels)))  # of equal levels, such as 0.0 and -0.0, the first counts
+        return {(type(level), level): i for i, level in places if type(level) in _SIMPLE and level == level}
+
     def _index(self, value: Any) -> int:
         """A level that went through a file may come back as text, in another case, or as another type of number."""
+        if type(value) in _SIMPLE and (known := self._places.get((type(value), value))) is not None:
+            return known
         value = None if isinstance(value, float) and math.isnan(value) else value
         tests = (
             lambda level: level is value or (type(level) is type(value) and level == value),
@@ -160,6 +182,10 @@ class Categorical:
     def code(self, value: Any) -> float:
         """Its index."""
         return float(self._index(value))
+
+    def codes(self, values: list[Any]) -> Tensor:
+        """The indices of many levels."""
+        return torch.tensor(list(map(self._index, values)), dtype=torch.float64)
 
     def stands_for(self, told: Any, asked: Any) -> bool:
         """Whether they are the same level."""
@@ -221,7 +247,8 @@ def _is_plain(level: Any) -> bool:
 def as_records(data: Any, argument: str) -> tuple[list[Any], bool]:
     """Points as a list of dicts or of sequences, and whether they came from a table, which may have other columns."""
     if isinstance(frame := nw.from_native(data, pass_through=True), nw.DataFrame):
-        return [{str(key): value for key, value in row.items()} for row in frame.rows(named=True)], True
+        names = list(map(str, frame.columns))
+        return [dict(zip(names, row, strict=True)) for row in frame.rows()], True
     if isinstance(data, Mapping):
         return [data], False
     if hasattr(data, "to_dict") and getattr(data, "ndim", 0) == 1:  # a frame's row
@@ -268,7 +295,7 @@ class Space:
         """Checked copies of the caller's points."""
         (rows, loose), names, points = as_records(data, argument), list(self.dimensions), []
         for i, row in enumerate(rows):
-            if not isinstance(row, Mapping):
+            if type(row) is not dict and not isinstance(row, Mapping):
                 if (
                     not isinstance(row, Sequence | np.ndarray | Tensor)
                     or isinstance(row, str)
@@ -276,14 +303,8 @@ class Space:
                 ):
                     raise ValueError(f"{argument}[{i}] is {row!r}, but must give a value for each of {listing(names)}.")
                 row = dict(zip(names, row, strict=True))
-            unknown, absent = [key for key in row if key not in names], [name for name in names if name not in row]
-            if unknown and not loose:
-                raise ValueError(
-                    f"{argument}[{i}] has the unknown name {unknown[0]!r}. The space has {listing(names)}."
-                    + suggestion(unknown[0], names)
-                )
-            if absent:
-                raise ValueError(f"{argument}[{i}] lacks {listing(absent)}. Add it.{suggestion(absent[0], unknown)}")
+            if row.keys() != self.dimensions.keys():
+                self._check_names(row, f"{argument}[{i}]", loose)
             point = {}
             for name, dimension in self.dimensions.items():
                 try:
@@ -292,6 +313,18 @@ class Space:
                     raise ValueError(f"{argument}[{i}] {_fault(name, _plain(row[name]), dimension, error)}") from None
             points.append(point)
         return points
+
+    def _check_names(self, row: Mapping[Any, Any], label: str, loose: bool) -> None:
+        names = list(self.dimensions)
+        unknown = [key for key in row if key not in self.dimensions]
+        absent = [name for name in names if name not in row]
+        if unknown and not loose:
+            raise ValueError(
+                f"{label} has the unknown name {unknown[0]!r}. The space has {listing(names)}."
+                + suggestion(unknown[0], names)
+            )
+        if absent:
+            raise ValueError(f"{label} lacks {listing(absent)}. Add it.{suggestion(absent[0], unknown)}")
 
     def check_can_be_saved(self) -> None:
         """A file holds no code, and so only plain choices."""
@@ -308,8 +341,7 @@ class Space:
 
     def codes(self, points: Sequence[Point]) -> Tensor:
         """Those of points that have been read."""
-        rows = [[one.code(point[name]) for name, one in self.dimensions.items()] for point in points]
-        return torch.tensor(rows, dtype=torch.float64).view(len(points), len(self.kinds))
+        return torch.stack([one.codes([point[name] for point in points]) for name, one in self.dimensions.items()], 1)
 
     def points(self, codes: Tensor) -> list[Point]:
         """The points with codes `(n, dimensions)`."""
@@ -334,12 +366,15 @@ class Space:
 
     def neighbours(self, codes: Tensor) -> Tensor:
         """The rows `(n, dimensions)` with one level changed, or one whole number moved by one, in every way."""
-        found = [codes[:0]]
+        found, count = [codes[:0]], len(codes) * int(self.top[self.is_level].sum())
+        what = f"Trying {count:,} changes of a level in {len(self.kinds):,} dimensions"
+        linalg.require_memory(16 * count * len(self.kinds), codes.device, what, "Give space fewer choices.")
         for i, one in enumerate(self.kinds):
-            columns = [one.snap(codes[:, i], step) for step in (-1, 1)] if isinstance(one, Integer) else []
-            if isinstance(one, Categorical):
-                columns = [(codes[:, i] + step) % one.size for step in range(1, int(one.size))]
-            found += [codes.select_scatter(column, 1, i) for column in columns]
+            if isinstance(one, Integer):
+                found += [codes.select_scatter(one.snap(codes[:, i], step), 1, i) for step in (-1, 1)]
+            elif isinstance(one, Categorical):
+                moved = (codes[:, i] + torch.arange(1, one.size)[:, None]) % one.size
+                found.append(codes.repeat(len(moved), 1).select_scatter(moved.flatten(), 1, i))
         return torch.cat(found)
 
     def matches(self, codes: Tensor, others: Tensor, tolerance: float) -> Tensor:
@@ -347,13 +382,48 @@ class Space:
         scale = torch.where(self.is_real, tolerance, 1e-11).double()
         return torch.cdist(codes / scale, others / scale, p=math.inf) <= 1
 
+    def has_match(self, codes: Tensor, others: Tensor, tolerance: float) -> Tensor:
+        """Which rows `(n,)` match any of the others, in memory that is linear in both."""
+        if len(codes) * len(others) <= _AT_ONCE:
+            return self.matches(codes, others, tolerance).any(1)
+        scale = torch.where(self.is_real, tolerance, 1e-11).double()
+        gaps = KDTree((others / scale).numpy()).query((codes / scale).numpy(), p=math.inf, distance_upper_bound=2)[0]
+        return torch.from_numpy(gaps <= 1)
+
+    def distances_to_nearest(self, codes: Tensor, others: Tensor) -> Tensor:
+        """From each row `(n,)` to the nearest of the others, between their `features`, in bounded memory."""
+        width, numbers = int(self.top.sum() + self.is_level.sum()), ~self.is_level
+        if width <= _MOST_FEATURES:
+            known = self.features(others)
+
+            def nearest(part: Tensor) -> Tensor:
+                return torch.cdist(self.features(part), known).amin(1)
+
+            return linalg.pointwise(nearest, codes, width=max(width, len(others)), core=1)
+
+        def nearest_by_levels(part: Tensor) -> Tensor:
+            squares = torch.cdist(part[:, numbers], others[:, numbers]).square_()
+            for i in self.is_level.nonzero()[:, 0].tolist():
+                squares.add_(part[:, i, None] != others[:, i], alpha=2)
+            return squares.amin(1).sqrt()
+
+        return linalg.pointwise(nearest_by_levels, codes, width=max(len(self.kinds), len(others)), core=1)
+
     def features(self, codes: Tensor) -> Tensor:
         """The numbers' codes, and then an indicator for each level."""
         if not self.is_level.any():
             return codes
         levels = zip(codes.unbind(-1), self.kinds, strict=True)
-        flags = [torch.eye(int(d.size)).to(codes)[c.round().long()] for c, d in levels if isinstance(d, Categorical)]
+        flags = [c.round()[..., None] == torch.arange(d.size).to(c) for c, d in levels if isinstance(d, Categorical)]
         return torch.cat([codes[..., ~self.is_level], *flags], -1)
+
+    def times(self, codes: Tensor, matrix: Tensor) -> Tensor:
+        """`features(codes) @ matrix`, without the indicators: each level looks up its row."""
+        codes, numbers = codes.to(matrix), (~self.is_level).nonzero()[:, 0].tolist()
+        total, done = codes[..., numbers] @ matrix[: len(numbers)], len(numbers)
+        for i in self.is_level.nonzero()[:, 0].tolist():
+            total, done = total + matrix[done + codes[..., i].round().long()], done + int(self.kinds[i].size)
+        return total
 
     def table(self, codes: Tensor) -> Table:
         """The rows as a surrogate sees them: by name and in raw units, but with logarithms where `log` is set."""
