@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dkgp import linalg
 from dkgp._checks import as_float64, check_count, check_non_negative
 from dkgp._state import differentiating
 from dkgp.gram import duals
@@ -123,6 +124,8 @@ class _ByQuadrature(Pointwise):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "degree", check_count(f"{type(self).__name__}'s degree", self.degree, least=2))
+        what = f"{type(self).__name__}'s series of degree {self.degree:,}"
+        linalg.require_memory(64 * self.degree**2, torch.device("cpu"), what, "Lower degree.")
 
     @property
     def dual(self) -> Series:

@@ -73,7 +73,7 @@ class Limit:
         """Kernels `(batch, n, m)` of flat rows `(batch, n, d)`. `scales`, `(layers, 2)`, replace its own."""
         pairs = math.prod(_size(x1, x2))
         linalg.require_memory(
-            x1.element_size() * (pairs * (1 + self.tangent) + _TEMPORARIES * self.needs.entries),
+            x1.element_size() * (pairs * (1 + self.tangent) + _TEMPORARIES * self.needs.entries + self.needs.recorded),
             x1.device,
             f"The kernel of {pairs:,} pair(s) of inputs, each with {self.needs.entries:,} pixel covariance(s),",
             "Use fewer rows or smaller images. Pooling compares all pairs of pixels, which Flatten does not.",

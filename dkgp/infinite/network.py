@@ -1,5 +1,6 @@
 """Layers in series and in parallel, and what a whole network offers."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -7,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dkgp import networks
+from dkgp import linalg, networks
 from dkgp._checks import as_float64, check_count, check_finite, check_shape, looks_channels_last
 from dkgp._state import generator_or_fresh, standard_normal
 from dkgp.infinite.base import Covariance, Draw, Layer, Signal, Walk
@@ -82,7 +83,15 @@ class Sequential(Layer):
         widths = [check_count("width", width)] * len(self.layers)
         widths[last] = check_count("n_outputs", n_outputs)
         x = torch.zeros(0, *(1, *shape) if len(shape) == 2 else shape, dtype=torch.float64, device=source.device)
-        network, x = self._build(x, widths, lambda *size: standard_normal(*size, like=x, generator=source), last)
+        what, remedy = f"A network of width {width:,} with {n_outputs:,} output(s)", "Lower width or n_outputs."
+        squares = len(self.weighted) - 3  # all but the first, its shortcut and the last
+        linalg.require_memory(8 * squares * width**2, x.device, what, remedy)
+
+        def draw(*size: int) -> Tensor:
+            linalg.require_memory(8 * math.prod(size), x.device, what, remedy)
+            return standard_normal(*size, like=x, generator=source)
+
+        network, x = self._build(x, widths, draw, last)
         if x.shape[1] != n_outputs:
             raise self.layers[-1].refusal(str(len(widths) - 1), "has no set number of outputs. Add a Dense after it.")
         return network

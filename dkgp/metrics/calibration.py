@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dkgp import linalg
 from dkgp._checks import check_count
 from dkgp.metrics.inputs import result, tensors_of, with_targets
 from dkgp.predictive.arrays import to_array
@@ -51,20 +52,23 @@ def calibration_curve(dist: Any, y: Any, n_bins: int = 15) -> tuple[np.ndarray, 
     (tensors, y), count = with_targets(dist, y, "calibration_curve"), check_count("n_bins", n_bins)
     if isinstance(tensors, ClassPredictive):
         confidence, guess = (to_array(part).ravel() for part in tensors.probs.max(-1))
-        bins = np.clip(np.ceil(confidence * count).astype(int) - 1, 0, count - 1)
+        bins = np.unique(np.clip(np.ceil(confidence * float(count)), 1, float(count)), return_inverse=True)[1]
         sizes, claimed, right = (np.bincount(bins, w) for w in (None, confidence, guess == to_array(y).ravel()))
-        return claimed[sizes > 0] / sizes[sizes > 0], right[sizes > 0] / sizes[sizes > 0], sizes[sizes > 0]
+        return claimed / sizes, right / sizes, sizes
+    linalg.require_memory(
+        64 * count * y[0].numel(), torch.device("cpu"), f"A curve of {count:,} levels", "Lower n_bins."
+    )
     levels = (np.arange(count) + 1) / (count + 1)
     while len(levels) > 1 and not _is_offered(tensors, levels[-1]):
         levels = levels[:-1]
     if is_counts(tensors) and tensors.threshold is None:
         below, above = tensors.cdf(y - 1), tensors.cdf(y)
         step = (above - below).clamp_min(1e-12)
-        shares = [
+        shares = (
             (((1 + q) / 2 - below) / step).clamp(0, 1) - (((1 - q) / 2 - below) / step).clamp(0, 1) for q in levels
-        ]
+        )
     else:
-        shares = [_inside(tensors, y, float(level)) for level in levels]
+        shares = (_inside(tensors, y, float(level)) for level in levels)
     sizes = to_array((~y.isnan()).sum(0))
     observed = np.array([np.nansum(result(share, y, True), 0) / np.maximum(sizes, 1) for share in shares])
     blank = np.zeros_like(observed)

@@ -16,6 +16,7 @@ from dkgp.predictive.quadrature import normal_cdf
 
 _CELLS, _TAIL = 256, 1e-7
 _DRAWS, _PAIRS_AT_ONCE = 2000, 64
+_CELLS_AT_ONCE, _VALUES_AT_ONCE, _DISTANCES_AT_ONCE = 16, 2**17, 2**24
 
 
 def rmse(dist: Any, y: Any) -> float:
@@ -79,15 +80,14 @@ def _integrated(tensors: Any, y: Tensor) -> Tensor:
     levels = y.new_tensor([_TAIL, 0.25, 0.5, 0.75, 1 - _TAIL]).view(-1, *[1] * y.ndim)
     (low, first, middle, third, high), whole = tensors.quantile(levels), is_counts(tensors)
     unit, total = (third - first).clamp_min(float(whole) or 1e-300), torch.zeros_like(y)
+    shares = torch.linspace(0, 1, _CELLS + 1).to(y).view(-1, *[1] * y.ndim)
+    cells = max(1, min(_CELLS_AT_ONCE, _VALUES_AT_ONCE // y.numel()))
     for step, *ends in (0, torch.minimum(low, y), y), (1, y, torch.maximum(high, y)):
         start, stop = (((end - middle) / unit).asinh() for end in ends)
-        edges = (
-            middle
-            + unit * torch.lerp(start, stop, torch.linspace(0, 1, _CELLS + 1).to(y).view(-1, *[1] * y.ndim)).sinh()
-        )
-        edges = edges.round() if whole else edges
-        for widths, centers in zip(edges.diff(dim=0).split(16), ((edges[1:] + edges[:-1]) / 2).split(16), strict=True):
-            total += (widths * (tensors.cdf(centers) - step).square()).sum(0)
+        for first_cell in range(0, _CELLS, cells):
+            edges = middle + unit * torch.lerp(start, stop, shares[first_cell : first_cell + cells + 1]).sinh()
+            edges = edges.round() if whole else edges
+            total += (edges.diff(dim=0) * (tensors.cdf((edges[1:] + edges[:-1]) / 2) - step).square()).sum(0)
     return total
 
 
@@ -127,10 +127,10 @@ def pair_log_density(model: Any, X: Any, y: Any, pairs: str = "nearest", random_
 def _nearest(x: Tensor) -> Tensor:
     z = x.flatten(1).double()
     z = (z - z.mean(0)) / (z.std(0).clamp_min(1e-300) if x.ndim == 2 else 1)
-    found = []
-    for rows in torch.arange(len(z), device=z.device).split(1024):
-        found.append(torch.cdist(z[rows], z).scatter_(1, rows[:, None], torch.inf).argmin(1))
-    return torch.cat(found)
+    found = torch.empty(len(z), dtype=torch.long, device=z.device)
+    for rows in torch.arange(len(z), device=z.device).split(max(1, min(1024, _DISTANCES_AT_ONCE // len(z)))):
+        found[rows] = torch.cdist(z[rows], z).scatter_(1, rows[:, None], torch.inf).argmin(1)
+    return found
 
 
 def _class_pairs(both: Any, y: Tensor, generator: torch.Generator) -> Tensor:

@@ -3,7 +3,9 @@
 from typing import Any
 
 import numpy as np
+import torch
 
+from dkgp import linalg
 from dkgp.plot import canvas
 from dkgp.plot.models import Output, fitted
 from dkgp.training import History
@@ -57,6 +59,9 @@ def gram_matrices(model: Any, X: Any, y: Any = None, *, output: Any = 0, ax: Any
     shown, x, several = Output(model, output), model.encode(X), bool(model.posterior_.output_shape)
     if y is not None and len(y) != len(x):
         raise ValueError(f"X has {len(x)} rows, but y has {len(y)}. Give one value for each row.")
+    # A picture and its resampling hold several copies of each matrix.
+    what = f"Drawing Gram matrices of {len(x):,} rows"
+    linalg.require_memory(40 * len(x) ** 2, torch.device("cpu"), what, "Pass a few hundred rows of X.")
     grams = model.gram_matrices(X) if hasattr(model, "gram_matrices") else np.zeros((1, 0) if several else 0)
     grams = grams[min(shown.index, len(grams) - 1)] if several else grams
     grams = grams.mean(1) if grams.ndim == 4 else grams
