@@ -95,6 +95,11 @@ def require_sites(
     linalg.require_memory(8 * (copies * functions + shared) * points * (points + rows), device, what, remedy)
 
 
+def calibration_stride(rows: int) -> int:
+    """A classifier calibrates on one in this many of its rows."""
+    return 1 + rows // _CALIBRATION_ROWS
+
+
 class Latents(torch.nn.Module):
     """c latent functions that share a kernel and inducing points. Their means are not trained."""
 
@@ -305,7 +310,7 @@ class VariationalGP(torch.nn.Module):
         return missed.item(), diagonal(group.kernel, sample).mean().item(), jitter
 
     def _calibrate(self, likelihood: Classes, data: Any) -> None:
-        stride = 1 + self.n_rows // _CALIBRATION_ROWS
+        stride = calibration_stride(self.n_rows)
         sample = [
             torch.cat(parts) for parts in zip(*([t[::stride] for t in batch] for batch in _batches(data)), strict=True)
         ]
