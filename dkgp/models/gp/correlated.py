@@ -9,11 +9,16 @@ from dkgp import linalg
 from dkgp.predictive import GaussianPredictive, Posterior, SamplePaths
 
 
-def pairs(x: Tensor, count: int) -> Tensor:
-    """Each point of `(..., m, d)` with each output's indicator, `(..., m * count, d + count)`."""
+def require_pairs(x: Tensor, count: int) -> None:
+    """Refuse points and outputs whose `pairs` cannot fit."""
     what = f"Pairing {x.shape[:-1].numel():,} rows with {count:,} correlated outputs"
     size = 8 * count * (x.shape[:-1].numel() * (2 * x.shape[-1] + count) + x.shape[-2] * count)
     linalg.require_memory(size, x.device, what, "Pass fewer rows or outputs, or unset correlated_outputs.")
+
+
+def pairs(x: Tensor, count: int) -> Tensor:
+    """Each point of `(..., m, d)` with each output's indicator, `(..., m * count, d + count)`."""
+    require_pairs(x, count)
     which = torch.eye(count, dtype=x.dtype, device=x.device).repeat(x.shape[-2], 1)
     return torch.cat([x.repeat_interleave(count, -2), which.expand(*x.shape[:-2], -1, -1)], -1)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dkgp import linalg
 from dkgp._warnings import warn
 from dkgp.exceptions import AccuracyWarning
 from dkgp.linalg import ranks
@@ -48,6 +49,7 @@ class Tuning:
     validation: Data | None = None
     directions: int | None = None
 
+    @linalg.within_memory("Linearising", "Pass weights='last_layer' or structure='diag', or use fewer outputs.")
     def posterior(self, own: Linearization, head: Head, data: Data, skipped: list[str]) -> LaplacePosterior:
         """Make the passes over the data."""
         given = read_precisions(self.prior_precision, list(own.sizes), own.device)
