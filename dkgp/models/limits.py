@@ -18,22 +18,31 @@ _LAYER = 10_000
 _MEASURED_INPUTS, _LEAST_ROW = 2**21, 512
 
 
-def require_layer(name: str, size: int, **sizes: int) -> None:
+def require_layer(name: str, size: int, /, **sizes: int) -> None:
     """Refuse to build a layer or a network of `size` bytes. `sizes` are the arguments that make it so large."""
     given = ", ".join(f"{argument}={value:,}" for argument, value in sizes.items())
     linalg.require_memory(size, _CPU, f"{name} with {given}", f"Lower {' or '.join(sizes)}.")
 
 
 def require_process(layers: int, points: int, width: int, samples: int, rows: int, device: torch.device) -> None:
-    """Refuse a deep kernel process whose training step on that many rows cannot fit."""
+    """Refuse a deep kernel process whose training step on that many rows cannot fit.
+
+    `width` is the number of columns that a hidden layer holds: for a Wishart layer, at most `points`.
+    """
     each = 5 * points**2 + 2 * points * rows + 4 * width * (points + rows)
     linalg.require_memory(
         layers * (_LAYER + 8 * (6 * points**2 + 4 * width * points + samples * each)) + 8 * points * rows,
         device,
-        f"A process of depth {layers + 1:,} and width {width:,}, with {points:,} inducing points and {samples:,} "
-        f"sample(s) of {rows:,} rows,",
+        f"A process with depth={layers + 1:,}, width={width:,} and n_inducing={points:,}"
+        + f", taking n_samples={samples:,} draws on {rows:,} rows at once," * (rows > 0),
         "Lower depth, width, n_inducing, n_samples or batch_size.",
     )
+
+
+def require_width(points: int, width: int, device: torch.device) -> None:
+    """Refuse to start a hidden layer, which takes a few copies of the inducing points' features."""
+    what = f"A hidden layer with width={width:,} and n_inducing={points:,}"
+    linalg.require_memory(32 * points * width, device, what, "Lower width or n_inducing.")
 
 
 def require_hidden_draws(layers: int, points: int, width: int, draws: int, device: torch.device) -> None:
@@ -45,7 +54,7 @@ def require_hidden_draws(layers: int, points: int, width: int, draws: int, devic
 
 def require_dense_machine(depth: int, points: int, rows: int, device: torch.device) -> None:
     """Refuse a dense machine whose training step on that many rows cannot fit."""
-    what = f"A machine of depth {depth:,}, with {points:,} inducing points and batches of {rows:,} rows,"
+    what = f"A machine with depth={depth:,}" + f" and n_inducing={points:,}, on {rows:,} rows at once," * (rows > 0)
     size = depth * (_LAYER + 24 * points * (points + rows))
     linalg.require_memory(size, device, what, "Lower depth, n_inducing or batch_size.")
 

@@ -94,7 +94,7 @@ class NoiseMixture(TensorPredictive):
 
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
         generator = generator_or_fresh(generator)
-        values = self.latent.sample(self._draw_count(n, copies=7), generator)
+        values = self.latent.sample(self._draw_count(n, copies=6), generator)
         choice, normal = standard_normal(2, *values.shape, like=values, generator=generator)
         picks = torch.searchsorted(self.weights.cumsum(0), normal_cdf(choice)).clamp_max(len(self.weights) - 1)
         return values + self._noises.expand(n, *self._noises.shape).gather(-1, picks[..., None])[..., 0].sqrt() * normal

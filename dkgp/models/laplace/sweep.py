@@ -96,7 +96,7 @@ class Sweep:
             8 * (1 + classes) * rows * count**2,
             self.linearization.device,
             f"The curvature of {count:,} {'classes' if classes else 'outputs'}, on {rows:,} rows at once,",
-            f"Use fewer {'classes' if classes else 'outputs'}, or pass dkgp.linearize a DataLoader of small batches.",
+            "Merge rare classes." if classes else "Fit fewer outputs at a time.",
         )
 
     def _noise(self, batch: Batch) -> Tensor:
