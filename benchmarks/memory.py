@@ -18,7 +18,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-CAP, SECONDS, PATIENCE = 4 * 10**9, 5.0, 120
+CAP, SECONDS, PATIENCE = 4 * 10**9, 5.0, 60
 FAMILIES = "GP", "DeepKernel", "DeepKernelProcess", "DeepKernelMachine", "Laplace"
 
 
@@ -81,6 +81,7 @@ def cases():
         "ask: pool of 300,000, 2,500 results": pool,
         "ask: the same, noisy": partial(pool, noise=0.1),
         "ask: the same, 50 levels": partial(pool, levels=50),
+        "ask: the same, 2,000 levels": partial(pool, levels=2000),
         "ask: the same, 2,000 levels, before any surrogate": partial(pool, levels=2000, n_initial=3000),
         "ask: 29,000 choices": choices,
         "category: 29,000 declared levels": partial(category, levels=29_000, count=29_000),

@@ -9,7 +9,15 @@ from dkgp.bo.space import Space
 
 # A pool is scored whole while its rows times the results are at most this many.
 _MOST_PAIRS = 2**28
-_RANDOM, _NEAR, _CENTERS, _ROUNDS = 1024, 64, 4, 3
+_RANDOM, _NEAR, _CENTERS, _ROUNDS = 1024, 48, 4, 3
+# Beyond that, the default surrogate's hyperparameters come from this many results, and noisy improvement is measured
+# against this many of the best.
+FITTED_RESULTS, BASELINE_RESULTS = 400, 32
+
+
+def is_vast(pool: Tensor | None, results: int) -> bool:
+    """Whether scoring all of the pool, by a model of all the results, would take minutes for each suggestion."""
+    return pool is not None and len(pool) * results > _MOST_PAIRS
 
 
 def scores(
@@ -28,7 +36,7 @@ def scores(
         leaders: The codes of the best results.
         results: How many results there are.
     """
-    if len(pool) * results <= _MOST_PAIRS:
+    if not is_vast(pool, results):
         return score(pool)
     values, left, centers = pool.new_full((len(pool),), -torch.inf), untried.clone(), leaders[:_CENTERS]
 

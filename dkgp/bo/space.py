@@ -393,7 +393,7 @@ class Space:
     def distances_to_nearest(self, codes: Tensor, others: Tensor) -> Tensor:
         """From each row `(n,)` to the nearest of the others, between their `features`, in bounded memory."""
         width, numbers = int(self.top.sum() + self.is_level.sum()), ~self.is_level
-        if width <= _MOST_FEATURES:
+        if width <= _MOST_FEATURES and (width <= len(others) or width * len(codes) <= _AT_ONCE):
             known = self.features(others)
 
             def nearest(part: Tensor) -> Tensor:
