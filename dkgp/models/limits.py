@@ -15,7 +15,7 @@ _CPU = torch.device("cpu")
 # The Python objects of one layer, in bytes.
 _LAYER = 10_000
 # A batch that has fewer inputs than this, with each row counted as at least so many, is not worth measuring.
-_MEASURED_INPUTS, _LEAST_ROW = 2**21, 512
+_MEASURED_INPUTS, _LEAST_ROW = 2**16, 64
 
 
 def require_layer(name: str, size: int, /, **sizes: int) -> None:
