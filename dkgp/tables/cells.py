@@ -1,15 +1,21 @@
 """Any table, array or tensor as columns of a few plain kinds. Nothing is interpreted here."""
 
 import datetime as dt
+import math
+import unicodedata
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal, Self
 
 import narwhals.stable.v2 as nw
 import numpy as np
 import torch
 from narwhals.exceptions import DuplicateError
+
+from dkgp._warnings import warn
+from dkgp.exceptions import DataWarning
+from dkgp.linalg import require_memory
 
 Kind = Literal["number", "date", "duration", "category", "mixed"]
 
@@ -65,6 +71,16 @@ class Table:
         return replace(self, columns=columns, rows=int(mask.sum()))
 
 
+def composed(label: Any) -> Any:
+    """Text with its accents composed (Unicode's NFC), so that all ways of typing them compare equal."""
+    return unicodedata.normalize("NFC", label) if isinstance(label, str) else label
+
+
+def require_room(size: float, what: str, remedy: str) -> None:
+    """Raise `TooLargeError` unless `size` bytes of main memory are free."""
+    require_memory(size, torch.device("cpu"), what, remedy)
+
+
 def read_table(data: Any, argument: str = "X", vector_ok: bool = False) -> Table:
     """Split a data frame, array, tensor or nested list into columns.
 
@@ -84,9 +100,11 @@ def read_table(data: Any, argument: str = "X", vector_ok: bool = False) -> Table
     if isinstance(native, nw.Series) and vector_ok:
         return Table([_from_series(native, argument)], len(native))
     if isinstance(native, nw.DataFrame):
+        _require_copy(native.shape, argument)
         columns = [_from_series(s, f"Column {s.name!r} of {argument}") for s in native.iter_columns()]
         return Table(columns, len(native), list(native.columns))
     array, spacing = as_array(data, argument)
+    _require_copy(array.shape, argument)
     if array.ndim == 1 and vector_ok:
         return Table([_from_array(array, argument, spacing)], len(array))
     if array.ndim != 2:
@@ -98,6 +116,12 @@ def read_table(data: Any, argument: str = "X", vector_ok: bool = False) -> Table
             )
         raise ValueError(f"{argument} must be 2D, (rows, columns), but has shape {array.shape}. {remedy}")
     return Table([_from_array(c, f"Column {i} of {argument}", spacing) for i, c in enumerate(array.T)], len(array))
+
+
+def _require_copy(shape: tuple[int, ...], argument: str) -> None:
+    require_room(
+        8 * math.prod(shape), f"Reading {argument}, of shape {shape}, as float64", "Pass fewer rows or columns."
+    )
 
 
 def as_array(data: Any, argument: str) -> tuple[np.ndarray, float]:
@@ -114,12 +138,23 @@ def as_array(data: Any, argument: str) -> tuple[np.ndarray, float]:
     if isinstance(data, np.ma.MaskedArray):
         data = np.where(np.ma.getmaskarray(data), None, data.data.astype(object))  # type: ignore[call-overload]
     try:
-        array = np.asarray(data)
+        array = _with_text(data) if isinstance(data, list | tuple) and _has_text(data) else np.asarray(data)
     except ValueError as error:
         raise ValueError(f"{argument}'s rows have unequal lengths. Give each the same columns. {error}") from None
     if array.dtype.kind in "US" and not isinstance(data, np.ndarray):
         array = np.asarray(data, dtype=object)  # or numbers beside text would turn into text
     return array, 0.0
+
+
+def _has_text(rows: Any) -> bool:
+    return any(str in map(type, row if isinstance(row, list | tuple) else [row]) for row in rows)
+
+
+def _with_text(rows: Any) -> np.ndarray:
+    """Rows as an array of objects. NumPy's own type for text would make every cell as long as the longest."""
+    if len({len(row) if isinstance(row, list | tuple | np.ndarray) else None for row in rows}) > 1:
+        raise ValueError("Some are longer than others.")
+    return np.array(rows, dtype=object)
 
 
 def _from_series(series: Any, label: str) -> Cells:
@@ -128,12 +163,19 @@ def _from_series(series: Any, label: str) -> Cells:
         zoned = dtype.time_zone is not None
         naive = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if zoned else series
         return replace(_from_array(naive.to_numpy(), label), zoned=zoned)
-    if dtype.is_numeric() or dtype in (nw.Boolean, nw.Date, nw.Duration):
+    if (dtype.is_numeric() and not _is_beyond_numpy(series)) or dtype in (nw.Boolean, nw.Date, nw.Duration):
         return _from_array(series.to_numpy(), label)
     values = np.fromiter(series.to_list(), dtype=object, count=len(series))
     if dtype in (nw.Categorical, nw.Enum):
         return Cells(label, "category", np.fromiter(map(_or_none, values), dtype=object, count=len(values)))
     return _from_array(values, label)
+
+
+def _is_beyond_numpy(series: Any) -> bool:
+    """NumPy has no integers of 128 bits, and would round long ones that have gaps among them."""
+    if series.dtype in (nw.Int64, nw.UInt64) and series.null_count():
+        return bool((series.drop_nulls().abs() > 2**53).any())
+    return series.dtype in (nw.Int128, nw.UInt128)
 
 
 def _from_array(values: np.ndarray, label: str, spacing: float = 0.0) -> Cells:
@@ -143,7 +185,7 @@ def _from_array(values: np.ndarray, label: str, spacing: float = 0.0) -> Cells:
     if kind in "biuf":
         if kind == "f" and values.dtype.itemsize < 8:
             spacing = spacing or float(np.finfo(values.dtype).eps)
-        return Cells(label, "number", values.astype(np.float64), spacing=spacing)
+        return Cells(label, "number", _floats(values, label), spacing=spacing)
     if kind == "M":
         return Cells(label, "date", (values - _EPOCH) / _DAY)
     if kind == "m":
@@ -151,10 +193,24 @@ def _from_array(values: np.ndarray, label: str, spacing: float = 0.0) -> Cells:
     cells = [_plain(value, label, row) for row, value in enumerate(values)]
     present = [cell for cell in cells if cell is not None]
     if all(isinstance(cell, Real) for cell in present):
-        return Cells(label, "number", np.array(cells, dtype=np.float64))
+        return Cells(label, "number", _floats(np.array(cells, dtype=object), label))
     if all(isinstance(cell, dt.timedelta) for cell in present):
         return Cells(label, "duration", np.array([np.nan if c is None else c / dt.timedelta(days=1) for c in cells]))
     return Cells(label, "mixed", np.fromiter(cells, dtype=object, count=len(cells)))
+
+
+def _floats(values: np.ndarray, label: str) -> np.ndarray:
+    """Numbers as float64, with a warning if that makes different whole numbers equal."""
+    floats = values.astype(np.float64)
+    if values.dtype.kind != "f" and (large := np.abs(floats) >= 2**53).any():
+        whole = {int(value) for value in values[large].tolist() if isinstance(value, Integral)}
+        if (left := len(set(map(float, whole)))) < len(whole):
+            warn(
+                f"{label} has whole numbers above 2**53, and float64 tells only {left} of those {len(whole)} apart. "
+                "Subtract an offset first, or if they are codes, make the column categorical.",
+                DataWarning,
+            )
+    return floats
 
 
 def _or_none(value: Any) -> Any:
@@ -172,6 +228,8 @@ def _plain(value: Any, label: str, row: int) -> Any:
         value = value.decode(errors="replace")
     if isinstance(value, str):
         return value.strip() or None
+    if type(value).__name__ == "Interval":  # a label from pandas.cut
+        return str(value)
     if hasattr(value, "to_timestamp"):  # a pandas Period
         value = value.to_timestamp()
     if not isinstance(value, np.ndarray) and _or_none(value) is None:

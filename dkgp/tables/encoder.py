@@ -11,9 +11,12 @@ from dkgp._checks import listing, suggestion
 from dkgp._warnings import warn
 from dkgp.exceptions import DataWarning
 from dkgp.kernels.summary import Column
-from dkgp.tables.cells import Cells, Table
+from dkgp.tables.cells import Cells, Table, composed, require_room
 from dkgp.tables.fields import Category, Field, Quantity, infer
 from dkgp.tables.images import Images
+
+# How many copies of the encoded table a fit holds at its peak, and how many a prediction does.
+_COPIES_TO_FIT, _COPIES_TO_PREDICT = 8, 3
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,9 @@ class Encoder:
                 fill = float(np.average(values[present], weights=weights[present]))
                 found = replace(found, fill=fill, has_gaps=not present.all())
             fields.append(found)
-        return cls(fields, None if table.names is None else [str(name) for name in table.names])
+        encoder = cls(fields, None if table.names is None else [str(name) for name in table.names])
+        encoder._require_room(table.columns, _COPIES_TO_FIT, "Fitting")
+        return encoder
 
     @property
     def n_features(self) -> int:
@@ -66,30 +71,50 @@ class Encoder:
         """The tensor `(n, d)` of a table with the training columns. `owner` is named in messages."""
         if isinstance(table, Images):
             raise ValueError(f"X has shape {table.shape}, but {owner} was fitted with a 2D table. Pass one like it.")
-        main, gaps = [], []
-        for found, cells in zip(self.fields, self._match(table, owner), strict=True):
+        columns, widths = self._match(table, owner), self._widths()
+        self._require_room(columns, _COPIES_TO_PREDICT, "Encoding")
+        starts = np.cumsum([0, *widths])
+        encoded, gap = np.zeros((table.rows, self._width())), starts[-1]
+        for found, cells, start in zip(self.fields, columns, starts[:-1], strict=True):
             if isinstance(found, Category):
-                main.append(found.read(cells))
+                found.write(cells, encoded[:, start : start + len(found.levels)])
             elif isinstance(found, Quantity):
                 values = found.read(cells)
                 missing = np.isnan(values)
-                main.append(np.where(missing, found.fill, values))
+                encoded[:, start] = np.where(missing, found.fill, values)
                 if found.has_gaps:
-                    gaps.append(missing)
+                    encoded[:, gap], gap = missing, gap + 1
                 elif missing.any():
                     warn(
                         f"{cells.label} is missing (NaN) in {missing.sum()} row(s), but never was in training. Its "
                         "mean is used there, and those rows' intervals do not allow for the guess.",
                         DataWarning,
                     )
-            else:
-                main.append(np.zeros(table.rows))
-        return torch.from_numpy(np.column_stack(main + gaps))
+        return torch.from_numpy(encoded)
+
+    def _widths(self) -> list[int]:
+        return [len(found.levels) if isinstance(found, Category) else 1 for found in self.fields]
+
+    def _width(self) -> int:
+        return sum(self._widths()) + sum(isinstance(found, Quantity) and found.has_gaps for found in self.fields)
+
+    def _require_room(self, columns: list[Cells], copies: int, action: str) -> None:
+        """Refuse a table whose tensor would not fit, and name the category that is to blame, if one is."""
+        levels, widest = max(zip(self._widths(), columns, strict=True), key=lambda pair: pair[0])
+        rows, remedy = len(widest.values), "Pass fewer rows or columns."
+        if levels > 1 and 2 * levels >= self._width() / sum(width > 1 for width in self._widths()):
+            remedy = (
+                f"{widest.label} has {levels:,} levels, and each is a column. Drop it, merge its rarer levels, "
+                "describe them by a few numbers, or pass fewer rows."
+            )
+        require_room(8 * copies * rows * self._width(), f"{action} {rows:,} rows of {self._width():,} columns", remedy)
 
     def _match(self, table: Table, owner: str) -> list[Cells]:
         """The table's columns in the training order: by name if both have names, and otherwise by position."""
         if self.names is not None and table.names is not None:
             given = dict(zip(map(str, table.names), table.columns, strict=True))
+            alike = {composed(name): cells for name, cells in given.items()}
+            given |= {n: alike[composed(n)] for n in self.names if n not in given and composed(n) in alike}
             if absent := [name for name in self.names if name not in given]:
                 unused = [name for name in given if name not in self.names]
                 raise ValueError(

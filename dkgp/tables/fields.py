@@ -2,7 +2,9 @@
 
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass, field
+from decimal import Decimal
 from numbers import Real
 from typing import Any, Literal
 
@@ -12,12 +14,16 @@ from dkgp._checks import listing
 from dkgp._warnings import warn
 from dkgp.exceptions import DataWarning
 from dkgp.tables import text
-from dkgp.tables.cells import Cells
+from dkgp.tables.cells import Cells, composed
 
 # Text with more different values than this, or with over half as many where most rows differ, is no category.
 _MOST_LEVELS = 100
 # Text such as "1", "2", "3+" is a category if it has at most this many values, and they repeat.
 _FEW_LEVELS = 12
+# Each level costs a column of float64, so declaring more than this many is no remedy to suggest.
+_MOST_TO_DECLARE = 500
+# Labels with this many words on average are sentences, if most of them differ.
+_SENTENCE_WORDS = 4
 _DECLARE = 'If these really are labels, say so with .astype("category"), or .cast(pl.Categorical) in polars.'
 _NOTATIONS = {"number": text.NUMBERS, "date": text.DATES, "duration": {}}
 
@@ -74,24 +80,32 @@ class Category:
 
     levels: list[str | None] = field(default_factory=list)
 
-    def read(self, cells: Cells) -> np.ndarray:
-        """The indicators `(n, levels)`.
+    def positions(self, cells: Cells) -> np.ndarray:
+        """The position of each row's label among the levels, or the number of levels if it is unseen."""
+        place = {level: i for i, level in enumerate(self.levels)}
+        place = {composed(level): i for level, i in place.items()} | place
+        loose = [_loosely(level) for level in self.levels]
+        counts, numeric = Counter(loose), any(isinstance(key, Decimal) for key in loose)
+        near = {key: i for i, key in enumerate(loose) if counts[key] == 1}
+        labels = [_level(cell) for cell in cells.values]
+        for label in set(labels) - place.keys():
+            place[label] = place.get(composed(label), near.get(_loosely(label), len(loose)))
+            if place[label] == len(loose) and (label is None or (cells.kind == "number" and not numeric)):
+                problem = "a missing label" if label is None else f"numbers such as {label} in place of labels"
+                message = f"{cells.label} has {problem}, unlike in training. They count as an unseen level."
+                warn(message, DataWarning)
+        return np.array([place[label] for label in labels], dtype=np.int64)
+
+    def write(self, cells: Cells, zeros: np.ndarray) -> None:
+        """Set the indicators in an array of zeros `(n, levels)`.
 
         An unseen level goes to a point equally far from every level, so it is predicted from all of them. That
         distance is 2, against √2 between known levels, because a few levels understate how much levels can differ.
         """
-        count, place = len(self.levels), {level: i for i, level in enumerate(self.levels)}
-        points = np.vstack([np.eye(count), np.full(count, (1 - math.sqrt(1 + 3 * count)) / count)])
-        loose = [_loosely(level) for level in self.levels]
-        labels = [_level(cell) for cell in cells.values]
-        for label in set(labels) - place.keys():
-            if loose.count(_loosely(label)) == 1:
-                place[label] = loose.index(_loosely(label))
-            elif label is None or (cells.kind == "number" and not any(isinstance(key, float) for key in loose)):
-                problem = "a missing label" if label is None else f"numbers such as {label} in place of labels"
-                message = f"{cells.label} has {problem}, unlike in training. They count as an unseen level."
-                warn(message, DataWarning)
-        return points[[place.get(label, count) for label in labels]]
+        count, positions = len(self.levels), self.positions(cells)
+        seen = positions < count
+        zeros[seen, positions[seen]] = 1
+        zeros[~seen] = (1 - math.sqrt(1 + 3 * count)) / count
 
 
 @dataclass(frozen=True)
@@ -111,11 +125,11 @@ def _level(cell: Any) -> str | None:
     return str(cell).strip() or None
 
 
-def _loosely(label: str | None) -> str | float | None:
+def _loosely(label: str | None) -> str | Decimal | None:
     """A label without its case or its way of writing a number, which differ from one file reader to another."""
     if label is None:
         return None
-    return float(label) if re.fullmatch(r"[-+]?\d+\.?\d*", label) else label.casefold()
+    return Decimal(label) if re.fullmatch(r"[-+]?\d++\.?\d*", label) else composed(label).casefold()
 
 
 def infer(cells: Cells) -> Field:
@@ -128,49 +142,51 @@ def infer(cells: Cells) -> Field:
     if cells.kind != "mixed":
         _check_precision(cells)
         return Quantity(cells.kind, list(_NOTATIONS[cells.kind]), cells.zoned)
+    if reading := text.interpret(cells):
+        return Quantity(reading.kind, reading.notations, reading.kind == "date" and text.has_zone(cells))
     different = text.distinct(cells)
-    if different and (dates := text.read(cells, text.DATES)) and not _are_decimals(different):
-        return Quantity("date", dates.notations, text.has_zone(cells))
-    if different and not _are_codes(different) and (numbers := text.read(cells, text.NUMBERS)):
-        return Quantity("number", numbers.notations)
     measured = [cell for cell in different if text.looks_measured(cell)]
     repeated = len(different) <= min(_FEW_LEVELS, len(cells.values) / 3)
-    if 2 * len(measured) > len(different) and not repeated and not _are_codes(different):
+    if 2 * len(measured) > len(different) and not repeated and not text.are_codes(different):
         culprit = text.first_unreadable(cells, text.NUMBERS | text.DATES)
         raise ValueError(
             f"{cells.label} looks like numbers or dates, but {culprit!r} "
-            f"cannot be read as one. Remove units and notes, and write every cell in one way. {_DECLARE}"
+            "cannot be read as one. Remove units and notes, and write every cell in one way."
+            + _declaring(len(different))
         )
     return _category(cells, declared=False)
 
 
-def _are_decimals(cells: list[Any]) -> bool:
-    """Decimal years, such as "2021.5", would also pass for a year and a month."""
-    return all(re.fullmatch(r"\d+[.,]\d+", str(cell)) for cell in cells)
-
-
-def _are_codes(cells: list[Any]) -> bool:
-    """Digits with leading zeros, such as postal codes, are labels."""
-    return all(str(cell).isdigit() for cell in cells) and any(re.match(r"0\d", str(cell)) for cell in cells)
+def _declaring(levels: int) -> str:
+    return f" {_DECLARE}" if levels <= _MOST_TO_DECLARE else ""
 
 
 def _category(cells: Cells, declared: bool) -> Category:
-    levels = sorted({_level(cell) for cell in cells.values}, key=lambda level: (level is None, level))
-    identifies = len(levels) > _MOST_LEVELS / 2 and 2 * len(levels) > len(cells.values)
-    problem = f"{cells.label} has {len(levels)} different labels in {len(cells.values)} rows ({listing(levels, 3)})"
+    levels = sorted({composed(_level(cell)) for cell in cells.values}, key=lambda level: (level is None, level))
+    labels, rows = list(filter(None, levels)), len(cells.values)
+    identifies = len(levels) > _MOST_LEVELS / 2 and 2 * len(levels) > rows
+    examples = listing([level and level[:40] for level in levels], 3)
+    problem = f"{cells.label} has {len(levels)} different labels in {rows} rows ({examples})"
     if not declared and (identifies or len(levels) > _MOST_LEVELS):
         raise ValueError(
-            f"{problem}. Drop it if it is an identifier or free text, or convert it to numbers. {_DECLARE}"
+            f"{problem}. Drop it if it is an identifier or free text, or convert it to numbers, or merge its rarer "
+            f"labels.{_declaring(len(levels))}"
         )
     if identifies:
         warn(f"{problem}, too many to learn from. Drop it, or merge levels.", DataWarning)
+    elif not declared and len(labels) > max(2, (~cells.missing).sum() / 2) and _are_sentences(labels):
+        warn(f"{problem}, which look like free text, and tell a model nothing. Drop it. {_DECLARE}", DataWarning)
     spellings: dict[str, str] = {}
-    for level in () if declared else filter(None, levels):
+    for level in () if declared else labels:
         if (other := spellings.setdefault(level.casefold(), level)) != level:
             message = f"{cells.label} has both {other!r} and {level!r}, which count as two levels. "
             warn(f"{message}If they are one, use .str.lower(). {_DECLARE}", DataWarning)
             break
     return Category(levels)
+
+
+def _are_sentences(labels: list[str]) -> bool:
+    return sum(len(label.split()) for label in labels) >= _SENTENCE_WORDS * len(labels)
 
 
 def _check_precision(cells: Cells) -> None:

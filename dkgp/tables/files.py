@@ -1,187 +1,165 @@
 """Reading a CSV file as a spreadsheet saved it."""
 
-import codecs
-import csv
-import io
 import os
 import re
+import reprlib
 from collections import Counter
-from contextlib import suppress
-from itertools import takewhile
+from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from statistics import median_low
+from typing import IO, Any
 
+import chardet
 import numpy as np
 
 from dkgp._checks import check_count
 from dkgp._extras import require
-from dkgp._warnings import quietly, warn
+from dkgp._warnings import warn
 from dkgp.exceptions import DataWarning
-from dkgp.tables import text
-from dkgp.tables.cells import Cells
-from dkgp.tables.fields import Quantity, infer
+from dkgp.tables import columns, layout
+from dkgp.tables.cells import require_room
+from dkgp.tables.sheet import Sheet, is_filled
 
-_DELIMITERS = "\t;,|"
-_ROWS_LOOKED_AT = 200
-_FOOTERS = {"total", "grand total", "sum", "mean", "average", "median", "stdev", "std", "sd", "summe", "mittelwert"}
-# Excel's errors in any language, and LibreOffice's.
-_ERROR = re.compile(r"#[¡¿]?[^\W\d][\w/]*[!?]|#NV|Err:\d+|#{3,}")
-_WITH_UNIT = re.compile(r"(?P<before>[$€£¥₹]?)\s*(?P<number>[-+−]?[\d.,\s']*\d)\s*(?P<after>[^\d\s]{0,8})")
+# What spreadsheets write. Each further candidate would claim some short Western European files.
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_ENCODINGS += ["cp1250", "cp1251", "cp1253", "cp1254", "cp932", "euc-jp", "gb18030", "mac-roman"]
+_NOT_TEXT = (
+    "Save a workbook as CSV or use pandas.read_excel, read Parquet with pandas.read_parquet, and open a compressed "
+    "file first, as with gzip.open(path). If it is text, pass the encoding that it was saved in."
+)
 
 
 def read_csv(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | IO[str] | IO[bytes],
     *,
     delimiter: str | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
     skip_rows: int = 0,
+    header: int | None = None,
+    skip_footer: int | None = None,
+    comment: str | None = None,
+    missing: str | float | Iterable[str | float] = (),
+    quote: str = '"',
 ) -> Any:
     """A pandas frame from a CSV file with a header row, whichever country's spreadsheet saved it.
 
-    Titles above the header and empty rows and columns are left out. Numbers and dates are read as a model would
-    read them, and a column that could mean two things stays text.
+    Titles and comments above the header, and empty rows and columns, are left out. Any other row that is left out or
+    is in doubt gets a `DataWarning`, which names the argument that settles it. Numbers and dates are read as a model
+    would read them, and a column that could mean two things stays text.
 
     Args:
-        path: The file.
+        path: The file's path, or an open text or binary file, which is read to its end and left open.
         delimiter: By default whichever of tab, semicolon, comma and bar cuts the rows most evenly.
         decimal: `"."` or `","`, to settle a column such as `1,200`. By default the other columns settle it.
-        encoding: By default UTF-8 or UTF-16, and failing those Windows' Western European code page.
+        encoding: By default chardet detects it. A file that is open as text has its own.
         skip_rows: How many rows to pass over before looking for the header, empty ones included.
+        header: The header's position among the rows after those, from 0. The data then starts right under it.
+        skip_footer: How many of the last rows that are not empty to leave out. By default, any totals and notes.
+        comment: Lines that start with this are left out, wherever they are; `""` for none. By default, those
+            above the header that start with `#`.
+        missing: Further marks of a missing cell, such as `"M"` or `-999`.
+        quote: The character that encloses a cell with a delimiter or a line break in it; `""` for none.
+
+    Raises:
+        ValueError: If the file is not text, has no header or no data, or has an unclosed quote or too long a row.
+        TooLargeError: If reading it needs more memory than is free.
     """
     pandas = require("pandas", "pandas", "read_csv")
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.', ',' or None, not {decimal!r}.")
-    lines = _split(_decoded(Path(path).expanduser(), encoding), delimiter)
-    names, rows = _header_and_rows(lines[check_count("skip_rows", skip_rows, least=0) :], path)
-    columns = [_cleaned(f"Column {name!r}", [row[i] for row in rows]) for i, name in enumerate(names)]
-    kept = [(name, cells) for name, cells in zip(names, columns, strict=True) if name or not cells.missing.all()]
-    if repeated := [name for name, count in Counter(name for name, _ in kept if name).items() if count > 1]:
-        raise ValueError(f"{path} has several columns named {repeated[0]!r}. Rename or remove them.")
-    notation = {".": "decimal point", ",": "decimal comma", None: _common_notation(columns)}[decimal]
-    return pandas.DataFrame({name or f"unnamed {i}": _typed(cells, notation) for i, (name, cells) in enumerate(kept)})
+    if delimiter and (not isinstance(delimiter, str) or len(delimiter) > 1 or delimiter in ("\r", "\n", quote)):
+        raise ValueError(f"delimiter must be one character, such as ';', or ' ' for runs of spaces, not {delimiter!r}.")
+    if quote not in ('"', "'", ""):
+        raise ValueError(f"quote must be a double quote, a single quote or '', not {quote!r}.")
+    if not isinstance(comment, str | None):
+        raise TypeError(f"comment must be the text that starts a comment line, such as '#', not {comment!r}.")
+    skip = check_count("skip_rows", skip_rows, 0) + (0 if header is None else check_count("header", header, 0))
+    skip_footer = None if skip_footer is None else check_count("skip_footer", skip_footer, 0)
+    several = isinstance(missing, Iterable) and not isinstance(missing, str)
+    marks = [str(mark).strip() for mark in (missing if several else [missing])]  # type: ignore[union-attr]
+    source = str(path if isinstance(path, str | os.PathLike) else getattr(path, "name", "The file"))
+
+    content = _text(path, encoding, source)
+    if hint := re.match(r'"?sep=([^\r\n])[^\r\n]*', content):  # Excel's own
+        content, delimiter, skip = content[hint.end() :], delimiter or hint[1], skip + 1
+    sheet = layout.without_comments(Sheet(source, content, delimiter, quote, skip, marks), comment, header is not None)
+    sheet = sheet if delimiter else layout.one_column(sheet.delimited(), decimal)
+    names, body, seen = _table(sheet, header is not None, skip_footer, decimal)
+    if comment is None and body[0].dtype == object and (line := re.search("\0(# [^\0]*)", "\0".join(["", *body[0]]))):
+        sheet.warn(f"has a row that starts {line[1][:40]!r}. Pass comment='#' to leave it out, or '' to keep it.")
+    typed = columns.typed(names, body, marks, decimal, seen)
+    if skip_footer is None and layout.ends_with_sums(sheet, list(typed.values())):
+        typed = columns.typed(names, [column[:-1] for column in body], marks, decimal, seen)
+    labels = [names[i] or f"unnamed {place}" for place, i in enumerate(typed)]
+    if repeated := [label for label, count in Counter(labels).items() if count > 1]:
+        raise ValueError(f"{source} has several columns named {repeated[0]!r}. Rename or remove them, or pass header.")
+    # pandas complains of a wide frame whose columns were not copied together.
+    return pandas.DataFrame(dict(zip(labels, typed.values(), strict=True)), copy=len(labels) > 20)
 
 
-def _decoded(path: Path, encoding: str | None) -> str:
-    content = path.read_bytes()
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise ValueError(f"{path} is a workbook, not a CSV file. Save it as CSV, or use pandas.read_excel.")
-    try:
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return content.decode(encoding or ("utf-16" if wide else "utf-8")).lstrip("\ufeff")
-    except UnicodeDecodeError:
-        if encoding:
-            raise
-        return content.decode("cp1252")
-
-
-def _split(content: str, delimiter: str | None) -> list[list[str]]:
-    if content.startswith("sep="):  # Excel's own hint
-        hint, _, content = content.partition("\n")
-        delimiter = delimiter or hint[4]
-
-    def rows(mark: str, part: str) -> list[list[str]]:
-        found = csv.reader(io.StringIO(part, newline=""), delimiter=mark, skipinitialspace=True)
-        return [[cell.strip() for cell in row] for row in found]
-
-    def evenness(mark: str) -> int:
-        widths = Counter(len(row) for row in rows(mark, content[: 200 * _ROWS_LOOKED_AT]) if any(row))
-        return max((count for width, count in widths.items() if width > 1), default=0)
-
-    return rows(delimiter or max(_DELIMITERS, key=evenness), content)
-
-
-def _header_and_rows(rows: list[list[str]], path: Any) -> tuple[list[str], list[list[str]]]:
-    if sum(map(any, rows)) < 2:
-        raise ValueError(f"{path} needs a header row and at least one row of data. Check that it is the right file.")
-    header, *body = filter(any, rows[_header_position(rows) :])
-    width = len(header)
-    if all(map(_is_number, filter(None, header))):
-        raise ValueError(f"{path} starts with numbers, {header[:3]}, and not with column names. Add a header row.")
-    if long := next((row for row in body if any(row[width:])), None):
+def _table(
+    sheet: Sheet, header_given: bool, skip_footer: int | None, decimal: str | None
+) -> tuple[list[str], list[np.ndarray], str | None]:
+    """The columns' names and cells, and the decimal mark of those that are numbers already."""
+    no_data = f"{sheet.source} needs a header row and at least one row of data. Check that it is the right file."
+    rows = sheet.head()
+    line_by_line = sheet.check_quotes(median_low([len(row.cells) for row in rows] or [1]))
+    if not rows:
+        raise ValueError(no_data)
+    names, last = (rows[0].cells, 0) if header_given else layout.header(sheet, rows)
+    body, seen = sheet.cut(rows[last].end, len(names), rows[last + 1 :], decimal, line_by_line)
+    if (long := np.any([is_filled(column) for column in body[len(names) :]], axis=0)).any():
         raise ValueError(
-            f"{path} has a row with more cells than its header: {long}. Quote that cell, or pass delimiter."
+            f"{sheet.source} has a row with more cells than its header, {reprlib.repr(names)}: "
+            f"{reprlib.repr(layout.row_of(body, long.argmax()))}. Quote that cell, or pass delimiter or header."
         )
-    body = [row for row in body if row != header]
-    end = len(body)
-    while end > 1 and _is_footer(body[end - 1], body[0]):
-        end -= 1
-    if body[end:]:
-        warn(f"The end of {path} looks like a summary or a note, and is left out: {body[end:]}.", DataWarning)
-    body = [row[:width] + [""] * (width - len(row)) for row in body[:end]]
-    if _starts_with_units(body):
-        warn(f"The row under the header of {path} looks like units, and is left out: {body.pop(0)}.", DataWarning)
-    return header, body
+    body = body[: len(names)] if header_given else layout.without_repeats(sheet, names, body[: len(names)])
+    end = len(body[0]) - (layout.count_footers(sheet, body) if skip_footer is None else skip_footer)
+    if end < 1:
+        raise ValueError(no_data)
+    if line_by_line and names[-1] and not is_filled(body[-1][:end]).all():
+        sheet.doubt_short_rows()
+    return names, [column[:end] for column in body], seen
 
 
-def _header_position(rows: list[list[str]]) -> int:
-    """That of the first row that is nearly as full as the fullest, unless a gap and a likelier header follow it."""
-    filled = {i: count for i, row in enumerate(rows) if (count := sum(map(bool, row)))}
-    fullest = max(list(filled.values())[:_ROWS_LOOKED_AT])
-    full = [i for i, count in filled.items() if count >= max(fullest - 1 - fullest // 10, min(2, fullest))]
-    wordy = list(takewhile(lambda i: not any(map(_is_number, rows[i])), full[1:]))
-    after_gaps = [i for i in wordy if i - 1 not in filled and filled[i] >= filled[full[0]]]
-    return after_gaps[-1] if after_gaps and len(wordy) + 1 < len(full) else full[0]
+def _text(path: Any, encoding: str | None, source: str) -> str:
+    """The whole of a file. It is read in blocks, so that one too large is refused before it fills the memory."""
+    if not (hasattr(path, "read") or isinstance(path, str | os.PathLike)):
+        raise TypeError(f"path must be a path or an open file, not a {type(path).__name__}.")
+    with nullcontext(path) if hasattr(path, "read") else Path(path).expanduser().open("rb") as file:
+        blocks, size = [], 0
+        while block := file.read(2**26):
+            size += len(block)
+            require_room(8 * size, f"Reading just the first {size / 1e6:,.0f} MB of {source}", "Read it in parts.")
+            blocks.append(block)
+    content = blocks[0][:0].join(blocks) if blocks else ""
+    if isinstance(content, bytes):
+        content = _decoded(content, encoding, source)
+    if "\0" in content:
+        raise ValueError(f"{source} is not a CSV file: it has null characters. {_NOT_TEXT}")
+    return content.lstrip("\ufeff")
 
 
-def _is_footer(row: list[str], usual: list[str]) -> bool:
-    cells = list(filter(None, row))
-    return cells[0].lower().rstrip(":") in _FOOTERS or (len(cells) == 1 and sum(map(bool, usual)) > 2)
-
-
-def _cleaned(label: str, cells: list[str]) -> Cells:
-    """A column without a spreadsheet's errors, or a unit that stands in every cell."""
-    if errors := [cell for cell in cells if _ERROR.fullmatch(cell)]:
-        warn(f"{label} has {len(errors)} error(s) such as {errors[0]!r}, which count as missing.", DataWarning)
-    values = [cell if cell and not _ERROR.fullmatch(cell) else None for cell in cells]
-    parts = {
-        cell: _WITH_UNIT.fullmatch(cell) for cell in text.distinct(Cells(label, "mixed", np.array(values, object)))
-    }
-    numbers = {cell: found["number"] for cell, found in parts.items() if found and _is_number(found["number"])}
-    units = {found["before"] + found["after"] for found in parts.values() if found}
-    if len(numbers) == len(parts) and len(units) == 1 and (unit := units.pop()):
-        warn(f"{label} has {unit!r} in every cell, so it is read as numbers in that unit.", DataWarning)
-        values = [numbers.get(cell) for cell in values]
-    return Cells(label, "mixed", np.array(values, dtype=object))
-
-
-def _is_number(cell: str) -> bool:
-    return any(read(cell) is not None for read in text.NUMBERS.values())
-
-
-def _starts_with_units(body: list[list[str]]) -> bool:
-    """Whether the first row has words above numbers, and nothing that could be data."""
-    found = False
-    for first, *rest in zip(*body[:_ROWS_LOOKED_AT], strict=True):
-        if any(rest) and all(map(_is_number, filter(None, rest))) and not _is_number(first):
-            found |= bool(first)
-        elif first.strip("-") and first[0] not in "([":
-            return False
-    return found
-
-
-def _common_notation(columns: list[Cells]) -> str | None:
-    """The one way of writing numbers that some column insists on."""
-    insisted = set()
-    for cells in columns:
-        with suppress(ValueError):
-            if (reading := text.read(cells, text.NUMBERS)) and len(reading.notations) == 1:
-                insisted.add(reading.notations[0])
-    return insisted.pop() if len(insisted) == 1 else None
-
-
-def _typed(cells: Cells, notation: str | None) -> np.ndarray:
-    if not text.distinct(cells):
-        return np.full(len(cells.values), np.nan)
+def _decoded(content: bytes, encoding: str | None, source: str) -> str:
+    window = chardet.DEFAULT_MAX_BYTES if content.isascii() else len(content)  # more plain digits would tell it nothing
+    guess = None if encoding else chardet.detect(content, max_bytes=window, include_encodings=_ENCODINGS)
+    if guess and not guess["encoding"]:
+        raise ValueError(
+            f"{source} is not a CSV file, but a workbook or other data ({guess['mime_type']}). {_NOT_TEXT}"
+        )
+    name = str(guess["encoding"] if guess else encoding)
     try:
-        with quietly():
-            field = infer(cells)
-    except ValueError:  # a model will say what is wrong with it, if it is used
-        reading = notation and text.read(cells, {notation: text.NUMBERS[notation]})
-        return reading.values if reading else cells.values
-    if not isinstance(field, Quantity) or field.zoned:
-        return cells.values
-    values = text.read(cells, {name: (text.NUMBERS | text.DATES)[name] for name in field.notations}).values  # type: ignore[union-attr]
-    if field.kind == "date":
-        return (values * 86_400_000).round().astype("timedelta64[ms]") + np.datetime64("1970-01-01")
-    return values.astype(np.int64) if (np.abs(values) < 2**53).all() and (values == values.round()).all() else values
+        found = content.decode(name)
+    except UnicodeDecodeError as error:
+        error.reason += f". {source} is not a CSV file in {name}. {_NOT_TEXT}"
+        raise
+    if guess and guess["confidence"] < 0.5 and found != content.decode("cp1252", "replace"):
+        example = next(word for word in found.split() if not word.isascii())[:40]
+        warn(
+            f"{source} is read as {name}, which is a guess, and gives {example!r}. Pass encoding={name!r} if that is "
+            "right, and otherwise another, such as 'cp1252' for Western Europe.",
+            DataWarning,
+        )
+    return found

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dkgp._checks import check_finite, looks_channels_last
 from dkgp.kernels.summary import Column
-from dkgp.tables.cells import Table, as_array, read_table
+from dkgp.tables.cells import Table, as_array, read_table, require_room
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +49,9 @@ def read_inputs(data: Any) -> Table | Images:
             "width). Pass X.transpose(0, 3, 1, 2), or for a tensor X.permute(0, 3, 1, 2)."
         )
     usable = array.dtype in (np.uint8, np.int64, np.float32, np.float64)
+    copied = not (usable and array.flags.c_contiguous and array.flags.writeable)
+    size = array.size * (2 + copied * (array.itemsize if usable else 8))  # checking for NaN takes two bytes a number
+    require_room(size, f"Reading X, of shape {array.shape},", "Pass fewer or smaller images.")
     values = torch.from_numpy(np.require(array, None if usable else np.float64, ["C", "W"]))
     check_finite("X", values)
     return Images(values)
@@ -83,4 +86,8 @@ class ImageEncoder:
                 f"X has shape {images.shape}, but {owner} was fitted with rows of shape {self.shape}. "
                 f"Pass (n, {', '.join(map(str, self.shape))}); for one row, X[None]."
             )
-        return images.values.flatten(1).to(torch.float64, copy=True) if self.flat else images.values
+        if not self.flat:
+            return images.values
+        what = f"Flattening X, of shape {images.shape}, to float64 for {owner}"
+        require_room(16 * images.values.numel(), what, "Pass fewer or smaller images, or use a deep kernel estimator.")
+        return images.values.flatten(1).to(torch.float64, copy=True)

@@ -50,7 +50,8 @@ class Variable:
         """Where its values lie along an axis."""
         values = self.cells.values
         if self.levels is not None:
-            return np.array([self.levels.index(value) if value in self.levels else np.nan for value in values])
+            place = {level: i for i, level in enumerate(self.levels)}
+            return np.array([place.get(value, np.nan) for value in values])
         if self.cells.kind == "date":
             return (values * 86_400).round().astype("timedelta64[s]") + np.datetime64("1970-01-01")
         return values
@@ -63,8 +64,7 @@ def variables(encoder: Encoder, table: Table, owner: str) -> list[Variable]:
         name = encoder.names[i] if encoder.names else f"x{i}"
         if isinstance(field, Category):
             known = np.array([*field.levels, "(unseen)"], dtype=object)
-            indicators = field.read(cells)
-            values = known[np.where(indicators.max(1) == 1, indicators.argmax(1), len(field.levels))]
+            values = known[field.positions(cells)]
             found.append(Variable(name, Cells(cells.label, "category", values), list(field.levels)))
         elif isinstance(field, Quantity):
             found.append(Variable(name, Cells(cells.label, field.kind, field.read(cells), field.zoned)))

@@ -2,17 +2,24 @@
 
 import datetime as dt
 import io
+from contextlib import nullcontext
 from decimal import Decimal
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dkgp import GPRegressor
-from dkgp.exceptions import DataWarning
+from dkgp._warnings import quietly
+from dkgp.exceptions import DataWarning, TooLargeError
+from dkgp.models.gp.rows import Rows
+from dkgp.tables import Encoder, read_table
+from dkgp.tables.fields import Category
+from dkgp.tables.targets import check_indexes, read_labels
 from tests.problems import real_table
 
 NAN = np.nan
@@ -212,3 +219,103 @@ def test_labels_survive_another_readers_spelling():
     for new in [None], [3]:
         with pytest.warns(DataWarning, match="unseen level"):
             fitted(column(["a", "b"])).encode(column(new))
+
+
+TYPED, ON_A_MAC = "Besan\u00e7on", "Besanc\u0327on"
+
+
+def test_accents_are_one_level_however_they_are_typed():
+    model = fitted(column([TYPED, "Lyon", ON_A_MAC]))
+    assert model.encoded_columns_ == [f"c={TYPED}", "c=Lyon"]
+    assert model.encode(column([ON_A_MAC, TYPED, ON_A_MAC.upper()])).tolist() == [[1, 0]] * 3
+    assert fitted(pd.DataFrame({ON_A_MAC: [1, 2]})).encode(pd.DataFrame({TYPED: [5]})).item() == 5
+    assert read_labels([TYPED, "Lyon", ON_A_MAC], 3, "y").tolist() == [TYPED, "Lyon", TYPED]
+    assert read_labels([ON_A_MAC, "Lyon"], 2, "y").tolist() == [ON_A_MAC, "Lyon"]
+    assert read_labels([TYPED, "Nice"], 2, "y", np.array([ON_A_MAC, "Lyon"])).tolist() == [ON_A_MAC, "Nice"]
+
+
+def test_levels_that_an_older_model_kept_apart_stay_apart():
+    cells = read_table(column([TYPED, ON_A_MAC])).columns[0]
+    assert Category([ON_A_MAC, TYPED]).positions(cells).tolist() == [1, 0]
+    assert Category(["Lyon", ON_A_MAC]).positions(cells).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("words", [6, 8000])
+def test_sentences_in_a_short_table_are_announced(words):
+    with pytest.warns(DataWarning, match="free text") as caught:
+        fitted(column([f"run {i} " + "may 14 " * (words // 2) + "ok" * 50 for i in range(20)]))
+    assert len(str(caught[0].message)) < 500
+
+
+def test_intervals_from_pandas_cut_are_labels():
+    bins = pd.cut([1, 5, 9, 2], [0, 4, 10])
+    for values in bins, bins.astype(str), bins.astype(object), pd.IntervalIndex(bins):
+        assert fitted(column(values)).encoded_columns_ == ["c=(0, 4]", "c=(4, 10]"]
+    with pytest.raises(TypeError, match=r"pandas.cut.*astype\(str\)"):
+        read_labels(pd.Series(bins), 4, "y")
+
+
+def test_integers_of_128_bits_are_numbers():
+    np.testing.assert_array_equal(read(column(pl.Series([2**100, None, -3], dtype=pl.Int128), pl)), [2.0**100, NAN, -3])
+    assert read_labels(pl.Series([4, 2], dtype=pl.Int128), 2, "y").tolist() == [4, 2]
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64", "Int64", object])
+def test_whole_numbers_that_float64_merges_are_announced(dtype):
+    values = [2**58, 2**58 + 1, 2**59] + [None] * (dtype in ("Int64", object))
+    with pytest.warns(DataWarning, match="only 2 of those 3 apart"):
+        read_table(column(pd.Series(values, dtype=dtype)))
+    assert read_table(column(pd.Series(values[1:], dtype=dtype))).columns[0].values[1] == 2.0**59
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "remedy"),
+    [
+        ([0, 1, 2], [2, 0, 1], r"y\.loc\[X\.index\]"),
+        (list("abc"), list("cab"), r"y\.loc\[X\.index\]"),
+        ([7, 3, 5], [8, 4, 6], r"position\. If they are in the right order, pass y\.to_numpy"),
+        ([7, 3, 5], [7.0, 3.0, 5.0], None),
+        ([0, 1, 2], [7, 3, 5], None),
+        (list("abc"), [0, 1, 2], None),
+    ],
+)
+def test_an_index_that_disagrees_is_announced(own, other, remedy):
+    X, y = pd.DataFrame({"c": [1, 2, 3]}, index=own), pd.Series([4, 5, 6], index=other)
+    with pytest.warns(DataWarning, match=remedy) if remedy else nullcontext():
+        check_indexes(X, y=y, sample_weight=[1, 1, 1], noise_variance=None)
+
+
+@pytest.mark.parametrize(("levels", "rows"), [(26_000, 26_000), (4_000, 45_000)])
+def test_a_category_too_large_for_memory_is_refused_by_name(levels, rows, monkeypatch):
+    monkeypatch.setattr("dkgp.linalg.memory.free_memory", lambda device: 4e9)
+    frame = column([f"part {i % levels}" for i in range(rows)]).assign(x=1.0)
+    with pytest.raises(ValueError, match="Drop it") as refusal:
+        fitted(frame)
+    assert "category" not in str(refusal.value)
+    with quietly(), pytest.raises(TooLargeError, match=f"Column 'c' of X has {levels:,} levels.*merge"):
+        fitted(frame.astype({"c": "category"}))
+
+
+def test_few_rows_of_a_large_category_take_little_memory():
+    encoder = Encoder([Category([f"part {i}" for i in range(200_000)])], ["c"])
+    encoded = encoder.transform(read_table(column(["part 7", "part 199999"])), "a model")
+    assert encoded.nonzero().tolist() == [[0, 7], [1, 199_999]]
+
+
+def test_inputs_too_large_to_copy_are_refused(monkeypatch):
+    monkeypatch.setattr("dkgp.linalg.memory.free_memory", lambda device: 4e9)
+    for shape in (10**6, 10**4), (10**6, 1, 100, 100):
+        with pytest.raises(TooLargeError, match="Reading X"):
+            fitted(np.broadcast_to(np.uint8(1), shape), 1)
+    rows = [["x" * 10**7, 0]] + [["y", 1]] * 10**4
+    assert read_table(rows).columns[1].values.sum() == 10**4
+
+
+def test_rows_with_many_indicators_sort_as_torch_sorts_them():
+    generator = torch.Generator().manual_seed(0)
+    levels, other = torch.randint(70, (300,), generator=generator), torch.randint(3, (300, 1), generator=generator)
+    x = torch.column_stack([torch.eye(70)[levels], other]).double()
+    expected, counts = x.unique(dim=0, return_counts=True)
+    found = Rows.of(x, torch.zeros(300)).canonical()
+    assert found.x.equal(expected)
+    assert found.weights.equal(counts.double())

@@ -1,12 +1,16 @@
 """Training rows, and the merging of rows that share an input."""
 
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from dkgp._checks import as_float64, check_finite, check_non_negative
-from dkgp.linalg import ranks
+from dkgp.linalg import ranks, require_memory
+
+# This many columns of zeros and ones make one number that float32 still holds exactly.
+_BITS = 24
 
 
 class Rows(NamedTuple):
@@ -70,6 +74,9 @@ class Rows(NamedTuple):
 
         So a fit depends neither on the order of the rows, nor on whether a row is repeated or weighted.
         """
+        what = f"Sorting {len(self.x):,} rows of {self.x.shape[1]:,} columns"
+        remedy = "Pass fewer rows or columns. Each level of a category is a column, so merge the rarer ones."
+        require_memory(3 * self.x.numel() * self.x.element_size(), self.x.device, what, remedy)
         extra = [] if self.noise is None else [self.noise]
         table, copy_of = _unique_rows(torch.column_stack([self.x, self.y, *extra]))
         weights = self.weights.new_zeros(len(table)).index_add_(0, copy_of, self.weights)
@@ -81,13 +88,23 @@ class Rows(NamedTuple):
 def _unique_rows(table: Tensor) -> tuple[Tensor, Tensor]:
     """`torch.unique(table, dim=0, return_inverse=True)`, by sorting one column at a time until no ties remain."""
     rank = torch.zeros(len(table), dtype=torch.long, device=table.device)
-    for column in table.T:
+    for column in _sort_keys(table):
         keys, rank = torch.unique(rank * len(table) + torch.unique(column, return_inverse=True)[1], return_inverse=True)
         if len(keys) == len(table):
             break
     unique = table.new_empty(len(keys), table.shape[1])
     unique[rank] = table
     return unique, rank
+
+
+def _sort_keys(table: Tensor) -> Iterator[Tensor]:
+    """The columns, with each block of indicators packed into one number that sorts as they do."""
+    powers = table.new_tensor([2.0**bit for bit in reversed(range(_BITS))])
+    for block in table.split(_BITS, dim=1):
+        if block.shape[1] == _BITS and ((block == 0) | (block == 1)).all():
+            yield (block * powers).sum(1)
+        else:
+            yield from block.T
 
 
 class Replicates(NamedTuple):
