@@ -147,7 +147,7 @@ def _starts_with_units(rows: list[list[str]], marks: list[str]) -> bool:
     for first, *rest in zip_longest(*(row[:_COLUMNS_LOOKED_AT] for row in rows), fillvalue=""):
         values = [cell for cell in rest if not _is_gap(cell, marks)]
         if values and all(map(text.is_number, values)) and not text.is_number(first):
-            found |= first == "-" or not _is_gap(first, marks)
+            found |= (first == "-" and first not in rest) or not _is_gap(first, marks)
         elif first.strip("-") and first[0] not in "([":
             return False
     return found

@@ -228,6 +228,7 @@ def test_header_settles_numbers_units_and_repeats():
     assert parse("450,455.5\n0.25,0.5\n", header=0).to_dict("list") == {"450": [0.25], "455.5": [0.5]}
     assert parse("a,b\nlow,high\n1,2\n4,3\n", header=0).a.tolist() == ["low", "1", "4"]
     assert len(parse("a,b\nn/a,n/a\n1,2\n4,3\n")) == 3
+    assert len(parse("a,b\n-,-\n1,-\n-,3\n")) == 3
     same(parse(2 * "".join(lines(trial()))), pd.concat([trial(), trial()]))
     with pytest.warns(DataWarning, match="repeat its header"):
         assert parse("a\nb\na\nc\n").a.tolist() == ["b", "c"]
