@@ -42,11 +42,13 @@ nav:
       - Posteriors and training: posterior.md
       - Scaling: scaling.md
       - Saving: saving.md
+      - Threads and random numbers: threads.md
       - Moving from other libraries: migrating.md
       - Troubleshooting: troubleshooting.md
   - Reference:
       - API: api.md
       - Benchmarks: benchmarks.md
+      - Changelog: changelog.md
       - Architecture: architecture.md
       - Contributing: contributing.md
 hooks: [docs/hooks.py]

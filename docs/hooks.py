@@ -20,7 +20,9 @@ FORMULA = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>',
 
 
 def on_files(files: Files, config: Any) -> Files:
-    """Add a page, and its figures, for every percent-format script in `tutorials/`."""
+    """Add a page, and its figures, for every percent-format script in `tutorials/`; and add the changelog."""
+    changelog = (TUTORIALS.parent / "CHANGELOG.md").read_text(encoding="utf-8")
+    files.append(File.generated(config, "changelog.md", content=changelog))
     plt.switch_backend("agg")
     for script in sorted(TUTORIALS.glob("*.py")):
         if script.read_text(encoding="utf-8").startswith("# %%"):

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import dkgp
+from dkgp.storage.file import FORMAT_VERSION
 from tests.releases import examples, signatures
+from tests.storage.editing import parts
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent.name for path in HERE.glob("*/signatures.json"))
@@ -62,3 +64,9 @@ def test_new_fits_have_every_released_attribute():
         for release in RELEASES:
             released = recorded(release, "models").get(name, {"attributes": []})
             assert set(released["attributes"]) <= set(examples.attributes(model)), name
+
+
+def test_this_version_and_its_format_are_recorded():
+    header = parts(HERE / dkgp.__version__ / "exact.dkgp")[0]
+    assert header["__metadata__"]["format_version"] == str(FORMAT_VERSION)
+    assert f"## {dkgp.__version__}\n" in (HERE.parents[1] / "CHANGELOG.md").read_text("utf-8")
