@@ -128,6 +128,14 @@ def test_a_search_repeats_and_disturbs_nobody(options):
     assert warnings.showwarning is show
 
 
+def test_a_search_with_nothing_feasible_leaves_the_global_generator_alone():
+    surrogate, before = dkgp.DeepKernelProcessRegressor(n_draws=2, **FEW), torch.get_rng_state()
+    optimizer = bo.Optimizer({"a": (0, 1)}, surrogate, n_constraints=1, random_state=0)
+    optimizer.tell([{"a": a} for a in X[:8, 0]], Y[:8], 5 + Y[8:16])
+    assert len(optimizer.ask(2)) == 2
+    assert torch.get_rng_state().equal(before)
+
+
 DRAWS = {
     "constructors": lambda x: torch.cat(
         [w.flatten() for m in (nn.Conv1d(2, 2, 2), nn.GRU(2, 2)) for w in m.parameters()]
