@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dkgp._checks import listing
+from dkgp._checks import listing, trusting
 from dkgp._state import lock_of, seeded
 from dkgp._warnings import warn
 from dkgp.exceptions import ModelFileError, TooLargeError
@@ -70,7 +70,9 @@ def load(path: str | os.PathLike[str], **supplied: nn.Module) -> Any:
                     f"{path} is a checkpoint, not a model. To go on from it, fit again with the option checkpoint=path."
                 )
             reader = Reader(tensors, supplied)
-            if not _is_model(type(model := reader.decode(document))):
+            with trusting():  # the probe of a file from 0.1.0 may lie between two task codes
+                model = reader.decode(document)
+            if not _is_model(type(model)):
                 raise TypeError(f"the file holds a {type(model).__name__}, and no model")
     if unused := sorted(supplied.keys() - reader.used):
         raise TypeError(f"The model in {path} has no use for {listing(unused)}. Call load without it.")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dkgp.exceptions import ModelFileError
-from dkgp.storage.registry import BY_CLASS
+from dkgp.storage.registry import BY_CLASS, BY_NAME
 from dkgp.storage.third_party import FUNCTIONS
 
 
@@ -110,9 +110,19 @@ def find_supplied(path: list[str], supplied: dict[str, Any], class_name: str) ->
     )
 
 
+def _wrapped_as_fitted(module: nn.Module, tensors: dict[str, Tensor]) -> nn.Module:
+    """Put back the `Standardized` wrappers that a fit gives GPyTorch's kernels in a sum or product with dkgp's."""
+    for name, part in list(module.named_modules()):
+        units = [tensors.get(f"{name}.{leaf}") for leaf in ("center", "scale", "variance")]
+        if isinstance(part, gpytorch.kernels.Kernel) and not hasattr(part, "center") and None not in units:
+            parent, _, leaf = name.rpartition(".")
+            setattr(module.get_submodule(parent), leaf, BY_NAME["Standardized"].cls(part, *units))
+    return module
+
+
 def refill(template: nn.Module, tensors: dict[str, Tensor], training: bool, key: str) -> nn.Module:
     """A copy of the caller's module with the saved tensors in it."""
-    module = copy.deepcopy(template).train(training)
+    module = _wrapped_as_fitted(copy.deepcopy(template), tensors).train(training)
     present = all_tensors(module)
     for name in sorted(present.keys() | tensors.keys()):
         parent, _, leaf = name.rpartition(".")

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 import dkgp
 from dkgp import GPRegressor, kernels
+from dkgp._checks import trusting
 from dkgp.exceptions import AccuracyWarning
 from tests.problems import base, dense_gp, points, small_network
 
@@ -96,10 +97,12 @@ def test_a_rows_prediction_does_not_depend_on_the_rows_beside_it(name, tmp_path)
             np.testing.assert_allclose(one.predict(query[:count], return_std=True), together[:, :count], rtol=1e-4)
 
 
-def test_a_structure_kernel_may_hold_ours_and_theirs_together():
+def test_a_structure_kernel_may_hold_ours_and_theirs_together(tmp_path):
     kernel = theirs.AdditiveStructureKernel(kernels.Linear() + theirs.RBFKernel(), 2)
     model = GPRegressor(kernel).fit(X * [300, 0.02], Y)
     assert model.score(X_TEST * [300, 0.02], Y_TEST) > 0.9
+    dkgp.save(model, tmp_path / "model")
+    np.testing.assert_allclose(dkgp.load(tmp_path / "model", kernel=kernel).predict(X), model.predict(X))
 
 
 def test_a_grid_with_no_bounds_is_the_kernel_that_it_approximates():
@@ -149,6 +152,13 @@ def test_tasks_with_few_rows_each_can_be_saved_and_drawn_from(tmp_path):
     np.testing.assert_allclose(dkgp.load(tmp_path / "model").predict(x), model.predict(x))
     paths = model.posterior_.sample_paths(3000, torch.Generator().manual_seed(0))
     assert_close(paths(x).std(0), model.posterior_(x, latent=True).std, rtol=0.1, atol=0)
+
+
+def test_a_file_from_before_task_codes_were_checked_opens(tmp_path):
+    model, x, y = with_tasks()
+    with trusting():
+        dkgp.save(model.fit(np.vstack([x[:-1], [0.3, 1.5]]), y), tmp_path / "model")
+    np.testing.assert_allclose(dkgp.load(tmp_path / "model").predict(x), model.predict(x))
 
 
 def test_a_search_may_have_a_task_among_its_dimensions():
