@@ -64,6 +64,15 @@ def _takes_keywords(network: nn.Module, x: dict[str, Tensor]) -> bool:
     return True
 
 
+def refuse_casts_to_half(error: Exception) -> None:
+    """Raise a clearer error if a network failed because its half-precision weights have become float32."""
+    if isinstance(error, RuntimeError) and any(name in str(error) for name in ("BFloat16", "Half")):
+        raise ValueError(
+            "network casts to half precision in its forward, but runs here with float32 or float64 weights. Cast to "
+            f"the weights' own dtype, as in x.to(self.layer.weight.dtype), or drop the cast. It raised: {error}"
+        ) from error
+
+
 def require_steady(network: nn.Module, x: Inputs, output: Tensor) -> None:
     """A row's output must be the same alone as in a batch."""
     try:

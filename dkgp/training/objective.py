@@ -66,4 +66,4 @@ class ModelLoss(Objective):
 
 def flatten(tensors: Iterable[Tensor]) -> Tensor:
     """Tensors as one float64 vector."""
-    return torch.cat([tensor.reshape(-1).double() for tensor in tensors])
+    return torch.cat([tensor.to_dense().reshape(-1).double() for tensor in tensors])

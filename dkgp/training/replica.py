@@ -49,7 +49,7 @@ class Replica:
         ]
         used = [parameter.grad is not None for parameter in self._parameters]
         notes = torch.tensor([loss, *used, *changed], dtype=torch.float64)
-        grads = [torch.zeros_like(one) if one.grad is None else one.grad for one in self._parameters]
+        grads = [torch.zeros_like(one) if one.grad is None else one.grad.to_dense() for one in self._parameters]
         self._message = self._message or _Message([notes, *grads])
         self._message.average([notes, *grads], self._portion)
         loss, *flags = notes.tolist()

@@ -66,6 +66,16 @@ def test_the_network_families_train_a_mixed_network_in_float32(estimator):
     np.testing.assert_array_equal(*(one.predict(X_TEST[:20]) for one in fits))
 
 
+@pytest.mark.parametrize("estimator", [dkgp.DeepKernelRegressor, dkgp.LaplaceRegressor])
+def test_a_cast_to_half_precision_is_named_as_the_cause(estimator):
+    class Casting(Mixed):
+        def forward(self, x):
+            return super().forward(x.bfloat16())
+
+    with pytest.raises(ValueError, match=r"network casts to half precision.*weights' own dtype"):
+        estimator(Casting(torch.bfloat16), max_iter=3).fit(X, Y)
+
+
 def embedding(sparse, bag=False):
     first = nn.EmbeddingBag(6, 8, sparse=sparse) if bag else nn.Embedding(6, 4, sparse=sparse)
     first.weight.data = points(*first.weight.shape)
@@ -106,3 +116,19 @@ def test_our_adamw_takes_sparse_gradients(bag):
         optimizer.step(0.05)
         reference.step()
     assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "lbfgs"])
+def test_train_takes_a_model_with_a_sparse_embedding(optimizer):
+    class Model(nn.Module):
+        def __init__(self, sparse):
+            super().__init__()
+            self.network = embedding(sparse)
+
+        def loss(self, x, y):
+            return (self.network(x)[:, 0] - y).square().mean()
+
+    models = Model(True), Model(False)
+    for model in models:
+        dkgp.train(model, (torch.tensor(TOKENS), torch.tensor(SCORES)), optimizer=optimizer, max_iter=4, random_state=0)
+    assert_close(*(model.state_dict() for model in models))

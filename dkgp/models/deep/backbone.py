@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dkgp import linalg
 from dkgp.kernels import DeepKernel
 from dkgp.kernels.summary import DataSummary
-from dkgp.networks.inputs import require_finite, require_steady
+from dkgp.networks.inputs import refuse_casts_to_half, require_finite, require_steady
 
 _NUMBERS_AT_ONCE, _MOST_ROWS = 2**17, 2048
 _SCALING_ROWS = 4096
@@ -65,6 +65,7 @@ def try_out(kernel: DeepKernel, x: Tensor) -> None:
     try:
         output = kernel.network.eval()(inputs)
     except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
+        refuse_casts_to_half(error)
         raise ValueError(
             f"network cannot take X's rows, which have shape {shape[1:]} once encoded{_first_layer(kernel.network)}. "
             f"Change its input size, or reshape X. On a batch of shape {shape} it raised: {error}"

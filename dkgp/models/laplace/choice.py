@@ -64,6 +64,7 @@ def try_out(runner: Runner, note: str = "") -> Tensor:
         try:
             outputs = runner.run(x)
         except (RuntimeError, IndexError, TypeError, AssertionError, KeyError, AttributeError) as error:
+            inputs.refuse_casts_to_half(error)
             raise ValueError(
                 f"network cannot take these inputs.{note} Change its input size, or reshape them. On a batch of "
                 f"shape {inputs.shape(x)} it raised: {error!r}"
