@@ -220,6 +220,13 @@ def test_a_mean_whose_units_are_in_doubt_gets_a_warning():
         GPRegressor(mean=mean).fit(HEAT, y)
 
 
+def test_a_fixed_mean_that_explains_little_stays_standardised_with_a_warning():
+    mean, y = gpytorch.means.ConstantMean().initialize(constant=0.5).requires_grad_(False), 1 + 9 * NOISE
+    with pytest.warns(AccuracyWarning, match="standardize=False"):
+        model = GPRegressor(kernels.RBF(10.0, fixed="lengthscale"), mean=mean).fit(HEAT, y)
+    assert model.predict([[1e4]])[0] == pytest.approx(y.mean() + 0.5 * y.std())
+
+
 DRAWN = {
     "matern": lambda: kernels.Matern(2.5, [0.4, 0.9], 1.5),
     "scaled": lambda: theirs.ScaleKernel(kernels.RationalQuadratic(0.5, columns=1)),

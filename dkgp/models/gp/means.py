@@ -105,16 +105,16 @@ def _is_in_raw_units(scaled: StandardizedMean, data: DataSummary) -> bool:
     (raw, raw_shape), (standard, standard_shape) = (_errors(one, x, y, scaled.y_scale) for one in (mean, scaled))
     if min(raw, standard) < _EXPLAINS or math.inf in (raw, standard):
         return raw < standard
-    if not any(parameter.requires_grad for parameter in mean.parameters()):
-        return True
     if type(mean) is LinearMean:  # its random first weights say nothing
         return False
     if standard > max(_ABSURD, 3 * raw):
         return True
-    if type(mean) is not ConstantMean and raw_shape < min(_EXPLAINS, standard_shape / 2):
+    # Training cannot make up for the wrong units in a mean that has nothing to train.
+    plausible = raw < max(_ABSURD, standard) and not any(parameter.requires_grad for parameter in mean.parameters())
+    if plausible or (type(mean) is not ConstantMean and raw_shape < min(_EXPLAINS, standard_shape / 2)):
         warn(
-            f"mean={type(mean).__name__} is given standardised columns and targets, but its shape suits the data "
-            "better on the raw ones. If it is written in raw units, pass standardize=False.",
+            f"mean={type(mean).__name__} is given standardised columns and targets, but it might as well be meant for "
+            "the raw ones. If it is written in raw units, pass standardize=False.",
             AccuracyWarning,
         )
     return False
