@@ -277,8 +277,6 @@ class Optimizer:
         else:
             with redirected():  # BoTorch draws its samplers' seeds
                 function = acquisition.function(space.codes(pending))
-            if self.n_constraints or any(one.failed for one in self._history):
-                function = redirected()(function)  # with nothing feasible, it draws at each call too
             if codes is None:
                 codes, values = search.contenders(function, space, acquisition.leaders, acquisition.is_safe)
             else:

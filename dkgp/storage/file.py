@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from dkgp._version import __version__
-from dkgp.exceptions import ModelFileError
+from dkgp.exceptions import ModelFileError, TooLargeError
+from dkgp.linalg import require_memory
 from dkgp.storage import limits
 from dkgp.storage.migrations import MIGRATIONS
 
@@ -77,6 +79,10 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Tensor]]:
         if len(header) < length:
             raise _damaged(path, "it is truncated")
         version, checksum, text = _metadata(path, header)
+        try:
+            require_memory(3 * os.fstat(file.fileno()).st_size, torch.device("cpu"), "Reading it", "Free some first.")
+        except TooLargeError as error:
+            raise ModelFileError(f"{path} cannot be opened here. {error}") from error
         content = start[:8] + header + file.read()
     if hashlib.sha256(content.replace(_field(checksum), _field(_BLANK), 1)).hexdigest() != checksum:
         raise _damaged(path, "its checksum does not match, so it was truncated or altered")

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from dkgp._state import own_generator
+
 CPU, MPS = torch.device("cpu"), torch.device("mps", 0)
 GPUS = torch.device("cuda", 0), torch.device("cuda", 1)
 # These take tensors from both sides.
@@ -59,6 +61,10 @@ def _on_gpu(place):
 def _require_a_known_precision(result, place):
     if place == MPS and any(one.dtype == torch.float64 for one in _tensors(result)):
         raise TypeError("Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64.")
+
+
+class GPUGenerator(torch.Generator):
+    """It stands for a GPU's. Its draws come from the CPU's stream, so that results can be compared."""
 
 
 class PretendGPU(TorchFunctionMode):
@@ -124,7 +130,9 @@ class PretendGPU(TorchFunctionMode):
         kwargs |= {"device": CPU} if asked else {}
         place = asked or gpu or (CPU if all(map(_place, given)) else None)
         self.used |= {place} if _on_gpu(place) else set()
-        if _on_gpu(place) and kwargs.get("generator") is not None:
+        if isinstance(kwargs.get("generator"), GPUGenerator):
+            kwargs["generator"] = own_generator()
+        elif _on_gpu(place) and kwargs.get("generator") is not None:
             raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'.")
         result = func(*args, **kwargs)
         _require_a_known_precision(result, place)
@@ -174,6 +182,7 @@ def pretend_gpu(home="cuda:0"):
             "torch.cuda.mem_get_info": lambda _: (2**33, 2**33),
             "torch.cuda.memory_reserved": lambda _: 0,
             "torch.cuda.memory_allocated": lambda _: 0,
+            "dkgp._state.streams.new_generator": lambda device: torch.Generator() if device == CPU else GPUGenerator(),
             "dkgp.kernels.products.KeOps.works": lambda _: False,
         }.items():
             stack.enter_context(mock.patch(target, value))

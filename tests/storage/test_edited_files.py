@@ -13,6 +13,7 @@ import dkgp
 from dkgp.estimators.base import Estimator
 from dkgp.exceptions import ModelFileError
 from dkgp.storage import file, limits
+from tests.problems import base
 from tests.releases import examples
 from tests.storage.editing import assemble, nodes, parts, places
 
@@ -114,11 +115,12 @@ def test_rows_that_have_no_targets_are_not_factorised(files, tmp_path):
         dkgp.load(tmp_path / "m")
 
 
-def test_a_sound_file_that_does_not_fit_says_so(tmp_path, monkeypatch):
-    dkgp.save(dkgp.GPRegressor(max_iter=1).fit(examples.POINTS, examples.HEIGHTS), tmp_path / "m")
+@pytest.mark.parametrize(("free", "what"), [(5000, "Reading it"), (500_000, "An exact GP on 400 rows")])
+def test_a_sound_file_that_does_not_fit_says_so(free, what, tmp_path, monkeypatch):
+    dkgp.save(dkgp.GPRegressor(optimize=False).fit(*base(rows=400)[:2]), tmp_path / "m")
     monkeypatch.setattr("dkgp.linalg.memory._ALWAYS_FITS", 0)
-    monkeypatch.setattr("dkgp.linalg.memory.free_memory", lambda _: 5000)
-    with pytest.raises(ModelFileError, match=r"cannot be opened here.*memory"):
+    monkeypatch.setattr("dkgp.linalg.memory.free_memory", lambda _: free)
+    with pytest.raises(ModelFileError, match=f"cannot be opened here. {what} needs"):
         dkgp.load(tmp_path / "m")
 
 
