@@ -20,6 +20,7 @@ from dkgp._state import seed_from
 from dkgp.metrics.inputs import predictive_of
 from dkgp.tables import read_table, read_targets
 from dkgp.tables.images import read_inputs
+from dkgp.tables.targets import check_indexes
 from dkgp.training.run import Verbose, check_budget, progress_bar
 
 _COLUMNS = {
@@ -79,6 +80,7 @@ def compare(
     check_level(level)
     data_frame([], "compare")  # a missing library must not cost the results
     inputs = read_inputs(X)
+    check_indexes(X, y=y, groups=groups)
     if (rows := len(y) if hasattr(y, "__len__") else 0) != inputs.rows:
         raise ValueError(f"X has {inputs.rows} rows, but y has {rows}. Give a target for each row.")
     task = _task(task, models, y)

@@ -26,6 +26,7 @@ from dkgp.predictive import ArrayPredictive, Posterior
 from dkgp.repairs import Warped, bare
 from dkgp.tables import Encoder, read_noise, read_weights
 from dkgp.tables.images import ImageEncoder, Images, read_inputs
+from dkgp.tables.targets import check_indexes
 from dkgp.training.checkpoint import checkpointing, remembered
 
 
@@ -245,6 +246,7 @@ class Estimator(BaseEstimator, ABC):
             raise ValueError(f"X has no columns: 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
         if y is None:
             raise ValueError("Fitting requires y to be passed, but the target y is None.")
+        check_indexes(X, y=y, sample_weight=sample_weight, noise_variance=noise_variance)
         weights = read_weights(sample_weight, table.rows)
         kept = weights > 0
         values, targets = self._read_targets(y, kept.numpy(), targets)

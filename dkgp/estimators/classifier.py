@@ -10,7 +10,7 @@ from dkgp._state import locked
 from dkgp.estimators.base import Estimator
 from dkgp.predictive import ArrayPredictive
 from dkgp.predictive.arrays import LabelPredictive, class_indices
-from dkgp.tables.targets import read_labels
+from dkgp.tables.targets import check_indexes, read_labels, respell
 
 
 class Classifier(ClassifierMixin, Estimator):
@@ -41,7 +41,7 @@ class Classifier(ClassifierMixin, Estimator):
         named = None if classes is None else np.unique(read_labels(classes, len(classes), "classes"))
         if not self.__sklearn_is_fitted__():
             return self._fit_anew(X, y, sample_weight, None, None, named)
-        if named is not None and not np.array_equal(named, self.classes_):
+        if named is not None and not np.array_equal(np.unique(respell(named, self.classes_)), self.classes_):
             raise ValueError(
                 f"classes is {named}, but the model was fitted with {self.classes_}. Refit to change them."
             )
@@ -72,6 +72,12 @@ class Classifier(ClassifierMixin, Estimator):
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of rows whose label is predicted rightly."""
+        self._require_fit()
+        check_indexes(X, y=y, sample_weight=sample_weight)
+        return super().score(X, respell(np.asarray(y), self.classes_) if np.ndim(y) == 1 else y, sample_weight)
+
     def _own_targets(self, y: Any, kept: np.ndarray) -> Any:
         return np.unique(read_labels(y, len(kept), "y")[kept])
 
@@ -81,7 +87,7 @@ class Classifier(ClassifierMixin, Estimator):
         return np.unique(np.concatenate(each))
 
     def _read_targets(self, y: Any, kept: np.ndarray, known: Any) -> tuple[Tensor, Any]:
-        labels = read_labels(y, len(kept), "y")[kept]
+        labels = read_labels(y, len(kept), "y", known)[kept]
         classes = np.unique(labels) if known is None else known
         if len(classes) < 2:
             raise ValueError(

@@ -12,6 +12,7 @@ from dkgp.estimators.base import Estimator
 from dkgp.predictive import ArrayPredictive
 from dkgp.predictive.arrays import in_order, to_array
 from dkgp.tables import read_targets, read_weights
+from dkgp.tables.targets import check_indexes
 
 
 class Regressor(RegressorMixin, Estimator):
@@ -83,6 +84,7 @@ class Regressor(RegressorMixin, Estimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R² of the predictive mean. Named outputs may come in any order, and unobserved values are left out."""
         self._require_fit()
+        check_indexes(X, y=y, sample_weight=sample_weight)
         y = in_order(y, self._target_names)
         if not (self._targets_may_be_missing and self.posterior_.output_shape):
             return super().score(X, y, sample_weight)

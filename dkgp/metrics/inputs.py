@@ -42,7 +42,7 @@ def with_targets(dist: Any, y: Any, metric: str, task: Task = None) -> tuple[Any
     if (rows := len(y) if hasattr(y, "__len__") else 0) != len(like):
         raise ValueError(f"y has {rows} rows, but there are {len(like)} predictions. Give a target for each.")
     if isinstance(dist, LabelPredictive):
-        values = class_indices(read_labels(y, rows, "y"), dist.classes)
+        values = class_indices(read_labels(y, rows, "y", dist.classes), dist.classes)
     elif isinstance(dist, ArrayPredictive):
         values = read_targets(y, rows, dist.names, gaps=True)[0]
     else:

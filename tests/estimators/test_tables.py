@@ -13,7 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dkgp import GPRegressor
+from dkgp import GPClassifier, GPRegressor, metrics
 from dkgp._warnings import quietly
 from dkgp.exceptions import DataWarning, TooLargeError
 from dkgp.models.gp.rows import Rows
@@ -232,6 +232,24 @@ def test_accents_are_one_level_however_they_are_typed():
     assert read_labels([TYPED, "Lyon", ON_A_MAC], 3, "y").tolist() == [TYPED, "Lyon", TYPED]
     assert read_labels([ON_A_MAC, "Lyon"], 2, "y").tolist() == [ON_A_MAC, "Lyon"]
     assert read_labels([TYPED, "Nice"], 2, "y", np.array([ON_A_MAC, "Lyon"])).tolist() == [ON_A_MAC, "Nice"]
+
+
+def test_a_class_may_be_typed_either_way():
+    x = np.arange(8.0)[:, None]
+    typed, on_a_mac = ([name] * 4 + ["Lyon"] * 4 for name in (TYPED, ON_A_MAC))
+    model = GPClassifier(max_iter=0).fit(x, on_a_mac).partial_fit(x, typed, classes=[TYPED, "Lyon"])
+    assert model.predict(x).tolist() == on_a_mac
+    assert model.score(x, typed) == 1
+    assert metrics.log_density(model.predict_dist(x), typed) == metrics.log_density(model.predict_dist(x), on_a_mac)
+
+
+def test_rows_are_paired_by_position_with_a_warning():
+    X, y = column([1.0, 2, 3, 4]), pd.Series([3.0, 1, 4, 2])
+    with pytest.warns(DataWarning, match="index of y differs"):
+        model = GPRegressor(max_iter=0).fit(X, y.sort_values())
+    np.testing.assert_array_equal(model.predict(X), GPRegressor(max_iter=0).fit(X, [1.0, 2, 3, 4]).predict(X))
+    with pytest.warns(DataWarning, match="index of sample_weight differs"):
+        model.score(X, y, sample_weight=y[::-1])
 
 
 def test_levels_that_an_older_model_kept_apart_stay_apart():
