@@ -9,10 +9,10 @@ from dkgp.bo.space import Space
 
 # A pool is scored whole while its rows times the results are at most this many.
 _MOST_PAIRS = 2**28
-_RANDOM, _NEAR, _CENTERS, _ROUNDS = 1024, 48, 4, 3
+_RANDOM, _NEAR, _CENTERS, _ROUNDS = 768, 48, 4, 3
 # Beyond that, the default surrogate's hyperparameters come from this many results, and noisy improvement is measured
 # against this many of the best.
-FITTED_RESULTS, BASELINE_RESULTS = 400, 32
+FITTED_RESULTS, BASELINE_RESULTS = 300, 32
 
 
 def is_vast(pool: Tensor | None, results: int) -> bool:
