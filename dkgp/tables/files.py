@@ -22,8 +22,8 @@ from dkgp.tables.cells import require_room
 from dkgp.tables.sheet import Sheet, is_filled
 
 # What spreadsheets write. Each further candidate would claim some short Western European files.
-_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-_ENCODINGS += ["cp1250", "cp1251", "cp1253", "cp1254", "cp932", "euc-jp", "gb18030", "mac-roman"]
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp1250"]
+_ENCODINGS += ["cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "cp949", "euc-jp", "gb18030", "mac-roman"]
 _NOT_TEXT = (
     "Save a workbook as CSV or use pandas.read_excel, read Parquet with pandas.read_parquet, and open a compressed "
     "file first, as with gzip.open(path). If it is text, pass the encoding that it was saved in."

@@ -136,6 +136,7 @@ def test_wide_text_needs_no_mark(encoding, tmp_path):
     [
         ("cp1251", ["растворитель", "вода", "спирт", "масло"]),
         ("shift_jis", ["溶媒の名前", "エタノール", "メタノール", "アセトン"]),
+        ("cp949", ["용매 이름", "에탄올", "메탄올", "아세톤"]),
         ("cp1250", ["rozpouštědlo", "řepkový olej", "čistá voda", "líh"]),
         ("mac_roman", ["Lösungsmittel", "Rüböl", "Süßwasser", "Äther"]),
     ],
