@@ -23,6 +23,7 @@ from dkgp.estimators.summary import Summary, summarize
 from dkgp.kernels.summary import location_and_scale
 from dkgp.linalg import group, ranks
 from dkgp.predictive import ArrayPredictive, Posterior
+from dkgp.predictive.limits import require_draws
 from dkgp.repairs import Warped, bare
 from dkgp.tables import Encoder, read_noise, read_weights
 from dkgp.tables.images import ImageEncoder, Images, read_inputs
@@ -99,6 +100,9 @@ class Estimator(BaseEstimator, ABC):
         default seed is 0; `None` gives different draws at every call.
         """
         count, generator = check_count("n_samples", n_samples), generator_from("random_state", random_state)
+        self._require_fit()
+        rows = X.shape[0] if getattr(X, "shape", None) else 0
+        require_draws(count, rows, 3, self.posterior_.device)  # before the covariance is computed
         return np.moveaxis(self.predict_dist(X, joint=True, latent=latent).sample(count, generator), 0, -1)
 
     def summary(self) -> Summary:
@@ -122,7 +126,8 @@ class Estimator(BaseEstimator, ABC):
             self._check_options()
             if hasattr(self, "warp"):
                 warping.check(self)
-            with differentiating(), linalg.remembering():
+            remedy = "Use fewer rows, columns or outputs, or lower batch_size, n_inducing or the model's size."
+            with differentiating(), linalg.remembering(), linalg.within_memory("The fit", remedy):
                 given, example, encoder = self._training_rows(X, y, weights, noise, targets)
                 held_out = self._held_out(validation_data, example, encoder, options.device)
                 data = given and given.encoded(encoder, type(self).__name__, options.device)

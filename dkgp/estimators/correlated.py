@@ -14,7 +14,7 @@ from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.summary import Column, location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.linalg import ranks
-from dkgp.models.gp.correlated import CorrelatedOutputs, pairs
+from dkgp.models.gp.correlated import CorrelatedOutputs, pairs, require_pairs
 from dkgp.models.gp.rows import Rows
 from dkgp.predictive.arrays import to_array
 
@@ -34,6 +34,7 @@ def fit_correlated(
             "correlated_outputs needs likelihood='gaussian' and mean='constant'. Change those, or unset it."
         )
     (labels, columns), count, seen = layout, len(likelihoods), ~data.y.isnan()
+    require_pairs(data.x, count)
     observed = [ranks.sampled([y[kept], data.weights[kept]]) for y, kept in zip(data.y.T, seen.T, strict=True)]
     if empty := [i for i, (y, _) in enumerate(observed) if not len(y)]:
         raise ValueError(f"Column {empty[0]} of y has no observed value. Drop it.")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dkgp._checks import check_choice
 from dkgp._warnings import quietly, warn
-from dkgp.estimators import deep_fit, gp_base, holdout, plan
+from dkgp.estimators import deep_fit, gp_base, holdout, limits, plan
 from dkgp.estimators.base import Estimator
 from dkgp.estimators.deep_network import check_network, starting_network
 from dkgp.estimators.examples import Examples
@@ -88,8 +88,9 @@ class DeepEstimator(Estimator):
         if backbone.is_frozen(kernel.network):
             outputs = self._fit_frozen(kernel, sketch, table, data, likelihoods, options)
         else:
-            warm, outputs = own.warm_start and recipe == getattr(self, "_recipe", None), []
+            warm, outputs = own.warm_start and recipe == getattr(self, "_recipe", None), list[Output]()
             for i, (one, likelihood) in enumerate(zip(rows, likelihoods, strict=True)):
+                limits.require_other_outputs(outputs, len(rows), one.x)
                 seconds = options.seconds_for(len(rows) - i)
                 deadline = math.inf if seconds is None else time.perf_counter() + seconds
                 validation = None if held_out is None else held_out.column(i, one.noise)
@@ -120,6 +121,7 @@ class DeepEstimator(Estimator):
         )
         if exact:
             require_exact_memory(len(rows.x), rows.x.device, outputs=4)
+        job.require_room(exact)
         plain = None if job.table is None else self._fit_plain(job, layout, exact)
         convolutions: Any = network if own.network is None else nn.Identity()
         convolutions.to(memory_format=torch.channels_last)  # they train faster that way

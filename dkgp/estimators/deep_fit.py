@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dkgp import linalg
 from dkgp._state import seeded
-from dkgp.estimators import holdout
+from dkgp.estimators import holdout, limits
 from dkgp.estimators.options import Options
 from dkgp.kernels import DeepKernel
 from dkgp.kernels.summary import DataSummary
@@ -22,6 +22,7 @@ from dkgp.models.deep import DeepKernelGP, backbone, finish
 from dkgp.models.deep.posterior import embed
 from dkgp.models.gp.latent import GPPosterior
 from dkgp.models.gp.rows import Rows
+from dkgp.models.limits import require_batch, require_inducing_head
 from dkgp.networks.inputs import require_finite
 from dkgp.training import History, train
 
@@ -88,6 +89,18 @@ class DeepJob:
     validation: Rows | None
     seen: Tensor | None
     deadline: float
+
+    def require_room(self, exact: bool) -> None:
+        """Refuse a fit whose steps or closing passes cannot fit in memory. Up to a fifth of the rows are held out."""
+        own, x, kernel = self.estimator, self.rows.x, self.kernel
+        rows = len(x) * 4 // 5
+        learned = min(rows, _LEARNED_POINTS if own.n_inducing == "auto" else int(own.n_inducing))
+        size = min(rows, IMAGES.batch_size if own.batch_size == "auto" else own.batch_size)
+        require_inducing_head(self.likelihood.n_latent, None if exact else learned, size, x.device)
+        if math.isinf(self.deadline):  # a budget may lower the number of points
+            limits.require_passes(self.likelihood, 2 * learned, len(x), x.device)
+        with seeded(0, [kernel]):
+            require_batch(lambda some: kernel.network.eval()(kernel.inputs(some.flatten(1))), x, size)
 
     def run(self, exact: bool, plain: GPPosterior | None) -> Trained:
         """Train the network on most rows, and finish with the help of the others."""

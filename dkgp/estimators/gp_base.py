@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dkgp._checks import check_choice, check_count, check_positive
 from dkgp._warnings import warn
-from dkgp.estimators import costly, plan
+from dkgp.estimators import costly, limits, plan
 from dkgp.estimators.options import Options
 from dkgp.estimators.solvers import Fitted, Job
 from dkgp.kernels.adaptation import lengthscales
@@ -84,13 +84,18 @@ def fit_outputs(
         return ranks.first(lambda: fit_outputs(estimator, options, whole, kernel, layout, points))
     if chosen.inference == "exact":
         require_exact_memory(len(first.x), options.device, count)
+    shrinks = chosen.inference == "sparse" and points is None  # dkgp then picks as many points as fit
     recipe = [labels, count, form(kernel), form(estimator.mean), type(likelihood).__name__, bool(estimator.standardize)]
     warm = estimator.warm_start and estimator.optimize and recipe == getattr(estimator, "_recipe", None)
-    fits = []
+    fits: list[Fitted] = []
     for i, (rows, likelihood) in enumerate(outputs):
         start = (estimator.kernel_[i] if count > 1 else estimator.kernel_) if warm else kernel
         earlier = estimator._other_parameters[i] if warm else None
         job = Job(estimator, options, rows, start, likelihood, columns, points, earlier, options.seconds_for(count - i))
+        if shrinks and count > 1:
+            job.most_points = limits.most_sparse_points(count - i, options.device)
+        elif chosen.inference != "exact":
+            limits.require_other_outputs(fits, count, rows.x)
         fits.append(costly.run(job, chosen.inference, cost) if cost else job.run(chosen.inference))
 
     history = joined([fit.history for fit in fits])

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dkgp import kernels, networks
 from dkgp._checks import check_choice
-from dkgp.estimators import gp_base, holdout, laplace_small, layered
+from dkgp.estimators import gp_base, holdout, laplace_small, layered, limits
 from dkgp.estimators.base import Estimator
 from dkgp.estimators.deep_network import check_network
 from dkgp.estimators.examples import Examples
@@ -73,7 +73,7 @@ class LaplaceEstimator(Estimator):
     ) -> dict[str, Any]:
         """Fit the caller's network to all outputs, or a default one to each, and give the fitted attributes."""
         own: Any = self
-        (labels, columns), outputs = encoder.layout(), []
+        (labels, columns), outputs = encoder.layout(), list[Output]()
         if own.prefit and (odd := next((column for column in columns if column.kind != "number"), None)):
             raise ValueError(
                 f"Column {odd.position if odd.name is None else odd.name!r} of X has "
@@ -95,6 +95,7 @@ class LaplaceEstimator(Estimator):
             kept = {name: value for name, value in vars(self).items() if name.endswith("_")}
             return kept | {"history_": History(stopped=self.history_.stopped), "n_iter_": 0}
         for i, (part, rows) in enumerate(zip(parts, each, strict=True)):
+            limits.require_other_outputs(outputs, len(parts), rows.x)
             seconds = options.seconds_for(len(parts) - i)
             deadline, validation = time.perf_counter() + (seconds or math.inf), held_out and _part(held_out, part, None)
             most = 0 if ranks.active() else remembered(partial(_most_small_rows, seconds, options.device))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dkgp import kernels, linalg
 from dkgp._state import seeded
-from dkgp.estimators import holdout
+from dkgp.estimators import holdout, limits
 from dkgp.estimators.deep_fit import IMAGES, LARGE_TABLES, MANY_ROWS, TABLES
 from dkgp.estimators.examples import Examples
 from dkgp.estimators.options import Options
@@ -29,12 +29,14 @@ from dkgp.models.laplace.linearize import PROBES
 from dkgp.models.laplace.structures import Structure
 from dkgp.models.laplace.supervised import Supervised
 from dkgp.models.laplace.tuning import Tuning, separate_noises
+from dkgp.models.limits import require_batch
 from dkgp.training import History, train
 
 # The share of a budget that training may take, and that the pass over the data may take of what is left.
 _TRAINING_SHARE, _PASS_SHARE = 0.75, 0.4
 # For a network that was trained here on images: the most rows in the pass, and the most that tune the prior.
 _PASSED_IMAGES, _JUDGING_IMAGES = 8192, 512
+_LEAST_PASSED = 256
 
 
 class MissingClassesError(ValueError):
@@ -94,6 +96,9 @@ class LaplaceJob:
         if steps is None and math.isinf(self._left):
             steps = schedule.steps(total, size * ranks.size()) // (4 if self.earlier else 1)
         gentle = self.earlier or not all(weight.requires_grad for weight in runner.network.parameters())
+        self._require_room(runner, head, data)
+        with seeded(0, [runner.network]):
+            require_batch(runner.run, data.x, size)
         model = Supervised(runner, head, rotate=schedule is LARGE_TABLES)
         history = self._train(model, data, judges, steps, size, 1e-3 if gentle else 4e-3, _TRAINING_SHARE)
         if data.x.ndim > 2:
@@ -102,6 +107,11 @@ class LaplaceJob:
             head = self._with_gaps(runner, head)
         output = self._finish(runner, head, data, judges, history)
         return output._replace(seen=holdout.trained_on(keys[inside], seen))
+
+    def _require_room(self, runner: Runner, head: Head, data: Examples) -> None:
+        """For the fewest rows that the pass may be thinned to."""
+        most = _LEAST_PASSED if math.isfinite(self._left) else _PASSED_IMAGES if data.x.ndim > 2 else None
+        limits.require_linearization(runner, head, data.take(slice(most)), self.structure, self.estimator.weights)
 
     @cached_property
     def _sample(self) -> Examples:
@@ -236,7 +246,7 @@ class LaplaceJob:
         for _ in own.each_output(chunk)[1]:
             pass
         seconds = 3 * (time.perf_counter() - began) / len(chunk)  # the factors take about twice the Jacobians' time
-        return self._thinned(data, max(256, int(_PASS_SHARE * self._left / seconds)))
+        return self._thinned(data, max(_LEAST_PASSED, int(_PASS_SHARE * self._left / seconds)))
 
     def _finish(
         self,

@@ -55,6 +55,7 @@ class SmallJob(LaplaceJob):
             size = min(len(some.x), _BATCH if own.batch_size == "auto" else own.batch_size)
             return network, self._train(model, some, judges, steps, size, _RATE, share)
 
+        self._require_room(runner(copy.deepcopy(start)), head, data)
         steps = min(_MOST_STEPS, 600 + 4 * len(data.x)) if own.max_iter is None else own.max_iter
         keys = holdout.fingerprints(_rounded((data.x - center) / scale))
         (inside, judges), precision, trials = self._split(keys, None), None, []

@@ -13,13 +13,14 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp._checks import check_choice, check_count
-from dkgp.estimators import gp_base, holdout, layered
+from dkgp.estimators import gp_base, holdout, layered, limits
 from dkgp.estimators.base import Estimator
 from dkgp.estimators.examples import Examples
 from dkgp.estimators.machine_fit import DEFAULTS, MachineJob, Output, per_layer
 from dkgp.estimators.options import Options
 from dkgp.kernels.gram_form import layer_kernel
 from dkgp.likelihoods import Gaussian, Likelihood
+from dkgp.models.limits import require_dense_machine
 from dkgp.models.machines.architectures import check_images
 from dkgp.models.machines.layers import DIVERGENCES, check_regularization
 from dkgp.models.machines.model import AUGMENTATIONS
@@ -107,7 +108,7 @@ class MachineEstimator(Estimator):
         For the resnet it is the inducing points' low-rank term, for the mean over an image's locations.
         """
         x, models = self.encode(X), self.model_ if isinstance(self.model_, list) else [self.model_]
-        size = 8 * len(x) ** 2 * (4 + 4 * len(models[0].layers))
+        size = 8 * len(x) ** 2 * (4 + len(models[0].layers) * (3 + len(models)))
         linalg.require_memory(size, x.device, f"Gram matrices of {len(x):,} rows", "Ask for fewer rows.")
         return gp_base.per_output([to_array(model.gram_matrices(x)) for model in models])
 
@@ -119,6 +120,7 @@ class MachineEstimator(Estimator):
         check_choice("augment", own.augment, AUGMENTATIONS)
         check_count("blocks", own.blocks)
         depth, dense = check_count("depth", own.depth), own.architecture == "dense"
+        require_dense_machine(depth, 0, 0, torch.device("cpu"))
         if dense and own.augment:
             raise ValueError("augment applies to images under architecture='resnet'. Leave it as False.")
         if not dense and own.inducing_points is not None:
@@ -154,7 +156,7 @@ class MachineEstimator(Estimator):
             structure,
             gp_base.form(own.kernel),
         ]
-        warm, outputs = own.warm_start and recipe == getattr(self, "_recipe", None), []
+        warm, outputs = own.warm_start and recipe == getattr(self, "_recipe", None), list[Output]()
         each = [layered.in_order(data.column(i)) if dense else data.column(i) for i in range(count)]
         label = [layered.fingerprint(rows) for rows in each]
         unchanged = warm and label == getattr(self, "_finished", None) and self.posterior_ is self._bare
@@ -163,6 +165,7 @@ class MachineEstimator(Estimator):
             return kept | {"history_": History(stopped=self.history_.stopped), "n_iter_": 0}
         inducing = gp_base.inducing(self, encoder, options) if dense else None
         for i, (rows, likelihood) in enumerate(zip(each, likelihoods, strict=True)):
+            limits.require_other_outputs(outputs, count, rows.x)
             deadline = time.perf_counter() + (options.seconds_for(count - i) or math.inf)
             validation, earlier = None if held_out is None else held_out.column(i, rows.noise), None
             seen = self._seen[i] if warm else None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dkgp._state import redirected, seeded
 from dkgp._warnings import warn
-from dkgp.estimators import holdout
+from dkgp.estimators import holdout, limits
 from dkgp.estimators.options import Options
 from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels.summary import Column, location_and_scale
@@ -19,6 +19,7 @@ from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.linalg import ranks
 from dkgp.models import DeepKernelMachine
 from dkgp.models.gp.rows import Rows
+from dkgp.models.limits import require_dense_machine, require_resnet_machine
 from dkgp.models.machines import architectures
 from dkgp.models.machines.finish import MOST_EXACT_ROWS, Finish, Solved
 from dkgp.training import History, train
@@ -105,6 +106,7 @@ class MachineJob:
         inside, held = holdout.split(rows, keys, self.likelihood, seed, seen, self.validation is None and not at_limit)
         judges, sample = self.validation or holdout.judges(rows, held), rows.sample()
         count, most, history = ranks.count(len(inside)), _FIRST_ROWS if self._dense else _FIRST_IMAGES, History()
+        self._require_room(len(inside))
         first = rows.take(inside[:most]).sample(most).tensors
 
         @redirected()
@@ -137,6 +139,26 @@ class MachineJob:
         }
         seen = holdout.trained_on(keys[inside], seen)
         return Output(finish.model.eval(), finish, solved, history, diagnostics, seen if moved else None)
+
+    def _require_room(self, rows: int) -> None:
+        own, x = self.estimator, self.rows.x
+        size = min(rows, DEFAULTS[own.architecture].batch_size if own.batch_size == "auto" else own.batch_size)
+        if self._dense:
+            asked = (
+                len(self.inducing) if isinstance(self.inducing, Tensor) else min(self.inducing or _DENSE_POINTS, len(x))
+            )
+            # Of many points that are asked for, a smooth kernel may take few. `_train` checks again with those.
+            points = asked if isinstance(self.inducing, Tensor) else min(asked, _DENSE_POINTS)
+            require_dense_machine(own.depth, points, size, x.device)
+        else:
+            points = self._stage_sizes()[-1]
+            require_resnet_machine(self._stage_sizes(), own.blocks, x.shape, size, x.device)
+        limits.require_passes(self.likelihood, points, len(x), x.device)
+
+    def _stage_sizes(self) -> list[int]:
+        own = self.estimator
+        first: Any = _FIRST_STAGE_POINTS if isinstance(own.n_inducing, str) else own.n_inducing
+        return list(map(int, first if hasattr(first, "__len__") else [first * 2**stage for stage in range(own.depth)]))
 
     def _is_worth_training(self, rows: Rows, at_limit: bool, can_judge: bool) -> bool:
         if not location_and_scale(rows.y, rows.weights)[2]:
@@ -198,10 +220,8 @@ class MachineJob:
                 rows, self.likelihood, weights, inducing, own.kernel, self.columns, own.standardize, gram, **budget
             )
         else:
-            first: Any = _FIRST_STAGE_POINTS if isinstance(own.n_inducing, str) else own.n_inducing
-            sizes = list(first) if hasattr(first, "__len__") else [first * 2**stage for stage in range(own.depth)]
             model = architectures.resnet(
-                rows, self.likelihood, weights, [int(s) for s in sizes], own.blocks, own.kernel, own.standardize, gram
+                rows, self.likelihood, weights, self._stage_sizes(), own.blocks, own.kernel, own.standardize, gram
             )
         return model
 
@@ -233,6 +253,8 @@ class MachineJob:
     def _train(self, model: DeepKernelMachine, rows: Rows, judges: Rows | None) -> History:
         own, defaults, count = self.estimator, DEFAULTS[self.estimator.architecture], model.n_rows
         size = min(count, defaults.batch_size if own.batch_size == "auto" else own.batch_size)
+        if self._dense:
+            require_dense_machine(own.depth, model.output.n_inducing, size // ranks.size(), rows.x.device)
         steps, seconds, rate = own.max_iter, None, defaults.learning_rate / (3 if self.earlier else 1)
         if math.isfinite(self.deadline):
             began = time.perf_counter()

@@ -13,7 +13,7 @@ from torch import Tensor
 from dkgp._checks import check_choice, check_count
 from dkgp._state import generator_from, seeded
 from dkgp._warnings import warn
-from dkgp.estimators import gp_base, layered, plan
+from dkgp.estimators import gp_base, layered, limits, plan
 from dkgp.estimators.base import Estimator
 from dkgp.estimators.examples import Examples
 from dkgp.estimators.options import Options
@@ -108,8 +108,9 @@ class ProcessEstimator(Estimator):
         (labels, columns), inducing = encoder.layout(), gp_base.inducing(self, encoder, options)
         layers = [own.prior, own.depth, own.width, own.n_inducing, own.approximation, gp_base.form(own.kernel)]
         recipe = [labels, [layered.kind(likelihood) for likelihood in likelihoods], *layers]
-        warm, outputs = own.warm_start and recipe == getattr(self, "_recipe", None), []
+        warm, outputs = own.warm_start and recipe == getattr(self, "_recipe", None), list[Output]()
         for i, likelihood in enumerate(likelihoods):
+            limits.require_other_outputs(outputs, len(likelihoods), data.x)
             rows = data.column(i)
             earlier = ((self.model_[i] if len(likelihoods) > 1 else self.model_), self._finished[i]) if warm else None
             seconds = options.seconds_for(len(likelihoods) - i) or math.inf
@@ -135,6 +136,7 @@ class ProcessEstimator(Estimator):
         draws = own.n_draws if own.n_draws != "auto" else 16 if exact and count > 800 else 32
         if exact:
             require_room(count, draws, options.device)
+        limits.require_bound(likelihood, own.depth, count, options.device)
         if earlier is None:
             names = ("prior", "depth", "width", "approximation", "kernel", "max_iter")
             start = partial(
@@ -155,6 +157,7 @@ class ProcessEstimator(Estimator):
             model = _resumed(earlier[0], rows, likelihood, exact, options)
         size = own.batch_size if own.batch_size != "auto" else count if exact or count <= _WHOLE_BATCH else _MINIBATCH
         model.n_samples = own.n_samples if own.n_samples != "auto" else _samples(model, min(size, count))
+        model._require_room(min(size, count) // ranks.size(), draws)
         steps, label = _steps(count, exact), layered.fingerprint(rows)
         if not location_and_scale(sample.y, sample.weights)[2] and model.likelihood.is_centered:
             most = 0  # a constant target would only shrink every interval to nothing

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dkgp._state import frozen
 from dkgp._warnings import warn
-from dkgp.estimators import plan
+from dkgp.estimators import limits, plan
 from dkgp.estimators.options import Options
 from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels.summary import Column, location_and_scale
@@ -152,6 +152,7 @@ class Job:
         estimator, rows, functions = self.estimator, self.rows.canonical(), self.likelihood.n_latent
         count, inducing, sample = ranks.count(len(rows.x)), self.inducing, rows.sample()
         self.likelihood.check(rows.y)
+        limits.require_calibration(self.likelihood, count, rows.x.device)
         if inducing is None:
             affordable = remembered(
                 lambda: plan.variational_points(count, self.likelihood, self.seconds, rows.x.device)

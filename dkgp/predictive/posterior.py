@@ -30,6 +30,7 @@ class SamplePaths:
     _function: Callable[[Any], Tensor]
     error: float
 
+    @linalg.within_memory("Evaluating the paths", "Pass x a few points at a time.")
     def __call__(self, x: Any) -> Tensor:
         return self._function(x)
 
@@ -55,6 +56,7 @@ class Posterior(ABC):
     # Whether NaN in y means that an output was not observed.
     _takes_gaps = False
 
+    @linalg.within_memory("The prediction", "Pass fewer points at a time.")
     def __call__(self, x: Any, joint: bool = False, latent: bool = False) -> Predictive[Tensor]:
         """Predict at points `(..., m, *input_shape)`.
 
@@ -76,11 +78,13 @@ class Posterior(ABC):
         with linalg.remembering():
             return self._predict(x, joint, latent)
 
+    @linalg.within_memory("The prediction", "Pass fewer points at a time.")
     def mean(self, x: Any) -> Tensor:
         """`posterior(x).mean`, without the cost of the variances."""
         with linalg.remembering():
             return self._mean(self._points(x))
 
+    @linalg.within_memory("Conditioning", "Add fewer rows, or fit again on all rows.")
     def condition_on(self, x: Any, y: Any, noise_variance: Any = None, *, weights: Any = None) -> Self:
         """A new posterior that has also seen these rows, with the same hyperparameters.
 
@@ -113,6 +117,7 @@ class Posterior(ABC):
         with linalg.remembering():
             return self._condition_on(x, y, noise_variance, weights) if count else self
 
+    @linalg.within_memory("Drawing sample paths", "Lower n.")
     def sample_paths(self, n: int, generator: torch.Generator | None = None) -> SamplePaths:
         """Draw n whole functions, which can then be evaluated anywhere at a cost linear in the points."""
         paths = self._sample_paths(check_count("n", n), generator_or_fresh(generator))

@@ -9,6 +9,7 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
+from dkgp import linalg
 from dkgp._checks import check_choice, check_count, check_positive
 from dkgp._state import differentiating, run_seeded, seed_from
 from dkgp._warnings import warn
@@ -88,7 +89,8 @@ def train(
         job = _Job(model, tensors or data, tensors is not None, held_out, uses_adam, *settings)
         if distributed:
             ranks.check_same(lambda: job.plan | {"checkpoint": checkpoint is None}, "Give each the same arguments.")
-        with checkpointing(checkpoint, lambda: job.identity(random_state)):
+        remedy = "Lower batch_size, or use a smaller model."
+        with checkpointing(checkpoint, lambda: job.identity(random_state)), linalg.within_memory("Training", remedy):
             history = job.run()
     if history.stopped == "diverged":
         warn(

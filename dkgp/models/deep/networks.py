@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from dkgp._checks import check_count
+from dkgp.models.limits import require_layer
 from dkgp.networks import Residual
 
 _FLOAT32: dict[str, Any] = {"dtype": torch.float32}
@@ -17,9 +18,11 @@ def residual_mlp(n_inputs: int, n_features: int = 16, width: int = 128, depth: i
     """The default network for tables, in float32: a linear layer, `depth` residual SiLU blocks, and a linear layer."""
     for name, value in {"n_inputs": n_inputs, "n_features": n_features, "width": width}.items():
         check_count(name, value)
+    size = 4 * width * (n_inputs + n_features) + check_count("depth", depth, least=0) * (8 * width**2 + 8000)
+    require_layer("residual_mlp", size, width=width, depth=depth, n_features=n_features)
     blocks = (
         Residual(nn.Sequential(nn.Linear(width, width, **_FLOAT32), nn.SiLU(), nn.Linear(width, width, **_FLOAT32)))
-        for _ in range(check_count("depth", depth, least=0))
+        for _ in range(depth)
     )
     return nn.Sequential(nn.Linear(n_inputs, width, **_FLOAT32), *blocks, nn.Linear(width, n_features, **_FLOAT32))
 
@@ -41,6 +44,7 @@ def residual_cnn(input_shape: tuple[int, ...], n_features: int | None = None) ->
     while side > _LAST_SIDE:
         layers += _block(channels, wider := min(2 * channels, _MOST_CHANNELS), 2)
         side, channels = (side + 1) // 2, wider
+    require_layer("residual_cnn", 4 * channels * (n_features or 0), n_features=n_features or 0)
     layers += [*_block(channels, channels, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
     return nn.Sequential(*layers, *([] if n_features is None else [nn.Linear(channels, n_features, **_FLOAT32)]))
 

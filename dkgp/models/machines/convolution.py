@@ -15,6 +15,7 @@ from dkgp import linalg
 from dkgp._checks import as_float64, check_count, check_finite
 from dkgp._state import own_generator
 from dkgp.gram import Blocks
+from dkgp.models.limits import require_layer
 from dkgp.models.machines.layers import MachineLayer, check_points
 from dkgp.models.processes.layers import jittered
 
@@ -97,6 +98,7 @@ class ConvLayer(MachineLayer):
         super().__init__()
         self.n_in, self.n_out = check_count("n_in", n_in), check_count("n_out", n_out)
         self.size, self.stride = _check_window(size), check_count("stride", stride)
+        require_layer("ConvLayer", 16 * self.n_in * self.n_out * self.size**2, n_in=n_in, n_out=n_out, size=size)
         self.mixing = nn.Parameter(torch.randn(n_out, size * size * n_in, dtype=torch.float64) / math.sqrt(n_in))
 
     def forward(self, blocks: Blocks) -> tuple[Blocks, float]:

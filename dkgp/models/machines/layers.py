@@ -19,6 +19,7 @@ from dkgp._checks import check_choice, check_count
 from dkgp.gram import Blocks
 from dkgp.gram.wishart import normal
 from dkgp.kernels.gram_form import layer_kernel, leaves, on_blocks
+from dkgp.models.limits import require_layer
 from dkgp.models.processes.layers import identity, jittered, log_diagonal
 
 DIVERGENCES = ["exact", "taylor"]
@@ -171,6 +172,7 @@ class GramLayer(MachineLayer):
             check_count("n_inducing", n_inducing),
             check_regularization(regularization),
         )
+        require_layer("GramLayer", 12 * self.n_inducing**2, n_inducing=n_inducing)
         self.divergence, self.stochastic = divergence, stochastic
         self.register_module("norm", NormLayer() if normalize else None)
         self.raw_factor = nn.Parameter(torch.zeros(n_inducing, n_inducing).double(), math.isfinite(regularization))

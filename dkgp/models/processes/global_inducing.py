@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from dkgp import linalg
 from dkgp._checks import check_count
 from dkgp.gram.wishart import normal
+from dkgp.models.limits import require_layer
 from dkgp.models.processes.layers import Draw, HiddenLayer, Scatter, identity, log_diagonal, noise_after_zero
 
 
@@ -28,6 +29,7 @@ class GPLayer(HiddenLayer):
     def __init__(self, n_inducing: int, width: int, kernel: gpytorch.kernels.Kernel | None = None) -> None:
         super().__init__(n_inducing, kernel)
         self.width, zeros = check_count("width", width), torch.zeros(n_inducing, n_inducing, dtype=torch.float64)
+        require_layer("GPLayer", 8 * self.n_inducing * self.width, n_inducing=n_inducing, width=width)
         self.targets = nn.Parameter(zeros.new_zeros(n_inducing, width))
         self.raw_links, self.raw_strength = nn.Parameter(zeros), nn.Parameter(zeros.new_full((n_inducing,), -2.0))
 

@@ -20,6 +20,7 @@ from dkgp._state import generator_from, own_generator, standard_normal
 from dkgp.gram import Blocks, Features, distance
 from dkgp.gram.wishart import normal
 from dkgp.kernels.gram_form import between, layer_kernel, leaves, own
+from dkgp.models.limits import require_layer
 from dkgp.models.processes.projection import project
 
 # The share of a kernel's diagonal that is always added to it, by the precision of the data rows.
@@ -120,6 +121,7 @@ class HiddenLayer(nn.Module, ABC):
     def __init__(self, n_inducing: int, kernel: gpytorch.kernels.Kernel | None) -> None:
         super().__init__()
         self.n_inducing, self.kernel = check_count("n_inducing", n_inducing), layer_kernel(kernel)
+        require_layer(type(self).__name__, 8 * self.n_inducing**2, n_inducing=n_inducing)
         self.register_buffer("jitter", torch.zeros((), dtype=torch.float64))
         if len(parts := leaves(self.kernel)) == 1:  # it would only trade off against the next lengthscale
             parts[0].raw_variance.requires_grad_(False)

@@ -17,7 +17,9 @@ from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.linalg import ranks
 from dkgp.models.gp.rows import Replicates, Rows
+from dkgp.models.limits import require_hidden_draws, require_process
 from dkgp.models.processes import finish
+from dkgp.models.processes.global_inducing import GPLayer
 from dkgp.models.processes.layers import HiddenLayer, InputLayer, identity, with_jitter
 from dkgp.models.processes.output import OutputLayer
 from dkgp.models.processes.posterior import ProcessPosterior
@@ -152,6 +154,13 @@ class DeepKernelProcess(nn.Module):
             with seeded(0, [self]):
                 points = lower @ layer.draw(lower, 1).whitened[0]
 
+    def _require_room(self, rows: int, n_draws: int) -> None:
+        """Refuse training steps on that many rows, or a posterior of that many draws, if they cannot fit."""
+        layers, points, device = len(self.hidden), len(self.inputs.raw_points), self.inputs.unit.device
+        width = min((_columns(layer, points) for layer in self.hidden), default=1)
+        require_process(layers, points, width, self.n_samples, rows, device)
+        require_hidden_draws(layers, points, width, n_draws, device)
+
     def parameter_groups(self) -> list[dict[str, Any]]:
         """The parameters by their pace, for `dkgp.train`. A step moves no inducing point far past its neighbour."""
         paces = {parameter: pace for layer in self.hidden for parameter, pace in layer.paces().items()}
@@ -177,6 +186,7 @@ class DeepKernelProcess(nn.Module):
         rows = self.rows((x, y, weights, noise_variance))
         if len(x) > self.n_rows:
             raise ValueError(f"The batch has {len(x)} rows, but n_rows={self.n_rows}. Give the whole data's number.")
+        self._require_room(len(x) if torch.is_grad_enabled() else 0, 0)
         if self.exact:
             return -self._exact_bound(rows, self.n_samples) / self.n_rows
         scale, (features, kl) = self.n_rows / len(x), self(rows.x, self.n_samples)
@@ -236,17 +246,21 @@ class DeepKernelProcess(nn.Module):
         With `distributed`, it is given those of all ranks.
         """
         with ranks.sharing(distributed):
+            self._require_room(0, check_count("n_draws", n_draws))
             self.settle(*data, deadline=deadline)
             first = self.rows(data if self.exact else next(iter(self._batches(data)))).joined()
             seed = ranks.agreed(seed_from("random_state", random_state) % 2**62)
-        return finish.posterior(self, first, check_count("n_draws", n_draws), seed)
+        return finish.posterior(self, first, int(n_draws), seed)
 
     @torch.no_grad()
     def sample_prior(self, x: Tensor, n: int = 1, random_state: Any = None) -> PriorDraws:
         """Exact joint draws at points `(m, d)`, with the present kernels. The inducing points play no part."""
         x, n = self.rows((x, x[:, 0]) if x.ndim == 2 else (x, x)).x, check_count("n", n)
-        size = 8 * n * len(x) ** 2 * (4 + 2 * len(self.hidden))
-        linalg.require_memory(size, x.device, f"{n:,} draws at {len(x):,} points", "Ask for fewer of either.")
+        widest = max([self.likelihood.n_latent, *(_columns(layer, len(x)) for layer in self.hidden)])
+        size = 8 * n * len(x) * (len(x) * (4 + 2 * len(self.hidden)) + 2 * widest)
+        linalg.require_memory(
+            size, x.device, f"{n:,} draws at {len(x):,} points", "Lower n_samples, or ask for fewer points."
+        )
         rows, grams, functions = self.inputs(x).data, x.new_empty(len(self.hidden), n, len(x), len(x)), []
         with seeded(seed_from("random_state", random_state)):
             for layer, gram in zip(self.hidden, grams, strict=True):
@@ -311,3 +325,8 @@ class DeepKernelProcess(nn.Module):
             yield rows, features, kl
             if time.perf_counter() > deadline:
                 break
+
+
+def _columns(layer: HiddenLayer, points: int) -> int:
+    """How many columns a layer holds for so many points. A Gram matrix needs no more than its rank."""
+    return layer.width if isinstance(layer, GPLayer) else min(getattr(layer, "width", points), points)

@@ -11,6 +11,7 @@ from dkgp import linalg
 from dkgp._checks import as_float64, check_count
 from dkgp.gram import Blocks, Features
 from dkgp.kernels.gram_form import between, layer_kernel, on_blocks, own
+from dkgp.models.limits import require_layer
 from dkgp.models.processes.layers import JITTER, identity, jittered, log_diagonal, with_jitter
 from dkgp.models.processes.projection import project
 from dkgp.predictive.gaussian import gaussian_log_density
@@ -49,9 +50,9 @@ class Output(nn.Module):
     ) -> None:
         super().__init__()
         self.n_inducing, self.kernel = check_count("n_inducing", n_inducing), layer_kernel(kernel)
-        self.register_buffer(
-            "level", as_float64("level", level).detach().expand(check_count("n_outputs", n_outputs)).clone()
-        )
+        size = 8 * self.n_inducing * (self.n_inducing + check_count("n_outputs", n_outputs))
+        require_layer(type(self).__name__, size, n_inducing=n_inducing, n_outputs=n_outputs)
+        self.register_buffer("level", as_float64("level", level).detach().expand(int(n_outputs)).clone())
         self.register_buffer("scale", as_float64("scale", scale).detach().clone())
 
     def weights(self, lower: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,6 +19,7 @@ from dkgp.likelihoods.base import Beliefs
 from dkgp.models.gp.rows import Rows
 from dkgp.models.gp.start import function_size, variational_gp
 from dkgp.models.gp.variational import Latents, VariationalGP, Weights
+from dkgp.models.limits import require_process, require_width
 from dkgp.models.processes.global_inducing import GPLayer
 from dkgp.models.processes.inverse_wishart import InverseWishartLayer
 from dkgp.models.processes.layers import JITTER, HiddenLayer, InputLayer, identity, with_jitter
@@ -131,6 +132,8 @@ def deep_kernel_process(
             order = _thinned(hidden_kernel, points / stretch, order)
         inputs = InputLayer(first.points[order] * sign, lengths * stretch * sign, data.center * sign)
         size, width = len(order), width or max(1, min(_WIDEST, int(data.varies.sum())))
+        require_process(depth - 1, size, width if prior == "gp" else min(width, size), 1, 0, sign.device)
+        require_width(size, width * (depth > 1 and prior != "inverse_wishart"), sign.device)
         hidden = [_layer(prior, size, width, hidden_kernel, approximation).to(sign.device) for _ in range(depth - 1)]
         outputs = [_output(group, size, stretch, turned.x[:512]) for group in plain.latents]
         model = DeepKernelProcess(
