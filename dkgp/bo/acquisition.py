@@ -13,6 +13,7 @@ from botorch.acquisition.multi_objective.objective import IdentityMCMultiOutputO
 from botorch.sampling import SobolQMCNormalSampler
 from torch import Tensor
 
+from dkgp import linalg
 from dkgp._checks import trusting
 from dkgp._state import redirected
 from dkgp.bo.adapter import Block, BotorchModel
@@ -37,7 +38,12 @@ class Acquisition:
     Args:
         signs: +1 for each objective to maximise, and −1 for each to minimise.
         reference: The worst objective values that are of interest, if the caller gave them.
+
+    Attributes:
+        most_baseline: If set, noisy improvement is measured against only this many of the best evaluations.
     """
+
+    most_baseline: int | None = None
 
     def __init__(
         self,
@@ -73,7 +79,9 @@ class Acquisition:
         """Which points are clearly likelier to succeed than to fail."""
         if self._failures is None:
             return torch.ones(len(codes), dtype=torch.bool)
-        return self._failures.posterior.mean(self._failures.points(codes)).cpu() < _SAFE
+        posterior, points = self._failures.posterior, self._failures.points
+        width = posterior.input_shape.numel()
+        return linalg.pointwise(lambda part: posterior.mean(points(part)).cpu(), codes, width=width, core=1) < _SAFE
 
     def function(self, pending: Tensor) -> Callable[[Tensor], Tensor]:
         """A function from `(n, 1, dimensions)` to scores `(n,)`, given the points that await results."""
@@ -85,7 +93,10 @@ class Acquisition:
             with trusting(), redirected() if draws else nullcontext():  # an ascent passes between whole numbers
                 return scores(codes.to(self._device)).cpu()
 
-        return score
+        # Each point is compared with every cell of the front's decomposition, or drawn together with the baseline.
+        cells, baseline = getattr(scores, "cell_lower_bounds", pending[:0]), getattr(scores, "X_baseline", pending)
+        width = max(cells.numel(), (1 + len(baseline)) * (_DRAWS + len(baseline)) * self._model.num_outputs) // 4
+        return lambda codes: linalg.pointwise(score, codes, width=width, core=2)
 
     def _chosen(self, pending: Tensor) -> Any:
         model, limits = self._model, range(self._count, self._model.num_outputs)
@@ -116,7 +127,7 @@ class Acquisition:
         BoTorch would otherwise turn to a sampler that seeds torch's global generator.
         """
         most = max(1, torch.quasirandom.SobolEngine.MAXDIM // self._model.num_outputs - n_pending - 1)
-        if len(self._seen) <= most:
+        if len(self._seen) <= (most := min(most, self.most_baseline or most)):
             return self._seen
         gains = self._gains - 1e6 * ~self._feasible[:, None]
         rank = gains.sum(1) + 1e3 * torch.from_numpy(pareto_front(gains.numpy()))

@@ -17,6 +17,7 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp.predictive import GaussianPredictive, IndependentOutputs, Posterior
 from dkgp.predictive.classes import ClassPredictive
+from dkgp.predictive.limits import require_draws
 from dkgp.predictive.tensors import TensorPredictive
 
 
@@ -184,6 +185,7 @@ class _Prediction(GPyTorchPosterior):
 
     def rsample(self, sample_shape: torch.Size | None = None) -> Tensor:
         shape = torch.Size([1] if sample_shape is None else sample_shape)
+        require_draws(shape.numel(), self.base_sample_shape.numel(), 3, self._device)
         normal = torch.randn(shape + self.base_sample_shape, dtype=torch.float64, device=self._device)
         draws = self.rsample_from_base_samples(shape, normal)
         # A mixture's draws come grouped by component.

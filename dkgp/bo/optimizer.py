@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dkgp import linalg
 from dkgp._checks import as_float64, check_choice, check_count, check_finite
 from dkgp._extras import data_frame, require
 from dkgp._state import locked, own_generator, redirected, seed_from, seeded
 from dkgp._warnings import quietly, silenced
+from dkgp.bo import pools
 from dkgp.bo.evaluations import Evaluation, pareto_front, read_evaluations
 from dkgp.bo.space import Point, Space
 from dkgp.bo.surrogates import Surrogates, beliefs
@@ -92,6 +95,7 @@ class Optimizer:
         self._start = self._latest = Surrogates()
 
     @locked
+    @linalg.within_memory("ask", "Use fewer objectives, dimensions or candidates, or a smaller surrogate.")
     def ask(self, n: int = 1) -> list[Point]:
         """n new points, as dicts. They are pending until they are told or cancelled, and later ones allow for them.
 
@@ -106,6 +110,8 @@ class Optimizer:
                 f"points are untried, with {len(pending)} pending, so {count} cannot be suggested. "
                 f"{'Ask for fewer.' if left else 'See best for the result.'}"
             )
+        size = count * (400 + 64 * len(self._space.kinds))  # each point is a dict, of which the caller gets a copy
+        linalg.require_memory(size, told.device, f"Suggesting {count:,} points", "Lower n.")
         acquisition, fits = None, self._start
         with torch.inference_mode(False), torch.no_grad(), quietly(), silenced():
             for asked in range(self._asked, self._asked + count):
@@ -114,6 +120,8 @@ class Optimizer:
 
                     fits = self._fits()
                     acquisition = Acquisition(fits, self._space, self._history, self._signs, self.reference_point)
+                    if pools.is_vast(self._pool, len(self._history)):
+                        acquisition.most_baseline = pools.BASELINE_RESULTS
                 with seeded(self._seed + 7919 * asked, []):
                     pending.append(self._next(acquisition, told, pending, asked))
         self._start, self._pending, self._asked = fits, pending, self._asked + count
@@ -239,7 +247,9 @@ class Optimizer:
 
     def _fits(self) -> Surrogates:
         if self._latest.count != len(self._history):
-            self._latest = self._start.updated(self.surrogate, self._space, self._history, self._seed)
+            brief = self.surrogate is None and pools.is_vast(self._pool, len(self._history))
+            most = pools.FITTED_RESULTS if brief else None
+            self._latest = self._start.updated(self.surrogate, self._space, self._history, self._seed, most)
         return self._latest
 
     def _leading(self, evaluations: list[Evaluation], outcomes: np.ndarray) -> Any:
@@ -251,12 +261,15 @@ class Optimizer:
 
     def _is_new(self, codes: Tensor, told: Tensor, pending: list[Point]) -> Tensor:
         space, alike = self._space, _ALIKE if self._candidates is None else _SAME
-        return ~(space.matches(codes, told, _SAME).any(1) | space.matches(codes, space.codes(pending), alike).any(1))
+        return ~(space.has_match(codes, told, _SAME) | space.has_match(codes, space.codes(pending), alike))
 
     def _without(self, points: list[Point]) -> tuple[list[Point], list[Point]]:
         """The pending points that are left once each of these has taken its own, and those that have none."""
         space, left, strangers = self._space, list(self._pending), []
         for point in points:
+            if not left:
+                strangers.append(point)
+                continue
             code, waiting = space.codes([point]), space.codes(left)
             other_row = self._pool is not None and space.matches(code, self._pool, _SAME).any()
             close = space.matches(code, waiting, _SAME)[0]
@@ -280,12 +293,15 @@ class Optimizer:
             if codes is None:
                 codes, values = search.contenders(function, space, acquisition.leaders, acquisition.is_safe)
             else:
-                values = search.scores(function, codes)
+                untried, score = self._is_new(codes, told, pending), partial(search.scores, function)
+                values = pools.scores(score, space, codes, untried, acquisition.leaders, len(self._history))
         allowed = self._is_new(codes, told, pending)
         if not allowed.any():
             raise ExhaustedError("The space is all but exhausted: no untried point was found. See best for the result.")
-        if acquisition is not None and (safe := allowed & acquisition.is_safe(codes)).any():
-            allowed = safe
+        if acquisition is not None:
+            scored = allowed & (values > -torch.inf)  # a shortlist leaves most of a pool out
+            if (safe := scored.masked_scatter(scored, acquisition.is_safe(codes[scored]))).any():
+                allowed = safe
         index = int(values.where(allowed, -torch.inf).argmax())
         return space.points(codes[index, None])[0] if self._candidates is None else self._candidates[index]
 
@@ -297,7 +313,7 @@ class Optimizer:
         codes = self._pool
         if codes is None:
             codes = space.spread(torch.rand(1024, len(space.kinds), dtype=torch.float64, generator=own_generator()))
-        room = torch.cdist(space.features(codes), space.features(taken)).amin(1) if len(taken) else codes[:, 0] * 0
+        room = space.distances_to_nearest(codes, taken) if len(taken) else codes[:, 0] * 0
         if not early:
             return codes, room
         engine = torch.quasirandom.SobolEngine(len(space.kinds), scramble=True, seed=self._seed)

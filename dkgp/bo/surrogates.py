@@ -55,8 +55,13 @@ class Surrogates:
     count: int = 0
     afresh: int = 0
 
-    def updated(self, template: Any, space: Space, history: Sequence[Evaluation], seed: int) -> Self:
-        """The fits to a longer history, which start from these and leave them as they are."""
+    def updated(
+        self, template: Any, space: Space, history: Sequence[Evaluation], seed: int, most: int | None = None
+    ) -> Self:
+        """The fits to a longer history, which start from these and leave them as they are.
+
+        With `most`, hyperparameters are fitted to that many evaluations, and the others are conditioned on.
+        """
         if len(history) == self.count:
             return self
         good = [one for one in history if not one.failed]
@@ -65,12 +70,12 @@ class Surrogates:
         with quietly():  # a search always starts with too few rows, so warnings of that would mean nothing
             for i, values in enumerate(np.array([one.outcomes for one in good]).T):
                 model = copy.copy(self.models[i]) if warm else _new(template, seed, i >= objectives)
-                models.append(model.fit(table, values, noise_variance=_known_noise(good, i)))
+                models.append(_fit(model, table, values, _known_noise(good, i), most))
             if len(good) < len(history):
                 kernel, device = kernels.Matern(nu=1.5), models[0].device
                 failures = GPRegressor(kernel, noise_variance=_LABEL_NOISE, device=device, verbose=False)
                 labels = [1.0 if one.failed else -1.0 for one in history]
-                failures.fit(space.table(space.codes([one.point for one in history])), labels)
+                _fit(failures, space.table(space.codes([one.point for one in history])), np.array(labels), None, most)
         return type(self)(models, failures, len(history), self.afresh if warm else len(good))
 
 
@@ -82,6 +87,16 @@ def _new(template: Any, seed: int, constraint: bool) -> Any:
         counts = given.get("likelihood") == "poisson" or isinstance(given.get("likelihood"), Poisson)
         options |= {"warp": None} | ({"likelihood": "gaussian"} if counts else {})
     return model.set_params(**options | ({"verbose": False} if given["verbose"] == "auto" else {}))
+
+
+def _fit(model: Any, table: Table, values: np.ndarray, noise: np.ndarray | None, most: int | None) -> Any:
+    if most is None or len(values) <= most:
+        return model.fit(table, values, noise_variance=noise)
+    first = np.zeros(len(values), dtype=bool)
+    first[values.argsort(kind="stable")[np.linspace(0, len(values) - 1, most).astype(int)]] = True  # both extremes too
+    for rows, step in (first, model.fit), (~first, model.partial_fit):
+        step(table.take(rows), values[rows], noise_variance=None if noise is None else noise[rows])
+    return model
 
 
 def _known_noise(evaluations: Sequence[Evaluation], outcome: int) -> np.ndarray | None:
@@ -109,4 +124,4 @@ def encoding(model: Any, space: Space) -> Callable[[Tensor], Tensor]:
     with quietly():
         encoded = model.encode(space.table(torch.cat(rows)))
     base, effects = encoded[0], encoded[1:] - encoded[0]
-    return lambda codes: base + space.features(codes).to(base) @ effects
+    return lambda codes: base + space.times(codes, effects)
