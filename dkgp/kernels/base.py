@@ -12,6 +12,7 @@ import torch
 from gpytorch.constraints import Interval, Positive
 from torch import Tensor
 
+from dkgp import linalg
 from dkgp._checks import as_float64, listing, suggestion
 from dkgp.kernels.summary import DataSummary
 from dkgp.storage.modules import attach_prior
@@ -215,6 +216,9 @@ class Kernel(gpytorch.kernels.Kernel):
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **_: Any) -> Tensor:
         """GPyTorch's entry point. Call the kernel itself: `kernel(x1, x2).to_dense()`."""
+        if not diag:
+            what, remedy = "The kernel's matrix", "Pass fewer rows, or use kernels.matrix_free for products with it."
+            linalg.require_memory(x1.element_size() * x1.shape[:-1].numel() * x2.shape[-2], x1.device, what, remedy)
         own = self.select(x1)
         other = own if x2 is x1 else self.select(x2)
         result = self._by_column(own, other, diag, x1) if last_dim_is_batch else self.covariance(own, other, diag)

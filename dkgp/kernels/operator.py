@@ -8,6 +8,7 @@ import torch
 from linear_operator.operators import LinearOperator
 from torch import Tensor
 
+from dkgp import linalg
 from dkgp._checks import check_choice
 from dkgp.kernels.evaluation import evaluate
 from dkgp.kernels.products import KeOps, Tiles
@@ -96,6 +97,12 @@ class _KernelOperator(LinearOperator):
 
     def _transpose_nonbatch(self) -> LinearOperator:
         return type(self)(self.x2, self.x1, *self.parameters, **self.options)
+
+    def to_dense(self) -> Tensor:
+        what = f"The kernel's matrix of {len(self.x1):,} by {len(self.x2):,} entries"
+        size = 2 * self.x1.element_size() * len(self.x1) * len(self.x2)
+        linalg.require_memory(size, self.x1.device, what, "Multiply by the operator, without to_dense.")
+        return super().to_dense()
 
     def _diagonal(self) -> Tensor:
         return evaluate(self.options["kernel"], self.x1, self.x2, diag=True)

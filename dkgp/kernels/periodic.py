@@ -8,6 +8,7 @@ import gpytorch
 import torch
 from torch import Tensor
 
+from dkgp import linalg
 from dkgp._checks import check_count
 from dkgp.kernels.base import (
     LENGTHSCALE_WIDTH,
@@ -21,6 +22,9 @@ from dkgp.kernels.base import (
 )
 from dkgp.kernels.periodogram import strongest_cycles
 from dkgp.kernels.summary import DataSummary
+
+# A mixture's parameters take as much memory as this many entries, and a fit's tiles have at least this side.
+_LEAST_ENTRIES, _LEAST_TILE = 1, 160
 
 
 def _cycles(data: DataSummary, count: int) -> tuple[Tensor, Tensor]:
@@ -77,6 +81,8 @@ class Periodic(Kernel):
         return (x1 - x2).mT if diag else x1.mT[..., :, None] - x2.mT[..., None, :]
 
     def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
+        size, what = 16 * x1.numel() * (1 if diag else x2.shape[-2]), f"Periodic on {x1.shape[-1]:,} columns"
+        linalg.require_memory(size, x1.device, what, "Give it only the periodic ones, through columns=.")
         return self.variance * gpytorch.kernels.PeriodicKernel.forward(self, *centered(x1, x2), diag=diag)
 
 
@@ -126,12 +132,20 @@ class SpectralMixture(Kernel):
         **options: Any,
     ) -> None:
         self.n_components = check_count("n_components", n_components)
+        self._require_room(_LEAST_ENTRIES, torch.device("cpu"))
         super().__init__(
             columns, frequencies=frequencies, bandwidths=bandwidths, weights=weights, variance=variance, **options
         )
 
+    def _require_room(self, entries: int, device: torch.device) -> None:
+        """Every component has its own few copies of the kernel's entries, for each column."""
+        what = f"SpectralMixture with {self.n_components:,} components"
+        remedy = "Lower n_components, or give it fewer columns."
+        linalg.require_memory(32 * self.n_components * entries, device, what, remedy)
+
     def typical(self, data: DataSummary, variance: Tensor) -> dict[str, Typical]:
         count = self.n_components
+        self._require_room(min(len(data.x), _LEAST_TILE) ** 2 * data.x.shape[1], data.x.device)
         slow = 1 / (2 * math.pi * data.scale * math.sqrt(data.dimension))
         typical = {
             "bandwidths": Typical(slow.expand(count, -1) / 2, LENGTHSCALE_WIDTH),
@@ -149,6 +163,7 @@ class SpectralMixture(Kernel):
 
     def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
         # GPyTorch fixes the number of columns at construction, so each column goes in as one batch entry.
+        self._require_room(x1.numel() * (1 if diag else x2.shape[-2]), x1.device)
         theirs = gpytorch.kernels.SpectralMixtureKernel
         view = SimpleNamespace(
             ard_num_dims=1,

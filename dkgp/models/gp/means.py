@@ -18,6 +18,7 @@ from dkgp.linalg import ranks
 from dkgp.models.gp.rows import Rows
 
 # The width of the weak prior on a constant or a slope, in standardised units.
+_MOST_COLUMNS = 4096
 _WIDTH = 2.0
 # In standard deviations of the targets: a mean whose error is below the first explains them, and one whose error is
 # above the second cannot be meant in standardised units.
@@ -147,6 +148,8 @@ def _slopes(data: DataSummary, y: Tensor) -> Tensor:
     """Weighted least squares, with a ridge that only settles the slopes which the rows leave open."""
     z = (data.x - data.center) / data.scale
     weighted = z.T * (data.weights / data.weights.sum())
+    if z.shape[1] > max(len(z), _MOST_COLUMNS):  # the same solution, from a system with a side for each row
+        return weighted @ torch.linalg.solve(z @ weighted + 1e-10 * torch.eye(len(z)).to(z), y)
     ridge = 1e-10 * torch.eye(z.shape[1], dtype=z.dtype, device=z.device)
     return torch.linalg.solve(weighted @ z + ridge, weighted @ y)
 
