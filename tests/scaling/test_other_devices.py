@@ -121,7 +121,7 @@ def test_a_fit_by_itself_leaves_the_current_gpu_alone():
     "options",
     [
         {"structure": "kron"},
-        {"structure": "full"},
+        {"structure": "full", "likelihood": "categorical"},
         {"structure": "functional", "n_inducing": 5},
         {"structure": "lowrank", "weights": "last_layer", "validation_data": ...},
     ],

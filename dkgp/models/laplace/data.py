@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dkgp._checks import check_finite, listing
+from dkgp._checks import check_finite, listing, off_mps
 from dkgp.linalg import ranks
 from dkgp.networks import inputs
 from dkgp.networks.inputs import Inputs
@@ -138,7 +138,7 @@ def read_inputs(x: Any) -> Inputs:
 
 def _tensor(name: str, value: Any) -> Tensor:
     try:
-        return value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        return off_mps(value) if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a tensor or an array of numbers: {error}") from None
 
