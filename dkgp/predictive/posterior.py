@@ -154,19 +154,25 @@ class Posterior(ABC):
 
     def _check_state(self, state: dict[str, Any], tolerance: Tolerance) -> None:
         """Refuse a rebuilt posterior whose predictions at the probe inputs differ by more than rounding explains."""
-        saved = state["probe"]
+        if not self._misfit(state["probe"], tolerance) <= 1:
+            raise tolerance.refusal("predictions differ from the saved ones")
+
+    def _misfit(self, saved: dict[str, Any], tolerance: Tolerance) -> float:
+        """The largest difference from the saved means and standard deviations, as a multiple of the tolerance."""
         now = self(saved["x"])
-        if now.mean.shape != saved["mean"].shape:
-            raise tolerance.refusal("predictions differ in shape from the saved ones")
         found, wanted = torch.stack([now.mean, now.std]), torch.stack([saved["mean"], saved["std"]])
-        gap = (found - wanted).abs().where(found != wanted, 0)
-        excess = gap - tolerance.of_std * saved["std"].nan_to_num() - 1e-9 * saved["mean"].abs().nan_to_num()
-        if not (excess <= 0).all() and not (excess <= tolerance.of_scale * self._probe_scale(saved)).all():
-            raise tolerance.refusal(f"predictions differ from the saved ones, by up to {gap.max():.3g}")
+        if found.shape != wanted.shape:
+            return math.inf
+        allowed = tolerance.of_std * saved["std"].nan_to_num() + tolerance.of_scale * self._probe_scale(saved)
+        same = torch.isclose(found, wanted, rtol=1e-9, atol=0, equal_nan=True)
+        return torch.where(same, 0, (found - wanted).abs() / allowed).max().item()
 
     def _probe_scale(self, saved: dict[str, Any]) -> float | Tensor:
-        """The size to which rounding errors in the predictions are proportional."""
-        return saved["mean"].max() - saved["mean"].min()
+        """The size to which rounding errors in the predictions are proportional.
+
+        Infinity serves a posterior whose kernels and networks are checked elsewhere, as by an inner posterior.
+        """
+        return math.inf
 
     def _tensor(self, x: Any) -> Tensor:
         return as_float64("x", x, self.device)

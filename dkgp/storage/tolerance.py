@@ -1,7 +1,7 @@
 """How far a loaded model may be from the predictions that were saved with it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -23,16 +23,24 @@ class Tolerance:
         of_std: A share of the saved predictive standard deviation.
         of_scale: A share of the scale of the values.
         supplied: Whether the caller has supplied any module.
+        rounded: Whether any network has weights of less than double precision.
     """
 
     of_std: float
     of_scale: float
     supplied: bool
+    rounded: bool
 
     @classmethod
     def of(cls, precisions: Iterable[torch.dtype], supplied: bool) -> Self:
         """The tolerance for a model whose networks have weights of these dtypes."""
-        return cls(*(max(_SHARES.get(one, _LOOSEST) for one in precisions) if supplied else _LOOSEST), supplied)
+        shares = max(_SHARES.get(one, _LOOSEST) for one in precisions)
+        return cls(*(shares if supplied else _LOOSEST), supplied, shares != _SHARES[torch.float64])
+
+    @property
+    def strict(self) -> Self:
+        """The tolerance that double precision would have."""
+        return replace(self, of_std=_SHARES[torch.float64][0], of_scale=_SHARES[torch.float64][1])
 
     def refusal(self, problem: str) -> ModelFileError:
         """The error for a model that is beyond the tolerance."""

@@ -19,7 +19,7 @@ from dkgp._state import seeded
 from dkgp.exceptions import ModelFileError
 from dkgp.models.gp import process
 from dkgp.storage.file import FORMAT_VERSION
-from tests.problems import base
+from tests.problems import base, small_network
 from tests.scaling.pretend_gpu import pretend_gpu
 from tests.storage.editing import assemble, nodes, parts
 
@@ -138,6 +138,18 @@ def test_layers_that_were_rounded_as_on_a_gpu(name, tmp_path):
     if outputs:
         with pytest.raises(ModelFileError, match="differ from the saved ones"):
             dkgp.load(path, network=Own(outputs, functional.silu))
+
+
+@pytest.mark.parametrize("options", [{"n_inducing": 50}, {"inference": "iterative"}])
+def test_a_noiseless_solve_is_repeated_for_a_network_that_rounds_otherwise(options, tmp_path):
+    """Its saved weights would magnify the rounding to several times the range of the targets."""
+    x, y = X_TEST[:200], np.cos(2 * X_TEST[:200, 0] - 3 * X_TEST[:200, 1])
+    kernel = kernels.DeepKernel(small_network(outputs=2, dtype=torch.float32), kernels.RBF())
+    model = dkgp.GPRegressor(kernel, max_iter=40, **options).fit(x[:-2], y[:-2]).partial_fit(x[-2:], y[-2:])
+    dkgp.save(model, tmp_path / "model.dkgp")
+    with TF32():
+        stale, found = model.predict(X), dkgp.load(tmp_path / "model.dkgp").predict(X)
+    assert np.abs(found - model.predict(X)).max() < 0.03 < np.abs(stale - model.predict(X)).max()
 
 
 @pytest.mark.parametrize("options", [{}, {"n_inducing": 20}, {"warp": "learned"}])

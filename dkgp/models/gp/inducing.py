@@ -100,6 +100,13 @@ class Inducing(Updated):
             shift += phi @ (scale * (y[part] - self.parent.mean(x[part])))
         return Inducing(self.parent, self.points, lower, root_of(precision), shift)
 
+    def solved_again(self) -> "Inducing":
+        if self.points.ndim > 2:  # a deep kernel process's draws, whose rows are saved
+            return self
+        return Inducing(
+            self.parent, self.points, factor_at(self.parent.kernel, self.points), self._root.corner, self.shift
+        )
+
     def _to_state(self) -> dict[str, Any]:
         """Both triangles share one square."""
         lower, root = self._lower.corner, self._root.corner

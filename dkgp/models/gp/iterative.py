@@ -194,6 +194,9 @@ class Iterative(Updated):
         process.fit()
         return process
 
+    def solved_again(self) -> "Iterative":
+        return self.absorb(self.points[:0], self.y[:0], self.system.noise[:0])
+
     def _to_state(self) -> dict[str, Any]:
         rows = {"x": self.points, "y": self.y, "noise": self.system.noise, "alpha": self.alpha}
         return {"parent": self.parent, "backend": "auto"} | rows

@@ -12,10 +12,11 @@ from dkgp.kernels.features import nearby
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.models.gp.paths import draw
-from dkgp.models.gp.process import Updated, floored
+from dkgp.models.gp.process import Updated, floored, prior_of
 from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
 from dkgp.predictive.independent import stack_outputs
 from dkgp.predictive.limits import for_each, require_path_values, require_prediction
+from dkgp.storage import Tolerance
 
 _CHUNK_ENTRIES = 2**21
 _LEAST_CHUNK = 256
@@ -135,6 +136,26 @@ class GPPosterior(Posterior):
     def _probe_inputs(self) -> Tensor:
         known = self._processes[0].known_inputs
         return torch.cat([known[:2], nearby(known, 6, 0.0, torch.Generator().manual_seed(0))])
+
+    def _probe_scale(self, saved: dict[str, Any]) -> Tensor:
+        """The range of the targets, and a little of the prior's spread, since variances are cut from that."""
+        process = self._processes[0]
+        values = getattr(process, "y", saved["mean"]) if self._likelihood.is_centered else saved["mean"]
+        prior = prior_of(process).moments(saved["x"])[1]
+        return torch.maximum(_range(values), _range(saved["mean"])) + 1e-3 * prior.max().sqrt()
+
+    def _check_state(self, state: dict[str, Any], tolerance: Tolerance) -> None:
+        """Large saved weights α magnify a network's rounding. So if predictions have moved, a new solve is tried."""
+        if tolerance.rounded and (misfit := self._misfit(state["probe"], tolerance.strict)) > 1:
+            saved = self._processes
+            self._hold([process.solved_again() for process in saved])
+            if not self._misfit(state["probe"], tolerance.strict) < misfit:
+                self._hold(saved)
+        super()._check_state(state, tolerance)
+
+
+def _range(values: Tensor) -> Tensor:
+    return values.max() - values.min()
 
 
 def _gaussian_sites(

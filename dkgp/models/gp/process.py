@@ -150,6 +150,10 @@ class Updated(Process):
         """`condition` for many rows with no batch, in the process's own approximation if it has one."""
         return Conditioned.on(self, x, y, noise)
 
+    @abstractmethod
+    def solved_again(self) -> "Updated":
+        """The same process, with whatever a file kept of its solve worked out from the kernel's present values."""
+
 
 class Conditioned(Updated):
     """Exact conditioning on noisy values, through a Cholesky factor of C = covariance + diag(noise + jitter)."""
@@ -203,13 +207,23 @@ class Conditioned(Updated):
         jitters = linalg.concatenate([self.jitter, jitter], -1, core=1)
         return Conditioned(self.parent, points, values, noises, jitters, self.factor.extend(below, corner))
 
+    def solved_again(self) -> Updated:
+        if not isinstance(self.parent, Updated):
+            return self  # loading has done so
+        return self.restored(self.parent.solved_again(), self.points, self.y, self.noise, self.jitter, None)
+
     def _to_state(self) -> dict[str, Any]:
         rows = {"x": self.points, "y": self.y, "noise": self.noise}
         return {"parent": self.parent, "jitter": self.jitter, "alpha": self.alpha} | rows
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
-        return cls.restored(**state)
+        try:
+            return cls.restored(**state)
+        except torch.linalg.LinAlgError:  # the parent's saved factor may not suit a network that now rounds otherwise
+            if not isinstance(parent := state["parent"], Updated):
+                raise
+            return cls.restored(**state | {"parent": parent.solved_again()})
 
     @classmethod
     def restored(

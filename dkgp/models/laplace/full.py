@@ -27,6 +27,10 @@ class Full(Curvature):
     matrix: Tensor
     sizes: list[int]
 
+    def __post_init__(self) -> None:
+        if sum(map(abs, self.sizes)) != len(self.matrix):
+            raise ValueError(f"A matrix of side {len(self.matrix)} is not that of tensors of these sizes.")
+
     @cached_property
     def _spectrum(self) -> Tensor:
         return torch.linalg.eigvalsh(self.matrix).clamp_min(0)

@@ -249,3 +249,8 @@ class LaplacePosterior(Posterior):
 
     def _probe_inputs(self) -> Any:
         return self._linearization.example
+
+    def _probe_scale(self, saved: dict[str, Any]) -> Tensor:
+        """The size of the network's outputs in the caller's units; for classes, how far logits move probabilities."""
+        size = self._linearization.outputs(saved["x"]).abs().max()
+        return size * (saved["std"].square() if isinstance(self._head, ClassHead) else self._head.scale.abs())

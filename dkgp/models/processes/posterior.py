@@ -221,3 +221,6 @@ class ProcessPosterior(Posterior):
     def _probe_inputs(self) -> Tensor:
         known = self.draws.inputs.points
         return torch.cat([known[:2], nearby(known, 6, 0.0, torch.Generator().manual_seed(0))])
+
+    def _probe_scale(self, saved: dict[str, Any]) -> Tensor:
+        return saved["mean"].max() - saved["mean"].min()
