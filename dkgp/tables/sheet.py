@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import islice, pairwise
 from typing import Any, NamedTuple, Self
 
@@ -170,6 +171,7 @@ class Sheet:
         require_room(size, f"Reading {rows:,} rows of {width:,} cells from {self.source}", "Read it in parts.")
         mark = self.delimiter if self.delimiter.isascii() else "\x01"  # pandas cuts only at a single byte
         strip = str.strip if mark == self.delimiter else lambda cell: cell.replace(mark, self.delimiter).strip()
+        strip = lru_cache(1024)(strip)  # equal labels become one object, which is hashed only once
         options = self._dialect | {"delimiter": mark, "decimal": decimal, "skip_blank_lines": width == 1}
         options |= {"converters": dict.fromkeys(set(range(width)) - numbers, strip), "low_memory": False}
         options |= {"na_values": {i: ["", *gaps] for i in numbers}, "keep_default_na": False}

@@ -27,6 +27,7 @@ _BLANKS = {"na", "n/a", "n.a.", "nan", "nat", "null", "none", "<na>", "#n/a", "m
 _BLANKS |= {"*" * count for count in range(1, 33)}
 _WORDS = {"true": 1.0, "false": 0.0, "inf": math.inf, "+inf": math.inf, "-inf": -math.inf}
 _SPACES = r"\s'’"
+_PLAIN = re.compile(r"-?\d++(?:[.,]\d++)?")
 _TIME = re.compile(r"[T\s,]+(\d{1,2}):(\d\d)(?::(\d\d(?:\.\d+)?))?\s*([AP]M)?$", re.IGNORECASE)
 _NAMED_MONTHS = ["%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y %b %d", "%d %b %y", "%b %Y", "%B %Y"]
 _MONTH = "(?:jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-z]*"
@@ -125,7 +126,7 @@ def is_blank(cell: Any) -> bool:
 
 def is_number(cell: Any) -> bool:
     """Whether some notation reads the cell as a number."""
-    return any(notation(cell) is not None for notation in NUMBERS.values())
+    return bool(_PLAIN.fullmatch(str(cell))) or any(notation(cell) is not None for notation in NUMBERS.values())
 
 
 def distinct(cells: Cells) -> list[Any]:
