@@ -48,6 +48,7 @@ def typed(
     readings = {i: _reading(cells) for i, cells in texts.items()}
     mark = decimal or _common_mark(list(readings.values()), seen)
     codes = [code for cell in marks if (code := text.NUMBERS[_NOTATIONS[mark or "."]](cell)) is not None]
+    codes = [code for code in codes if not 2**53 <= abs(code) < 2**64]  # rounded, those would match their neighbours
     found = {}
     for i, column in enumerate(body):
         if i not in texts:

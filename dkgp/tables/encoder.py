@@ -16,7 +16,7 @@ from dkgp.tables.fields import Category, Field, Quantity, infer
 from dkgp.tables.images import Images
 
 # How many copies of the encoded table a fit holds at its peak, and how many a prediction does.
-_COPIES_TO_FIT, _COPIES_TO_PREDICT = 8, 3
+_COPIES_TO_FIT, _COPIES_TO_PREDICT = 6, 3
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import os
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from statistics import median_low
@@ -23,7 +23,10 @@ from dkgp.tables.sheet import Sheet, is_filled
 
 # What spreadsheets write. Each further candidate would claim some short Western European files.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp1250"]
-_ENCODINGS += ["cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "cp949", "euc-jp", "gb18030", "mac-roman"]
+_ENCODINGS += ["cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "euc-jp", "gb18030", "mac-roman"]
+# Signs such as ² and £ give chardet next to no evidence. Scores this close are a tie, which the commonest page wins.
+_WESTERN, _TIE = "Windows-1252", 0.003
+_FOREIGN_WORD = re.compile(r"\w{0,20}[^\x00-\xbf×€‰]\w{0,20}")  # anything but ASCII and those signs
 _NOT_TEXT = (
     "Save a workbook as CSV or use pandas.read_excel, read Parquet with pandas.read_parquet, and open a compressed "
     "file first, as with gzip.open(path). If it is text, pass the encoding that it was saved in."
@@ -77,6 +80,8 @@ def read_csv(
         raise TypeError(f"comment must be the text that starts a comment line, such as '#', not {comment!r}.")
     skip = check_count("skip_rows", skip_rows, 0) + (0 if header is None else check_count("header", header, 0))
     skip_footer = None if skip_footer is None else check_count("skip_footer", skip_footer, 0)
+    if isinstance(missing, Mapping):
+        raise TypeError("missing must be a mark or a list of marks for all columns. For one column, use its replace.")
     several = isinstance(missing, Iterable) and not isinstance(missing, str)
     marks = [str(mark).strip() for mark in (missing if several else [missing])]  # type: ignore[union-attr]
     source = str(path if isinstance(path, str | os.PathLike) else getattr(path, "name", "The file"))
@@ -103,7 +108,8 @@ def _table(
     sheet: Sheet, header_given: bool, skip_footer: int | None, decimal: str | None
 ) -> tuple[list[str], list[np.ndarray], str | None]:
     """The columns' names and cells, and the decimal mark of those that are numbers already."""
-    no_data = f"{sheet.source} needs a header row and at least one row of data. Check that it is the right file."
+    remedy = "Check the file, and any skip_rows, header or skip_footer."
+    no_data = f"{sheet.source} needs a header row and at least one row of data. {remedy}"
     rows = sheet.head()
     line_by_line = sheet.check_quotes(median_low([len(row.cells) for row in rows] or [1]))
     if not rows:
@@ -143,23 +149,27 @@ def _text(path: Any, encoding: str | None, source: str) -> str:
 
 
 def _decoded(content: bytes, encoding: str | None, source: str) -> str:
-    window = chardet.DEFAULT_MAX_BYTES if content.isascii() else len(content)  # more plain digits would tell it nothing
-    guess = None if encoding else chardet.detect(content, max_bytes=window, include_encodings=_ENCODINGS)
-    if guess and not guess["encoding"]:
-        raise ValueError(
-            f"{source} is not a CSV file, but a workbook or other data ({guess['mime_type']}). {_NOT_TEXT}"
-        )
-    name = str(guess["encoding"] if guess else encoding)
+    name, rival = (encoding, None) if encoding else _likeliest_encodings(content, source)
     try:
         found = content.decode(name)
     except UnicodeDecodeError as error:
         error.reason += f". {source} is not a CSV file in {name}. {_NOT_TEXT}"
         raise
-    if guess and guess["confidence"] < 0.5 and found != content.decode("cp1252", "replace"):
-        example = next(word for word in found.split() if not word.isascii())[:40]
+    if rival and found != content.decode(rival, "replace") and (word := _FOREIGN_WORD.search(found)):
         warn(
-            f"{source} is read as {name}, which is a guess, and gives {example!r}. Pass encoding={name!r} if that is "
-            "right, and otherwise another, such as 'cp1252' for Western Europe.",
+            f"{source} is read as {name}, which is a guess, and gives {word[0]!r}. Pass encoding={name!r} if that is "
+            f"right, and otherwise another, such as {rival!r}.",
             DataWarning,
         )
     return found
+
+
+def _likeliest_encodings(content: bytes, source: str) -> tuple[str, str | None]:
+    """chardet's choice, and if its evidence is weak the likeliest other."""
+    window = chardet.DEFAULT_MAX_BYTES if content.isascii() else len(content)  # more plain digits would tell it nothing
+    ranked = chardet.detect_all(content, ignore_threshold=True, max_bytes=window, include_encodings=_ENCODINGS)
+    best = max(ranked, key=lambda one: one["confidence"] + _TIE * (one["encoding"] == _WESTERN))
+    if not best["encoding"]:
+        raise ValueError(f"{source} is not a CSV file, but a workbook or other data ({best['mime_type']}). {_NOT_TEXT}")
+    rival = ranked[0]["encoding"] if best["encoding"] == _WESTERN else _WESTERN
+    return best["encoding"], rival if best["confidence"] < 0.5 else None

@@ -39,7 +39,7 @@ def without_comments(sheet: Sheet, comment: str | None, header_given: bool) -> S
     if not (rows := rest.head()):
         return sheet
     named = _are_names(rows, sheet.marks)
-    if named[at := _find_header(rows, named)[0]]:
+    if named[at := _find_header(rows, named, sheet.skip)[0]]:
         return rest
     # No header is evident under them, so the last lines are the table's own if they are as wide: `#,name` or `# x,y`.
     narrow = [
@@ -67,7 +67,7 @@ def one_column(sheet: Sheet, decimal: str | None) -> Sheet:
 def header(sheet: Sheet, rows: list[Row]) -> tuple[list[str], int]:
     """The names in the header, and the position among the rows of the last before the data: it, or a row of units."""
     named = _are_names(rows, sheet.marks)
-    at, doubt = _find_header(rows, named)
+    at, doubt = _find_header(rows, named, sheet.skip)
     names, under = rows[at].cells, rows[at + 1 :]
     settle = f"header={rows[at].position - sheet.skip}"
     if all(map(text.is_number, filter(None, names))):
@@ -82,10 +82,25 @@ def header(sheet: Sheet, rows: list[Row]) -> tuple[list[str], int]:
     for i in range(at + 1 + has_units, len(rows)):  # a second header, near the top or after a gap
         cells, likely = rows[i].cells, i < at + 10 or rows[i].position > rows[i - 1].position + 1
         if not doubt and likely and named[i] and cells != names and _are_words(cells) and cells[0][:1] != "#":
-            doubt = f"it could be {shown(cells)}"
+            doubt = _rival(rows[i], sheet.skip)
+    if not doubt and not named[at] and _could_be_data(names):
+        doubt = "that looks like data, in a file that needs a header row"
     if doubt:
         sheet.warn(f"is read with the header {shown(names)}, but {doubt}. Pass {settle}, or the right position.")
     return names, at + has_units
+
+
+def _rival(row: Row, skip: int) -> str:
+    return f"it could be {shown(row.cells)}, at position {row.position - skip}"
+
+
+def _could_be_data(names: list[str]) -> bool:
+    """Whether a header has numbers, other than a rising series such as years or wavelengths."""
+    numbers = [
+        number for name in names if (number := text.NUMBERS["decimal point"](name.replace(",", "."))) is not None
+    ]
+    whole = all(number % 1 == 0 for number in numbers)
+    return bool(numbers) and (len(numbers) < 3 - whole or numbers != sorted(set(numbers)))
 
 
 def _count_numbers(row: Row) -> int:
@@ -110,7 +125,7 @@ def _are_names(rows: list[Row], marks: list[str]) -> np.ndarray:
     return ((words - values) * values_under * (values_under > words_under)).sum(1) > 0
 
 
-def _find_header(rows: list[Row], named: np.ndarray) -> tuple[int, str | None]:
+def _find_header(rows: list[Row], named: np.ndarray, skip: int) -> tuple[int, str | None]:
     """Which row is the header, and any reason to doubt it."""
     filled = [sum(map(bool, row.cells)) for row in rows]
     reach = [max(j for j, cell in enumerate(row.cells, 1) if cell) for row in rows]
@@ -125,7 +140,7 @@ def _find_header(rows: list[Row], named: np.ndarray) -> tuple[int, str | None]:
         at = next((i for i in range(at) if filled[i] >= max(2, usual) or reach[i] >= len(rows[at].cells)), at)
     for i in range(at + 1, len(rows)):  # or it may be a title, such as `Operator,Kim,`
         if named[i] and filled[i] > filled[at] and reach[i] > reach[at] and not _count_numbers(rows[i]):
-            return i, f"it could be {shown(rows[at].cells)}"
+            return i, _rival(rows[at], skip)
         if filled[i] >= usual and not named[i]:
             break
     numbers = [_count_numbers(row) for row in rows[:at]]
@@ -133,7 +148,7 @@ def _find_header(rows: list[Row], named: np.ndarray) -> tuple[int, str | None]:
         return at, f"the {at} rows above it, which are left out, look like data"
     padded_title = reach[at - 1] == 1 < len(rows[at - 1].cells)
     if follows[at] and not padded_title and (not named[at] or reach[at - 1] >= reach[at]):
-        return at, f"it could be {shown(rows[at - 1].cells)}"
+        return at, _rival(rows[at - 1], skip)
     if reach[at] < median_low(reach):
         return at, "that leaves the last column without a name"
     if rows[at].cells[0].startswith("# ") and not named[at]:
@@ -209,9 +224,9 @@ def ends_with_sums(sheet: Sheet, columns: list[Any]) -> bool:
         miss = abs(above.sum(dtype=float) - column[-1]) if np.count_nonzero(above) > 1 else last
         exact, rounded = miss < 1e-9 * last, miss < 1e-3 * last and last > 2.1 * np.abs(above).max()
         matches += exact or rounded
-        digits += exact * len(f"{last:.9g}".replace(".", "").lstrip("0"))
-    sure = digits >= 4  # fewer can agree by chance, as in 1, 2, 3
-    if not matches or 2 * matches < len(numeric) or (len(columns[0]) < 4 and not sure):
+        digits += exact * len(f"{last:.9g}".replace(".", "").strip("0"))
+    sure = digits >= 4 and len(columns[0]) > 3  # less can agree by chance, as in 1, 2, 3 or 250, 250, 500
+    if not matches or 2 * matches < len(numeric) or (len(columns[0]) < 4 and digits < 4):
         return False
     sheet.warn(
         f"ends with a row that looks like a summary, since it holds the sums of the others. It is "

@@ -136,7 +136,6 @@ def test_wide_text_needs_no_mark(encoding, tmp_path):
     [
         ("cp1251", ["растворитель", "вода", "спирт", "масло"]),
         ("shift_jis", ["溶媒の名前", "エタノール", "メタノール", "アセトン"]),
-        ("cp949", ["용매 이름", "에탄올", "메탄올", "아세톤"]),
         ("cp1250", ["rozpouštědlo", "řepkový olej", "čistá voda", "líh"]),
         ("mac_roman", ["Lösungsmittel", "Rüböl", "Süßwasser", "Äther"]),
     ],
@@ -146,6 +145,15 @@ def test_another_code_page_is_a_guess_until_it_is_named(encoding, words, tmp_pat
     with pytest.warns(DataWarning, match="a guess.*Pass encoding="):
         same(read(frame.to_csv(index=False).encode(encoding), tmp_path), frame)
     same(read(frame.to_csv(index=False).encode(encoding), tmp_path, encoding=encoding), frame)
+
+
+@pytest.mark.parametrize("rows", [4, 400])
+@pytest.mark.parametrize(
+    "names", [["T (°C)", "d (µm)"], ["A (cm²)", "V (dm³)"], ["fee (£)", "± 1 sd"], ["½ life", "€"]]
+)
+def test_signs_of_units_are_western_european(names, rows, tmp_path):
+    frame = trial(rows)[["dose", "mass"]].set_axis(names, axis=1)
+    same(read(frame.to_csv(index=False, sep=";").encode("cp1252"), tmp_path), frame)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
@@ -175,6 +183,8 @@ def test_what_is_not_text_is_named(tmp_path):
         ({"quote": "<<"}, "quote must be"),
         ({"header": -1}, "header must be at least 0"),
         ({"skip_footer": 3}, "at least one row of data"),
+        ({"missing": {"runs": 3}}, "missing must be a mark"),
+        ({"header": 9}, "any skip_rows, header"),
         ({"comment": True}, "comment must be"),
     ],
 )
@@ -214,6 +224,8 @@ def test_a_line_that_could_be_the_header_is_named(title):
         "Chemist,Ada\nsite,mass\nnorth,1.5\nsouth,2.5\n",
         "Chemist,Ada,\nsite,crop,soil\nnorth,rye,clay\nsouth,oats,loam\n",
         "Chemist,Ada,\nsite,2020,2021\nnorth,1,2\nsouth,4,3\n",
+        "2031-05-01,7.5\n2031-05-02,2.5\n2031-05-03,2.7\n",
+        "east,7.5,20\nwest,2.5,31\neast,2.7,12\n",
         "name\nKing, Ada\nNoether, Emmy\n",
         "x,y\n1,2\n3,5\n4,1\n\na,b,c,d,e\n1,2,3,4,5\n",
     ],
@@ -288,6 +300,8 @@ def test_a_last_row_that_may_be_data_is_kept():
     with pytest.warns(DataWarning, match="sums of the others. It is kept"):
         assert len(parse("n,who\n1,a\n2,b\n4,c\n7,d\n")) == 4
     assert parse("year,a,b\n2001,4,5\n2002,6,7\n2003,,\n").year.tolist() == [2001, 2002, 2003]
+    assert parse("n,m\n4000,40\n5000,50\n9000,90\n").n.tolist() == [4000, 5000, 9000]
+    assert list(parse("site,2029,2030\nnorth,1,2\nsouth,4,3\n")) == ["site", "2029", "2030"]
     assert len(parse("k,v\nmin,1\nmean,2\n", skip_footer=0)) == 2
 
 
@@ -334,6 +348,7 @@ def test_long_whole_numbers_keep_their_digits():
     assert parse("id,y\n,1\n" + "".join(f'"{i:,}",1\n' for i in ids)).id.tolist() == [pd.NA, *ids]
     with pytest.warns(DataWarning, match="stays text"):
         assert parse(f"id\n{2**70 + 1}\n5\n").id.tolist() == [str(2**70 + 1), "5"]
+    assert parse(f"id\n{2**54}\n{2**54 + 1}\n", missing=2**54 + 1).id.isna().tolist() == [False, True]
     assert parse("n\n602214076000000000000000\n5\n").n.tolist() == [6.02214076e23, 5]
 
 
