@@ -99,13 +99,13 @@ def find_supplied(path: list[str], supplied: dict[str, Any], class_name: str) ->
         if key in supplied:
             try:
                 return key, supplied[key].get_submodule(".".join(rest))
-            except AttributeError:
+            except (AttributeError, TypeError):
                 raise ModelFileError(
                     f"{key}= must be a torch module like the one that was saved, with a {class_name} at "
-                    f"{'__'.join(path)}, but it is {supplied[key]!r}."
+                    f"{'__'.join(path)}, but it is {supplied[key]!r}. Pass an instance of it."
                 ) from None
     raise ModelFileError(
-        f"This model holds a {class_name}, which a file cannot rebuild. Supply one like it, and it will get "
+        f"This model holds a {class_name} with code that a file cannot hold. Supply one like it, and it will get "
         f"its weights from the file: dkgp.load(path, {'__'.join(path)}={class_name}(...))."
     )
 

@@ -159,6 +159,26 @@ def test_a_kernel_that_is_nearly_the_same_is_noticed(options, tmp_path):
         dkgp.load(tmp_path / "model.dkgp", kernel=Cauchy())
 
 
+class Hidden(nn.Module):
+    def __init__(self, activation, seed):
+        super().__init__()
+        with seeded(seed):
+            self.first, self.last, self.activation = nn.Linear(2, 12), nn.Linear(12, 1), activation
+
+    def forward(self, x):
+        return self.last(self.activation(self.first(x)))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_wide_error_bars_hide_no_wrong_network(seed, tmp_path):
+    y = Y + 3 * np.random.default_rng(seed).normal(size=len(Y))
+    dkgp.save(dkgp.LaplaceRegressor(Hidden(torch.relu, seed), max_iter=20).fit(X, y), tmp_path / "model.dkgp")
+    with pytest.raises(ModelFileError, match="predictions differ"):
+        dkgp.load(tmp_path / "model.dkgp", network=Hidden(functional.gelu, 0))
+    with pytest.raises(ModelFileError, match="Pass an instance"):
+        dkgp.load(tmp_path / "model.dkgp", network=Hidden)
+
+
 @pytest.mark.parametrize("family", [dkgp.GPRegressor, dkgp.DeepKernelRegressor, dkgp.LaplaceRegressor])
 def test_a_fit_on_a_gpu_refits_on_a_cpu(family, tmp_path):
     with pretend_gpu():

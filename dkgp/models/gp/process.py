@@ -223,7 +223,8 @@ class Conditioned(Updated):
         except torch.linalg.LinAlgError:  # the parent's saved factor may not suit a network that now rounds otherwise
             if not isinstance(parent := state["parent"], Updated):
                 raise
-            return cls.restored(**state | {"parent": parent.solved_again()})
+            state["parent"] = parent.solved_again()
+            return cls.restored(**state)
 
     @classmethod
     def restored(

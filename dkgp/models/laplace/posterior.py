@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -21,9 +22,11 @@ from dkgp.networks import inputs
 from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
 from dkgp.predictive.classes import ClassPredictive
 from dkgp.predictive.limits import require_path_values, require_prediction
+from dkgp.storage import Tolerance
 
 # Labels are absorbed this many logits at a time.
 _LOGITS_AT_ONCE = 512
+_MIXED_PROBES = 6
 
 
 class LaplacePosterior(Posterior):
@@ -248,9 +251,19 @@ class LaplacePosterior(Posterior):
         }
 
     def _probe_inputs(self) -> Any:
-        return self._linearization.example
+        """The saved rows, and mixtures that take each entry from one of them, so that any codes stay valid."""
+        if not isinstance(rows := self._linearization.example, Tensor):
+            return rows
+        picks = torch.rand(_MIXED_PROBES, *rows.shape[1:], generator=torch.Generator().manual_seed(0)) < 0.5
+        probes = torch.cat([rows, torch.where(picks.to(rows.device), rows[0], rows[-1])])
+        return probes[self._linearization.run(probes).isfinite().all(1)]
 
     def _probe_scale(self, saved: dict[str, Any]) -> Tensor:
         """The size of the network's outputs in the caller's units; for classes, how far logits move probabilities."""
         size = self._linearization.outputs(saved["x"]).abs().max()
-        return size * (saved["std"].square() if isinstance(self._head, ClassHead) else self._head.scale.abs())
+        size = size * (saved["std"].square() if isinstance(self._head, ClassHead) else self._head.scale.abs())
+        return torch.stack([size.expand_as(saved["std"]), size + 2 * saved["std"]])  # rounding can flip a ReLU's slope
+
+    def _misfit(self, saved: dict[str, Any], tolerance: Tolerance) -> float:
+        """The means are the network's own outputs. No solve magnifies their rounding, so they are held closer."""
+        return super()._misfit(saved, replace(tolerance, of_std=tolerance.of_std / 10))
