@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import islice, pairwise
 from typing import Any, NamedTuple, Self
 
@@ -171,20 +170,24 @@ class Sheet:
         require_room(size, f"Reading {rows:,} rows of {width:,} cells from {self.source}", "Read it in parts.")
         mark = self.delimiter if self.delimiter.isascii() else "\x01"  # pandas cuts only at a single byte
         strip = str.strip if mark == self.delimiter else lambda cell: cell.replace(mark, self.delimiter).strip()
-        strip = lru_cache(1024)(strip)  # equal labels become one object, which is hashed only once
         options = self._dialect | {"delimiter": mark, "decimal": decimal, "skip_blank_lines": width == 1}
-        options |= {"converters": dict.fromkeys(set(range(width)) - numbers, strip), "low_memory": False}
-        options |= {"na_values": {i: ["", *gaps] for i in numbers}, "keep_default_na": False}
+        # A made-up first row fixes the width, so that pandas never takes a long row's first cells for an index. It also
+        # keeps text columns as text, where the option `dtype` would change the warning filters.
+        first = mark.join("0" if i in numbers else "xy"[mark == "x"] for i in range(width))
+        options |= {"na_values": {i: ["", *gaps] for i in numbers}, "keep_default_na": False, "low_memory": False}
         threads = min(os.cpu_count() or 1, _MOST_THREADS)
         # Older pandas rounds inexactly by default, and changes the warning filters, which threads must not do.
         if tuple(map(int, pandas.__version__.split(".")[:2])) < (3, 1):
             options["float_precision"], threads = "round_trip", 1
 
+        def stripped(column: Any) -> np.ndarray:
+            codes, cells = pandas.factorize(column)  # a cell that a short row lacks has the code -1
+            return np.array([*map(strip, cells.tolist()), ""], dtype=object)[codes]
+
         def piece(span: tuple[int, int]) -> list[np.ndarray]:
             lines = self.content[slice(*span)].rstrip("\r\n").replace(self.delimiter, mark)
-            # A first row of zeros fixes the width, so that pandas never takes a long row's first cells for an index.
-            frame = pandas.read_csv(io.BytesIO(f"{mark.join('0' * width)}\n{lines}".encode()), header=None, **options)
-            return [column.to_numpy()[1:] for _, column in frame.items()]
+            frame = pandas.read_csv(io.BytesIO(f"{first}\n{lines}".encode()), header=None, **options)
+            return [(column.to_numpy() if i in numbers else stripped(column))[1:] for i, column in frame.items()]
 
         try:
             with ThreadPoolExecutor(threads) as pool:
