@@ -94,6 +94,7 @@ FITS = {
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning", "ignore:The file holds only")
+@pytest.mark.filterwarnings("ignore:Training left the machine")  # four steps may do so
 @pytest.mark.parametrize("name", FITS)
 def test_a_fit_repeats_and_disturbs_nobody(name, tmp_path):
     model, x, y = FITS[name]

@@ -4,6 +4,7 @@ A `TorchFunctionMode` sees the torch calls of its own thread alone, and hands ea
 """
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -155,9 +156,10 @@ def run_seeded(seed: int, model: nn.Module, train: Callable[[], T]) -> T:
     try:
         with seeded(seed, [model]), _setting(_restartable, True):
             return train()
-    except _NeedsGlobalGenerator:
-        with streaming(seed), _lent_to([model]):
-            return train()
+    except _NeedsGlobalGenerator as signal:
+        traceback.clear_frames(signal.__traceback__)  # older torch removes a checkpoint's hooks only with its frame
+    with streaming(seed), _lent_to([model]):
+        return train()
 
 
 @contextmanager
