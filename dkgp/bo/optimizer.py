@@ -287,15 +287,16 @@ class Optimizer:
         space, codes = self._space, self._pool
         if acquisition is None:
             codes, values = self._exploring(torch.cat([told, space.codes(pending)]), asked)
+            allowed = self._is_new(codes, told, pending)
         else:
             with redirected():  # BoTorch draws its samplers' seeds
                 function = acquisition.function(space.codes(pending))
             if codes is None:
                 codes, values = search.contenders(function, space, acquisition.leaders, acquisition.is_safe)
+                allowed = self._is_new(codes, told, pending)
             else:
-                untried, score = self._is_new(codes, told, pending), partial(search.scores, function)
-                values = pools.scores(score, space, codes, untried, acquisition.leaders, len(self._history))
-        allowed = self._is_new(codes, told, pending)
+                allowed, score = self._is_new(codes, told, pending), partial(search.scores, function)
+                values = pools.scores(score, space, codes, allowed, acquisition.leaders, len(self._history))
         if not allowed.any():
             raise ExhaustedError("The space is all but exhausted: no untried point was found. See best for the result.")
         if acquisition is not None:

@@ -146,11 +146,14 @@ class GPPosterior(Posterior):
 
     def _check_state(self, state: dict[str, Any], tolerance: Tolerance) -> None:
         """Large saved weights α magnify a network's rounding. So if predictions have moved, a new solve is tried."""
-        if tolerance.rounded and (misfit := self._misfit(state["probe"], tolerance.strict)) > 1:
-            saved = self._processes
-            self._hold([process.solved_again() for process in saved])
-            if not self._misfit(state["probe"], tolerance.strict) < misfit:
-                self._hold(saved)
+        if tolerance.rounded:
+            if (misfit := self._misfit(state["probe"], tolerance.strict)) <= 1:
+                return  # no tolerance is stricter
+            if misfit > 1:  # and not NaN, which is refused as it stands
+                saved = self._processes
+                self._hold([process.solved_again() for process in saved])
+                if not self._misfit(state["probe"], tolerance.strict) < misfit:
+                    self._hold(saved)
         super()._check_state(state, tolerance)
 
 

@@ -17,8 +17,9 @@ from dkgp.kernels.summary import DataSummary, location_and_scale
 from dkgp.linalg import ranks
 from dkgp.models.gp.rows import Rows
 
-# The width of the weak prior on a constant or a slope, in standardised units.
+# Beyond this many columns, and more than there are rows, slopes come from a system with a side for each row.
 _MOST_COLUMNS = 4096
+# The width of the weak prior on a constant or a slope, in standardised units.
 _WIDTH = 2.0
 # In standard deviations of the targets: a mean whose error is below the first explains them, and one whose error is
 # above the second cannot be meant in standardised units.
