@@ -12,17 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dkgp._state import set_for_block
+
 _trusting: ContextVar[bool] = ContextVar("trusting", default=False)
 
 
 @contextmanager
 def trusting() -> Iterator[None]:
     """A block whose points are not the caller's, but a saved file's or a search's. Task codes go unchecked in it."""
-    token = _trusting.set(True)
-    try:
+    with set_for_block(_trusting, True):
         yield
-    finally:
-        _trusting.reset(token)
 
 
 def is_trusting() -> bool:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
-from dkgp._state import shared
+from dkgp._state import set_for_block, shared
 
 _notes: ContextVar[tuple[list[str], ...]] = ContextVar("notes", default=())
 _muted: ContextVar[bool] = ContextVar("muted", default=False)
@@ -30,32 +30,22 @@ def warn(message: str, category: type[Warning]) -> None:
 @contextmanager
 def noting() -> Iterator[list[str]]:
     """Collect the messages too, whatever the caller's filters do with them."""
-    token = _notes.set((*_notes.get(), notes := list[str]()))
-    try:
+    with set_for_block(_notes, (*_notes.get(), notes := list[str]())):
         yield notes
-    finally:
-        _notes.reset(token)
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
     """Drop dkgp's warnings, in this thread alone."""
-    token = _muted.set(True)
-    try:
+    with set_for_block(_muted, True):
         yield
-    finally:
-        _muted.reset(token)
 
 
 @contextmanager
 def silenced() -> Iterator[None]:
     """Drop other libraries' warnings too, in this thread alone. `warnings.catch_warnings` would affect all threads."""
-    token = _silent.set(True)
-    try:
-        with _hooks():
-            yield
-    finally:
-        _silent.reset(token)
+    with set_for_block(_silent, True), _hooks():
+        yield
 
 
 class _MatchesWhileSilent(type):

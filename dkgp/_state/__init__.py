@@ -4,7 +4,7 @@ from dkgp._state.generators import generator_from, generator_or_fresh, seed_from
 from dkgp._state.gradients import differentiating, frozen
 from dkgp._state.redirection import redirected, run_seeded, seeded
 from dkgp._state.streams import own_generator, random_state, restore_random_state
-from dkgp._state.threads import lock_of, locked, shared
+from dkgp._state.threads import lock_of, locked, set_for_block, shared
 
 __all__ = [
     "differentiating",
@@ -20,6 +20,7 @@ __all__ = [
     "run_seeded",
     "seed_from",
     "seeded",
+    "set_for_block",
     "shared",
     "standard_normal",
 ]

@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from dkgp._state.streams import CPU, lent, own_generator, streaming
+from dkgp._state.threads import set_for_block
 
 T = TypeVar("T")
 
@@ -115,21 +116,12 @@ def _is_recomputed() -> bool:
 
 
 @contextmanager
-def _setting(variable: ContextVar[bool], value: bool) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-@contextmanager
 def redirected() -> Iterator[None]:
     """Inside a seeded block, take all of this thread's draws from its stream. Each torch call costs microseconds."""
     if _redirecting.get():
         yield
     else:
-        with _setting(_redirecting, True), _Redirect():
+        with set_for_block(_redirecting, True), _Redirect():
             yield
 
 
@@ -154,7 +146,7 @@ def seeded(seed: int, running: Iterable[nn.Module | None] | None = None) -> Iter
 def run_seeded(seed: int, model: nn.Module, train: Callable[[], T]) -> T:
     """Train a model under `seeded`. If it turns out to recompute its draws, start again with the global generator."""
     try:
-        with seeded(seed, [model]), _setting(_restartable, True):
+        with seeded(seed, [model]), set_for_block(_restartable, True):
             return train()
     except _NeedsGlobalGenerator as signal:
         traceback.clear_frames(signal.__traceback__)  # older torch removes a checkpoint's hooks only with its frame

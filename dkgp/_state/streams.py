@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from dkgp._state.threads import lock_of
+from dkgp._state.threads import lock_of, set_for_block
 
 CPU = torch.device("cpu")
 
@@ -30,11 +30,8 @@ _stream: ContextVar[_Stream | None] = ContextVar("stream", default=None)
 @contextmanager
 def streaming(seed: int) -> Iterator[None]:
     """Give this thread a new stream for a while."""
-    token = _stream.set(_Stream(seed))
-    try:
+    with set_for_block(_stream, _Stream(seed)):
         yield
-    finally:
-        _stream.reset(token)
 
 
 def new_generator(device: torch.device) -> torch.Generator:

@@ -1,13 +1,15 @@
-"""Locks for objects that change, and sharing a process-wide setting between threads."""
+"""Locks for objects that change, and settings that belong to one thread or are shared by all."""
 
 import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
+T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 # Locks are kept apart from their objects, which can then be copied and pickled. Each lasts while a thread wants it.
@@ -40,6 +42,16 @@ def locked(method: Method) -> Method:
             return method(self, *args, **kwargs)
 
     return cast(Method, wrapper)
+
+
+@contextmanager
+def set_for_block(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Give a context variable a value until the block ends. Other threads do not see it."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def shared(setting: Callable[[], AbstractContextManager[Any]]) -> Callable[[], Any]:

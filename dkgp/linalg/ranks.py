@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dkgp._checks import check_choice, listing
+from dkgp._state import set_for_block
 from dkgp.exceptions import DistributedError, ModelFileError, TooLargeError
 from dkgp.linalg import group
 
@@ -65,11 +66,8 @@ def sharing(distributed: bool) -> Iterator[None]:
 @contextmanager
 def alone() -> Iterator[None]:
     """A block in which this rank has no others."""
-    token = _session.set(None)
-    try:
+    with set_for_block(_session, None):
         yield
-    finally:
-        _session.reset(token)
 
 
 def active() -> bool:

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
+from dkgp._state import set_for_block
 from dkgp.linalg.memory import free_memory
 
 _MOST_ENTRIES, _MOST_TABLES = 2**26, 4
@@ -69,11 +70,8 @@ _tables: ContextVar[dict[bytes, _Table] | None] = ContextVar("tables", default=N
 def remembering() -> Iterator[None]:
     """Let `recall` keep entries for a while."""
     outer = _tables.get()
-    token = _tables.set({} if outer is None else outer)
-    try:
+    with set_for_block(_tables, {} if outer is None else outer):
         yield
-    finally:
-        _tables.reset(token)
 
 
 def is_remembering() -> bool:

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 
 from dkgp import linalg
+from dkgp._state import set_for_block
 
 Part = TypeVar("Part")
 Result = TypeVar("Result")
@@ -18,11 +19,8 @@ def for_each(function: Callable[[Part], Result], parts: Sequence[Part]) -> list[
     """Map over parts of like size, such as outputs. Each part's memory check also counts the parts that follow."""
     results, outer = [], _parts_left.get()
     for done, part in enumerate(parts):
-        token = _parts_left.set(len(parts) - done + len(parts) * (outer - 1))
-        try:
+        with set_for_block(_parts_left, len(parts) - done + len(parts) * (outer - 1)):
             results.append(function(part))
-        finally:
-            _parts_left.reset(token)
     return results
 
 

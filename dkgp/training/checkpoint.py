@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from dkgp import storage
 from dkgp._checks import listing
+from dkgp._state import set_for_block
 from dkgp.exceptions import ModelFileError
 from dkgp.linalg import ranks
 
@@ -87,11 +88,9 @@ def checkpointing(path: Any, identity: Callable[[], dict[str, str]]) -> Iterator
         name: " ".join(one[name] for one in each) if name == "data" else digest for name, digest in each[0].items()
     }
     journal = _Journal(path, whole | {"number of ranks": str(len(each))})
-    seconds, token = ranks.first(journal.read), _journal.set(journal)
-    try:
+    seconds = ranks.first(journal.read)
+    with set_for_block(_journal, journal):
         yield seconds
-    finally:
-        _journal.reset(token)
 
 
 class Stage:
@@ -132,9 +131,6 @@ def remembered(choose: Callable[[], T]) -> T:
     stage = Stage("choice")
     if stage.saved is not None:
         return stage.saved["value"]
-    token = _journal.set(None)  # a restart skips the choosing, so nothing inside it is a stage
-    try:
+    with set_for_block(_journal, None):  # a restart skips the choosing, so nothing inside it is a stage
         stage.keep({"value": (value := ranks.first(choose))}, write=False)
-    finally:
-        _journal.reset(token)
     return value
