@@ -20,7 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dkgp
 from dkgp import models
-from dkgp.linalg import group
+from dkgp.runtime import transport
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 BATCH, POINTS = 512, 128
@@ -58,8 +58,8 @@ def deep(batch_size: int, rows: int = 100_000) -> dict[str, float]:
 
 def costs(_: Any) -> dict[str, Any]:
     """For a step or a pass of each family: the operations in matrix products and solves, and the bytes summed."""
-    (x, y), sent, add_up, m, b = shard(20_000), [], group.add_up, POINTS, BATCH
-    group.add_up = lambda tensors: (sent.extend(one.nbytes for one in tensors), add_up(tensors))[1]
+    (x, y), sent, add_up, m, b = shard(20_000), [], transport.add_up, POINTS, BATCH
+    transport.add_up = lambda tensors: (sent.extend(one.nbytes for one in tensors), add_up(tensors))[1]
     sample = [torch.from_numpy(one) for one in problem(2000, 2)[::2]]
     points, network, plain = sample[0][:m], models.residual_mlp(8).double(), models.residual_mlp(8, 1)
     layers = [layer for _ in range(2) for layer in (models.KernelLayer(), models.GramLayer(m))]

@@ -149,7 +149,7 @@ def difference(now, before):
 
 
 def main(action, path, *words):
-    chosen = [(name, case) for name, case in cases() if not words or any(word in name for word in words)]
+    chosen = ((name, case) for name, case in cases() if not words or any(word in name for word in words))
     if action == "record":
         Path(path).write_text(json.dumps({name: observe(case) for name, case in chosen}))
         return 0

@@ -18,7 +18,7 @@ from dkgp.estimators import (
     LaplaceRegressor,
 )
 from dkgp.estimators.repair import calibrate, conformalize
-from dkgp.models.laplace import linearize
+from dkgp.laplace import linearize
 from dkgp.predictive import Posterior, Predictive
 from dkgp.storage import load, save
 from dkgp.tables.files import read_csv

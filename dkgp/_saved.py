@@ -1,6 +1,6 @@
 """The names by which files know dkgp's classes. A name, once written to a file, is kept for good."""
 
-from dkgp import bo, infinite, kernels, likelihoods, models, repairs
+from dkgp import bo, infinite, kernels, likelihoods, models, posteriors
 from dkgp.bo.space import Categorical
 from dkgp.bo.surrogates import SearchKernel, Surrogates
 from dkgp.estimators import (
@@ -20,12 +20,7 @@ from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.standardized import Standardized
 from dkgp.models import ExactPosterior
 from dkgp.models.deep.posterior import DeepPosterior
-from dkgp.models.gp.correlated import CorrelatedOutputs
-from dkgp.models.gp.inducing import Inducing
-from dkgp.models.gp.iterative import Iterative
-from dkgp.models.gp.latent import GPPosterior
 from dkgp.models.gp.means import Plane, StandardizedMean
-from dkgp.models.gp.process import Conditioned, Prior
 from dkgp.models.laplace.blockwise import Blockwise
 from dkgp.models.laplace.evidence import Evidence
 from dkgp.models.laplace.full import Full
@@ -37,6 +32,11 @@ from dkgp.models.machines.kernel import InducingFeatures, LowRankPlusDiagonal, M
 from dkgp.models.processes.draws import FixedLayer, HiddenDraws, ProcessKernel
 from dkgp.models.processes.posterior import InducingDraws, ProcessPosterior, RowPrior
 from dkgp.networks import Residual
+from dkgp.posteriors.correlated import CorrelatedOutputs
+from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.inducing import Inducing
+from dkgp.posteriors.iterative import Iterative
+from dkgp.posteriors.process import Conditioned, Prior
 from dkgp.predictive import IndependentOutputs
 from dkgp.storage import register, register_module
 from dkgp.tables import Encoder, fields
@@ -71,7 +71,7 @@ for _part in Linearization, NoiseHead, ClassHead, Evidence, Misfit, Blockwise, F
 for _piece in bo.Optimizer, bo.Evaluation, bo.Real, bo.Integer, Categorical, Surrogates:
     register(f"bo.{_piece.__name__}", _piece)
 for _name in "Conformal", "Rescaled", "Tempered", "Warped":
-    register(f"repairs.{_name}", getattr(repairs, _name))
+    register(f"repairs.{_name}", getattr(posteriors, _name))
 register("ImageEncoder", ImageEncoder)
 register("History", History)
 register("Encoder", Encoder)

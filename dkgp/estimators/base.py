@@ -21,14 +21,14 @@ from dkgp.estimators.options import Options
 from dkgp.estimators.sketch import sketch
 from dkgp.estimators.summary import Summary, summarize
 from dkgp.kernels.summary import location_and_scale
-from dkgp.linalg import group, ranks
+from dkgp.posteriors import Warped, bare
 from dkgp.predictive import ArrayPredictive, Posterior
 from dkgp.predictive.limits import require_draws
-from dkgp.repairs import Warped, bare
+from dkgp.runtime import ranks, transport
+from dkgp.runtime.checkpoint import checkpointing, remembered
 from dkgp.tables import Encoder, read_noise, read_weights
 from dkgp.tables.images import ImageEncoder, Images, read_inputs
 from dkgp.tables.targets import check_indexes
-from dkgp.training.checkpoint import checkpointing, remembered
 
 
 class Estimator(BaseEstimator, ABC):
@@ -215,7 +215,7 @@ class Estimator(BaseEstimator, ABC):
     def _add_rows(self, X: Any, y: Any, sample_weight: Any, noise_variance: Any) -> Self:
         # A model that was fitted across ranks can still take rows in one process.
         with torch.inference_mode(False), torch.no_grad(), noting() as notes:
-            with ranks.sharing(self.distributed and group.is_launched()):
+            with ranks.sharing(self.distributed and transport.is_launched()):
                 rows = self._rows_like_training(X, y, sample_weight, noise_variance)
             noise = None if rows.noise is None else rows.noise.squeeze(1)
             posterior = self.posterior_.condition_on(rows.x, rows.y.squeeze(1), noise, weights=rows.weights)

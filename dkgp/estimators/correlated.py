@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dkgp import kernels
+from dkgp.data import Dataset
 from dkgp.estimators import gp_base
 from dkgp.estimators.examples import Examples
 from dkgp.estimators.options import Options
@@ -13,10 +14,9 @@ from dkgp.kernels.adaptation import lengthscales
 from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.summary import Column, location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood
-from dkgp.linalg import ranks
-from dkgp.models.gp.correlated import CorrelatedOutputs, pairs, require_pairs
-from dkgp.models.gp.rows import Rows
+from dkgp.posteriors.correlated import CorrelatedOutputs, pairs, require_pairs
 from dkgp.predictive.arrays import to_array
+from dkgp.runtime import ranks
 
 
 def fit_correlated(
@@ -42,7 +42,7 @@ def fit_correlated(
     center, scale = (torch.stack([one[i] for one in each]) for i in (0, 1))
     fixed = None if gaussians[0].learned else torch.stack([noise.variance for noise in gaussians]).to(scale)
     known = fixed if data.noise is None else data.noise
-    rows = Rows(
+    rows = Dataset(
         pairs(data.x, count)[seen.flatten()],
         ((data.y - center) / scale)[seen],
         data.weights[:, None].expand_as(seen)[seen],

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from dkgp._checks import check_choice
 from dkgp._warnings import quietly, warn
-from dkgp.estimators import deep_fit, gp_base, holdout, limits, plan
+from dkgp.data import Dataset, holdout
+from dkgp.estimators import deep_fit, gp_base, limits, plan
 from dkgp.estimators.base import Estimator
 from dkgp.estimators.deep_network import check_network, starting_network
 from dkgp.estimators.examples import Examples
@@ -22,16 +23,15 @@ from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels import DeepKernel
 from dkgp.kernels.summary import Column, DataSummary
 from dkgp.likelihoods import Gaussian, Likelihood, StudentT
-from dkgp.linalg import ranks
 from dkgp.models.deep import backbone, mixing
 from dkgp.models.deep.mixing import Mix
 from dkgp.models.deep.model import default_base
 from dkgp.models.deep.posterior import DeepPosterior, embed
 from dkgp.models.gp.exact import check_kernel, require_exact_memory
-from dkgp.models.gp.rows import Rows
 from dkgp.models.gp.start import function_size
 from dkgp.networks.inputs import require_finite
 from dkgp.predictive import IndependentOutputs
+from dkgp.runtime import ranks
 from dkgp.training import History
 
 # The plain GP that the network must beat: its most rows, its Adam steps, and its share of a budget.
@@ -102,7 +102,7 @@ class DeepEstimator(Estimator):
                 outputs.append(self._fit_trained(job, layout))
         return _attributes(outputs) | {"_recipe": recipe}
 
-    def _warm_start(self, output: int, rows: Rows) -> tuple[DeepKernel | None, Tensor | None]:
+    def _warm_start(self, output: int, rows: Dataset) -> tuple[DeepKernel | None, Tensor | None]:
         """The last fit's network and the rows that it has seen, unless too few others are left to judge it."""
         seen, posterior = self._seen[output], self._bare
         posterior = posterior.outputs[output] if isinstance(posterior, IndependentOutputs) else posterior

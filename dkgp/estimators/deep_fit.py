@@ -12,18 +12,18 @@ from torch import Tensor, nn
 
 from dkgp import linalg
 from dkgp._state import seeded
-from dkgp.estimators import holdout, limits
+from dkgp.data import Dataset, holdout
+from dkgp.estimators import limits
 from dkgp.estimators.options import Options
 from dkgp.kernels import DeepKernel
 from dkgp.kernels.summary import DataSummary
 from dkgp.likelihoods import Gaussian, Likelihood
-from dkgp.linalg import ranks
 from dkgp.models.deep import DeepKernelGP, backbone, finish
 from dkgp.models.deep.posterior import embed
-from dkgp.models.gp.latent import GPPosterior
-from dkgp.models.gp.rows import Rows
 from dkgp.models.limits import require_batch, require_inducing_head
 from dkgp.networks.inputs import require_finite
+from dkgp.posteriors.gp import GPPosterior
+from dkgp.runtime import clock, ranks
 from dkgp.training import History, train
 
 MOST_EXACT_ROWS = 2000
@@ -85,8 +85,8 @@ class DeepJob:
     likelihood: Likelihood
     sketch: DeepKernel | None
     table: DataSummary | None
-    rows: Rows
-    validation: Rows | None
+    rows: Dataset
+    validation: Dataset | None
     seen: Tensor | None
     deadline: float
 
@@ -142,7 +142,7 @@ class DeepJob:
             self.kernel.network.eval()
             sample, began = x[: max(16, 2**15 // x[0].numel())], time.perf_counter()
             width = embed(self.kernel, self.sketch, sample).shape[1]
-        embedding, rate = (time.perf_counter() - began) * rows / len(sample), linalg.flops_per_second(x.device)
+        embedding, rate = (time.perf_counter() - began) * rows / len(sample), clock.flops_per_second(x.device)
         left = self.deadline - time.perf_counter()
         while count and count > 48 and finish.flops(rows, count, width, self.likelihood) > _FINISH_SHARE * left * rate:
             count = int(0.95 * count)

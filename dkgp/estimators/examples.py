@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from dkgp.linalg import ranks
-from dkgp.models.gp.rows import Rows
+from dkgp.data import Dataset
+from dkgp.runtime import ranks
 from dkgp.tables import Encoder, Table
 from dkgp.tables.images import ImageEncoder, Images
 
@@ -19,10 +19,10 @@ class Examples(NamedTuple):
     weights: Tensor
     noise: Tensor | None
 
-    def column(self, i: int, known: Tensor | None = None) -> Rows:
+    def column(self, i: int, known: Tensor | None = None) -> Dataset:
         """One output's rows. New rows of a model whose noise is `known` have its mean."""
         noise = None if known is None else ranks.mean_row(known).expand(len(self.x))
-        return Rows(self.x, self.y[:, i].double(), self.weights, noise if self.noise is None else self.noise[:, i])
+        return Dataset(self.x, self.y[:, i].double(), self.weights, noise if self.noise is None else self.noise[:, i])
 
     def take(self, index: Any) -> Self:
         """Some of the rows."""
@@ -32,7 +32,7 @@ class Examples(NamedTuple):
         """Rows that stand for those of all ranks."""
         return type(self)(*ranks.sampled(self))
 
-    def joined(self) -> Self:
+    def gather(self) -> Self:
         """The rows of all ranks."""
         return type(self)(*ranks.joined(self))
 

@@ -9,6 +9,7 @@ import torch
 
 from dkgp._checks import check_choice
 from dkgp._warnings import warn
+from dkgp.data import Dataset
 from dkgp.estimators import gp_base, noise
 from dkgp.estimators.correlated import fit_correlated
 from dkgp.estimators.examples import Examples
@@ -19,10 +20,9 @@ from dkgp.kernels.operator import BACKENDS
 from dkgp.likelihoods import Gaussian, Likelihood, StudentT
 from dkgp.likelihoods.regression import robust_spread
 from dkgp.models import ExactPosterior
-from dkgp.models.gp.rows import Rows
+from dkgp.posteriors import layers
 from dkgp.predictive import ArrayPredictive, IndependentOutputs, Posterior
 from dkgp.predictive.independent import stack_outputs
-from dkgp.repairs import layers
 from dkgp.training.run import Verbose
 
 _POOR_RESIDUAL = 1e-3
@@ -177,7 +177,7 @@ class GPRegressor(Regressor):
         if self.correlated_outputs and len(likelihoods) > 1:
             return fit_correlated(self, options, data, likelihoods, encoder.layout(), points)
         outputs = [
-            (Rows(data.x, data.y[:, i], data.weights, None if data.noise is None else data.noise[:, i]), likelihood)
+            (Dataset(data.x, data.y[:, i], data.weights, None if data.noise is None else data.noise[:, i]), likelihood)
             for i, likelihood in enumerate(likelihoods)
         ]
         attributes, fits = gp_base.fit_outputs(self, options, outputs, self.kernel, encoder.layout(), points)
@@ -212,9 +212,9 @@ def _exact_outputs(posterior: Posterior) -> list[ExactPosterior]:
     return [output for output in outputs if isinstance(output, ExactPosterior)]
 
 
-def _count_outliers(posterior: Posterior, rows: Rows) -> int:
+def _count_outliers(posterior: Posterior, rows: Dataset) -> int:
     """Count readings that lie far from all others and that the rest do not predict. Warn if they spoil the fit."""
-    rows = rows.joined() if isinstance(posterior, ExactPosterior) else rows.sample()
+    rows = rows.gather() if isinstance(posterior, ExactPosterior) else rows.sample()
     middle, spread = robust_spread(rows.y)
     far = (rows.y - middle).abs() > _GROSS * spread
     if len(rows.y) < 20 or spread == 0 or not far.any() or rows.noise is not None:

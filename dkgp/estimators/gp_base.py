@@ -11,22 +11,22 @@ from torch import Tensor
 
 from dkgp._checks import check_choice, check_count, check_positive
 from dkgp._warnings import warn
+from dkgp.data import Dataset
 from dkgp.estimators import costly, limits, plan
 from dkgp.estimators.options import Options
 from dkgp.estimators.solvers import Fitted, Job
 from dkgp.kernels.adaptation import lengthscales
 from dkgp.kernels.network import costly_parts
 from dkgp.likelihoods import Likelihood
-from dkgp.linalg import ranks
 from dkgp.models.gp.exact import check_kernel, require_exact_memory
 from dkgp.models.gp.means import check_mean
-from dkgp.models.gp.rows import Rows
 from dkgp.predictive import IndependentOutputs
 from dkgp.predictive.arrays import to_array
+from dkgp.runtime import ranks
+from dkgp.runtime.checkpoint import remembered
 from dkgp.tables import Encoder, Table
 from dkgp.tables.images import read_inputs
 from dkgp.training import History
-from dkgp.training.checkpoint import remembered
 
 _SETTLED = ("converged", "stalled", "schedule", "early")
 
@@ -69,7 +69,7 @@ def inducing(estimator: Any, encoder: Encoder, options: Options) -> Tensor | int
 def fit_outputs(
     estimator: Any,
     options: Options,
-    outputs: Sequence[tuple[Rows, Likelihood]],
+    outputs: Sequence[tuple[Dataset, Likelihood]],
     kernel: gpytorch.kernels.Kernel | None,
     layout: tuple[list[str], list[Any]],
     points: Tensor | int | None,
@@ -80,7 +80,7 @@ def fit_outputs(
     problem = likelihood, ranks.count(len(first.x)), count, points is not None, seconds, options.device, cost
     chosen = plan.Plan(*remembered(lambda: plan.choose(estimator.inference, *problem)))
     if ranks.active() and (cost or chosen.inference == "exact"):
-        whole = [(rows.joined(), likelihood) for rows, likelihood in outputs]
+        whole = [(rows.gather(), likelihood) for rows, likelihood in outputs]
         return ranks.first(lambda: fit_outputs(estimator, options, whole, kernel, layout, points))
     if chosen.inference == "exact":
         require_exact_memory(len(first.x), options.device, count)

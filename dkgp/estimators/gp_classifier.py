@@ -7,12 +7,12 @@ import gpytorch
 import torch
 
 from dkgp._checks import check_choice
+from dkgp.data import Dataset
 from dkgp.estimators import gp_base
 from dkgp.estimators.classifier import Classifier
 from dkgp.estimators.examples import Examples
 from dkgp.estimators.options import Options
 from dkgp.likelihoods.classes import for_classes
-from dkgp.models.gp.rows import Rows
 from dkgp.training.run import Verbose
 
 
@@ -84,6 +84,6 @@ class GPClassifier(Classifier):
     def _fit(
         self, data: Examples, held_out: Examples | None, encoder: Any, targets: Any, options: Options
     ) -> dict[str, Any]:
-        output = Rows(data.x, data.y[:, 0], data.weights, None), for_classes(len(targets))
+        output = Dataset(data.x, data.y[:, 0], data.weights, None), for_classes(len(targets))
         points = gp_base.inducing(self, encoder, options)
         return gp_base.fit_outputs(self, options, [output], self.kernel, encoder.layout(), points)[0]

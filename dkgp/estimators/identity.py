@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from dkgp.estimators.examples import Examples
-from dkgp.linalg import ranks
 from dkgp.networks import copy_of
+from dkgp.runtime import ranks
+from dkgp.runtime.checkpoint import remembered
 from dkgp.storage import digest
-from dkgp.training.checkpoint import remembered
 
 # These change no result.
 _FREE = "verbose", "device", "checkpoint", "distributed"

@@ -15,8 +15,8 @@ from dkgp.estimators.laplace_base import LaplaceEstimator
 from dkgp.estimators.laplace_fit import MissingClassesError
 from dkgp.estimators.options import Options
 from dkgp.estimators.regressor import Regressor
-from dkgp.linalg import ranks
 from dkgp.models.laplace.heads import LINKS
+from dkgp.runtime import ranks
 from dkgp.tables.targets import read_labels
 from dkgp.training.run import Verbose
 

@@ -11,22 +11,22 @@ from torch import Tensor
 
 from dkgp import kernels, networks
 from dkgp._checks import check_choice
-from dkgp.estimators import gp_base, holdout, laplace_small, layered, limits
+from dkgp.data import holdout
+from dkgp.estimators import gp_base, laplace_small, layered, limits
 from dkgp.estimators.base import Estimator
 from dkgp.estimators.deep_network import check_network
 from dkgp.estimators.examples import Examples
 from dkgp.estimators.laplace_fit import LaplaceJob, Output, exact_side
 from dkgp.estimators.options import Options
 from dkgp.kernels.standardized import Standardized
-from dkgp.linalg import ranks
 from dkgp.models import LaplacePosterior
 from dkgp.models.laplace.heads import NoiseHead
 from dkgp.models.laplace.structures import Structure
-from dkgp.models.processes.start import orientation
 from dkgp.predictive import IndependentOutputs
 from dkgp.predictive.arrays import to_array
+from dkgp.runtime import ranks
+from dkgp.runtime.checkpoint import remembered
 from dkgp.training import History
-from dkgp.training.checkpoint import remembered
 
 # The rows times outputs up to which `n_inducing="auto"` keeps the functional structure exact.
 _EXACT_VALUES = 4096
@@ -141,7 +141,7 @@ def _part(data: Examples, outputs: slice, noise: Tensor | None) -> Examples:
 def _in_order(data: Examples) -> Examples:
     """One output's rows in one form, whatever their order, their copies, and the signs of their columns and targets."""
     rows = data.column(0)
-    sign = orientation(rows._replace(x=data.y))
+    sign = rows._replace(x=data.y).orientation()
     x, y, weights, noise = layered.in_order(rows._replace(y=rows.y * sign))
     return Examples(x, (y * sign)[:, None], weights, None if noise is None else noise[:, None])
 

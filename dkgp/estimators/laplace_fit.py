@@ -9,27 +9,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dkgp import kernels, linalg
+from dkgp import kernels
 from dkgp._state import seeded
-from dkgp.estimators import holdout, limits
+from dkgp.data import holdout
+from dkgp.data.stream import Batch, Data
+from dkgp.estimators import limits
 from dkgp.estimators.deep_fit import IMAGES, LARGE_TABLES, MANY_ROWS, TABLES
 from dkgp.estimators.examples import Examples
 from dkgp.estimators.options import Options
 from dkgp.kernels.summary import Column, DataSummary, location_and_scale
 from dkgp.likelihoods import Gaussian
 from dkgp.likelihoods.classes import for_classes
-from dkgp.linalg import ranks
 from dkgp.models import LaplacePosterior, residual_cnn, residual_mlp
 from dkgp.models.deep import backbone
 from dkgp.models.laplace import choice, small
-from dkgp.models.laplace.data import Batch, Data
 from dkgp.models.laplace.heads import ClassHead, Head, NoiseHead
-from dkgp.models.laplace.linearization import Linearization, Runner
-from dkgp.models.laplace.linearize import PROBES
+from dkgp.models.laplace.linearization import PROBES, Linearization, Runner
 from dkgp.models.laplace.structures import Structure
 from dkgp.models.laplace.supervised import Supervised
 from dkgp.models.laplace.tuning import Tuning, separate_noises
 from dkgp.models.limits import require_batch
+from dkgp.runtime import clock, ranks
 from dkgp.training import History, train
 
 # The share of a budget that training may take, and that the pass over the data may take of what is left.
@@ -186,7 +186,7 @@ class LaplaceJob:
     def _split(self, keys: Tensor, seen: Tensor | None) -> tuple[Tensor, Examples | None]:
         kind = for_classes(self.n_classes) if self.n_classes else Gaussian()
         inside, held = holdout.split(self.data.column(0), keys, kind, self.options.seed, seen, self.validation is None)
-        return inside, self.validation or (self.data.take(held).joined() if ranks.count(len(held)) else None)
+        return inside, self.validation or (self.data.take(held).gather() if ranks.count(len(held)) else None)
 
     def _tensors(self, head: Head, data: Examples) -> tuple[Tensor, Tensor, Tensor]:
         weights = data.weights[:, None]
@@ -286,4 +286,4 @@ class LaplaceJob:
 
 def exact_side(seconds: float, device: torch.device) -> int:
     """The side of a matrix whose eigenvalues and few factorisations take a small share of that time."""
-    return max(300, min(Structure.exact_side, int((seconds * linalg.flops_per_second(device) / 60) ** (1 / 3))))
+    return max(300, min(Structure.exact_side, int((seconds * clock.flops_per_second(device) / 60) ** (1 / 3))))

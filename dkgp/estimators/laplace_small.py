@@ -7,17 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from dkgp._state import seeded
-from dkgp.estimators import holdout
+from dkgp.data import Dataset, holdout
 from dkgp.estimators.examples import Examples
 from dkgp.estimators.laplace_fit import LaplaceJob, Output
 from dkgp.kernels.summary import DataSummary
-from dkgp.models.gp.rows import Rows
 from dkgp.models.laplace import choice, small
 from dkgp.models.laplace.heads import Head, NoiseHead
-from dkgp.models.laplace.linearization import Runner
-from dkgp.models.laplace.linearize import PROBES
+from dkgp.models.laplace.linearization import PROBES, Runner
 from dkgp.models.laplace.supervised import Supervised
-from dkgp.models.processes.start import orientation
 from dkgp.training import History
 
 MOST_ROWS = 2000
@@ -39,9 +36,9 @@ class SmallJob(LaplaceJob):
         own, data, head = self.estimator, self.data, self._head(self._n_outputs)
         rows = data.column(0)
         table = DataSummary.of(*rows[:3], self.columns)
-        center, scale = table.center, table.scale * orientation(rows)
+        center, scale = table.center, table.scale * rows.orientation()
         if isinstance(head, NoiseHead):
-            head = replace(head, scale=head.scale * orientation(rows._replace(x=data.y)))
+            head = replace(head, scale=head.scale * rows._replace(x=data.y).orientation())
         with seeded(self.options.seed):
             start = small.small_network(table.varies, self._n_outputs)
         choice.check_weights(start, own.weights)
@@ -97,7 +94,7 @@ class SmallJob(LaplaceJob):
         network = runner.network
         assert isinstance(head, NoiseHead)
         assert isinstance(network, nn.Sequential)
-        rows = Rows(runner.prepared(data.x), head.targets(data.y, len(data.y))[:, 0], data.weights, None)  # type: ignore[arg-type]
+        rows = Dataset(runner.prepared(data.x), head.targets(data.y, len(data.y))[:, 0], data.weights, None)  # type: ignore[arg-type]
         known = data.noise is not None
         relative = (
             torch.ones_like(rows.y) if data.noise is None else (self._floored(data.noise) / head.scale.square())[:, 0]

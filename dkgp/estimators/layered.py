@@ -4,23 +4,22 @@ from collections.abc import Iterable
 from typing import Any
 
 from dkgp._warnings import warn
+from dkgp.data import Dataset
 from dkgp.exceptions import AccuracyWarning
 from dkgp.likelihoods import Likelihood
-from dkgp.linalg import ranks
-from dkgp.models.gp.rows import Rows
-from dkgp.models.processes.start import orientation
+from dkgp.runtime import ranks
 from dkgp.storage import digest
 from dkgp.training import History
 
 
-def in_order(rows: Rows) -> Rows:
+def in_order(rows: Dataset) -> Dataset:
     """The rows in one form, whatever their order, their copies, and the signs of their columns."""
-    sign = orientation(rows)
+    sign = rows.orientation()
     turned = rows._replace(x=rows.x * sign).canonical()
     return turned._replace(x=turned.x * sign)
 
 
-def fingerprint(rows: Rows) -> str:
+def fingerprint(rows: Dataset) -> str:
     """A label by which a warm start knows that nothing has changed."""
     return "".join(ranks.gathered(digest(rows.tensors)))
 

@@ -10,18 +10,18 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp._state import seeded
 from dkgp._warnings import quietly
+from dkgp.data.stream import Batch, Data
 from dkgp.estimators.examples import Examples
 from dkgp.likelihoods import Likelihood, Softmax
 from dkgp.likelihoods.classes import require_logits
-from dkgp.linalg import ranks
-from dkgp.models.gp.inducing import ROWS_AT_ONCE
 from dkgp.models.gp.variational import calibration_stride, require_sites
 from dkgp.models.laplace import choice
-from dkgp.models.laplace.data import Batch, Data
 from dkgp.models.laplace.heads import ClassHead, Head
 from dkgp.models.laplace.linearization import Runner
 from dkgp.models.laplace.structures import Structure
 from dkgp.models.laplace.tuning import Tuning
+from dkgp.posteriors.inducing import ROWS_AT_ONCE
+from dkgp.runtime import ranks
 
 _FEW_OUTPUTS = 32
 

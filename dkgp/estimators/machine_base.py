@@ -13,7 +13,8 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp._checks import check_choice, check_count
-from dkgp.estimators import gp_base, holdout, layered, limits
+from dkgp.data import holdout
+from dkgp.estimators import gp_base, layered, limits
 from dkgp.estimators.base import Estimator
 from dkgp.estimators.examples import Examples
 from dkgp.estimators.machine_fit import DEFAULTS, MachineJob, Output, per_layer

@@ -11,17 +11,17 @@ from torch import Tensor
 
 from dkgp._state import redirected, seeded
 from dkgp._warnings import warn
-from dkgp.estimators import holdout, limits
+from dkgp.data import Dataset, holdout
+from dkgp.estimators import limits
 from dkgp.estimators.options import Options
 from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels.summary import Column, location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood
-from dkgp.linalg import ranks
 from dkgp.models import DeepKernelMachine
-from dkgp.models.gp.rows import Rows
 from dkgp.models.limits import require_dense_machine, require_resnet_machine
 from dkgp.models.machines import architectures
 from dkgp.models.machines.finish import MOST_EXACT_ROWS, Finish, Solved
+from dkgp.runtime import ranks
 from dkgp.training import History, train
 
 
@@ -82,8 +82,8 @@ class MachineJob:
 
     estimator: Any
     options: Options
-    rows: Rows
-    validation: Rows | None
+    rows: Dataset
+    validation: Dataset | None
     likelihood: Likelihood
     columns: list[Column]
     inducing: Tensor | int | None
@@ -160,7 +160,7 @@ class MachineJob:
         first: Any = _FIRST_STAGE_POINTS if isinstance(own.n_inducing, str) else own.n_inducing
         return list(map(int, first if hasattr(first, "__len__") else [first * 2**stage for stage in range(own.depth)]))
 
-    def _is_worth_training(self, rows: Rows, at_limit: bool, can_judge: bool) -> bool:
+    def _is_worth_training(self, rows: Dataset, at_limit: bool, can_judge: bool) -> bool:
         if not location_and_scale(rows.y, rows.weights)[2]:
             return False  # a constant target would only shrink every interval to nothing
         if at_limit:  # under an exact GP, the start is already the best NNGP
@@ -207,7 +207,7 @@ class MachineJob:
         given = DEFAULTS[own.architecture].regularization if self._auto else own.regularization
         return [float(weight) for weight in per_layer("regularization", given, own.depth - self._dense, "")]
 
-    def _new(self, weights: list[float], rows: Rows) -> DeepKernelMachine:
+    def _new(self, weights: list[float], rows: Dataset) -> DeepKernelMachine:
         own = self.estimator
         gram = {"divergence": own.divergence, "stochastic": own.stochastic}
         if self._dense:
@@ -250,7 +250,7 @@ class MachineJob:
         hurried = min(0.3 + least * whole, _HURRIED_FINISH_SHARE * left)
         return max(hurried, min(0.3 + runs * whole, _FINISH_SHARE * left))
 
-    def _train(self, model: DeepKernelMachine, rows: Rows, judges: Rows | None) -> History:
+    def _train(self, model: DeepKernelMachine, rows: Dataset, judges: Dataset | None) -> History:
         own, defaults, count = self.estimator, DEFAULTS[self.estimator.architecture], model.n_rows
         size = min(count, defaults.batch_size if own.batch_size == "auto" else own.batch_size)
         if self._dense:

@@ -5,7 +5,7 @@ from typing import Any
 from dkgp._checks import as_float64, check_choice, check_non_negative
 from dkgp.estimators.examples import Examples
 from dkgp.likelihoods import Gaussian, Heteroscedastic, Likelihood, Poisson, StudentT
-from dkgp.linalg import ranks
+from dkgp.runtime import ranks
 
 _LIKELIHOODS = {"gaussian": Gaussian, "student_t": StudentT, "poisson": Poisson, "heteroscedastic": Heteroscedastic}
 

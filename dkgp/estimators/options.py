@@ -10,7 +10,7 @@ import torch
 
 from dkgp._checks import check_choice
 from dkgp._state import seed_from
-from dkgp.linalg import group, ranks
+from dkgp.runtime import ranks, transport
 from dkgp.training.run import check_budget
 
 _PRECISIONS = {"float32": torch.float32, "float64": torch.float64}
@@ -53,7 +53,7 @@ def _device(given: Any) -> torch.device:
         device = torch.device("cpu" if given is None else given)
         if ranks.active() and torch.cuda.is_available():
             own = device == torch.device("cuda") and "LOCAL_RANK" in os.environ
-            group.work_on(torch.device("cuda", int(os.environ["LOCAL_RANK"])) if own else device)
+            transport.work_on(torch.device("cuda", int(os.environ["LOCAL_RANK"])) if own else device)
         torch.zeros(1, dtype=torch.float64, device=device).item()
     except (RuntimeError, AssertionError, AttributeError, TypeError, ImportError) as error:
         raise ValueError(

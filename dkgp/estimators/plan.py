@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from dkgp import linalg
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.classes import Classes
 from dkgp.linalg.memory import free_memory
 from dkgp.models.gp import sparse
+from dkgp.runtime import clock
 
 INFERENCE = ["auto", "exact", "iterative", "sparse", "variational"]
 
@@ -71,7 +71,7 @@ def choose(
         return Plan("sparse", "the kernel is too costly to compute for all pairs of rows")
     if rows > 1000 and 8 * rows**2 * (outputs + 1) > free_memory(device):
         return Plan("sparse", "an exact fit would not fit in memory")
-    if rows > 1000 and seconds is not None and outputs * rows**3 / linalg.flops_per_second(device) > seconds:
+    if rows > 1000 and seconds is not None and outputs * rows**3 / clock.flops_per_second(device) > seconds:
         return Plan("sparse", "an exact fit would not fit in max_time")
     return Plan("exact", f"there are at most {_MOST_POINTS:,} rows")
 
@@ -80,7 +80,7 @@ def costly_entries(cost: float, seconds: float | None, device: torch.device) -> 
     """How many entries of a costly kernel a fit can afford: some minutes' worth, or half of a budget."""
     if seconds is None:
         return _COSTLY_WORK / cost
-    return seconds / 2 * linalg.flops_per_second(device) / (_FLOPS_PER_WORK * cost)
+    return seconds / 2 * clock.flops_per_second(device) / (_FLOPS_PER_WORK * cost)
 
 
 def sparse_points(rows: int, seconds: float | None, device: torch.device) -> int:
@@ -88,7 +88,7 @@ def sparse_points(rows: int, seconds: float | None, device: torch.device) -> int
     count = min(rows, _MOST_POINTS, math.isqrt(int(min(free_memory(device), 1e12) / 80)))
     if seconds is None:
         return min(count, max(_FEWEST_POINTS, int(_ROWS_TIMES_POINTS / rows)))
-    affordable = seconds * linalg.flops_per_second(device)
+    affordable = seconds * clock.flops_per_second(device)
     while count > 16 and sparse.flops(rows, count) > affordable:
         count = int(0.97 * count)
     return count
@@ -96,7 +96,7 @@ def sparse_points(rows: int, seconds: float | None, device: torch.device) -> int
 
 def label_points(rows: int, seconds: float | None, device: torch.device) -> int:
     """How many inducing points regression on labels gets. It makes several passes, and an eigendecomposition."""
-    count, affordable = _LABEL_POINTS, math.inf if seconds is None else seconds * linalg.flops_per_second(device)
+    count, affordable = _LABEL_POINTS, math.inf if seconds is None else seconds * clock.flops_per_second(device)
     while count > FEWEST_COSTLY_POINTS and (20 * rows + 30 * count) * count**2 > affordable:
         count = int(0.95 * count)
     return count
@@ -104,7 +104,7 @@ def label_points(rows: int, seconds: float | None, device: torch.device) -> int:
 
 def can_refine(rows: int, seconds: float | None, device: torch.device) -> bool:
     """Whether an iterative step on all rows fits the time: two solves of 30 products, at 100 operations an entry."""
-    return seconds is None or 6000 * rows**2 < seconds * linalg.flops_per_second(device)
+    return seconds is None or 6000 * rows**2 < seconds * clock.flops_per_second(device)
 
 
 def variational_points(rows: int, likelihood: Likelihood, seconds: float | None, device: torch.device) -> int:
@@ -118,5 +118,5 @@ def variational_points(rows: int, likelihood: Likelihood, seconds: float | None,
     if seconds is not None:
         # A hundred steps of a thousand rows, and three passes, at some ten operations for each entry.
         work = 10 * functions * (100 * min(rows, 1000) + 3 * rows)
-        count = min(count, math.sqrt(seconds * linalg.flops_per_second(device) / work))
+        count = min(count, math.sqrt(seconds * clock.flops_per_second(device) / work))
     return max(32, int(count))

@@ -13,6 +13,7 @@ from torch import Tensor
 from dkgp._checks import check_choice, check_count
 from dkgp._state import generator_from, seeded
 from dkgp._warnings import warn
+from dkgp.data import Dataset
 from dkgp.estimators import gp_base, layered, limits, plan
 from dkgp.estimators.base import Estimator
 from dkgp.estimators.examples import Examples
@@ -21,15 +22,14 @@ from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels.gram_form import leaves
 from dkgp.kernels.summary import Column, location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood, StudentT
-from dkgp.linalg import ranks
 from dkgp.models import DeepKernelProcess, deep_kernel_process
-from dkgp.models.gp.rows import Rows
+from dkgp.models.processes.build import require_room
 from dkgp.models.processes.draws import ProcessKernel
-from dkgp.models.processes.finish import require_room
 from dkgp.models.processes.posterior import ProcessPosterior
 from dkgp.models.processes.start import check_architecture
 from dkgp.predictive import IndependentOutputs, Posterior
 from dkgp.predictive.arrays import to_array
+from dkgp.runtime import ranks
 from dkgp.training import History, train
 
 _MOST_EXACT_ROWS = 1200
@@ -121,7 +121,7 @@ class ProcessEstimator(Estimator):
 
     def _fit_one(
         self,
-        rows: Rows,
+        rows: Dataset,
         likelihood: Likelihood,
         columns: list[Column],
         inducing: Any,
@@ -215,7 +215,7 @@ def _parts(posterior: Posterior) -> list[ProcessPosterior]:
     return list(posterior.outputs) if isinstance(posterior, IndependentOutputs) else [posterior]  # type: ignore[arg-type,list-item]
 
 
-def _check_noise(plain: float, model: DeepKernelProcess, rows: Rows) -> None:
+def _check_noise(plain: float, model: DeepKernelProcess, rows: Dataset) -> None:
     """Warn if the process ends up calling much more of the target noise than the plain GP did."""
     noise, total = model.likelihood.variance.item(), location_and_scale(rows.y, rows.weights)[1].item() ** 2  # type: ignore[operator]
     if noise > max(4 * plain, plain + 0.1 * total):
@@ -227,7 +227,7 @@ def _check_noise(plain: float, model: DeepKernelProcess, rows: Rows) -> None:
 
 
 def _resumed(
-    earlier: DeepKernelProcess, rows: Rows, likelihood: Likelihood, exact: bool, options: Options
+    earlier: DeepKernelProcess, rows: Dataset, likelihood: Likelihood, exact: bool, options: Options
 ) -> DeepKernelProcess:
     model = copy.deepcopy(earlier).to(options.device)
     model.n_rows, model.exact, model.precision = ranks.count(len(rows.x)), exact, options.dtype
@@ -255,7 +255,7 @@ def _samples(model: DeepKernelProcess, rows: int) -> int:
 
 
 @torch.no_grad()
-def _finishing_seconds(model: DeepKernelProcess, rows: Rows, draws: int) -> float:
+def _finishing_seconds(model: DeepKernelProcess, rows: Dataset, draws: int) -> float:
     """A generous guess at the time of the posterior and the bound, from that of one draw on some rows."""
     some, began = rows if model.exact else rows.take(slice(_MINIBATCH)), time.perf_counter()
     with seeded(0):

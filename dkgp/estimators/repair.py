@@ -12,9 +12,9 @@ from dkgp.estimators.base import Estimator
 from dkgp.estimators.classifier import Classifier
 from dkgp.estimators.sketch import were_seen
 from dkgp.exceptions import AccuracyWarning
+from dkgp.posteriors import Conformal, Rescaled, Tempered, Warped, layers
 from dkgp.predictive import Posterior
 from dkgp.predictive.counts import is_counts
-from dkgp.repairs import Conformal, Rescaled, Tempered, Warped, layers
 
 Model = TypeVar("Model", bound=Estimator)
 

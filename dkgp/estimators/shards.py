@@ -7,7 +7,7 @@ import torch
 
 from dkgp._checks import listing
 from dkgp.estimators.examples import Examples, Given
-from dkgp.linalg import ranks
+from dkgp.runtime import ranks
 from dkgp.storage import digest
 from dkgp.tables import Encoder, read_weights
 from dkgp.tables.images import ImageEncoder, Images, read_inputs

@@ -14,23 +14,22 @@ from torch import Tensor
 
 from dkgp._state import frozen
 from dkgp._warnings import warn
+from dkgp.data import Dataset
 from dkgp.estimators import limits, plan
 from dkgp.estimators.options import Options
 from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels.summary import Column, location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.classes import Classes
-from dkgp.linalg import ranks
 from dkgp.models import ExactGP, VariationalGP, variational_gp
-from dkgp.models.gp.iterative import solve_rows
 from dkgp.models.gp.labels import regress_labels
-from dkgp.models.gp.latent import GPPosterior
 from dkgp.models.gp.means import least_squares
-from dkgp.models.gp.refine import refine
-from dkgp.models.gp.rows import Rows
+from dkgp.models.gp.refine import refine, solve_rows
 from dkgp.models.gp.sparse import collapse
+from dkgp.posteriors.gp import GPPosterior
+from dkgp.runtime import ranks
+from dkgp.runtime.checkpoint import remembered
 from dkgp.training import History, train
-from dkgp.training.checkpoint import remembered
 
 # The share of a budget that goes to hyperparameters, where a costly solve follows.
 _SEARCH_SHARE = 0.3
@@ -71,7 +70,7 @@ class Job:
 
     estimator: Any
     options: Options
-    rows: Rows
+    rows: Dataset
     kernel: gpytorch.kernels.Kernel | None
     likelihood: Likelihood
     columns: Sequence[Column]
@@ -96,7 +95,7 @@ class Job:
         """The seconds until that share of the budget is spent."""
         return None if self.seconds is None else max(1e-9, self._deadline(share) - time.perf_counter())
 
-    def _search(self, inference: str, share: float, rows: Rows) -> tuple[ExactGP, History]:
+    def _search(self, inference: str, share: float, rows: Dataset) -> tuple[ExactGP, History]:
         """Fit hyperparameters by the exact evidence: of all rows, or of a subset if the solver is not exact."""
         estimator, likelihood = self.estimator, self.likelihood
         assert isinstance(likelihood, Gaussian)
@@ -139,7 +138,7 @@ class Job:
         )
 
     def _iterative(self) -> Fitted:
-        estimator, whole = self.estimator, self.rows.joined()
+        estimator, whole = self.estimator, self.rows.gather()
         model, history = ranks.first(lambda: self._search("iterative", _SEARCH_SHARE, whole))
         rows, seconds = whole.canonical(), (left := self._left(0.6)) and left * ranks.size()
         if len(rows.x) > (model.most_rows or 0) and ranks.decided(plan.can_refine(len(rows.x), seconds, rows.x.device)):
@@ -200,7 +199,7 @@ class Job:
         diagnostics = {"solver": "natural gradients", "jitter": jitter, "settled": settled, **coverage}
         return Fitted(posterior, model.kernel, model.likelihood, history, bound, diagnostics, {})
 
-    def _regress(self, model: VariationalGP, rows: Rows, history: History) -> Fitted:
+    def _regress(self, model: VariationalGP, rows: Dataset, history: History) -> Fitted:
         likelihood, inducing = model.likelihood, self.inducing
         assert isinstance(likelihood, Classes)
         if inducing is None:

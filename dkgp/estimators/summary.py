@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dkgp._checks import listing
-from dkgp.repairs import Warped, layers
+from dkgp.posteriors import Warped, layers
 from dkgp.tables import Encoder
 from dkgp.tables.fields import Category, Quantity
 

@@ -13,11 +13,11 @@ from dkgp.estimators.examples import Examples
 from dkgp.estimators.options import Options
 from dkgp.kernels.summary import Column
 from dkgp.likelihoods import Gaussian
-from dkgp.linalg import ranks
 from dkgp.models import ExactGP
-from dkgp.repairs import Warp
+from dkgp.posteriors import Warp
+from dkgp.runtime import ranks
+from dkgp.runtime.checkpoint import remembered
 from dkgp.training import train
-from dkgp.training.checkpoint import remembered
 
 # The knees that are tried, as quantiles of the targets and multiples of those. The last is all but a straight line.
 _KNEES = (1.0, math.inf), (0.9, 1.0), (0.5, 1.0), (0.1, 1.0), (0.0, 0.2)

@@ -12,7 +12,7 @@ from dkgp import linalg
 from dkgp._checks import check_choice
 from dkgp.kernels.evaluation import evaluate
 from dkgp.kernels.products import KeOps, Tiles
-from dkgp.linalg import ranks
+from dkgp.runtime import ranks
 from dkgp.storage import digest
 
 BACKENDS = ["auto", "tiles", "keops"]

@@ -1,6 +1,7 @@
 """Factorisations, tiles and memory limits. Knows nothing of kernels or data."""
 
 from dkgp.linalg.batches import broadcast, concatenate, in_rows, pointwise
+from dkgp.linalg.cache import is_remembering, recall, remembering
 from dkgp.linalg.cholesky import (
     cholesky,
     cholesky_and_inverse,
@@ -12,8 +13,6 @@ from dkgp.linalg.cholesky import (
 from dkgp.linalg.factor import Factor
 from dkgp.linalg.memory import require_memory, within_memory
 from dkgp.linalg.products import multiply, times
-from dkgp.linalg.recall import is_remembering, recall, remembering
-from dkgp.linalg.speed import flops_per_second
 from dkgp.linalg.tiles import blocks, lower_tiles
 
 __all__ = [
@@ -24,7 +23,6 @@ __all__ = [
     "cholesky_and_inverse",
     "concatenate",
     "factorize_in_place",
-    "flops_per_second",
     "in_rows",
     "invert_in_place",
     "invert_triangle",

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Rows = TypeVar("Rows")
+Dataset = TypeVar("Dataset")
 Size = tuple[int, ...]
 
 _HUGE = 2**22
@@ -28,9 +28,9 @@ def tiles(size: Size, most: Size, symmetric: bool) -> Iterator[tuple[slice, slic
 
 
 def assemble(
-    left: Callable[[slice, slice], Rows],
-    right: Callable[[slice, slice], Rows],
-    tile: Callable[[Rows, Rows], Sequence[Tensor]],
+    left: Callable[[slice, slice], Dataset],
+    right: Callable[[slice, slice], Dataset],
+    tile: Callable[[Dataset, Dataset], Sequence[Tensor]],
     size: Size,
     most: Size,
     symmetric: bool,

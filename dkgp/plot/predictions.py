@@ -27,7 +27,7 @@ def fit(
 
     Args:
         model: A fitted estimator.
-        X: Rows, whose range is drawn.
+        X: Dataset, whose range is drawn.
         y: Their targets, to draw as points.
         level: That of the band.
         margin: How far to draw beyond each end, as a share of the range.
@@ -103,7 +103,7 @@ def slices(
 
     Args:
         model: A fitted estimator.
-        X: Rows, which give the ranges.
+        X: Dataset, which give the ranges.
         columns: Which to vary, by name or position. By default all, or the twelve most relevant.
         at: Where the others stay: a table of one row, or a dict with some of them. By default at their medians and
             commonest levels.

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dkgp.linalg import ranks
+from dkgp.runtime import ranks
 from dkgp.tables.cells import Cells, Table
 from dkgp.tables.encoder import Encoder
 from dkgp.tables.fields import Quantity

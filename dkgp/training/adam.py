@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from dkgp._state import random_state, restore_random_state
-from dkgp.linalg import ranks
+from dkgp.runtime import ranks
+from dkgp.runtime.checkpoint import Stage
 from dkgp.training.adamw import AdamW
 from dkgp.training.averaging import BestAverage
 from dkgp.training.batches import Batches
-from dkgp.training.checkpoint import Stage
 from dkgp.training.replica import Replica
 from dkgp.training.run import Run, Stop
 

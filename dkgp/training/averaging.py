@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dkgp.linalg import ranks
+from dkgp.runtime import ranks
 
 _STEPS_BETWEEN_UPDATES = 4
 # The average reaches back over this share of the steps so far.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dkgp._state import random_state, redirected, restore_random_state
-from dkgp.linalg import ranks
+from dkgp.runtime import ranks
 
 
 class Batches(ABC):

@@ -5,12 +5,12 @@ Neither torch's nor SciPy's L-BFGS accepts such a matrix, which about halves the
 """
 
 import math
-import time
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dkgp.runtime import clock
 from dkgp.training.objective import Objective
 from dkgp.training.run import Run, Stop
 
@@ -132,7 +132,7 @@ class _Descent:
 
     def move_to(self, point: Tensor, below: float) -> bool:
         """Accept a point if its loss is below a bound. A rejected point costs no gradient."""
-        began = time.perf_counter()
+        began = clock.now()
         self.objective.set(point)
         self.run.history.evaluations += 1
         try:
@@ -145,5 +145,5 @@ class _Descent:
         if not gradient.isfinite().all():
             return False
         self.point, self.loss, self.gradient = point, loss.item(), gradient
-        self.step_seconds = time.perf_counter() - began
+        self.step_seconds = clock.now() - began
         return True

@@ -13,11 +13,11 @@ from dkgp import linalg
 from dkgp._checks import check_choice, check_count, check_positive
 from dkgp._state import differentiating, run_seeded, seed_from
 from dkgp._warnings import warn
-from dkgp.linalg import ranks
+from dkgp.runtime import ranks
+from dkgp.runtime.checkpoint import Stage, checkpointing
 from dkgp.storage import digest
 from dkgp.training import adam, lbfgs
 from dkgp.training.batches import Batches, Repeated, Shuffled
-from dkgp.training.checkpoint import Stage, checkpointing
 from dkgp.training.objective import ModelLoss
 from dkgp.training.run import History, Run, Stop, Verbose, check_budget
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dkgp.linalg import ranks
+from dkgp.runtime import ranks
 
 
 class Replica:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dkgp.linalg import ranks
+from dkgp.runtime import ranks
 
 # Larger matrices would spend too long in their eigendecompositions.
 _LARGEST_SIDE = 512

@@ -2,14 +2,13 @@
 
 import math
 import sys
-import time
 from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 from tqdm import tqdm
 
 from dkgp._checks import check_choice, check_count, check_positive
-from dkgp.linalg import ranks
+from dkgp.runtime import clock, ranks
 
 Verbose = bool | int | Literal["auto"]
 Stop = Literal["converged", "stalled", "schedule", "early", "max_iter", "max_time", "diverged"]
@@ -89,7 +88,7 @@ class Run:
         check_budget(max_iter, max_time, verbose)
         self.max_iter, self.max_time, self.seed = max_iter, max_time, seed
         self.history, self.reserve, self.stage = History(), 0.0, "main"
-        self._began = time.perf_counter()
+        self._began = clock.now()
         self._bar = progress_bar(ranks.rank() == 0 and verbose, "Fitting", max_iter, "steps")
 
     def __enter__(self) -> Self:
@@ -101,14 +100,14 @@ class Run:
 
     def resume(self, history: History, seconds: float, max_time: float | None) -> None:
         """Go on from an earlier run, with its budget."""
-        self.history, self.max_time, self._began = history, max_time, time.perf_counter() - seconds
+        self.history, self.max_time, self._began = history, max_time, clock.now() - seconds
         if self._bar is not None:
             self._bar.update(len(history))
 
     @property
     def seconds(self) -> float:
         """The time since the run began."""
-        return time.perf_counter() - self._began
+        return clock.now() - self._began
 
     @property
     def seconds_left(self) -> float:

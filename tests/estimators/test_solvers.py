@@ -10,15 +10,15 @@ from torch.utils.data import DataLoader
 
 import dkgp
 from dkgp import GPRegressor, kernels
+from dkgp.data import Dataset
 from dkgp.estimators import plan
 from dkgp.exceptions import AccuracyWarning
 from dkgp.likelihoods import Gaussian, Poisson, StudentT
 from dkgp.models import ExactGP, variational_gp
-from dkgp.models.gp import iterative
 from dkgp.models.gp.refine import stochastic_loss
-from dkgp.models.gp.rows import Rows
 from dkgp.models.gp.sparse import collapse
 from dkgp.models.gp.variational import Latents, VariationalGP
+from dkgp.posteriors import iterative
 from tests.problems import base
 
 X, Y, X_TEST, Y_TEST = base()
@@ -69,7 +69,7 @@ def test_chosen_points_beat_random_ones_and_too_few_are_announced():
 
 def test_a_pass_that_falls_behind_equals_one_on_the_points_that_it_kept():
     x, y, query, _ = map(torch.tensor, base(rows=5000))
-    model, rows = ExactGP.for_data(x, y, kernel=kernels.Matern(1.5, 0.3)), Rows.of(x, y, 0.5 + x[:, 0])
+    model, rows = ExactGP.for_data(x, y, kernel=kernels.Matern(1.5, 0.3)), Dataset.of(x, y, 0.5 + x[:, 0])
     late = collapse(model, rows, 90, torch.Generator().manual_seed(0), deadline=0.0)
     assert late.n_inducing == 30
     calm = collapse(model, rows, late.posterior._processes[0].points, torch.Generator())
@@ -144,7 +144,7 @@ def test_the_stochastic_gradient_tends_to_the_exact_one(monkeypatch):
     monkeypatch.setattr(iterative, "_PROBES", 2000)
     x, y = map(torch.tensor, base(rows=200)[:2])
     model = ExactGP.for_data(x, y)
-    value, surrogate = stochastic_loss(model, *model.replicates(Rows.of(x, y)), "tiles")
+    value, surrogate = stochastic_loss(model, *model.replicates(Dataset.of(x, y)), "tiles")
     parameters, exact = [p for p in model.parameters() if p.requires_grad], model.loss(x, y)
     assert value == pytest.approx(exact.item(), abs=0.1)
     torch.testing.assert_close(
@@ -171,7 +171,7 @@ def test_auto_says_what_it_picked_and_loses_nothing_at_the_switch(monkeypatch):
 
 
 def test_a_budget_shapes_the_plan(monkeypatch):
-    monkeypatch.setattr("dkgp.linalg.flops_per_second", lambda _: 5e10)
+    monkeypatch.setattr("dkgp.runtime.clock.flops_per_second", lambda _: 5e10)
     cpu = torch.device("cpu")
     assert [plan.choose("auto", Gaussian(), 4000, 1, False, s, cpu).inference for s in (0.5, 60)] == ["sparse", "exact"]
     assert plan.sparse_points(10**5, 2, cpu) < plan.sparse_points(10**5, 60, cpu) / 4

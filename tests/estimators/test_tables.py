@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from dkgp import GPClassifier, GPRegressor, metrics
 from dkgp._warnings import quietly
+from dkgp.data import Dataset
 from dkgp.exceptions import DataWarning, TooLargeError
-from dkgp.models.gp.rows import Rows
 from dkgp.tables import Encoder, read_table
 from dkgp.tables.fields import Category
 from dkgp.tables.targets import check_indexes, read_labels
@@ -334,6 +334,6 @@ def test_rows_with_many_indicators_sort_as_torch_sorts_them():
     levels, other = torch.randint(70, (300,), generator=generator), torch.randint(3, (300, 1), generator=generator)
     x = torch.column_stack([torch.eye(70)[levels], other]).double()
     expected, counts = x.unique(dim=0, return_counts=True)
-    found = Rows.of(x, torch.zeros(300)).canonical()
+    found = Dataset.of(x, torch.zeros(300)).canonical()
     assert found.x.equal(expected)
     assert found.weights.equal(counts.double())

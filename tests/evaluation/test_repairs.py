@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss
 import dkgp
 from dkgp import metrics
 from dkgp.exceptions import AccuracyWarning
-from dkgp.repairs import Warp
+from dkgp.posteriors import Warp
 from tests.problems import base, small_network
 
 X, Y, X_TEST, Y_TEST = base()

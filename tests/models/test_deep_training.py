@@ -11,12 +11,12 @@ from torch.testing import assert_close
 
 import dkgp
 from dkgp import kernels
+from dkgp.data import Dataset
 from dkgp.likelihoods import Gaussian
 from dkgp.models import DeepKernelGP, ExactGP
 from dkgp.models.deep.choice import try_gaussian
 from dkgp.models.deep.mixing import Mix
 from dkgp.models.gp.means import constant
-from dkgp.models.gp.rows import Rows
 from dkgp.models.gp.sparse import collapse
 from dkgp.training.adamw import AdamW
 from tests.problems import base, points, small_network
@@ -71,8 +71,8 @@ def test_the_exact_loss_is_the_negative_evidence(kernel, seed):
 @pytest.mark.parametrize("count", [None, 12])
 @pytest.mark.parametrize("known", [False, True])
 def test_a_trial_scores_the_posterior_that_it_leads_to(count, known):
-    rows = Rows(X, Y, WEIGHTS, 0.02 * WEIGHTS if known else None)
-    held = Rows(X_TEST, Y_TEST, torch.ones_like(Y_TEST), torch.full_like(Y_TEST, 0.03) if known else None)
+    rows = Dataset(X, Y, WEIGHTS, 0.02 * WEIGHTS if known else None)
+    held = Dataset(X_TEST, Y_TEST, torch.ones_like(Y_TEST), torch.full_like(Y_TEST, 0.03) if known else None)
     mix, mean = Mix(kernels.Matern(lengthscale=0.5), None, 1.0), constant(Y.mean())
     noise = Gaussian(0.03) if known else Gaussian(0.3, learned=True)
     trial = try_gaussian(mix, mix.deep, mean, noise, rows, held, count, 0)

@@ -12,10 +12,10 @@ from torch.testing import assert_close
 
 import dkgp
 from dkgp import kernels
+from dkgp.data import Dataset
 from dkgp.models import ExactGP
 from dkgp.models.gp.evidence import Evidence
 from dkgp.models.gp.objective import ExactObjective
-from dkgp.models.gp.rows import Rows
 from tests.problems import points, small_network
 
 KERNELS = {
@@ -99,9 +99,9 @@ def test_the_gradient_holds_when_the_noise_is_tiny():
 
 @pytest.mark.parametrize("name", ["matern52", "shared lengthscale", "composite"])
 def test_curvature_is_the_average_information(name):
-    x, y = Rows.of(*problem(30)).canonical()[:2]
+    x, y = Dataset.of(*problem(30)).canonical()[:2]
     model = ExactGP.for_data(x, y, kernel=KERNELS[name](), mean="zero")
-    objective = ExactObjective(model, *model.replicates(Rows.of(x, y)))
+    objective = ExactObjective(model, *model.replicates(Dataset.of(x, y)))
     objective.gradient(objective.loss())
     got = objective.curvature() - torch.diag(objective._prior_curvature())
 

@@ -14,7 +14,7 @@ from torch import nn
 
 import dkgp
 from dkgp import kernels, models
-from dkgp.linalg import ranks
+from dkgp.runtime import ranks
 from tests.problems import base, points, real_table, small_network
 
 RANK = int(os.environ.get("RANK", 0))

@@ -20,7 +20,7 @@ from filelock import FileLock
 import dkgp
 from dkgp import kernels
 from dkgp.kernels.products import KeOps, Tiles
-from dkgp.linalg import group
+from dkgp.runtime import transport
 from tests.problems import points, small_network
 from tests.scaling import cases
 
@@ -120,7 +120,7 @@ def test_each_back_end_splits_its_product_by_rows(engine):
 def test_sums_in_pairs_reach_all_of_eight_ranks_alike(monkeypatch):
     """Threads stand in for the ranks, and queues for the links between them."""
     own, links = threading.local(), {key: Queue() for key in product(range(8), range(8), range(2))}
-    transport = SimpleNamespace(
+    fake = SimpleNamespace(
         get_world_size=lambda: 8,
         get_rank=lambda: own.rank,
         isend=lambda tensor, to, tag: links[own.rank, to, tag % 2].put(tensor.clone()),
@@ -128,13 +128,13 @@ def test_sums_in_pairs_reach_all_of_eight_ranks_alike(monkeypatch):
             wait=lambda: tensor.copy_(links[source, own.rank, tag % 2].get(timeout=30))
         ),
     )
-    monkeypatch.setattr(group, "dist", transport)
+    monkeypatch.setattr(transport, "dist", fake)
     tensors = [[points(3, 2, seed=rank), points(1, 5, seed=rank + 8)] for rank in range(8)]
     expected = [sum(alike) for alike in zip(*tensors, strict=True)]
 
     def work(rank):
         own.rank = rank
-        group._add_in_pairs(tensors[rank])
+        transport._add_in_pairs(tensors[rank])
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import dkgp
 from dkgp.bo import Integer, Optimizer
-from dkgp.linalg import group, ranks
+from dkgp.runtime import ranks, transport
 from tests.problems import base, points, small_network
 from tests.scaling.pretend_gpu import GPUS, pretend_gpu, sending_from
 
@@ -84,14 +84,14 @@ def twin(monkeypatch):
         boxes[:] = elsewhere(own), own
 
     def broadcast_object_list(box):
-        box[0] = elsewhere(group._packed(broadcasts.pop(0)))
+        box[0] = elsewhere(transport._packed(broadcasts.pop(0)))
 
-    transport = {"all_gather_object": all_gather_object, "broadcast_object_list": broadcast_object_list}
-    transport |= {"get_rank": lambda: 1, "get_world_size": lambda: 2}
-    for module in group, ranks:
-        monkeypatch.setattr(module, "dist", SimpleNamespace(**transport))
-    monkeypatch.setattr(group, "join", lambda: None)
-    monkeypatch.setattr(group, "add_up", lambda tensors: [one.mul_(2) for one in tensors])
+    fake = {"all_gather_object": all_gather_object, "broadcast_object_list": broadcast_object_list}
+    fake |= {"get_rank": lambda: 1, "get_world_size": lambda: 2}
+    for module in transport, ranks:
+        monkeypatch.setattr(module, "dist", SimpleNamespace(**fake))
+    monkeypatch.setattr(transport, "join", lambda: None)
+    monkeypatch.setattr(transport, "add_up", lambda tensors: [one.mul_(2) for one in tensors])
     return broadcasts
 
 

@@ -17,7 +17,7 @@ import dkgp
 from dkgp import kernels
 from dkgp._state import seeded
 from dkgp.exceptions import ModelFileError
-from dkgp.models.gp import process
+from dkgp.posteriors import process
 from dkgp.storage.file import FORMAT_VERSION
 from tests.problems import base, small_network
 from tests.scaling.pretend_gpu import pretend_gpu

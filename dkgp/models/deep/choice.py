@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from dkgp import linalg
+from dkgp.data import Dataset
 from dkgp.kernels.evaluation import diagonal
 from dkgp.likelihoods import Gaussian
 from dkgp.models.deep.mixing import Mix
-from dkgp.models.gp.inducing import ROWS_AT_ONCE, add_outer, choose_points, factor_at, project
-from dkgp.models.gp.rows import Rows
+from dkgp.posteriors.inducing import ROWS_AT_ONCE, add_outer, choose_points, factor_at, project
 
 _RATIOS = torch.logspace(-9, 1, 81, dtype=torch.float64)
 # The kernel's variance may be multiplied by a factor in this range, under a log-normal prior of this width.
@@ -87,8 +87,8 @@ def try_gaussian(
     kernel: gpytorch.kernels.Kernel,
     mean: gpytorch.means.Mean,
     noise: Gaussian,
-    rows: Rows,
-    held: Rows,
+    rows: Dataset,
+    held: Dataset,
     count: int | None,
     seed: int,
 ) -> Trial:
@@ -112,7 +112,7 @@ def try_gaussian(
     if count is None:
         points, lower = rows.x, factor_at(kernel, rows.x)
     else:
-        points, lower = choose_points(kernel, rows.x, count, torch.Generator().manual_seed(seed))
+        points, lower = choose_points(kernel, rows, count, torch.Generator().manual_seed(seed))
     gram, shift, missed = torch.zeros_like(lower), lower.new_zeros(len(lower)), lower.new_zeros(())
     for part in linalg.blocks(len(rows.x), ROWS_AT_ONCE):
         x, scale = rows.x[part], (rows.weights[part] / own[part]).sqrt()

@@ -9,24 +9,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dkgp.data import Dataset
 from dkgp.kernels.evaluation import diagonal
 from dkgp.kernels.summary import DataSummary
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.likelihoods.classes import Classes
-from dkgp.linalg import ranks
 from dkgp.models.deep import mixing
 from dkgp.models.deep.choice import Trial, choose, try_gaussian
 from dkgp.models.deep.mixing import Mix
 from dkgp.models.deep.model import DeepKernelGP
 from dkgp.models.gp.exact import ExactGP
-from dkgp.models.gp.inducing import choose_points
-from dkgp.models.gp.latent import GPPosterior
 from dkgp.models.gp.means import constant
-from dkgp.models.gp.process import LEAST_NOISE, prior_of
-from dkgp.models.gp.rows import Rows
 from dkgp.models.gp.sparse import collapse
 from dkgp.models.gp.variational import Latents, VariationalGP
+from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.inducing import choose_points
+from dkgp.posteriors.process import LEAST_NOISE, prior_of
+from dkgp.runtime import ranks
 
 _TRIAL_PASSES, _FINAL_PASSES = 6, 4
 # With more rows than this, a likelihood that needs many passes gets only the first mix.
@@ -67,9 +67,9 @@ class Finish:
     plain: GPPosterior | None
     table: DataSummary | None
     split: int
-    training: Rows
-    held: Rows | None
-    everything: Rows
+    training: Dataset
+    held: Dataset | None
+    everything: Dataset
     count: int | None
     seed: int
     deadline: float
@@ -156,7 +156,7 @@ class Finish:
 
     def _latents(self, mix: Mix, means: Sequence[torch.nn.Module]) -> Latents:
         kernel, generator = self._kernel(mix), torch.Generator().manual_seed(self.seed)
-        return Latents(kernel, means, choose_points(kernel, self.training.x, self.count or 1, generator)[0])
+        return Latents(kernel, means, choose_points(kernel, self.training, self.count or 1, generator)[0])
 
     def _scores(self, gp: VariationalGP, posterior: GPPosterior, mix: Mix) -> Tensor:
         """The held-out log densities. A network's confidence is first tuned on them."""

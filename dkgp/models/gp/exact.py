@@ -10,16 +10,17 @@ from torch import Tensor
 from dkgp import kernels, linalg
 from dkgp._checks import as_float64, check_non_negative
 from dkgp._state import frozen
+from dkgp.data import Dataset
+from dkgp.data.replicates import Replicates
 from dkgp.infinite.base import Layer
 from dkgp.kernels.adaptation import Hints, WeakPrior, adapt
 from dkgp.kernels.summary import Column, DataSummary, location_and_scale
 from dkgp.likelihoods import Gaussian
 from dkgp.models.gp.means import adapt_mean, check_mean, is_zero
 from dkgp.models.gp.objective import ExactObjective
-from dkgp.models.gp.posterior import ExactPosterior
 from dkgp.models.gp.priors import LogPrior
-from dkgp.models.gp.rows import Replicates, Rows
 from dkgp.models.gp.search import search
+from dkgp.posteriors.exact import ExactPosterior
 from dkgp.training import Run
 from dkgp.training.run import Stop
 
@@ -76,7 +77,7 @@ class ExactGP(torch.nn.Module):
         """
         check_kernel(kernel)
         check_mean(mean)
-        rows = Rows.of(x, y, weights).canonical()
+        rows = Dataset.of(x, y, weights).canonical()
         data = DataSummary.of(rows.x, rows.y, rows.weights, columns, standardize, intercept=not is_zero(mean))
         center, scale, _ = location_and_scale(rows.y, rows.weights)
         variance = scale.square()
@@ -102,7 +103,7 @@ class ExactGP(torch.nn.Module):
 
         Where the noise is learned, a reading that has only exact copies at its input counts once.
         """
-        data, learned = self.replicates(Rows.of(x, y, weights, noise_variance))
+        data, learned = self.replicates(Dataset.of(x, y, weights, noise_variance))
         require_exact_memory(len(data.x), data.x.device)
         return ExactObjective(self, data, learned).loss()
 
@@ -114,7 +115,7 @@ class ExactGP(torch.nn.Module):
         self, run: Run, x: Tensor, y: Tensor, weights: Tensor | None = None, noise_variance: Tensor | None = None
     ) -> Stop:
         """Run L-BFGS from a few starts. `dkgp.train` calls this."""
-        rows = Rows.of(x, y, weights, noise_variance)
+        rows = Dataset.of(x, y, weights, noise_variance)
         data, learned = self.replicates(rows)
         require_exact_memory(min(len(data.x), self.most_rows or len(data.x)), data.x.device)
         # A constant target would only shrink the kernel's variance, and so every interval, to nothing.
@@ -128,11 +129,11 @@ class ExactGP(torch.nn.Module):
         self, x: Tensor, y: Tensor, weights: Tensor | None = None, noise_variance: Tensor | None = None
     ) -> ExactPosterior:
         """The posterior given these rows. Later changes to the model do not reach it."""
-        rows = Rows.of(x, y, weights, noise_variance)
+        rows = Dataset.of(x, y, weights, noise_variance)
         require_exact_memory(len(rows.x), rows.x.device)
         return ExactPosterior(self.kernel, self.mean, self.likelihood, rows.x, rows.y, rows.weights, rows.noise)
 
-    def replicates(self, rows: Rows) -> tuple[Replicates, bool]:
+    def replicates(self, rows: Dataset) -> tuple[Replicates, bool]:
         """The rows grouped by input, and whether their noise is learned."""
         rows = rows.canonical()
         if rows.noise is None and self.likelihood.learned:

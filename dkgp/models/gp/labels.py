@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from dkgp import linalg
+from dkgp.data import Dataset
 from dkgp.kernels.evaluation import diagonal
 from dkgp.likelihoods.base import Beliefs
 from dkgp.likelihoods.classes import Classes
-from dkgp.models.gp.inducing import ROWS_AT_ONCE, Inducing, add_outer, choose_points, factor_at, project, root_of
-from dkgp.models.gp.latent import GPPosterior
-from dkgp.models.gp.process import Prior
-from dkgp.models.gp.rows import Rows
+from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.inducing import ROWS_AT_ONCE, Inducing, add_outer, choose_points, factor_at, project, root_of
+from dkgp.posteriors.process import Prior
 
 # The noise variances that are tried, as shares of the prior variance.
 _NOISES = [10 ** (step / 2) for step in range(-14, 3)]
@@ -47,7 +47,7 @@ def regress_labels(
     kernel: gpytorch.kernels.Kernel,
     means: Sequence[gpytorch.means.Mean],
     likelihood: Classes,
-    rows: Rows,
+    rows: Dataset,
     inducing: Tensor | int,
     generator: torch.Generator,
 ) -> Regressed:
@@ -55,7 +55,7 @@ def regress_labels(
     if isinstance(inducing, Tensor):
         points, lower = inducing, factor_at(kernel, inducing)
     else:
-        points, lower = choose_points(kernel, rows.x, inducing, generator)
+        points, lower = choose_points(kernel, rows, inducing, generator)
     require_labels(len(rows.x), likelihood.n_classes, rows.x.device)
     levels = torch.cat([mean(rows.x[:1]) for mean in means])
     labels, rates = torch.nn.functional.one_hot(rows.y.long(), likelihood.n_classes), likelihood.link(levels.squeeze())

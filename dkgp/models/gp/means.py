@@ -11,11 +11,10 @@ from torch import Tensor
 
 from dkgp._checks import check_choice
 from dkgp._warnings import warn
+from dkgp.data import Dataset
 from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels.adaptation import WeakPrior
 from dkgp.kernels.summary import DataSummary, location_and_scale
-from dkgp.linalg import ranks
-from dkgp.models.gp.rows import Rows
 
 # Beyond this many columns, and more than there are rows, slopes come from a system with a side for each row.
 _MOST_COLUMNS = 4096
@@ -156,13 +155,13 @@ def _slopes(data: DataSummary, y: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def least_squares(mean: gpytorch.means.Mean, rows: Rows) -> None:
-    """Set one of dkgp's own means, which a sample has started, to its best value on the rows of all ranks."""
+def least_squares(mean: gpytorch.means.Mean, rows: Dataset) -> None:
+    """Set one of dkgp's own means, which a sample has started, to its best value on the rows of all shards."""
     if not isinstance(mean, StandardizedMean) or not isinstance(plane := mean.base_mean, Plane):
         return
     z = ((rows.x - mean.center) / mean.scale)[:, : len(plane.slopes)]
     table = torch.column_stack([torch.ones_like(rows.y), z, (rows.y - mean.y_center) / mean.y_scale])
-    ranks.add_up(moments := (table.T * rows.weights) @ table)
+    rows.reduce(moments := (table.T * rows.weights) @ table)
     moments = moments / moments[0, 0]
     best = torch.linalg.solve(moments[:-1, :-1] + 1e-12 * torch.eye(len(moments) - 1).to(moments), moments[:-1, -1])
     plane.intercept.copy_(best[0]), plane.slopes.copy_(best[1:])

@@ -2,22 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+import gpytorch
 import torch
 from torch import Tensor
 
 from dkgp import linalg
+from dkgp.data.replicates import Replicates
 from dkgp.kernels import Kernel
-from dkgp.kernels.adaptation import is_logarithm
+from dkgp.kernels.adaptation import Hints, is_logarithm
 from dkgp.kernels.evaluation import tile
+from dkgp.likelihoods import Gaussian
 from dkgp.models.gp.evidence import Evidence, RadialTerm
 from dkgp.models.gp.priors import LogPrior
-from dkgp.models.gp.rows import Replicates
 from dkgp.training.objective import Objective, flatten
-
-if TYPE_CHECKING:
-    from dkgp.models.gp.exact import ExactGP
 
 # In nats. Far below anything that the data can tell apart.
 _TOLERANCE = 1e-3
@@ -27,6 +26,17 @@ _MOST_DIFFERENCED = 100
 _MOST_PARAMETERS = 1000
 # Keeps a parameter that neither the data nor a prior pins down from taking over the step.
 _LEAST_CURVATURE = 0.02
+
+
+class ExactModel(Protocol):
+    """The parts of an `ExactGP` that its objective and its search read."""
+
+    kernel: gpytorch.kernels.Kernel
+    mean: gpytorch.means.Mean
+    likelihood: Gaussian
+    hints: Hints
+    precision: torch.dtype
+    most_rows: int | None
 
 
 class ExactObjective(Objective):
@@ -41,7 +51,7 @@ class ExactObjective(Objective):
         errors: The leave-one-out errors where the gradient was last taken.
     """
 
-    def __init__(self, model: "ExactGP", data: Replicates, learned_noise: bool) -> None:
+    def __init__(self, model: ExactModel, data: Replicates, learned_noise: bool) -> None:
         of_kernel, of_noise, of_mean = (
             [p for p in part.parameters() if p.requires_grad] for part in (model.kernel, model.likelihood, model.mean)
         )

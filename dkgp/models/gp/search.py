@@ -3,20 +3,16 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from dkgp.data.replicates import Replicates
 from dkgp.kernels.summary import location_and_scale
 from dkgp.models.gp import residuals
-from dkgp.models.gp.objective import ExactObjective
-from dkgp.models.gp.rows import Replicates
+from dkgp.models.gp.objective import ExactModel, ExactObjective
 from dkgp.training import Minimum, Run, minimize
 from dkgp.training.run import Stop
-
-if TYPE_CHECKING:
-    from dkgp.models.gp.exact import ExactGP
 
 # A later start must win by this many nats, so that neither rounding nor chance picks a rougher fit.
 _MARGIN = 1.0
@@ -30,7 +26,7 @@ _TIME_EXPONENT = 2.7
 _FACTORISATION_SHARE = 0.65
 
 
-def search(model: "ExactGP", data: Replicates, make: Callable[[Replicates], ExactObjective], run: Run) -> Stop:
+def search(model: ExactModel, data: Replicates, make: Callable[[Replicates], ExactObjective], run: Run) -> Stop:
     """Fit the model's parameters, and say why the best descent ended.
 
     Large data is fitted through growing random subsets, so that only the last few steps need all rows.

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from dkgp import linalg
+from dkgp.data import Dataset
 from dkgp.kernels.evaluation import cross, diagonal
-from dkgp.linalg import ranks
 from dkgp.models.gp.exact import ExactGP
-from dkgp.models.gp.inducing import ROWS_AT_ONCE, Inducing, add_outer, choose_points, factor_at, root_of
-from dkgp.models.gp.latent import GPPosterior
-from dkgp.models.gp.posterior import weighting_constant
-from dkgp.models.gp.process import LEAST_NOISE, Prior
-from dkgp.models.gp.rows import Rows
-from dkgp.training.checkpoint import Stage
+from dkgp.posteriors.exact import weighting_constant
+from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.inducing import ROWS_AT_ONCE, Inducing, add_outer, choose_points, factor_at, root_of
+from dkgp.posteriors.process import LEAST_NOISE, Prior
+from dkgp.runtime import ranks
+from dkgp.runtime.checkpoint import Stage
 
 # More points are of no use once what they leave out costs the bound less than this, in nats.
 _NEGLIGIBLE_NATS = 1e-6
@@ -71,7 +71,7 @@ class _Sums(NamedTuple):
         return sums
 
 
-def _stream(prior: Prior, points: Tensor, lower: Tensor, rows: Rows, noise: Tensor, deadline: float) -> _Sums:
+def _stream(prior: Prior, points: Tensor, lower: Tensor, rows: Dataset, noise: Tensor, deadline: float) -> _Sums:
     """One pass. If it falls behind, it drops the last points, since the features of earlier ones do not need them."""
     count, total, stage = len(points), len(rows.x), Stage(f"sparse pass on {len(points)} points")
     sums, first = _Sums(torch.zeros_like(lower), lower.new_zeros(count), lower.new_zeros(count)), 0
@@ -103,7 +103,7 @@ def _stream(prior: Prior, points: Tensor, lower: Tensor, rows: Rows, noise: Tens
 
 @torch.no_grad()
 def collapse(
-    model: ExactGP, rows: Rows, points: Tensor | int, generator: torch.Generator, deadline: float = math.inf
+    model: ExactGP, rows: Dataset, points: Tensor | int, generator: torch.Generator, deadline: float = math.inf
 ) -> Collapsed:
     """The posterior on inducing points, given as points or as their largest number, which a deadline may lower."""
     prior, rows = Prior(model.kernel, model.mean), rows.canonical()
@@ -119,7 +119,7 @@ def collapse(
     linalg.require_memory(40 * count**2, rows.x.device, f"A sparse GP on {count:,} points", "Lower n_inducing.")
     if isinstance(points, int):
         enough = 2 * _NEGLIGIBLE_NATS / precision.item()
-        points, lower = choose_points(prior.kernel, rows.x, count, generator, enough)
+        points, lower = choose_points(prior.kernel, rows, count, generator, enough)
     else:
         lower = factor_at(prior.kernel, points)
 

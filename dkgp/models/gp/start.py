@@ -11,16 +11,16 @@ from torch import Tensor
 
 from dkgp import kernels
 from dkgp._state import differentiating, frozen
+from dkgp.data import Dataset
 from dkgp.kernels.adaptation import WeakPrior, adapt
 from dkgp.kernels.summary import Column, DataSummary, location_and_scale
 from dkgp.likelihoods import Gaussian, Heteroscedastic, Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.likelihoods.classes import LOGIT_VARIANCE, Classes
 from dkgp.models.gp.exact import ExactGP
-from dkgp.models.gp.inducing import choose_points
 from dkgp.models.gp.means import constant, is_zero
-from dkgp.models.gp.rows import Rows
 from dkgp.models.gp.variational import Latents, VariationalGP, require_sites
+from dkgp.posteriors.inducing import choose_points
 from dkgp.training import train
 
 _WARM_UP_ROWS = 1200
@@ -71,7 +71,7 @@ def variational_gp(
         max_time: A budget for the first fit, in seconds.
         seed: Chooses the subset and the points.
     """
-    rows, generator = Rows.of(x, y, weights, noise_variance).canonical(), torch.Generator().manual_seed(seed)
+    rows, generator = Dataset.of(x, y, weights, noise_variance).canonical(), torch.Generator().manual_seed(seed)
     likelihood = copy.deepcopy(likelihood or Gaussian()).to(rows.x.device)
     likelihood.check(rows.y)
     n_rows = n_rows or len(x)
@@ -79,7 +79,7 @@ def variational_gp(
         require_sites(likelihood.n_shown, len(inducing), 0, rows.x.device)
 
     def latents(covariance: gpytorch.kernels.Kernel, means: list[gpytorch.means.Mean]) -> Latents:
-        points = inducing if isinstance(inducing, Tensor) else choose_points(covariance, rows.x, inducing, generator)[0]
+        points = inducing if isinstance(inducing, Tensor) else choose_points(covariance, rows, inducing, generator)[0]
         return Latents(covariance, means, points.to(rows.x, copy=True))
 
     def summary(intercept: bool) -> DataSummary:
@@ -137,7 +137,9 @@ def variational_gp(
 
 
 @torch.no_grad()
-def _start_classes(group: Latents, likelihood: Classes, rows: Rows, repeats: float, generator: torch.Generator) -> None:
+def _start_classes(
+    group: Latents, likelihood: Classes, rows: Dataset, repeats: float, generator: torch.Generator
+) -> None:
     """Take a Newton step from the prior mean. Under a wide prior the likelihood is flat, and a step would overshoot."""
     sample = rows.take(
         torch.randperm(len(rows.x), generator=generator)[: _ROWS_PER_POINT * max(512, len(group.points))]

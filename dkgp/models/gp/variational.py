@@ -6,8 +6,7 @@ hyperparameters are left to Adam.
 """
 
 import math
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import gpytorch
@@ -15,16 +14,18 @@ import torch
 from torch import Tensor
 
 from dkgp import linalg
+from dkgp.data import Dataset, sharded
+from dkgp.data.stream import Batches
 from dkgp.kernels.adaptation import WeakPrior
 from dkgp.kernels.evaluation import cross, diagonal
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.likelihoods.classes import Classes
-from dkgp.linalg import ranks
-from dkgp.models.gp.inducing import ROWS_AT_ONCE, Inducing, factor_at
-from dkgp.models.gp.latent import GPPosterior
 from dkgp.models.gp.priors import LogPrior
-from dkgp.models.gp.process import LEAST_NOISE, Prior
+from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.inducing import ROWS_AT_ONCE, Inducing, factor_at
+from dkgp.posteriors.process import LEAST_NOISE, Prior
+from dkgp.runtime import Budget
 
 # Relative jitter while hyperparameters move, so that the loss stays smooth in them.
 _TRAINING_JITTER = 1e-7
@@ -212,7 +213,7 @@ class VariationalGP(torch.nn.Module):
         The gradient holds the functions' values at the inducing points fixed, not their whitened weights,
         which makes it far less noisy where the data pins the function down.
         """
-        x, y, weights, noise = self._batch((x, y, weights, noise_variance))
+        x, y, weights, noise = batch = self._batch((x, y, weights, noise_variance))
         scale, divergence, phis, moments = self.n_rows / len(x), x.new_zeros(()), [], []
         for group in self.latents:
             require_sites(len(group.means), len(group.points), len(x), x.device, copies=2, shared=_STEP_COPIES)
@@ -226,7 +227,7 @@ class VariationalGP(torch.nn.Module):
             phis.append(phi.detach())
             moments.append(group.marginals(x, phi, change.T @ phi, q))
         beliefs = _joined(y, moments, noise)
-        share = self.likelihood.damping * max(_LEAST_SHARE, 1 / (scale * ranks.portion()))
+        share = self.likelihood.damping * max(_LEAST_SHARE, 1 / (scale * batch.portion))
         for group, target in zip(self.latents, self._targets(x, phis, beliefs, scale * weights), strict=True):
             group.keep(group.sites.toward(target, min(1, share)))
         log_prior = LogPrior(self.priors, [group.kernel for group in self.latents], x)()
@@ -252,12 +253,13 @@ class VariationalGP(torch.nn.Module):
                 unless the noise is Gaussian.
             calibrate: Whether a classifier chooses the spread of its logits, by leaving out each row.
         """
+        data = Batches(data, lambda rows: linalg.blocks(rows, ROWS_AT_ONCE))
         for group in self.latents:
             group.move_to(factor_at(group.kernel, group.points))
         if isinstance(self.likelihood, Gaussian):
             found, bound, converged = *self._optimum(data), True
         else:
-            found, bound, converged = self._ascend(data, most_passes, deadline, guess)
+            found, bound, converged = self._ascend(data, most_passes, Budget(deadline), guess)
         processes = []
         for group, sites in zip(self.latents, found, strict=True):
             group.keep(sites)
@@ -267,20 +269,21 @@ class VariationalGP(torch.nn.Module):
             self._calibrate(self.likelihood, data)
         return Settled(GPPosterior(processes, self.likelihood), bound, converged)
 
-    def _optimum(self, data: Any) -> tuple[list[Sites], float]:
+    def _optimum(self, data: Batches) -> tuple[list[Sites], float]:
         """For Gaussian noise: one step reaches the best sites, and the bound rises by the divergence from them."""
         start = [group.sites for group in self.latents]
         bound, best = self._pass(data, start)
         return best, bound + float(sum(Weights.of(a).divergence_from(b) for a, b in zip(start, best, strict=True)))
 
     def _ascend(
-        self, data: Any, most_passes: int, deadline: float, guess: Guess | None
+        self, data: Batches, most_passes: int, budget: Budget, guess: Guess | None
     ) -> tuple[list[Sites], float, bool]:
         """The best sites that damped steps find, their bound, and whether it had stopped rising."""
-        trial, share, began = [group.sites for group in self.latents], self.likelihood.damping, time.perf_counter()
+        trial, share = [group.sites for group in self.latents], self.likelihood.damping
         best, converged = None, False
         if guess is not None:
-            trial, began = self._pass(data, trial, guess)[1], time.perf_counter()
+            trial = self._pass(data, trial, guess)[1]
+        budget = budget.share()
         for made in range(1, most_passes + 1):
             bound, targets = self._pass(data, trial)
             if best is None or bound > best[0]:
@@ -288,8 +291,7 @@ class VariationalGP(torch.nn.Module):
                 best = bound, trial, targets
             else:
                 converged, share = best[0] - bound < _TOLERANCE or share < 0.1, share / 2
-            now = time.perf_counter()
-            if ranks.decided(converged or now + (now - began) / made > deadline):
+            if converged or budget.expired(within=budget.elapsed / made):
                 break
             trial = [sites.toward(target, share) for sites, target in zip(best[1], best[2], strict=True)]
         assert best is not None
@@ -297,7 +299,7 @@ class VariationalGP(torch.nn.Module):
 
     def posterior(self, *data: Any, distributed: bool = False) -> GPPosterior:
         """The posterior given tensors `x, y, ...`, or one `DataLoader`, after `settle`; or given those of all ranks."""
-        with ranks.sharing(distributed):
+        with sharded(distributed):
             return self.settle(data if isinstance(data[0], Tensor) else data[0]).posterior
 
     @torch.no_grad()
@@ -309,21 +311,19 @@ class VariationalGP(torch.nn.Module):
         jitter = 0.0 if noise is None else (group.least_noise - noise.min()).clamp_min(0).item()
         return missed.item(), diagonal(group.kernel, sample).mean().item(), jitter
 
-    def _calibrate(self, likelihood: Classes, data: Any) -> None:
+    def _calibrate(self, likelihood: Classes, data: Batches) -> None:
         stride = calibration_stride(self.n_rows)
-        sample = [
-            torch.cat(parts) for parts in zip(*([t[::stride] for t in batch] for batch in _batches(data)), strict=True)
-        ]
-        (x, y, weights, _), (group,) = self._batch(ranks.joined(sample)), self.latents
+        sample = [torch.cat(parts) for parts in zip(*([t[::stride] for t in batch] for batch in data), strict=True)]
+        (x, y, weights, _), (group,) = self._batch(sample).gather(), self.latents
         phi = group.features(x, group.lower)
         beliefs = _joined(y, [group.marginals(x, phi, phi, Weights.of(group.sites))], None)
         likelihood.calibrate(beliefs, weights, group.unexplained(x, phi))
 
-    def _pass(self, data: Any, sites: list[Sites], guess: Guess | None = None) -> tuple[float, list[Sites]]:
+    def _pass(self, data: Batches, sites: list[Sites], guess: Guess | None = None) -> tuple[float, list[Sites]]:
         """The bound at some sites, and where a whole natural step would take them."""
         qs = [Weights.of(one) for one in sites]
         bound, totals = sites[0].shift.new_zeros(()), [Sites(*map(torch.zeros_like, one)) for one in sites]
-        for batch in _batches(data):
+        for batch in data:
             x, y, weights, noise = self._batch(batch)
             phis = [group.features(x, group.lower) for group in self.latents]
             moments = (group.marginals(x, phi, phi, q) for group, phi, q in zip(self.latents, phis, qs, strict=True))
@@ -331,8 +331,9 @@ class VariationalGP(torch.nn.Module):
             bound = bound + weights @ self.likelihood.expected_log_prob(beliefs)
             for total, part in zip(totals, self._targets(x, phis, beliefs, weights), strict=True):
                 total.gram.add_(part.gram), total.shift.add_(part.shift)
-        ranks.add_up(bound, *(part for total in totals for part in total))
-        return ranks.decided(float(bound - sum(q.divergence for q in qs))), totals
+        data.reduce(bound, *(part for total in totals for part in total))
+        # One shard's figure counts, since rounding must not send them different ways.
+        return data.total(0.0 if data.shard else float(bound - sum(q.divergence for q in qs)))[0], totals
 
     @torch.no_grad()
     def _targets(self, x: Tensor, phis: list[Tensor], beliefs: Beliefs, weights: Tensor) -> Iterator[Sites]:
@@ -342,7 +343,7 @@ class VariationalGP(torch.nn.Module):
         for group, phi, *own in zip(self.latents, phis, *columns, strict=True):
             yield group.target(x, phi, *own)
 
-    def _batch(self, batch: Sequence[Tensor | None]) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    def _batch(self, batch: Sequence[Tensor | None]) -> Dataset:
         like = self.latents[0].points
         x, y, weights, noise = (None if part is None else part.to(like) for part in (*batch, None, None)[:4])
         if x is None or y is None or x.shape[1:] != like.shape[1:] or y.shape != (len(x),):
@@ -350,15 +351,9 @@ class VariationalGP(torch.nn.Module):
         noise = self.likelihood.noise(x) if noise is None else noise
         if noise is not None:
             noise = noise.clamp_min(self.latents[0].least_noise)
-        return x, y, torch.ones_like(y) if weights is None else weights, noise
+        return Dataset(x, y, torch.ones_like(y) if weights is None else weights, noise)
 
 
 def _joined(y: Tensor, moments: list[tuple[Tensor, Tensor]], noise: Tensor | None) -> Beliefs:
     means, variances = zip(*moments, strict=True)
     return Beliefs(y, torch.cat(means, 1), torch.cat(variances, 1), noise)
-
-
-def _batches(data: Any) -> Iterable[Sequence[Tensor]]:
-    if isinstance(data, tuple | list) and isinstance(data[0], Tensor):
-        return ([tensor[part] for tensor in data] for part in linalg.blocks(len(data[0]), ROWS_AT_ONCE))
-    return data

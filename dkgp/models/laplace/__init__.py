@@ -1,6 +1,5 @@
 """Linearised Laplace: a trained network, and a Gaussian over a first-order change of its weights."""
 
-from dkgp.models.laplace.linearize import linearize
 from dkgp.models.laplace.posterior import LaplacePosterior
 
-__all__ = ["LaplacePosterior", "linearize"]
+__all__ = ["LaplacePosterior"]

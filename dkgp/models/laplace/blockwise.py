@@ -9,7 +9,6 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp._state import standard_normal
-from dkgp.linalg import ranks
 from dkgp.models.laplace.linearization import Linearization, Pieces
 from dkgp.models.laplace.sweep import Sweep
 from dkgp.models.laplace.terms import Covariance, Curvature, Term, is_shared
@@ -97,7 +96,7 @@ def diagonal(sweep: Sweep) -> Blockwise:
     for pieces, _ in sweep:
         for name, piece in pieces.items():
             totals[name] += piece.squares()
-    ranks.add_up(*totals.values())
+    sweep.data.reduce(*totals.values())
     shapes = {name: -1 if p.inputs is None else (-1, p.inputs.shape[-1]) for name, p in own.row.items()}
     return Blockwise({name: total.view(shapes[name]) for name, total in totals.items()}, {}, {})
 
@@ -131,8 +130,8 @@ def kronecker(sweep: Sweep) -> Blockwise:
                     piece.inputs if plain else piece.inputs * weights.sqrt().to(piece.inputs)[:, None, None],
                 )
                 counts[name] += weights.sum().item() * piece.positions
-    ranks.add_up(*of_inputs.values(), *of_outputs.values(), *values.values())
-    each = ranks.gathered(counts)
+    sweep.data.reduce(*of_inputs.values(), *of_outputs.values(), *values.values())
+    each = sweep.data.collect(counts)
     counts = {name: sum(one[name] for one in each) for name in counts}
     left, right = {}, {}
     for name in list(of_outputs):

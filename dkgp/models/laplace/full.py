@@ -9,7 +9,6 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp._state import standard_normal
-from dkgp.linalg import ranks
 from dkgp.models.laplace.linearization import Linearization, Pieces
 from dkgp.models.laplace.sweep import Sweep
 from dkgp.models.laplace.terms import Covariance, Curvature, Term
@@ -91,5 +90,5 @@ def full(sweep: Sweep) -> Full:
         flat = [(piece.dense() if piece.positions > 1 else piece).double() for piece in pieces.values()]
         for i, j in itertools.combinations_with_replacement(range(len(flat)), 2):
             flat[i].add_outer(flat[j], matrix[spans[i], spans[j]])
-    ranks.add_up(matrix)
+    sweep.data.reduce(matrix)
     return Full(matrix.triu_().add_(matrix.triu(1).T), sizes)

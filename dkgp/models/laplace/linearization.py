@@ -21,6 +21,8 @@ _MOST_ROWS = 4096
 _CHANNEL_BLOCK = 16
 
 Pieces = dict[str, Piece]
+# The rows that a posterior keeps, by which `dkgp.load` checks its network.
+PROBES = 2
 
 
 class Runner:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp._checks import as_float64, listing
-from dkgp.models.laplace.data import read_inputs
+from dkgp.data.stream import read_inputs
 from dkgp.models.laplace.evidence import Evidence, read_precisions
 from dkgp.models.laplace.heads import ClassHead, Head, NoiseHead
 from dkgp.models.laplace.linearization import Linearization

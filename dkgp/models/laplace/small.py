@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dkgp.models.gp.rows import Rows
+from dkgp.data import Dataset
 from dkgp.networks import Jacobians
 from dkgp.networks.pieces import merged
 
@@ -63,13 +63,13 @@ def _best(spectrum: Tensor, squares: Tensor, rest: Tensor, count: int, known: bo
     return Tuned(ratios[best] / factors[best], factors[best])
 
 
-def _roots(rows: Rows, relative: Tensor, copies: bool) -> Tensor:
+def _roots(rows: Dataset, relative: Tensor, copies: bool) -> Tensor:
     """What whitens each row. Without `copies`, weights above 1 count as 1, or repeats would drive the noise to zero."""
     return ((rows.weights if copies else rows.weights.clamp_max(1)) / relative).sqrt()
 
 
 @torch.no_grad()
-def settle_last_layer(network: nn.Sequential, rows: Rows, relative: Tensor, known: bool) -> None:
+def settle_last_layer(network: nn.Sequential, rows: Dataset, relative: Tensor, known: bool) -> None:
     """Fit the last layer to whatever the evidence finds left in the residuals, as after few steps or with no noise.
 
     Args:
@@ -102,7 +102,7 @@ class LinearModel:
     """
 
     @torch.no_grad()
-    def __init__(self, network: nn.Sequential, start: dict[str, Tensor], rows: Rows) -> None:
+    def __init__(self, network: nn.Sequential, start: dict[str, Tensor], rows: Dataset) -> None:
         weights, self._rows = dict(network.named_parameters()), rows
         outputs, pieces = Jacobians(network, list(weights), rows.x).with_outputs(rows.x)
         moved = sum(piece.times((weights[name] - start[name]).view(1, -1))[:, 0, 0] for name, piece in pieces.items())

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from dkgp import linalg
 from dkgp._checks import check_choice, check_count
-from dkgp.linalg import ranks
 from dkgp.models.laplace import blockwise, subspace
 from dkgp.models.laplace.full import full
 from dkgp.models.laplace.sweep import Sweep
@@ -44,7 +43,7 @@ class Structure:
 
     def _chosen(self, sweep: Sweep) -> str:
         """The name of the structure to use, if it fits."""
-        name = ranks.agreed(self._best(sweep)) if self.name == "auto" else self.name
+        name = sweep.data.collect(self._best(sweep))[0] if self.name == "auto" else self.name
         own, free = sweep.linearization, linalg.memory.free_memory(sweep.linearization.device)
         if (size := self._bytes(name, sweep)) > free:
             other = next((one for one in ("kron", "diag") if self._bytes(one, sweep) < free), None)

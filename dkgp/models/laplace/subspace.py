@@ -14,7 +14,6 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp._state import standard_normal
-from dkgp.linalg import ranks
 from dkgp.models.laplace.linearization import Linearization, Pieces
 from dkgp.models.laplace.sweep import Sweep
 from dkgp.models.laplace.terms import Covariance, Curvature, Term
@@ -139,8 +138,8 @@ def held_for_each_row(linearization: Linearization, directions: int) -> int:
 def functional(sweep: Sweep) -> Subspace:
     """H exactly."""
     rows = _gathered(chunk.pieces for chunk in sweep.chunks("together"))
-    if ranks.active():
-        rows = _gathered({name: Piece(*own) for name, own in shard.items()} for shard in ranks.gathered(rows))
+    if sweep.data.n_shards > 1:
+        rows = _gathered({name: Piece(*own) for name, own in shard.items()} for shard in sweep.data.collect(rows))
     return Subspace(rows)
 
 
@@ -148,15 +147,15 @@ def inducing(sweep: Sweep, points: list[Inputs]) -> Subspace:
     """Every row counts, as far as the points' Jacobians can express it."""
     own = sweep.linearization
     span = Subspace(_gathered(own.pieces(x) for rows in points for x in own.chunks(rows, own.n_outputs)))
-    basis = ranks.first(lambda: _inverse_root(span._whole, 1e-11))
+    basis = sweep.data.once(lambda: _inverse_root(span._whole, 1e-11))
     span, trace = Subspace(span.rows, basis.T), 0.0
     projected = basis.new_zeros(basis.shape[1], basis.shape[1])
     for pieces, _ in sweep:
         features = span.products(pieces, [1.0] * len(pieces)).flatten(0, 1)
         projected.addmm_(features.T, features)
         trace += _trace(pieces)
-    ranks.add_up(projected)
-    (trace,), (values, vectors) = ranks.summed(trace), torch.linalg.eigh(projected)
+    sweep.data.reduce(projected)
+    (trace,), (values, vectors) = sweep.data.total(trace), torch.linalg.eigh(projected)
     mix = values.clamp_min(0).sqrt()[:, None] * (basis @ vectors).T
     return Subspace(span.rows, mix, max(0.0, trace - projected.trace().item()))
 
@@ -177,8 +176,8 @@ def low_rank(sweep: Sweep, rank: int) -> Subspace:
             for name, piece in pieces.items():
                 totals[name] += piece.combined(seen)
             trace += _trace(pieces)
-        ranks.add_up(image)
-    (trace,) = ranks.summed(trace)
+        sweep.data.reduce(image)
+    (trace,) = sweep.data.total(trace)
     rows = _inverse_root(basis @ image.T, 1e-14).T @ image
     held = {name: (part[:, None, None].contiguous(), None) for name, part in own.split(rows).items()}
     return Subspace(held, None, max(0.0, trace - rows.square().sum().item()))  # type: ignore[arg-type]

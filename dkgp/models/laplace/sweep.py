@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from dkgp import linalg
-from dkgp.linalg import ranks
-from dkgp.models.laplace.data import Batch, Data
+from dkgp.data.stream import Batch, Data
 from dkgp.models.laplace.heads import ClassHead, Head
 from dkgp.models.laplace.linearization import Linearization, Pieces
 
@@ -82,7 +81,7 @@ class Sweep:
             outputs, each = own.in_groups(batch.x, partial(self._roots, batch, weights, signs), groups)
             yield from (Chunk(pieces, None if i else weights) for i, pieces in enumerate(each))
             total += self._misfit(outputs, y, batch, weights)
-        self.misfit = Misfit(*ranks.summed(total.constant, total.count, total.squares))
+        self.misfit = Misfit(*self.data.total(total.constant, total.count, total.squares))
 
     def require_room(self, singly: bool) -> None:
         """Refuse now what a pass would refuse, with its directions singly or not."""

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp._warnings import warn
+from dkgp.data.stream import Data
 from dkgp.exceptions import AccuracyWarning
-from dkgp.linalg import ranks
-from dkgp.models.laplace.data import Data
 from dkgp.models.laplace.evidence import Evidence, read_precisions
 from dkgp.models.laplace.heads import ClassHead, Head, NoiseHead
 from dkgp.models.laplace.linearization import Linearization
@@ -54,11 +53,11 @@ class Tuning:
         """Make the passes over the data."""
         given = read_precisions(self.prior_precision, list(own.sizes), own.device)
         sweep = self._sweep(own, head, data)
-        # The rest needs only a few rows, so rank 0 does it alone.
-        few = Data(iter(data.sample(_GUARDING_ROWS))) if ranks.active() else data
+        # The rest needs only a few rows, so one process does it alone.
+        few = Data(iter(data.sample(_GUARDING_ROWS))) if data.n_shards > 1 else data
         with torch.no_grad():
             name, curvature = self.structure.build(sweep)
-        posterior = ranks.first(lambda: self._tuned(sweep, name, curvature, given, few, skipped))
+        posterior = data.once(lambda: self._tuned(sweep, name, curvature, given, few, skipped))
         if curvature.missed:
             ratio = posterior._factor * posterior.prior_precision.mean()
             _warn_if_wide(posterior, curvature.missed / ratio.item() / data.n_rows / own.n_outputs)
@@ -208,8 +207,8 @@ def separate_noises(own: Linearization, head: NoiseHead, data: Data) -> Tensor:
     for batch in () if data.borrowed else data.chunks(lambda x: own.rows_at_once(x, 0)):
         totals += (head.targets(batch.y.to(own.device), len(batch.y)) - own.outputs(batch.x)).square().sum(0)
         count += len(batch.y)
-    ranks.add_up(totals)
-    count = ranks.count(count)
+    data.reduce(totals)
+    count = int(data.total(count)[0])
     if not totals.sum() > 0:
         return head.variance
     each = (totals / count).clamp_min(1e-30 * totals.max() / count)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from dkgp import kernels
+from dkgp.data import Dataset
 from dkgp.kernels.gram_form import layer_kernel, leaves
 from dkgp.kernels.summary import Column, DataSummary, location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.classes import Classes
-from dkgp.models.gp.rows import Rows
 from dkgp.models.gp.start import function_size, variational_gp
 from dkgp.models.machines.convolution import ConvLayer, PatchLayer, PoolLayer
 from dkgp.models.machines.kernel import LimitKernel
@@ -23,7 +23,7 @@ from dkgp.models.machines.model import DeepKernelMachine
 from dkgp.models.machines.output import FreeOutputLayer
 from dkgp.models.processes.layers import InputLayer
 from dkgp.models.processes.output import OutputLayer
-from dkgp.models.processes.start import coarse_to_fine, orientation
+from dkgp.models.processes.start import coarse_to_fine
 
 # Without a bias, an angular kernel's functions could only grow in proportion to the input (Milsom et al. 2023).
 _BIAS = 0.1
@@ -41,7 +41,7 @@ def _own_copy(kernel: gpytorch.kernels.Kernel) -> gpytorch.kernels.Kernel:
 
 
 def dense(
-    rows: Rows,
+    rows: Dataset,
     likelihood: Likelihood,
     regularizations: Sequence[float],
     inducing: Tensor | int,
@@ -52,7 +52,7 @@ def dense(
     **budget: Any,
 ) -> DeepKernelMachine:
     """A kernel and a Gram layer for each regularisation. It starts at its NNGP, fitted as a plain GP."""
-    sign = orientation(rows)
+    sign = rows.orientation()
     rows, inducing = rows._replace(x=rows.x * sign), inducing * sign if isinstance(inducing, Tensor) else inducing
     data = DataSummary.of(*rows[:3], columns)
     center, scale = (data.center, data.scale) if standardize else (0 * data.center, torch.ones_like(data.scale))
@@ -94,7 +94,7 @@ def check_images(shape: Sequence[int], stages: int) -> None:
 
 
 def resnet(
-    rows: Rows,
+    rows: Dataset,
     likelihood: Likelihood,
     regularizations: Sequence[float],
     sizes: Sequence[int],

@@ -3,30 +3,28 @@
 import copy
 import math
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import gpytorch
 import torch
 from torch import Tensor
 
+from dkgp.data import Dataset
 from dkgp.kernels import DeepKernel
 from dkgp.likelihoods import Gaussian
 from dkgp.likelihoods.base import Beliefs
 from dkgp.likelihoods.classes import Classes
-from dkgp.linalg import ranks
 from dkgp.models.deep.posterior import DeepPosterior, embed
-from dkgp.models.gp.latent import GPPosterior
 from dkgp.models.gp.means import constant
-from dkgp.models.gp.posterior import ExactPosterior
-from dkgp.models.gp.process import LEAST_NOISE
-from dkgp.models.gp.rows import Rows
 from dkgp.models.gp.variational import Latents, VariationalGP
 from dkgp.models.machines.kernel import InducingFeatures
+from dkgp.models.machines.model import DeepKernelMachine
 from dkgp.models.processes.layers import jittered
+from dkgp.posteriors.exact import ExactPosterior
+from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.process import LEAST_NOISE
 from dkgp.predictive import Posterior
-
-if TYPE_CHECKING:
-    from dkgp.models.machines.model import DeepKernelMachine
+from dkgp.runtime import ranks
 
 MOST_EXACT_ROWS = 2000
 _PROBES = 4
@@ -59,7 +57,7 @@ class Finish:
     """
 
     @torch.no_grad()
-    def __init__(self, model: "DeepKernelMachine", rows: Rows, deadline: float = math.inf) -> None:
+    def __init__(self, model: DeepKernelMachine, rows: Dataset, deadline: float = math.inf) -> None:
         self.model, self.kernel, self.likelihood = model, model.kernel(rows.x), model.likelihood.copy()
         self._probes, self._deadline, self._calibrated = rows.x[:_PROBES], deadline, False
         self._rows, self._means = self._seen(rows), [constant(level) for level in model.output.level]
@@ -76,15 +74,15 @@ class Finish:
         elif not self.exact:
             self._points = self.kernel.inputs.points
 
-    def _seen(self, rows: Rows) -> Rows:
+    def _seen(self, rows: Dataset) -> Dataset:
         """The rows as the GP sees them."""
         return rows._replace(x=embed(self.kernel, None, rows.x)) if isinstance(self.kernel, DeepKernel) else rows
 
     @torch.no_grad()
-    def calibrate(self, own: Tensor, judges: Rows | Tensor) -> Tensor:
+    def calibrate(self, own: Tensor, judges: Dataset | Tensor) -> Tensor:
         """Suit the confidence of the GP on some rows to others, by index or as rows, and give their log densities."""
         held, likelihood = (
-            self._rows.take(judges).joined() if isinstance(judges, Tensor) else self._seen(judges),
+            self._rows.take(judges).gather() if isinstance(judges, Tensor) else self._seen(judges),
             self.likelihood,
         )
         left = self._deadline - (now := time.perf_counter())
@@ -113,7 +111,7 @@ class Finish:
             return Solved(DeepPosterior(self.kernel, None, posterior, self._probes), evidence, jitter)
         return Solved(posterior, evidence, jitter)
 
-    def _solve(self, rows: Rows, deadline: float, calibrate: bool = False) -> tuple[GPPosterior, float]:
+    def _solve(self, rows: Dataset, deadline: float, calibrate: bool = False) -> tuple[GPPosterior, float]:
         likelihood = self.likelihood
         if self.exact:
             assert isinstance(likelihood, Gaussian)

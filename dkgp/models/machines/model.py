@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from dkgp import linalg
 from dkgp._checks import check_choice, check_count
+from dkgp.data import Dataset
 from dkgp.gram import Blocks
 from dkgp.kernels import DeepKernel
 from dkgp.kernels.gram_form import on_blocks
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
-from dkgp.models.gp.rows import Rows
 from dkgp.models.machines.convolution import ConvLayer, PatchLayer, augmented
 from dkgp.models.machines.finish import Finish
 from dkgp.models.machines.kernel import InducingFeatures, LowRankPlusDiagonal, MachineKernel, Stage, first_blocks
@@ -158,7 +158,7 @@ class DeepKernelMachine(nn.Module):
             likelihood.raw_variances[0] = torch.maximum(likelihood.raw_variances[0], missed.log())
             self.start(*batch)
 
-    def _step(self, rows: Rows, share: float) -> Tensor:
+    def _step(self, rows: Dataset, share: float) -> Tensor:
         x, weights = rows.x, rows.weights * (self.n_rows / len(rows.x))
         if self.training and self.augment:
             x = augmented(x, self.augment != "flip", self.augment != "crop")
@@ -253,7 +253,7 @@ class DeepKernelMachine(nn.Module):
         rows = self.rows(batch)
         return Finish(self, rows).solve().posterior
 
-    def rows(self, batch: Sequence[Tensor | None]) -> Rows:
+    def rows(self, batch: Sequence[Tensor | None]) -> Dataset:
         """A batch on the model's device. Images keep their type, and all else is float64."""
         like, (x, *others) = self.output.level, (*batch, None, None)[:4]
         y, weights, noise = (None if part is None else part.to(like) for part in others)
@@ -261,4 +261,6 @@ class DeepKernelMachine(nn.Module):
         if x is None or y is None or y.shape != (len(x),) or (table and x.shape[1:] != self.inputs.center.shape):
             shape = f"(n, {len(self.inputs.center)}{'' if table else ', height, width'})"
             raise ValueError(f"A batch must start with x of shape {shape}, and y of shape (n,).")
-        return Rows(x.to(like if table else like.device), y, torch.ones_like(y) if weights is None else weights, noise)
+        return Dataset(
+            x.to(like if table else like.device), y, torch.ones_like(y) if weights is None else weights, noise
+        )

@@ -1,8 +1,7 @@
 """A deep kernel process: layers, a likelihood, and their evidence lower bound."""
 
 import math
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,18 +10,20 @@ from torch import Tensor, nn
 from dkgp import linalg
 from dkgp._checks import check_count, check_positive
 from dkgp._state import seed_from, seeded
+from dkgp.data import Dataset, sharded
+from dkgp.data.replicates import Replicates
+from dkgp.data.stream import Batches
 from dkgp.gram import Features
 from dkgp.gram.wishart import normal
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
-from dkgp.linalg import ranks
-from dkgp.models.gp.rows import Replicates, Rows
 from dkgp.models.limits import require_hidden_draws, require_process
-from dkgp.models.processes import finish
+from dkgp.models.processes.build import build_posterior
 from dkgp.models.processes.global_inducing import GPLayer
 from dkgp.models.processes.layers import HiddenLayer, InputLayer, identity, with_jitter
 from dkgp.models.processes.output import OutputLayer
 from dkgp.models.processes.posterior import ProcessPosterior
+from dkgp.runtime import Budget
 
 # The noise's least share of the squared scale of the functions, in the bound.
 _LEAST_NOISE = 1e-7
@@ -202,34 +203,35 @@ class DeepKernelProcess(nn.Module):
 
         At the `time.perf_counter()` of `deadline`, the rows so far stand for all.
         """
+        batches, budget = _batches(data), Budget(deadline)
         with seeded(0, [self]):
             if self.exact:
                 rows, bounds = self.rows(data), list[float]()
-                while len(bounds) < _MOST_DRAWS // 4 and not (bounds and time.perf_counter() > deadline):
+                while len(bounds) < _MOST_DRAWS // 4 and not (bounds and budget.seconds < 0):
                     bounds.append(self._exact_bound(rows, 4 if len(rows.x) < 500 else 2).item())
                 return sum(bounds) / len(bounds)
             total, seen = 0.0, 0
-            for rows, features, kl in self._pass(data, deadline):
+            for rows, features, kl in self._pass(batches, budget):
                 beliefs, more = self._beliefs(features, rows)
                 fit = self.likelihood.expected_log_prob(beliefs) @ rows.weights
                 total, seen = total + (self.n_rows * fit - len(rows.x) * (kl + more)).mean().item(), seen + len(rows.x)
-            total, rows_of_all = ranks.summed(total, seen)
+            total, rows_of_all = batches.total(total, seen)
             return total / rows_of_all
 
     @torch.no_grad()
     def settle(self, *data: Any, passes: int | None = None, deadline: float = math.inf) -> None:
         """Take natural steps of the output layer on all rows: by default one for Gaussian noise, or else a few."""
-        gaussian = isinstance(self.likelihood, Gaussian)
+        gaussian, batches, budget = isinstance(self.likelihood, Gaussian), _batches(data), Budget(deadline)
         for made in range(0 if self.exact else passes or (1 if gaussian else max(1, min(8, 10**5 // self.n_rows)))):
-            if made and ranks.decided(time.perf_counter() > deadline):
+            if made and budget.expired():
                 break
             totals, seen = [layer.shift.new_zeros(()) for layer in self.outputs], 0
             with seeded(made, [self]):
-                for rows, features, _ in self._pass(data, deadline, 1 if gaussian else 4):
+                for rows, features, _ in self._pass(batches, budget, 1 if gaussian else 4):
                     each = self._best(features, self._beliefs(features, rows)[0], rows.weights, None)
                     totals, seen = [a + b for a, b in zip(totals, each, strict=True)], seen + len(rows.x)
-            ranks.add_up(*totals)
-            seen = ranks.count(seen)
+            batches.reduce(*totals)
+            seen = int(batches.total(seen)[0])
             for layer, total in zip(self.outputs, totals, strict=True):
                 layer.move(total * (self.n_rows / seen), self.likelihood.damping)
 
@@ -245,12 +247,13 @@ class DeepKernelProcess(nn.Module):
 
         With `distributed`, it is given those of all ranks.
         """
-        with ranks.sharing(distributed):
+        with sharded(distributed):
             self._require_room(0, check_count("n_draws", n_draws))
             self.settle(*data, deadline=deadline)
-            first = self.rows(data if self.exact else next(iter(self._batches(data)))).joined()
-            seed = ranks.agreed(seed_from("random_state", random_state) % 2**62)
-        return finish.posterior(self, first, int(n_draws), seed)
+            first = self.rows(data if self.exact else next(iter(_batches(data)))).gather()
+            seed = first.collect(seed_from("random_state", random_state) % 2**62)[0]
+        parts = self.inputs, self.hidden, self.outputs, self.likelihood
+        return build_posterior(*parts, first, int(n_draws), seed, exact=self.exact, precision=self.precision)
 
     @torch.no_grad()
     def sample_prior(self, x: Tensor, n: int = 1, random_state: Any = None) -> PriorDraws:
@@ -271,30 +274,30 @@ class DeepKernelProcess(nn.Module):
                 functions.append(output.level + output.scale * lower @ normal(n, len(x), len(output.level), like=x))
         return PriorDraws(grams, torch.cat(functions, -1))
 
-    def rows(self, batch: Sequence[Tensor | None]) -> Rows:
+    def rows(self, batch: Sequence[Tensor | None]) -> Dataset:
         """A batch in float64 on the model's device."""
         like = self.inputs.unit
         x, y, weights, noise = (None if part is None else part.to(like) for part in (*batch, None, None)[:4])
         if x is None or y is None or x.shape[1:] != like.shape or y.shape != (len(x),):
             raise ValueError(f"A batch must start with x of shape (n, {len(like)}), and y of shape (n,).")
-        return Rows(x, y, torch.ones_like(y) if weights is None else weights, noise)
+        return Dataset(x, y, torch.ones_like(y) if weights is None else weights, noise)
 
-    def _noise(self, rows: Rows) -> Tensor | None:
+    def _noise(self, rows: Dataset) -> Tensor | None:
         noise = self.likelihood.noise(rows.x) if rows.noise is None else rows.noise
         return None if noise is None else noise.clamp_min(_LEAST_NOISE * self.outputs[0].scale.square())
 
-    def _exact_bound(self, rows: Rows, n: int) -> Tensor:
+    def _exact_bound(self, rows: Dataset, n: int) -> Tensor:
         if len(rows.x) != self.n_rows:
             raise ValueError(f"With exact=True a batch is all {self.n_rows} rows, not {len(rows.x)}. Drop batch_size.")
         learned = rows.noise is None and getattr(self.likelihood, "learned", False)
         groups = Replicates.of(rows, None if learned else self._noise(rows))
-        level = self._noise(Rows(groups.x, groups.y, groups.weight, None)) if learned else torch.ones_like(groups.y)
+        level = self._noise(Dataset(groups.x, groups.y, groups.weight, None)) if learned else torch.ones_like(groups.y)
         assert level is not None
         features, kl = self(groups.x, n)
         evidence = self.outputs[0].log_evidence(features.data, groups.y, level / groups.precision)
         return (evidence - kl).mean() - groups.scatter_loss(level)
 
-    def _beliefs(self, features: Features, rows: Rows) -> tuple[Beliefs, Tensor]:
+    def _beliefs(self, features: Features, rows: Dataset) -> tuple[Beliefs, Tensor]:
         parts = [layer(features) for layer in self.outputs]
         mean = torch.cat([part.mean for part in parts], -1)
         variance = torch.cat([part.variance[..., None].expand_as(part.mean) for part in parts], -1)
@@ -310,21 +313,24 @@ class DeepKernelProcess(nn.Module):
         columns = (part.split(sizes, -1) for part in (beliefs.mean, slope, curvature))
         return [layer.best(some, *own) for layer, *own in zip(self.outputs, *columns, strict=True)]
 
-    def _batches(self, data: Sequence[Any]) -> Iterable[Sequence[Tensor]]:
-        """Batches that are each spread over all the rows, so that the first few can stand for the rest."""
-        if not isinstance(data[0], Tensor):
-            return data[0]
-        stride = math.ceil(len(data[0]) / _ROWS_AT_ONCE)
-        return ([tensor[first::stride] for tensor in data] for first in range(stride))
-
-    def _pass(self, data: Sequence[Any], deadline: float, thinning: int = 1) -> Iterator[tuple[Rows, Features, Tensor]]:
+    def _pass(self, batches: Batches, budget: Budget, thinning: int = 1) -> Iterator[tuple[Dataset, Features, Tensor]]:
         n = max(1, min(_MOST_DRAWS, _DRAWN_ROWS // self.n_rows) // thinning)
-        for batch in self._batches(data):
+        for batch in batches:
             rows = self.rows(batch)
             features, kl = self(rows.x, n)
             yield rows, features, kl
-            if time.perf_counter() > deadline:
+            if budget.seconds < 0:
                 break
+
+
+def _batches(data: Sequence[Any]) -> Batches:
+    """Tensors, or one loader, in batches. Each is spread over all the rows, so the first few can stand for the rest."""
+
+    def spread(rows: int) -> list[slice]:
+        stride = math.ceil(rows / _ROWS_AT_ONCE)
+        return [slice(first, None, stride) for first in range(stride)]
+
+    return Batches(data if isinstance(data[0], Tensor) else data[0], spread)
 
 
 def _columns(layer: HiddenLayer, points: int) -> int:

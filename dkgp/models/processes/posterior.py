@@ -13,11 +13,11 @@ from dkgp.kernels.features import nearby
 from dkgp.kernels.gram_form import between
 from dkgp.likelihoods import Gaussian
 from dkgp.likelihoods.classes import Classes
-from dkgp.models.gp.inducing import Inducing
-from dkgp.models.gp.latent import GPPosterior
-from dkgp.models.gp.paths import draw
-from dkgp.models.gp.process import Conditioned, Prior, prior_of
 from dkgp.models.processes.draws import HiddenDraws
+from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.inducing import Inducing
+from dkgp.posteriors.paths import draw
+from dkgp.posteriors.process import Conditioned, Prior, prior_of
 from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
 from dkgp.predictive.ensemble import ClassEnsemble, Ensemble, pick, take
 from dkgp.predictive.limits import for_each, require_path_values, require_paths, require_prediction

@@ -11,12 +11,12 @@ from torch import Tensor
 from dkgp import kernels, linalg
 from dkgp._checks import check_choice, check_count
 from dkgp._state import differentiating, seeded
+from dkgp.data import Dataset
 from dkgp.kernels.evaluation import diagonal
 from dkgp.kernels.gram_form import between, blank, gram_kernel, leaves, own, rescaled
-from dkgp.kernels.summary import Column, DataSummary, location_and_scale
+from dkgp.kernels.summary import Column, DataSummary
 from dkgp.likelihoods import Likelihood
 from dkgp.likelihoods.base import Beliefs
-from dkgp.models.gp.rows import Rows
 from dkgp.models.gp.start import function_size, variational_gp
 from dkgp.models.gp.variational import Latents, VariationalGP, Weights
 from dkgp.models.limits import require_process, require_width
@@ -46,14 +46,6 @@ def check_architecture(prior: Any, depth: Any, width: Any, n_inducing: Any, appr
         check_count("width", width)
     if kernel is not None:
         gram_kernel(kernel)
-
-
-def orientation(rows: Rows) -> Tensor:
-    """A sign for each column that makes it skew to the right, so that a fit does not depend on the caller's signs."""
-    center, scale, _ = location_and_scale(rows.x, rows.weights)
-    return torch.where(rows.weights @ ((rows.x - center) / scale) ** 3 < -1e-6 * rows.weights.sum(), -1.0, 1.0).to(
-        scale
-    )
 
 
 @differentiating()
@@ -107,8 +99,8 @@ def deep_kernel_process(
     check_architecture(
         prior, depth, width, len(inducing) if isinstance(inducing, Tensor) else inducing, approximation, kernel
     )
-    rows, given = Rows.of(x, y, weights, noise_variance), None if kernel is None else gram_kernel(kernel)
-    sign = orientation(rows)
+    rows, given = Dataset.of(x, y, weights, noise_variance), None if kernel is None else gram_kernel(kernel)
+    sign = rows.orientation()
     turned = rows._replace(x=rows.x * sign)
     plain = variational_gp(
         *turned,
@@ -157,7 +149,7 @@ def _guide(plain: Latents, order: Tensor) -> Tensor:
     return values / (values.var(0, correction=0).sum().sqrt() + 1e-300)
 
 
-def _sharpness(plain: VariationalGP, rows: Rows) -> float:
+def _sharpness(plain: VariationalGP, rows: Dataset) -> float:
     """The curvature of a row's log likelihood in its input, if the function changes by its size over a unit length."""
     likelihood, size = plain.likelihood, function_size(plain.likelihood, rows.y, rows.weights)
     mean = torch.cat([group.prior_mean(rows.x) for group in plain.latents], 1)

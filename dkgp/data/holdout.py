@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from dkgp import linalg
+from dkgp.data.dataset import Dataset
 from dkgp.likelihoods import Likelihood
 from dkgp.likelihoods.classes import Classes
-from dkgp.linalg import ranks
-from dkgp.models.deep import backbone
-from dkgp.models.gp.rows import Rows
+from dkgp.runtime import ranks
 
 # With fewer rows there are too few to hold out.
 _FEWEST_ROWS = 10
@@ -17,7 +17,7 @@ _RARE_CLASS = 5
 
 
 def split(
-    rows: Rows, keys: Tensor, likelihood: Likelihood, seed: int, seen: Tensor | None, needed: bool
+    rows: Dataset, keys: Tensor, likelihood: Likelihood, seed: int, seen: Tensor | None, needed: bool
 ) -> tuple[Tensor, Tensor]:
     """Training and held-out rows, in random order: a fifth of few rows, falling to a twentieth of many.
 
@@ -38,9 +38,9 @@ def split(
     return (order, order[:0]) if ranks.count(bool(held.all())) else (order[~held], order[held])
 
 
-def judges(rows: Rows, held: Tensor) -> Rows | None:
+def judges(rows: Dataset, held: Tensor) -> Dataset | None:
     """The held-out rows of all ranks, if there are any."""
-    return rows.take(held).joined() if ranks.count(len(held)) else None
+    return rows.take(held).gather() if ranks.count(len(held)) else None
 
 
 def trained_on(keys: Tensor, seen: Tensor | None) -> Tensor:
@@ -64,4 +64,4 @@ def fingerprints(x: Tensor) -> Tensor:
         bits = (rows.flatten(1).double() + 0.0).view(torch.int64)
         return ((bits ^ (bits >> 32)) * odd).sum(1)
 
-    return backbone.in_chunks(mixed, x)
+    return linalg.in_rows((mixed(x[part]) for part in linalg.blocks(len(x), 2**20 // width)), len(x))

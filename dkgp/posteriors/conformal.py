@@ -8,9 +8,9 @@ from torch import Tensor
 from dkgp._checks import check_level
 from dkgp._warnings import warn
 from dkgp.exceptions import AccuracyWarning
+from dkgp.posteriors.transformed import Wrapper
 from dkgp.predictive import Posterior, Predictive
 from dkgp.predictive.classes import ClassPredictive
-from dkgp.repairs.wrapper import Wrapper
 
 
 class Conformal(Wrapper):

@@ -1,26 +1,21 @@
 """From a trained deep kernel process to its posterior."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
 from dkgp import linalg
+from dkgp.data import Dataset
 from dkgp.kernels.gram_form import rescaled
-from dkgp.likelihoods import Softmax
+from dkgp.likelihoods import Likelihood, Softmax
 from dkgp.likelihoods.base import Beliefs
 from dkgp.likelihoods.classes import Classes
-from dkgp.models.gp.latent import GPPosterior
 from dkgp.models.gp.means import constant
-from dkgp.models.gp.process import LEAST_NOISE, Conditioned, Updated
-from dkgp.models.gp.rows import Rows
 from dkgp.models.processes.draws import HiddenDraws
-from dkgp.models.processes.layers import JITTER, identity, with_jitter
+from dkgp.models.processes.layers import JITTER, HiddenLayer, InputLayer, identity, with_jitter
 from dkgp.models.processes.output import OutputLayer
 from dkgp.models.processes.posterior import InducingDraws, ProcessPosterior, RowPrior
-
-if TYPE_CHECKING:
-    from dkgp.models.processes.model import DeepKernelProcess
+from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.process import LEAST_NOISE, Conditioned, Updated
 
 # Each component has its own draws of the logits, so it needs fewer than a single GP does.
 _SOFTMAX_DRAWS = 128
@@ -28,11 +23,22 @@ _SOFTMAX_DRAWS = 128
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def posterior(model: "DeepKernelProcess", rows: Rows, n: int, seed: int) -> ProcessPosterior:
+def build_posterior(
+    inputs: InputLayer,
+    hidden: list[HiddenLayer],
+    outputs: list[OutputLayer],
+    likelihood: Likelihood,
+    rows: Dataset,
+    n: int,
+    seed: int,
+    *,
+    exact: bool,
+    precision: torch.dtype,
+) -> ProcessPosterior:
     """The mixture over n draws. An exact model needs all the rows, and a classifier some, to calibrate on."""
-    (draws, points), likelihood = HiddenDraws.of(model.inputs, model.hidden, n, seed), model.likelihood.copy()
-    if model.exact:
-        (layer,), size = model.outputs, len(rows.x)
+    (draws, points), likelihood = HiddenDraws.of(inputs, hidden, n, seed), likelihood.copy()
+    if exact:
+        (layer,), size = outputs, len(rows.x)
         require_room(size, draws.count, rows.x.device)
         noise = likelihood.noise(rows.x) if rows.noise is None else rows.noise
         assert noise is not None
@@ -40,7 +46,7 @@ def posterior(model: "DeepKernelProcess", rows: Rows, n: int, seed: int) -> Proc
         jitter = (LEAST_NOISE * layer.scale.square() - noise).clamp_min(0)
         processes: list[Updated] = [Conditioned.on(_priors(layer)[0], draws(rows.x), rows.y, noise, jitter)]
     else:
-        processes = [one for layer in model.outputs for one in _processes(layer, points, JITTER[model.precision])]
+        processes = [one for layer in outputs for one in _processes(layer, points, JITTER[precision])]
     if isinstance(likelihood, Softmax):
         likelihood.draws = likelihood.draws[:_SOFTMAX_DRAWS]
     if isinstance(likelihood, Classes):
@@ -69,7 +75,7 @@ def _processes(layer: OutputLayer, points: Tensor, jitter: float) -> list[Update
     ]
 
 
-def _calibrate(likelihood: Classes, processes: list[Updated], features: Tensor, rows: Rows) -> None:
+def _calibrate(likelihood: Classes, processes: list[Updated], features: Tensor, rows: Dataset) -> None:
     """Choose how much of the logits' spread to average over, by their mean moments over the draws."""
     first, moments = processes[0], [process.moments(features) for process in processes]
     mean, variance = (torch.stack(parts, -1).mean(0) for parts in zip(*moments, strict=True))

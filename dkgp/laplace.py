@@ -9,18 +9,16 @@ from torch import Tensor, nn
 
 from dkgp._checks import as_float64, check_choice, check_count
 from dkgp._state import seeded
-from dkgp.linalg import group, ranks
+from dkgp.data.stream import Data, read_inputs
 from dkgp.models.laplace import choice
-from dkgp.models.laplace.data import Data, read_inputs
 from dkgp.models.laplace.heads import LIKELIHOODS, LINKS, ClassHead, Head, NoiseHead, check_outputs
-from dkgp.models.laplace.linearization import Linearization, Runner
+from dkgp.models.laplace.linearization import PROBES, Linearization, Runner
 from dkgp.models.laplace.posterior import LaplacePosterior
 from dkgp.models.laplace.structures import Structure
 from dkgp.models.laplace.tuning import Tuning, separate_noises
 from dkgp.networks import inputs
+from dkgp.runtime import ranks, transport
 from dkgp.storage import digest
-
-PROBES = 2
 
 
 def linearize(
@@ -93,7 +91,7 @@ def linearize(
         network = choice.own_copy(network)
         network = network.cpu() if any(weight.is_mps for weight in network.parameters()) else network
         if ranks.active():
-            group.work_on(next(network.parameters()).device)
+            transport.work_on(next(network.parameters()).device)
             network.load_state_dict(ranks.agreed(network.state_dict()))
         choice.check_weights(network, weights)
         rows = Data(data, shard=True)

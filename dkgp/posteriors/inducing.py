@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from dkgp import linalg
+from dkgp.data import Dataset
 from dkgp.kernels.evaluation import cross, diagonal, fill_lower
 from dkgp.kernels.landmarks import choose_landmarks
-from dkgp.linalg import ranks
-from dkgp.models.gp.process import Prior, Updated
+from dkgp.posteriors.process import Prior, Updated
 
 ROWS_AT_ONCE = 2048
 _CANDIDATES_PER_POINT = 2.5
@@ -22,11 +22,11 @@ _PANEL = 384
 
 
 def choose_points(
-    kernel: gpytorch.kernels.Kernel, x: Tensor, count: int, generator: torch.Generator, enough: float = 0.0
+    kernel: gpytorch.kernels.Kernel, data: Dataset, count: int, generator: torch.Generator, enough: float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """Up to `count` distinct rows of x that explain the rest, and their Cholesky factor."""
+    """Up to `count` distinct inputs that explain the rest, and their Cholesky factor."""
     most = max(4096, int(_CANDIDATES_PER_POINT * count))
-    (x,) = ranks.sampled([x], most)
+    x = data.sample(most).x
     size, candidates = min(count, len(x)), min(most, len(x))
     what = f"Choosing {size:,} inducing points"
     linalg.require_memory(8 * size * candidates, x.device, what, "Lower n_inducing.")
@@ -36,7 +36,7 @@ def choose_points(
         chosen = choose_landmarks(kernel, candidates, count, generator, enough)
         return candidates[chosen.index], chosen.lower.contiguous()
 
-    return ranks.first(choose)
+    return data.once(choose)
 
 
 @torch.no_grad()

@@ -7,9 +7,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from dkgp.posteriors.transformed import Wrapper, numbers
 from dkgp.predictive import Posterior, Predictive, SamplePaths
 from dkgp.predictive.mapped import Mapped
-from dkgp.repairs.wrapper import Wrapper, numbers
 
 
 @dataclass(frozen=True, eq=False)

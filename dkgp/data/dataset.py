@@ -1,4 +1,4 @@
-"""Training rows, and the merging of rows that share an input."""
+"""Training rows as tensors."""
 
 from collections.abc import Iterator
 from typing import NamedTuple, Self
@@ -7,30 +7,40 @@ import torch
 from torch import Tensor
 
 from dkgp._checks import as_float64, check_finite, check_non_negative
-from dkgp.linalg import ranks, require_memory
+from dkgp.data.sharded import Sharded
+from dkgp.kernels.summary import location_and_scale
+from dkgp.linalg import require_memory
+from dkgp.runtime import ranks
 
 # This many columns of zeros and ones make one number that float32 still holds exactly.
 _BITS = 24
 
 
-class Rows(NamedTuple):
-    """Checked float64 copies of the training data. Rows of weight zero are gone.
-
-    Attributes:
-        x: `(n, d)`.
-        y: `(n,)`.
-        weights: `(n,)`.
-        noise: The rows' known noise variances `(n,)`, or `None`.
-    """
-
+class _Tensors(NamedTuple):
     x: Tensor
     y: Tensor
     weights: Tensor
     noise: Tensor | None
 
+
+class Dataset(_Tensors, Sharded):
+    """Rows in the caller's units: a named tuple of four tensors.
+
+    In a distributed fit each process holds one shard. `size`, `sample`, `gather` and `reduce` then speak of all
+    the shards, and all processes must call them together.
+
+    Attributes:
+        x: Inputs `(n, d)`, or images `(n, ...)`.
+        y: Targets `(n,)`; or `(n, c)`, before the outputs are taken apart.
+        weights: Positive multipliers `(n,)` of the rows' log likelihoods.
+        noise: Known noise variances, shaped like y, or `None`.
+    """
+
+    __slots__ = ()
+
     @classmethod
     def of(cls, x: Tensor, y: Tensor, weights: Tensor | None = None, noise: Tensor | None = None) -> Self:
-        """Check tensors as `ExactGP`'s methods take them."""
+        """Check `x` `(n, d)`, and `y`, `weights` and `noise` `(n,)`. Return float64 copies of the weighted rows."""
         x = as_float64("x", x).detach()
         if x.ndim != 2 or x.numel() == 0:
             raise ValueError(f"x must be (rows, columns), with at least one of each, not {tuple(x.shape)}.")
@@ -57,20 +67,38 @@ class Rows(NamedTuple):
         """The rows as `dkgp.train` takes them."""
         return tuple(part for part in self if part is not None)
 
+    def size(self) -> int:
+        """Return the number of rows in all shards."""
+        return ranks.count(len(self.x))
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Return the mean over all shards of `values` `(n, ...)`, which have an entry for each row."""
+        return ranks.mean_row(values)
+
     def take(self, index: Tensor | slice) -> Self:
-        """Some of the rows."""
+        """Return the rows of this shard that an `index` chooses."""
         return type(self)(*(None if part is None else part[index] for part in self))  # type: ignore[arg-type]
 
+    def output(self, i: int) -> Self:
+        """Return the rows with output `i` alone, so that y is `(n,)`."""
+        return self._replace(y=self.y[:, i].double(), noise=None if self.noise is None else self.noise[:, i])
+
     def sample(self, most: int | None = None) -> Self:
-        """Random rows that stand for those of all ranks. One process keeps all of its own."""
+        """Return up to about `most` random rows of all shards, the same in each. A single process keeps all."""
         return type(self)(*ranks.sampled(self, most))
 
-    def joined(self) -> Self:
-        """The rows of all ranks."""
+    def gather(self) -> Self:
+        """Return the rows of all shards."""
         return type(self)(*ranks.joined(self))
 
+    def orientation(self) -> Tensor:
+        """Return a sign `(d,)` for each column that makes it skew to the right."""
+        center, scale, _ = location_and_scale(self.x, self.weights)
+        skew = self.weights @ ((self.x - center) / scale) ** 3
+        return torch.where(skew < -1e-6 * self.weights.sum(), -1.0, 1.0).to(scale)
+
     def canonical(self) -> Self:
-        """The same information in one form: sorted, and with exact copies turned into weight.
+        """Return the rows sorted, and with exact copies turned into weight.
 
         So a fit depends neither on the order of the rows, nor on whether a row is repeated or weighted.
         """
@@ -105,56 +133,3 @@ def _sort_keys(table: Tensor) -> Iterator[Tensor]:
             yield (block * powers).sum(1)
         else:
             yield from block.T
-
-
-class Replicates(NamedTuple):
-    """Rows grouped by input. Together they act as one more precise row, and their scatter measures the noise.
-
-    A row's noise variance is its own known value times a shared `level`, which is 1 when the noise is known
-    and is otherwise the learned variance. All attributes have an entry for each group.
-
-    Attributes:
-        x: The distinct inputs.
-        y: The precision-weighted mean target.
-        precision: The total precision, at level 1.
-        scatter: The precision-weighted sum of squares about that mean.
-        weight: The total weight.
-        constant: What the group's normalising constants add to the negative log likelihood at level 1.
-    """
-
-    x: Tensor
-    y: Tensor
-    precision: Tensor
-    scatter: Tensor
-    weight: Tensor
-    constant: Tensor
-
-    @classmethod
-    def of(cls, rows: Rows, variances: Tensor | None) -> Self:
-        """Group canonical rows, given their noise variances, or `None` if the noise is learned."""
-        starts = torch.cat([rows.x.new_ones(1, dtype=torch.bool), (rows.x[1:] != rows.x[:-1]).any(1)])
-        group, weights = starts.cumsum(0) - 1, rows.weights
-        x, first = rows.x[starts], rows.y[starts]
-
-        def total(values: Tensor) -> Tensor:
-            return values.new_zeros(len(x)).index_add_(0, group, values)
-
-        if variances is None:
-            # Targets that agree to the last digit are copies of one reading, and would drive the noise
-            # to zero if they counted as several.
-            variances = torch.ones_like(weights)
-            weights = torch.where(torch.bincount(group)[group] == 1, weights.clamp_max(1), weights)
-        precision = total(weights / variances)
-        y = first + total(weights / variances * (rows.y - first[group])) / precision
-        scatter = total(weights / variances * (rows.y - y[group]).square())
-        constant = (total(weights * variances.log()) + precision.log()) / 2
-        return cls(x, y, precision, scatter, total(weights), constant)
-
-    def take(self, index: Tensor) -> Self:
-        """Some of the groups."""
-        return type(self)(*(values[index] for values in self))
-
-    def scatter_loss(self, level: Tensor) -> Tensor:
-        """The negative log likelihood of all rows, less that of the group means, at a noise level."""
-        spare = (self.weight - 1) * (2 * torch.pi * level).log()
-        return (self.constant + (self.scatter / level + spare) / 2).sum()

@@ -5,7 +5,6 @@ rᵀP⁻¹r bounds the error of each solve, and that bound decides when to stop.
 """
 
 import math
-import time
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,13 +18,9 @@ from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels import matrix_free
 from dkgp.kernels.evaluation import diagonal
 from dkgp.kernels.landmarks import choose_landmarks
-from dkgp.linalg import ranks
 from dkgp.linalg.cg import LowRankPlusDiagonal, Solve, conjugate_gradients, log_quadrature
-from dkgp.models.gp.exact import ExactGP
-from dkgp.models.gp.latent import GPPosterior
-from dkgp.models.gp.posterior import weighting_constant
-from dkgp.models.gp.process import LEAST_NOISE, Prior, Updated
-from dkgp.models.gp.rows import Rows
+from dkgp.posteriors.process import LEAST_NOISE, Prior, Updated
+from dkgp.runtime import Budget
 
 _MOST_ITERATIONS = 1000
 _PRECONDITIONER_ENTRIES = 1.2e8
@@ -59,7 +54,7 @@ class Estimate(NamedTuple):
 
 
 class System:
-    """C = k(x, x) + diag(noise), and its preconditioner. Ranks that share a fit each hold all of x.
+    """C = k(x, x) + diag(noise), and its preconditioner.
 
     Attributes:
         noise: The noise, raised if need be to a tiny share of the kernel's variance.
@@ -84,28 +79,30 @@ class System:
         chosen = choose_landmarks(self.kernel, self.x, rank, torch.Generator().manual_seed(0))
         return LowRankPlusDiagonal(chosen.rows, self.noise)
 
-    def solve(self, rhs: Tensor, goal: Callable[[Tensor], Tensor], deadline: float = math.inf) -> Solve:
-        """Conjugate gradients, until each column meets its goal or the deadline comes."""
-        operator = matrix_free(self.kernel, self.x, backend=self.backend, distributed=ranks.active())
-        preconditioner, began = self.preconditioner, time.perf_counter()
+    def solve(self, rhs: Tensor, goal: Callable[[Tensor], Tensor], budget: Budget, distributed: bool = False) -> Solve:
+        """Conjugate gradients, until each column meets its goal or the budget is spent.
+
+        If `distributed`, every process holds all of x, and they share the products.
+        """
+        operator = matrix_free(self.kernel, self.x, backend=self.backend, distributed=distributed)
+        preconditioner, budget = self.preconditioner, budget.share()
 
         def keep_going(made: int) -> bool:
-            now = time.perf_counter()
-            return made < _MOST_ITERATIONS and bool(ranks.decided(now + (now - began) / made < deadline))
+            return made < _MOST_ITERATIONS and not budget.expired(within=budget.elapsed / made)
 
         return conjugate_gradients(
             lambda v: operator @ v + self.noise[:, None] * v, rhs, preconditioner, goal, keep_going
         )
 
     @torch.no_grad()
-    def estimate(self, residual: Tensor, deadline: float = math.inf) -> Estimate:
+    def estimate(self, residual: Tensor, budget: Budget, distributed: bool = False) -> Estimate:
         """Solve for the targets and for random probes together, since they share each pass over K."""
         spread = residual.square().mean().sqrt().clamp_min(torch.finfo(residual.dtype).tiny ** 0.25)
         probes = self.preconditioner.sample(_PROBES, torch.Generator().manual_seed(0))
         goals = probes.new_full((1 + _PROBES,), 1e-5 * len(probes))
         # By Cauchy-Schwarz, a mean's error is at most the prior's standard deviation times √(rᵀP⁻¹r).
         goals[0] = (_MEAN_ERROR * spread).square() / self._variance
-        found = self.solve(torch.column_stack([residual, probes]), lambda _: goals, deadline)
+        found = self.solve(torch.column_stack([residual, probes]), lambda _: goals, budget, distributed)
         whitened = self.preconditioner.solve(probes)
         logs = torch.stack([log_quadrature(found.steps[:, i], found.ratios[:, i]) for i in range(1, 1 + _PROBES)])
         logs *= (probes * whitened).sum(0)
@@ -145,9 +142,9 @@ class Iterative(Updated):
         if alpha is not None:
             self.alpha = alpha
 
-    def fit(self, deadline: float = math.inf) -> Estimate:
+    def fit(self, budget: Budget, distributed: bool = False) -> Estimate:
         """Find α, and warn if the means are poor. This ends the construction, unless α was given."""
-        estimate = self.system.estimate(self.y - self.parent.mean(self.points), deadline)
+        estimate = self.system.estimate(self.y - self.parent.mean(self.points), budget, distributed)
         self.alpha = estimate.alpha
         if estimate.mean_error > 10 * _MEAN_ERROR:
             warn(
@@ -161,7 +158,7 @@ class Iterative(Updated):
     def _solve(self, rhs: Tensor, goal: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor, Solve]:
         """The solution and the residual, shaped like `rhs` `(..., n, k)`."""
         columns = rhs.movedim(-2, 0)
-        found = self.system.solve(columns.detach().flatten(1), goal)
+        found = self.system.solve(columns.detach().flatten(1), goal, Budget())
         solution, residual = (part.reshape(columns.shape).movedim(0, -2) for part in found[:2])
         return _Solved.apply(rhs, solution, self), residual, found
 
@@ -191,7 +188,7 @@ class Iterative(Updated):
     def absorb(self, x: Tensor, y: Tensor, noise: Tensor) -> "Iterative":
         rows = (torch.cat(pair) for pair in ((self.points, x), (self.y, y), (self.system.noise, noise)))
         process = Iterative(self.parent, *rows, self.system.backend)  # type: ignore[call-arg,arg-type]
-        process.fit()
+        process.fit(Budget())
         return process
 
     def solved_again(self) -> "Iterative":
@@ -200,15 +197,3 @@ class Iterative(Updated):
     def _to_state(self) -> dict[str, Any]:
         rows = {"x": self.points, "y": self.y, "noise": self.system.noise, "alpha": self.alpha}
         return {"parent": self.parent, "backend": "auto"} | rows
-
-
-@torch.no_grad()
-def solve_rows(model: ExactGP, rows: Rows, backend: str, deadline: float) -> tuple[GPPosterior, float, dict[str, Any]]:
-    """The posterior given canonical rows, an estimate of their log evidence, and the accuracy reached."""
-    noise = (model.likelihood(rows.x) if rows.noise is None else rows.noise) / rows.weights
-    process = Iterative(Prior(model.kernel, model.mean), rows.x, rows.y, noise, backend)
-    found, used = process.fit(deadline), process.system.noise
-    accuracy = {name: getattr(found, name) for name in ("residual", "mean_error", "iterations")}
-    accuracy |= {"log_evidence_error": found.standard_error, "jitter": (used - noise).max().item()}
-    evidence = found.log_density + weighting_constant(used, rows.weights).item()
-    return GPPosterior([process], model.likelihood), evidence, accuracy

@@ -17,7 +17,7 @@ from dkgp._warnings import warn
 from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels.evaluation import diagonal
 from dkgp.kernels.features import Features, features, nearby
-from dkgp.models.gp.process import Prior, Updated, prior_of
+from dkgp.posteriors.process import Prior, Updated, prior_of
 from dkgp.predictive.limits import require_paths
 
 _POOR = 0.25

@@ -19,7 +19,7 @@ from torch import Tensor
 from dkgp._checks import check_choice, listing
 from dkgp._state import set_for_block
 from dkgp.exceptions import DistributedError, ModelFileError, TooLargeError
-from dkgp.linalg import group
+from dkgp.runtime import transport
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ def sharing(distributed: bool) -> Iterator[None]:
     """If `distributed`, a block that all ranks run together, and that fails on all of them or on none."""
     check_choice("distributed", distributed, [False, True])
     if distributed and not active():
-        group.join()
+        transport.join()
     if not distributed or active() or dist.get_world_size() == 1:
         yield
         return
@@ -99,12 +99,12 @@ def _meet(kind: int, numbers: Sequence[float] = (), error: Exception | None = No
     assert session is not None
     header, own = np.zeros(3 + _HEADER_NUMBERS), [error is not None, kind, kind**2, *numbers]
     header[: len(own)] = own
-    group.add_up([torch.from_numpy(header)])
+    transport.add_up([torch.from_numpy(header)])
     failures, kinds, squares, *sums = header[: len(own)].tolist()
     if failures:
         session.broken = True
         known = next((base for base in _KINDS if isinstance(error, base)), None)
-        reports = group.gather(
+        reports = transport.gather(
             error and (known or DistributedError, f"Rank {rank()} failed: {type(error).__name__}: {error}")
         )
         if error is None:
@@ -139,7 +139,7 @@ def add_up(*tensors: Tensor) -> None:
         sums = torch.tensor(_meet(4 + sum(one.nbytes for one in tensors), numbers), dtype=torch.float64)
         for one, total in zip(small, sums.split([one.numel() for one in small]) if small else (), strict=True):
             one.detach().copy_(total.view(one.shape))
-        group.add_up([one for one in tensors if not any(one is other for other in small)])
+        transport.add_up([one for one in tensors if not any(one is other for other in small)])
 
 
 def mean_row(values: Tensor) -> Tensor:
@@ -155,7 +155,7 @@ def agreed(value: T) -> T:
     if not active():
         return value
     _meet(2)
-    return group.broadcast(value)
+    return transport.broadcast(value)
 
 
 def first(work: Callable[[], T]) -> T:
@@ -172,7 +172,7 @@ def gathered(value: T) -> list[T]:
     if not active():
         return [value]
     _meet(3)
-    return group.gather(value)
+    return transport.gather(value)
 
 
 def check_same(own: Callable[[], dict[str, Any]], remedy: str) -> None:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp.likelihoods import Gaussian
-from dkgp.models.gp.latent import GPPosterior
-from dkgp.models.gp.process import Conditioned, Prior, floored, prior_of
+from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.process import Conditioned, Prior, floored, prior_of
 from dkgp.predictive import GaussianPredictive
 from dkgp.predictive.gaussian import gaussian_log_density
 

@@ -5,7 +5,6 @@ reads and writes the file.
 """
 
 import os
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,7 +15,7 @@ from dkgp import storage
 from dkgp._checks import listing
 from dkgp._state import set_for_block
 from dkgp.exceptions import ModelFileError
-from dkgp.linalg import ranks
+from dkgp.runtime import clock, ranks
 
 T = TypeVar("T")
 
@@ -30,7 +29,7 @@ class _Journal:
     def __init__(self, path: Any, identity: dict[str, str]) -> None:
         self.path, self.identity, self.position = path, identity, 0
         self.entries: list[dict[str, Any]] = []
-        self.began = self.written = time.perf_counter()
+        self.began = self.written = clock.now()
         self.earlier = self.cost = 0.0
 
     def read(self) -> float:
@@ -59,10 +58,10 @@ class _Journal:
         return self.entries[self.position - 1]["state"]
 
     def write(self) -> None:
-        began = time.perf_counter()
+        began = clock.now()
         seconds = self.earlier + began - self.began
         storage.write_checkpoint(self.path, {"identity": self.identity, "entries": self.entries, "seconds": seconds})
-        self.written = time.perf_counter()
+        self.written = clock.now()
         self.cost = self.written - began
 
 
@@ -112,7 +111,7 @@ class Stage:
         """Whether to write now. All ranks must ask together."""
         if (journal := self._journal) is None:
             return False
-        waited = time.perf_counter() - journal.written
+        waited = clock.now() - journal.written
         cheap = journal.cost < max(_QUICK, _WRITING_SHARE * waited)
         due = ranks.decided(cheap and (step >= _GROWTH * self._step + _STEPS or waited >= _SECONDS))
         self._step = step if due else self._step

@@ -1,7 +1,7 @@
 """The caller's tensors or loader, as batches that can be read again."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from dkgp._checks import check_finite, listing, off_mps
-from dkgp.linalg import ranks
+from dkgp.data.sharded import Sharded
 from dkgp.networks import inputs
 from dkgp.networks.inputs import Inputs
+from dkgp.runtime import ranks
 from dkgp.storage import digest
 
 LABEL_KEYS = ("labels", "label")
@@ -32,7 +33,7 @@ class Batch(NamedTuple):
         return Batch(inputs.take(self.x, index), self.y[index], weights, noise)
 
 
-class Data:
+class Data(Sharded):
     """Batches from a `Batch`, a pair `(x, y)`, a dict with labels, or an iterable of either.
 
     Args:
@@ -127,6 +128,18 @@ class Data:
             )
         check_finite("y", y)
         return Batch(inputs.each(Tensor.detach, x), y.detach())
+
+
+class Batches(Sharded):
+    """Tuples of tensors in batches: a loader's own, or those that `cut` makes of a tuple of whole tensors."""
+
+    def __init__(self, source: Any, cut: Callable[[int], Iterable[slice]]) -> None:
+        self._source, self._cut = source, cut
+
+    def __iter__(self) -> Iterator[Sequence[Tensor]]:
+        if isinstance(source := self._source, tuple | list) and isinstance(source[0], Tensor):
+            return ([tensor[part] for tensor in source] for part in self._cut(len(source[0])))
+        return iter(source)
 
 
 def read_inputs(x: Any) -> Inputs:

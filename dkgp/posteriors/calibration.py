@@ -9,11 +9,11 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from dkgp._state import generator_or_fresh, standard_normal
+from dkgp.posteriors.transformed import Wrapper, numbers
 from dkgp.predictive import Posterior, Predictive, SamplePaths
 from dkgp.predictive.classes import ClassPredictive, entropy
 from dkgp.predictive.mapped import stretched
 from dkgp.predictive.quadrature import normal_cdf
-from dkgp.repairs.wrapper import Wrapper, numbers
 
 # A log-normal prior of this width keeps the temperature finite where no held-out row is wrong.
 _TEMPERATURE_WIDTH = 1.0

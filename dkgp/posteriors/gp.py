@@ -11,8 +11,8 @@ from dkgp import linalg
 from dkgp.kernels.features import nearby
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
-from dkgp.models.gp.paths import draw
-from dkgp.models.gp.process import Updated, floored, prior_of
+from dkgp.posteriors.paths import draw
+from dkgp.posteriors.process import Updated, floored, prior_of
 from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
 from dkgp.predictive.independent import stack_outputs
 from dkgp.predictive.limits import for_each, require_path_values, require_prediction

@@ -1,0 +1,61 @@
+"""Rows that share an input, merged exactly."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from dkgp.data.dataset import Dataset
+
+
+class Replicates(NamedTuple):
+    """Rows grouped by input. Together they act as one more precise row, and their scatter measures the noise.
+
+    A row's noise variance is its own known value times a shared `level`, which is 1 when the noise is known
+    and is otherwise the learned variance. All attributes have an entry for each group.
+
+    Attributes:
+        x: The distinct inputs.
+        y: The precision-weighted mean target.
+        precision: The total precision, at level 1.
+        scatter: The precision-weighted sum of squares about that mean.
+        weight: The total weight.
+        constant: What the group's normalising constants add to the negative log likelihood at level 1.
+    """
+
+    x: Tensor
+    y: Tensor
+    precision: Tensor
+    scatter: Tensor
+    weight: Tensor
+    constant: Tensor
+
+    @classmethod
+    def of(cls, rows: Dataset, variances: Tensor | None) -> Self:
+        """Group canonical rows, given their noise variances, or `None` if the noise is learned."""
+        starts = torch.cat([rows.x.new_ones(1, dtype=torch.bool), (rows.x[1:] != rows.x[:-1]).any(1)])
+        group, weights = starts.cumsum(0) - 1, rows.weights
+        x, first = rows.x[starts], rows.y[starts]
+
+        def total(values: Tensor) -> Tensor:
+            return values.new_zeros(len(x)).index_add_(0, group, values)
+
+        if variances is None:
+            # Targets that agree to the last digit are copies of one reading, and would drive the noise
+            # to zero if they counted as several.
+            variances = torch.ones_like(weights)
+            weights = torch.where(torch.bincount(group)[group] == 1, weights.clamp_max(1), weights)
+        precision = total(weights / variances)
+        y = first + total(weights / variances * (rows.y - first[group])) / precision
+        scatter = total(weights / variances * (rows.y - y[group]).square())
+        constant = (total(weights * variances.log()) + precision.log()) / 2
+        return cls(x, y, precision, scatter, total(weights), constant)
+
+    def take(self, index: Tensor) -> Self:
+        """Some of the groups."""
+        return type(self)(*(values[index] for values in self))
+
+    def scatter_loss(self, level: Tensor) -> Tensor:
+        """The negative log likelihood of all rows, less that of the group means, at a noise level."""
+        spare = (self.weight - 1) * (2 * torch.pi * level).log()
+        return (self.constant + (self.scatter / level + spare) / 2).sum()

@@ -1,0 +1,8 @@
+"""Posteriors that stand in front of any other: a warp of the targets, a rescaling, and conformal intervals."""
+
+from dkgp.posteriors.calibration import Rescaled, Tempered
+from dkgp.posteriors.conformal import Conformal
+from dkgp.posteriors.transformed import Wrapper, bare, layers
+from dkgp.posteriors.warp import Warp, Warped
+
+__all__ = ["Conformal", "Rescaled", "Tempered", "Warp", "Warped", "Wrapper", "bare", "layers"]
