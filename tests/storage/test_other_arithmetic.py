@@ -20,7 +20,7 @@ from dkgp.exceptions import ModelFileError
 from dkgp.posteriors import process
 from dkgp.storage.file import FORMAT_VERSION
 from tests.problems import base, small_network
-from tests.scaling.pretend_gpu import pretend_gpu
+from tests.runtime.pretend_gpu import pretend_gpu
 from tests.storage.editing import assemble, nodes, parts
 
 pytestmark = pytest.mark.filterwarnings(

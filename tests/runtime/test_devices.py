@@ -16,7 +16,7 @@ import dkgp
 from dkgp import infinite, kernels
 from dkgp.training.adam import Descent
 from tests.problems import base, blots, points, real_table
-from tests.scaling.pretend_gpu import pretend_gpu
+from tests.runtime.pretend_gpu import pretend_gpu
 
 FRAME, Y = real_table(rows=50)
 TABLE, CLASSES, IMAGES = (FRAME, Y), (FRAME, np.digitize(Y, np.quantile(Y, [0.3, 0.7]))), blots()

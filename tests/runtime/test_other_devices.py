@@ -12,7 +12,7 @@ import dkgp
 from dkgp.bo import Integer, Optimizer
 from dkgp.runtime import ranks, transport
 from tests.problems import base, points, small_network
-from tests.scaling.pretend_gpu import GPUS, pretend_gpu, sending_from
+from tests.runtime.pretend_gpu import GPUS, pretend_gpu, sending_from
 
 SPACE = {"x": (-2, 3), "n": Integer(1, 5), "kind": ["a", "b"]}
 RNG = np.random.default_rng(4)

@@ -1,4 +1,4 @@
-"""A distributed fit whose rank 1 is killed once: `-m tests.scaling.fragile FOLDER`. Rank 0 then also fits unbroken."""
+"""A distributed fit whose rank 1 is killed once: `-m tests.runtime.fragile FOLDER`. Rank 0 then also fits unbroken."""
 
 import os
 import signal

@@ -22,7 +22,7 @@ from dkgp import kernels
 from dkgp.kernels.products import KeOps, Tiles
 from dkgp.runtime import transport
 from tests.problems import points, small_network
-from tests.scaling import cases
+from tests.runtime import cases
 
 ROOT = Path(__file__).parents[2]
 QUIET = {
@@ -40,7 +40,7 @@ def free_port():
 
 def torchrun(module, folder, *options):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = [*launcher, f"--master-port={free_port()}", *options, "-m", f"tests.scaling.{module}", str(folder)]
+    command = [*launcher, f"--master-port={free_port()}", *options, "-m", f"tests.runtime.{module}", str(folder)]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | QUIET, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout[-300:] + done.stderr[-6000:]
 
@@ -153,7 +153,7 @@ def test_torchrun_restarts_from_the_checkpoint(tmp_path):
 
 def test_a_rank_stops_with_a_clear_error_when_the_other_is_killed(tmp_path):
     launch = os.environ | QUIET | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    command = [sys.executable, "-m", "tests.scaling.fragile", str(tmp_path)]
+    command = [sys.executable, "-m", "tests.runtime.fragile", str(tmp_path)]
     survivor, victim = (
         subprocess.Popen(command, cwd=ROOT, env=launch | {"RANK": rank}, stderr=subprocess.PIPE, text=True)
         for rank in "01"
