@@ -2,24 +2,21 @@
 
 from typing import Any
 
-from dkgp._checks import as_float64, check_choice, check_non_negative
+from dkgp._checks import as_float64, check_non_negative
 from dkgp.estimators.examples import Examples
-from dkgp.likelihoods import Gaussian, Heteroscedastic, Likelihood, Poisson, StudentT
+from dkgp.likelihoods import Gaussian, Likelihood, resolve
 from dkgp.runtime import ranks
-
-_LIKELIHOODS = {"gaussian": Gaussian, "student_t": StudentT, "poisson": Poisson, "heteroscedastic": Heteroscedastic}
 
 
 def check_likelihood(likelihood: Any) -> None:
     """Refuse anything but the name of a regressor's likelihood, or such an object."""
-    if not isinstance(likelihood, tuple(_LIKELIHOODS.values())):
-        check_choice("likelihood", likelihood, list(_LIKELIHOODS))
+    resolve(likelihood)
 
 
 def likelihoods(option: str | Likelihood, noise_variance: Any, data: Examples) -> list[Likelihood]:
     """Each output's likelihood. A known noise becomes a fixed Gaussian one: that of a new observation."""
     count = data.y.shape[1]
-    likelihood = _LIKELIHOODS[option]() if isinstance(option, str) else option
+    likelihood = resolve(option)
     if noise_variance is None and data.noise is None:
         return [likelihood] * count
     if not isinstance(likelihood, Gaussian):

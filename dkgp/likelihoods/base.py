@@ -38,6 +38,25 @@ class Likelihood(torch.nn.Module):
     is_centered = True
     # The share of a natural-gradient step that is safe to take.
     damping = 0.6
+    # Whether it is conjugate, so that the closed-form solvers serve it.
+    is_gaussian = False
+    # Whether observations are class labels.
+    is_classifier = False
+    # Whether observations are whole numbers: counts or classes.
+    is_discrete = False
+
+    @property
+    def constant_variance(self) -> Tensor | None:
+        """The noise variance, where it is one number. Estimators report it as `noise_variance_`."""
+        return None
+
+    @property
+    def is_learned(self) -> bool:
+        """Whether the noise is left to the fit. Only a Gaussian of given variance says no."""
+        return True
+
+    def require_memory(self, rows: int, device: torch.device, draws: int | None = None) -> None:
+        """Raise `TooLargeError` if expectations over `rows` rows at once, with `draws` draws each, cannot fit."""
 
     def noise(self, x: Tensor) -> Tensor | None:
         """The noise variance at each input, if the noise is Gaussian."""

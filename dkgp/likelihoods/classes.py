@@ -37,6 +37,8 @@ class Classes(Likelihood):
     """
 
     is_centered = False
+    is_classifier = True
+    is_discrete = True
     n_classes: int
     spread: Tensor
     sharpness: Tensor
@@ -172,6 +174,9 @@ class Softmax(Classes):
         normal = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9))
         self.draws: Tensor
         self.register_buffer("draws", torch.stack([normal, -normal], 1).flatten(0, 1))
+
+    def require_memory(self, rows: int, device: torch.device, draws: int | None = None) -> None:
+        require_logits(rows, self.n_classes, device, draws or 2 * _FITTING_DRAWS)
 
     def _logits(self, mean: Tensor, variance: Tensor, count: int) -> Tensor:
         draws = self.draws[:count]

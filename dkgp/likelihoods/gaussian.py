@@ -24,6 +24,7 @@ class Gaussian(Likelihood):
     """
 
     damping = 1.0
+    is_gaussian = True
     floor: Tensor
     gaps: Tensor
 
@@ -44,6 +45,14 @@ class Gaussian(Likelihood):
     def variance(self) -> Tensor:
         """The noise variance of a complete row."""
         return self.floor + self.raw_variances[:1].exp().sum()
+
+    @property
+    def constant_variance(self) -> Tensor:
+        return self.variance
+
+    @property
+    def is_learned(self) -> bool:
+        return self.learned
 
     def sensitivities(self, x: Tensor) -> Tensor:
         """The derivative of the noise variance at rows `(m, d)` with respect to each raw variance, `(k, m)`."""

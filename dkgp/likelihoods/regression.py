@@ -54,6 +54,10 @@ class StudentT(Likelihood):
         """The noise's variance."""
         return self.scale.square() * self.degrees_of_freedom / (self.degrees_of_freedom - 2)
 
+    @property
+    def constant_variance(self) -> Tensor:
+        return self.variance
+
     def stand_in(self, y: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         middle, spread = robust_spread(y)
         return (y.clamp(middle - 3 * spread, middle + 3 * spread) if spread > 0 else y), None
@@ -94,6 +98,7 @@ class Poisson(Likelihood):
     """Counts. The latent function is the logarithm of their rate."""
 
     is_centered = False
+    is_discrete = True
 
     def check(self, y: Tensor) -> None:
         if (bad := (y < 0) | (y != y.round())).any():
