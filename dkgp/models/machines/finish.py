@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gpytorch
 import torch
@@ -18,7 +18,6 @@ from dkgp.models.deep.posterior import DeepPosterior, embed
 from dkgp.models.gp.means import constant
 from dkgp.models.gp.variational import Latents, VariationalGP
 from dkgp.models.machines.kernel import InducingFeatures
-from dkgp.models.machines.model import DeepKernelMachine
 from dkgp.models.processes.layers import jittered
 from dkgp.posteriors.exact import ExactPosterior
 from dkgp.posteriors.gp import GPPosterior
@@ -57,7 +56,7 @@ class Finish:
     """
 
     @torch.no_grad()
-    def __init__(self, model: DeepKernelMachine, rows: Dataset, deadline: float = math.inf) -> None:
+    def __init__(self, model: Any, rows: Dataset, deadline: float = math.inf) -> None:
         self.model, self.kernel, self.likelihood = model, model.kernel(rows.x), model.likelihood.copy()
         self._probes, self._deadline, self._calibrated = rows.x[:_PROBES], deadline, False
         self._rows, self._means = self._seen(rows), [constant(level) for level in model.output.level]
