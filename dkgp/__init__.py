@@ -1,6 +1,6 @@
 """Gaussian processes and deep kernels: predictions with error bars that you can trust."""
 
-from dkgp import _keops  # noqa: F401, I001 (it must come before GPyTorch)
+from dkgp._native import keops as _keops  # noqa: F401, I001 (it must come before GPyTorch)
 from dkgp import bo, exceptions, infinite, kernels, likelihoods, metrics, models, plot
 from dkgp import _saved  # noqa: F401 (_saved fills the registry)
 from dkgp._version import __version__

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dkgp.gram import fused
+from dkgp._native import gaussian_map
 
 Profile = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -167,7 +167,7 @@ MATERN = {0.5: RadialMap(_matern12, 1), 1.5: RadialMap(_matern32, 3), 2.5: Radia
 def normalized_gaussian(g_aa: Tensor, g_ab: Tensor, g_bb: Tensor) -> Tensor:
     """n exp(G_ab / n − 1) with n = √(G_aa G_bb): an RBF kernel of directions, times lengths (Shankar et al. 2020)."""
     a, b = (g_aa + _TINY).sqrt(), (g_bb + _TINY).sqrt()
-    return _Fused.apply(a, g_ab, b) if fused.suits(a, g_ab, b) else (g_ab / a / b - 1).exp() * a * b
+    return _Fused.apply(a, g_ab, b) if gaussian_map.suits(a, g_ab, b) else (g_ab / a / b - 1).exp() * a * b
 
 
 class _Fused(torch.autograd.Function):
@@ -176,12 +176,12 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, g: Tensor, b: Tensor) -> Tensor:
         ctx.save_for_backward(a, g, b)
-        return fused.values(a, g, b)
+        return gaussian_map.values(a, g, b)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         a, g, b = ctx.saved_tensors
         if not torch.is_grad_enabled():
-            return fused.gradients(a, g, b, grad)
+            return gaussian_map.gradients(a, g, b, grad)
         against = (gap := 1 - g / a / b) * (of_g := grad * (-gap).exp())
         return (against * b).sum_to_size(a.shape), of_g, (against * a).sum_to_size(b.shape)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dkgp._checks import check_positive
-from dkgp.infinite.compiled import Loops
+from dkgp._native.infinite_width import Loops
 
 
 class Signal(NamedTuple):

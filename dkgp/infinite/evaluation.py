@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from dkgp import linalg
-from dkgp.infinite import compiled
+from dkgp._native import infinite_width
 from dkgp.infinite.base import Covariance, Layer, Walk, across
 from dkgp.linalg.assembly import assemble, tiles
 
@@ -96,7 +96,7 @@ class Limit:
 
         def walk(sides: Any = None) -> Walk:
             way = Walk(each, self.tangent, overwrite, sides)
-            way.loops = compiled.loops(x1.dtype) if large and sides is not None else None
+            way.loops = infinite_width.loops(x1.dtype) if large and sides is not None else None
             return way
 
         def rows_of(x: Tensor) -> Callable[[slice, slice], _Rows]:

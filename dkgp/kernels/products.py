@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dkgp import gram
-from dkgp._keops import compiling, pykeops
+from dkgp._native.keops import compiling, pykeops
 from dkgp.kernels.base import centered
 from dkgp.kernels.deep import peel
 from dkgp.kernels.evaluation import evaluate

@@ -5,13 +5,12 @@ In float32 oneDNN serves in its place, and for small float64 matrices `products.
 
 import ctypes
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dkgp._native import build
+from dkgp._native.builder import build
 
 # The loops do not block for the cache, so the right-hand matrix must fit in it.
 _MOST_RIGHT_ENTRIES = 2**17
@@ -52,7 +51,7 @@ class _Product(torch.autograd.Function):
 
 @cache
 def _loops() -> Any:
-    library = build(Path(__file__).with_suffix(".c"))
+    library = build("products")
     return library.multiply if library is not None and library.is_faster() else None
 
 

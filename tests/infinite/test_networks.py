@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from dkgp import infinite, kernels
+from dkgp._native import infinite_width
 from dkgp.exceptions import AccuracyWarning, TooLargeError
 from dkgp.infinite import (
     GELU,
@@ -33,7 +34,6 @@ from dkgp.infinite import (
     SiLU,
     Sin,
     Tanh,
-    compiled,
     evaluation,
 )
 
@@ -207,15 +207,15 @@ def test_compiled_loops_give_torchs_values(name, size, dtype, tangent):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(evaluation, "_GRAPH_WORK", 0), patch.setattr(evaluation, "_COMPILED_WORK", 0)
         assert_close(limit(x1, x2), expected, atol=0, rtol=tolerance)
-    assert compiled.loops(dtype) is not None
+    assert infinite_width.loops(dtype) is not None
 
 
 def test_only_large_problems_compile_and_they_work_without_a_compiler(monkeypatch):
     net, x, asked = Sequential(*[DENSE, ReLU()] * 5, DENSE), normal(2000, 3), []
-    expected, build = net.kernels(x), compiled.loops.__wrapped__
+    expected, build = net.kernels(x), infinite_width.loops.__wrapped__
     monkeypatch.setenv("CC", "no-such-compiler")
     assert build(torch.float64) is None
-    monkeypatch.setattr(compiled, "loops", asked.append)
+    monkeypatch.setattr(infinite_width, "loops", asked.append)
     net.kernels(x[:1000])
     assert not asked
     assert_close(net.kernels(x), expected)

@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from dkgp import _keops, kernels
+from dkgp import kernels
+from dkgp._native import keops
 from tests.problems import points, small_network
 
 KERNELS = {
@@ -46,7 +47,7 @@ def test_the_other_keops_formulas(name):
 
 def test_keops_compiles_few_widths_whatever_the_vectors_have(monkeypatch):
     kernel, x = KERNELS["matern52"](), points(40, 2)
-    monkeypatch.setattr(_keops, "_compiled", compiled := set())
+    monkeypatch.setattr(keops, "_compiled", compiled := set())
     operator, matrix = kernels.matrix_free(kernel, x, backend="keops"), kernel(x).to_dense()
     for width in *range(1, 20), 64, 65, 150:
         vectors = points(40, width, seed=width)
@@ -62,9 +63,9 @@ def test_a_new_keops_formula_waits_for_whoever_is_compiling_and_a_known_one_does
     operator = kernels.matrix_free(kernel, x, backend="keops")
     expected = operator @ x
     with ThreadPoolExecutor(1) as pool:
-        with _keops.cache_lock():
+        with keops.cache_lock():
             assert_close(pool.submit(operator.matmul, x).result(timeout=60), expected)
-            monkeypatch.setattr(_keops, "_compiled", set())
+            monkeypatch.setattr(keops, "_compiled", set())
             product = pool.submit(operator.matmul, x)
             assert not wait([product], timeout=0.5).done
         assert_close(product.result(), expected)

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 import torch
 from hypothesis import given
@@ -7,8 +5,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from dkgp import linalg
-from dkgp._native import build
-from dkgp.linalg import products
+from dkgp._native.builder import build
 from tests.problems import points
 
 
@@ -63,4 +60,4 @@ def test_multiply_is_a_batched_product(sizes, transposed, add):
 
 
 def test_the_compiled_products_build():
-    assert build(Path(products.__file__).with_suffix(".c")) is not None
+    assert build("products") is not None

@@ -12,8 +12,9 @@ from torch.testing import assert_close
 
 import dkgp
 from dkgp import infinite, kernels, likelihoods, models
+from dkgp._native import gaussian_map
 from dkgp._state import seeded
-from dkgp.gram import Blocks, Features, fused
+from dkgp.gram import Blocks, Features
 from dkgp.kernels.gram_form import on_blocks
 from dkgp.models import ConvLayer, GramLayer, KernelLayer, NormLayer, PatchLayer, PoolLayer, SkipLayer
 from dkgp.models.machines.convolution import augmented
@@ -279,6 +280,6 @@ def test_the_fast_float32_paths_give_float64s_values_and_gradients(graph):
         blocks = blocks if graph else layer(blocks)[0]
         total = (blocks.ti * pull).sum() + (blocks.t * pull[..., 0]).sum()
         found.append([blocks.ti, blocks.t, *torch.autograd.grad(total, inputs, create_graph=graph)])
-    assert fused.suits(t.float()[..., None], ti.float(), ii.diagonal().float())
+    assert gaussian_map.suits(t.float()[..., None], ti.float(), ii.diagonal().float())
     for fast, exact in zip(*found, strict=True):
         assert (fast - exact).abs().max() < 2e-4 * exact.abs().max()

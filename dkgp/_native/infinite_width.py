@@ -1,17 +1,17 @@
-"""Convolutions and the ReLU family as compiled loops, for large problems on a CPU."""
+"""The infinite-width rules of convolutions and the ReLU family as C loops, for large problems on a CPU."""
 
 import ctypes
 from collections.abc import Iterable, Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dkgp._native import build
-from dkgp.gram.duals import Pair
+from dkgp._native.builder import build
+
+Pair = tuple[Tensor, Tensor | None]
 
 # The C type, its square root, and the degree of the polynomial that reaches its precision.
 _PRECISIONS = {torch.float64: ("double", "__builtin_sqrt", 18), torch.float32: ("float", "__builtin_sqrtf", 8)}
@@ -24,7 +24,7 @@ class Loops:
         self._library, self._dtype = library, dtype
 
     def rectify(self, a: Tensor, g: Tensor, b: Tensor, ntk: Tensor | None, leak: float) -> Pair:
-        """`Rectifier(leak).pair`, which may overwrite g and `ntk`."""
+        """Return the NNGP and tangent kernels of `Rectifier(leak).pair`. It may overwrite g and `ntk`."""
         g, ntk = g.contiguous(), None if ntk is None else ntk.contiguous()
         a, b = a.expand(2, *g.shape[:-1], 1), (b if b.stride(-1) == 1 else b.contiguous()).expand(2, *g.shape)
         layouts = map(_longs, (g.shape, a.stride(), b.stride()))
@@ -32,7 +32,10 @@ class Loops:
         return g, ntk
 
     def convolve(self, state: Any, axes: Sequence[tuple[int, ...]], weight: float, bias: float, tangent: bool) -> Pair:
-        """The dense rule on sums over a window. Each axis is its length, outputs, window size, stride and padding."""
+        """Return the NNGP and tangent kernels after a convolution: the dense rule, on sums over a window.
+
+        Each of the two `axes` is its length, number of outputs, window size, stride and padding.
+        """
         (nngp, ntk, crossed), (down, across) = state.map(Tensor.contiguous), (axis[1] for axis in axes)
         shape = down, down if crossed else 1, across, across if crossed else 1, *nngp.shape[4:]
         new = nngp.new_empty(shape), nngp.new_empty(shape) if tangent else None
@@ -48,7 +51,7 @@ class Loops:
 
 @cache
 def loops(dtype: torch.dtype) -> Loops | None:
-    """The functions for that precision, or `None` if they cannot be built here."""
+    """Return the compiled functions for a precision, or `None` if they cannot be built."""
     if dtype not in _PRECISIONS:
         return None
     real, root, degree = _PRECISIONS[dtype]
@@ -56,7 +59,7 @@ def loops(dtype: torch.dtype) -> Loops | None:
     angle: Any = fitted.convert(kind=np.polynomial.Polynomial).coef
     integral = angle / (np.arange(len(angle)) + 1.5)
     macros = {"real": real, "ROOT": root, "ANGLE(x)": _estrin(angle), "INTEGRAL(x)": _estrin(integral)}
-    library = build(Path(__file__).with_suffix(".c"), macros)
+    library = build("infinite_width", macros)
     return None if library is None else Loops(library, dtype)
 
 
@@ -69,7 +72,7 @@ def _angle_over_root(gap: np.ndarray) -> np.ndarray:
 
 
 def _estrin(coefficients: Iterable[float]) -> str:
-    """A polynomial in x as a C expression whose parts can be computed side by side."""
+    """Write a polynomial in x as a C expression, by Estrin's scheme, whose parts can be computed side by side."""
     terms, power = [f"(real){float(number)!r}" for number in coefficients], "x"
     while len(terms) > 1:
         terms = ["(" + f" + {power} * ".join(terms[i : i + 2]) + ")" for i in range(0, len(terms), 2)]

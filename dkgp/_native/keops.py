@@ -1,7 +1,7 @@
 """Importing KeOps, if it is installed, without noise and without letting it break anything.
 
-GPyTorch imports KeOps by itself. That prints warnings, and crashes if KeOps's cache folder is unusable.
-So dkgp goes first, and marks a KeOps that cannot start as absent.
+GPyTorch imports KeOps by itself. That prints warnings, starts a compiler, and crashes if KeOps's cache folder is
+unusable. So dkgp goes first, and marks KeOps as absent if it cannot start or `DKGP_NATIVE` is 0.
 """
 
 import contextlib
@@ -15,8 +15,13 @@ from typing import Any
 
 from filelock import FileLock
 
+from dkgp._native.builder import may_compile
+
 
 def _import() -> Any:
+    if not may_compile():
+        sys.modules.setdefault("pykeops", None)  # type: ignore[arg-type]
+        return None
     if "pykeops" in sys.modules or importlib.util.find_spec("pykeops") is None:
         return sys.modules.get("pykeops")
     chosen = "KEOPS_VERBOSE" in os.environ
@@ -39,7 +44,7 @@ _compiled: set[Hashable] = set()
 
 
 def cache_lock() -> FileLock:
-    """The lock on the folder in which KeOps compiles, which all of a user's processes share."""
+    """Return the lock on the folder in which KeOps compiles, which all of a user's processes share."""
     return FileLock(os.path.join(pykeops.get_build_folder(), "dkgp.lock"))
 
 

@@ -1,4 +1,4 @@
-/* Two layers' rules, each in one pass over a tile. `compiled.py` defines `real`, ROOT, ANGLE and INTEGRAL. */
+/* Two layers' rules, each in one pass over a tile. `infinite_width.py` defines `real`, ROOT, ANGLE and INTEGRAL. */
 
 #define PI ((real)3.14159265358979323846)
 #define INLINE static inline __attribute__((always_inline))
