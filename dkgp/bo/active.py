@@ -53,8 +53,8 @@ def most_informative(model: Estimator, pool: Any, n: int = 1) -> np.ndarray:
 def _information(posterior: Posterior, x: Tensor) -> Tensor:
     predictive = posterior(x)
     if isinstance(predictive, ClassPredictive):
-        return predictive.ignorance
-    unknown = predictive.ignorance
+        return predictive.mutual_information
+    unknown = predictive.epistemic_variance
     usual = posterior(posterior._probe_inputs()).variance.amax(0)  # keeps a model with no noise finite
     ratios = unknown / (predictive.variance - unknown).clamp_min(1e-6 * usual)
     return ratios.log1p().reshape(len(x), -1).sum(1) / 2

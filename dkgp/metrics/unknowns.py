@@ -23,13 +23,19 @@ class Uncertainty(NamedTuple):
     ignorance: np.ndarray
     total: np.ndarray
 
+    @property
+    def epistemic(self) -> np.ndarray:
+        """The epistemic part, under its standard name."""
+        return self.ignorance
+
 
 def uncertainty(dist: Any) -> Uncertainty:
     """The split of each prediction's uncertainty (Depeweg et al. 2018). For classes it uses 256 draws of the logits."""
     tensors = tensors_of(dist, "uncertainty")
-    total = entropy(tensors.probs) if isinstance(tensors, ClassPredictive) else tensors.variance
-    total, ignorance = to_array(total), to_array(tensors.ignorance)
-    return Uncertainty(np.maximum(total - ignorance, 0), ignorance, total)
+    classes = isinstance(tensors, ClassPredictive)
+    total = to_array(entropy(tensors.probs) if classes else tensors.variance)
+    epistemic = to_array(tensors.mutual_information if classes else tensors.epistemic_variance)
+    return Uncertainty(np.maximum(total - epistemic, 0), epistemic, total)
 
 
 def shift_scores(dist: Any, kind: str = "ignorance") -> np.ndarray:
@@ -39,7 +45,7 @@ def shift_scores(dist: Any, kind: str = "ignorance") -> np.ndarray:
         dist: The predictions. For images, pass `predict_dist(X, latent=True)`: the logits' variance is the better sign.
         kind: `"ignorance"`, or the `"total"` uncertainty. Several outputs are averaged as logarithms.
     """
-    check_choice("kind", kind, ["ignorance", "total"])
+    check_choice("kind", kind, ["epistemic", "ignorance", "total"])
     values = getattr(uncertainty(dist), kind)
     return values if values.ndim == 1 else np.exp(np.log(np.maximum(values, 1e-300)).mean(-1))
 

@@ -103,9 +103,9 @@ class _TemperedClasses(ClassPredictive):
         self._probs = (base.probs.clamp_min(1e-300).log() / temperature).softmax(-1)
 
     @property
-    def ignorance(self) -> Tensor:
+    def mutual_information(self) -> Tensor:
         """The same share of the entropy as before."""
-        return entropy(self._probs) * self._base.ignorance / entropy(self._base.probs).clamp_min(1e-300)
+        return entropy(self._probs) * self._base.mutual_information / entropy(self._base.probs).clamp_min(1e-300)
 
     def sample_probs(self, n: int, generator: torch.Generator) -> Tensor:
         """Those before the tempering, which still say which labels go together."""

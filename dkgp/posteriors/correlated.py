@@ -54,7 +54,7 @@ class CorrelatedOutputs(Posterior):
             self._scale.square() * self._unstacked(flat.variance),
             flat.covariance * scales.outer(scales) if joint else None,
             event_dims=2,
-            ignorance=self._scale.square() * self._unstacked(flat.ignorance),
+            epistemic_variance=self._scale.square() * self._unstacked(flat.epistemic_variance),
         )
         return result if latent or self._noise is None else result.plus_noise(self._noise)
 

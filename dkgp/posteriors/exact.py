@@ -80,7 +80,7 @@ class ExactPosterior(GPPosterior):
         variance = 1 / torch.cat(pieces, -1)
         mean = process.y - process.alpha[..., 0] * variance
         unknown = floored(variance - process.noise - process.jitter, variance)
-        return GaussianPredictive(mean, unknown if latent else variance, ignorance=unknown)
+        return GaussianPredictive(mean, unknown if latent else variance, epistemic_variance=unknown)
 
     def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
         batch, count = self._batch_and_count(x)

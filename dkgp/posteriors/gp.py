@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp.kernels.features import nearby
-from dkgp.likelihoods import Gaussian, Likelihood
+from dkgp.likelihoods import Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.posteriors.paths import draw
 from dkgp.posteriors.process import Updated, floored, prior_of
@@ -92,8 +92,9 @@ class GPPosterior(Posterior):
     def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
         likelihood, processes = self._likelihood, list(self._processes)
         self._require_room(x, y)
-        if isinstance(likelihood, Gaussian):
-            processes = [processes[0].condition(x, y, (likelihood(x) if noise is None else noise) / weights)]
+        if likelihood.is_gaussian:
+            variances: Any = likelihood.noise(x) if noise is None else noise
+            processes = [processes[0].condition(x, y, variances / weights)]
         elif noise is not None:
             raise ValueError(f"noise_variance applies to Gaussian noise, not to {type(likelihood).__name__}. Omit it.")
         else:
@@ -111,7 +112,7 @@ class GPPosterior(Posterior):
         count, process = x.shape[-2], self._processes[0]
         batch, bulk = linalg.broadcast(x.shape[:-2], process.points.shape[:-2]), process.is_bulk(x, y, y)
         rows = min(count, _SITE_ROWS) if bulk else count
-        at_once = count if isinstance(self._likelihood, Gaussian) and not bulk else min(count, _SITE_ROWS)
+        at_once = count if self._likelihood.is_gaussian and not bulk else min(count, _SITE_ROWS)
         linalg.require_memory(
             8 * batch.numel() * (len(self._processes) * (rows**2 + 2 * at_once**2) + at_once * process.size),
             self.device,

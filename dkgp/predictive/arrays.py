@@ -44,8 +44,13 @@ class ArrayPredictive(Predictive[np.ndarray]):
 
     @property
     @_within_memory
-    def ignorance(self) -> np.ndarray:
-        return to_array(self.tensors.ignorance)
+    def epistemic_variance(self) -> np.ndarray:
+        return to_array(self.tensors.epistemic_variance)
+
+    @property
+    @_within_memory
+    def mutual_information(self) -> np.ndarray:
+        return to_array(self.tensors.mutual_information)
 
     @property
     @_within_memory

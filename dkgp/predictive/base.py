@@ -19,6 +19,12 @@ class Predictive(ABC, Generic[Array]):
     unless the distribution was made with `joint=True`.
     """
 
+    def __init_subclass__(cls) -> None:
+        """A subclass may define `epistemic_variance` under its alias, `ignorance`."""
+        super().__init_subclass__()
+        if "ignorance" in vars(cls) and "epistemic_variance" not in vars(cls):
+            cls.epistemic_variance = cls.mutual_information = cls.ignorance  # type: ignore[method-assign]
+
     @property
     @abstractmethod
     def mean(self) -> Array:
@@ -36,12 +42,24 @@ class Predictive(ABC, Generic[Array]):
 
     @property
     @abstractmethod
-    def ignorance(self) -> Array:
-        """The part of the uncertainty that more data would remove.
+    def epistemic_variance(self) -> Array:
+        """The part of `variance` that more data would remove: the total less the noise's. It is shaped like `mean`.
 
-        For numbers it is the variance less the noise's. For classes it is the mutual information between the label
-        and the function, `(..., m)` in nats.
+        Class labels have none. For them, see `mutual_information`.
         """
+
+    @property
+    def mutual_information(self) -> Array:
+        """A classifier's epistemic uncertainty: the mutual information between each label and the latent function.
+
+        It is the BALD score (Houlsby et al. 2011), in nats, with shape `(..., m)`.
+        """
+        raise AttributeError("Only a classifier's predictions have mutual_information. Use epistemic_variance.")
+
+    @property
+    def ignorance(self) -> Array:
+        """An alias of `epistemic_variance` for numbers, and of `mutual_information` for classes."""
+        return self.mutual_information if hasattr(self, "probs") else self.epistemic_variance
 
     @property
     @abstractmethod

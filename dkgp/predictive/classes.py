@@ -35,7 +35,7 @@ class ClassPredictive(TensorPredictive):
         self.latent, self.joint, self._probs, self._link = latent, latent.joint, probs, link
 
     @property
-    def ignorance(self) -> Tensor:
+    def mutual_information(self) -> Tensor:
         """From fixed, evenly spread draws of each point's logits, which are taken as independent."""
         mean, std = self.latent.mean, self.latent.std
         width = mean.shape[-1] if mean.ndim == self._probs.ndim else 1
@@ -52,6 +52,10 @@ class ClassPredictive(TensorPredictive):
         core = 1 + mean.ndim - self._probs.ndim
         found = linalg.pointwise(information, mean, std, width=_DRAWS_AT_ONCE * self._probs.shape[-1], core=core)
         return torch.minimum(found, entropy(self._probs))
+
+    @property
+    def epistemic_variance(self) -> NoReturn:
+        raise TypeError("Classes have no epistemic_variance. Use mutual_information, or latent=True for the logits'.")
 
     @property
     def probs(self) -> Tensor:

@@ -35,10 +35,10 @@ class CountPredictive(TensorPredictive):
 
     @property
     def variance(self) -> Tensor:
-        return self.mean + self.ignorance
+        return self.mean + self.epistemic_variance
 
     @property
-    def ignorance(self) -> Tensor:
+    def epistemic_variance(self) -> Tensor:
         return self.mean.square() * self.latent.variance.expm1()
 
     @property

@@ -107,8 +107,8 @@ class Ensemble(TensorPredictive):
         return self._variance
 
     @property
-    def ignorance(self) -> Tensor:
-        return self._average(self._parts.ignorance + (self._parts.mean - self._beside(self._mean)).square())
+    def epistemic_variance(self) -> Tensor:
+        return self._average(self._parts.epistemic_variance + (self._parts.mean - self._beside(self._mean)).square())
 
     @property
     def covariance(self) -> Tensor:
@@ -184,9 +184,9 @@ class ClassEnsemble(ClassPredictive):
         return self._indicators.weights
 
     @property
-    def ignorance(self) -> Tensor:
+    def mutual_information(self) -> Tensor:
         parts = self._indicators._parts
-        noise = (self.weights[..., None] * (entropy(parts.probs) - parts.ignorance)).sum(-2)
+        noise = (self.weights[..., None] * (entropy(parts.probs) - parts.mutual_information)).sum(-2)
         return (entropy(self._probs) - noise).clamp_min(0)
 
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:

@@ -20,7 +20,7 @@ class GaussianPredictive(TensorPredictive):
         variance: Shaped like the mean.
         covariance: The joint covariance, if there is one; see `Predictive.covariance`.
         event_dims: 1 for one output, and 2 if the mean has an axis of outputs.
-        ignorance: The variance less the noise's, if there is noise in it.
+        epistemic_variance: The variance less the noise's, if there is noise in it.
     """
 
     def __init__(
@@ -29,9 +29,9 @@ class GaussianPredictive(TensorPredictive):
         variance: Tensor,
         covariance: Tensor | None = None,
         event_dims: int = 1,
-        ignorance: Tensor | None = None,
+        epistemic_variance: Tensor | None = None,
     ) -> None:
-        self._ignorance = variance if ignorance is None else ignorance
+        self._epistemic = variance if epistemic_variance is None else epistemic_variance
         self._mean, self._variance = torch.broadcast_tensors(mean, variance)
         self._covariance, self._event_dims, self.joint = covariance, event_dims, covariance is not None
 
@@ -44,8 +44,8 @@ class GaussianPredictive(TensorPredictive):
         return self._variance
 
     @property
-    def ignorance(self) -> Tensor:
-        return self._ignorance.expand_as(self._mean)
+    def epistemic_variance(self) -> Tensor:
+        return self._epistemic.expand_as(self._mean)
 
     @property
     def covariance(self) -> Tensor:
@@ -81,15 +81,15 @@ class GaussianPredictive(TensorPredictive):
     def entry(self, index: int) -> "GaussianPredictive":
         """One entry of the last batch dimension."""
         axis, covariance = -1 - self._event_dims, self.covariance.select(-3, index) if self.joint else None
-        mean, variance, ignorance = (part.select(axis, index) for part in (self.mean, self.variance, self.ignorance))
-        return type(self)(mean, variance, covariance, self._event_dims, ignorance)
+        mean, variance, epistemic = (p.select(axis, index) for p in (self.mean, self.variance, self.epistemic_variance))
+        return type(self)(mean, variance, covariance, self._event_dims, epistemic)
 
     def plus_noise(self, noise: Tensor) -> "GaussianPredictive":
         """This distribution plus independent noise, with variances shaped like the mean."""
         variance, covariance = self.variance + noise, self._covariance
         if covariance is not None:
             covariance = self.covariance.diagonal_scatter(variance.flatten(-self._event_dims), 0, -2, -1)
-        return GaussianPredictive(self.mean, variance, covariance, self._event_dims, self._ignorance)
+        return GaussianPredictive(self.mean, variance, covariance, self._event_dims, self._epistemic)
 
 
 def gaussian_log_density(whitened: Tensor, pivots: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ def stack_outputs(predictions: Iterable[Predictive[Tensor]], joint: bool = False
         blocks = torch.diag_embed(torch.stack([part.covariance for part in parts], -1))  # (..., m, m, c, c)
         covariance = blocks.transpose(-3, -2).flatten(-4, -3).flatten(-2, -1)
     mean, variance = torch.stack([p.mean for p in parts], -1), torch.stack([p.variance for p in parts], -1)
-    return GaussianPredictive(mean, variance, covariance, 2, torch.stack([p.ignorance for p in parts], -1))
+    return GaussianPredictive(mean, variance, covariance, 2, torch.stack([p.epistemic_variance for p in parts], -1))
 
 
 class Stacked(TensorPredictive):
@@ -46,8 +46,8 @@ class Stacked(TensorPredictive):
         return torch.stack([part.variance for part in self.parts], -1)
 
     @property
-    def ignorance(self) -> Tensor:
-        return torch.stack([part.ignorance for part in self.parts], -1)
+    def epistemic_variance(self) -> Tensor:
+        return torch.stack([part.epistemic_variance for part in self.parts], -1)
 
     @property
     def covariance(self) -> Tensor:

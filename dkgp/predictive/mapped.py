@@ -55,9 +55,9 @@ class Mapped(TensorPredictive):
         return (self._rule[1] * (self._rule[2] - self.mean).square()).sum(0)
 
     @property
-    def ignorance(self) -> Tensor:
+    def epistemic_variance(self) -> Tensor:
         """The same share of the variance as before the map, which is right to first order."""
-        return self.variance * self.base.ignorance / self.base.variance
+        return self.variance * self.base.epistemic_variance / self.base.variance
 
     @property
     def covariance(self) -> Tensor:
@@ -159,5 +159,5 @@ def stretched(base: Any, factor: Tensor) -> TensorPredictive:
     wide = Stretched(base, factor)
     if not isinstance(base, GaussianPredictive):
         return wide
-    covariance = wide.covariance if wide.joint else None
-    return GaussianPredictive(wide.mean, wide.variance, covariance, base._event_dims, base.ignorance * factor.square())
+    covariance, epistemic = wide.covariance if wide.joint else None, base.epistemic_variance * factor.square()
+    return GaussianPredictive(wide.mean, wide.variance, covariance, base._event_dims, epistemic)

@@ -58,7 +58,7 @@ class NoiseMixture(TensorPredictive):
         return self.latent.variance + self._noise_variance
 
     @property
-    def ignorance(self) -> Tensor:
+    def epistemic_variance(self) -> Tensor:
         return self.latent.variance
 
     @property

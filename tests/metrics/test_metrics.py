@@ -95,7 +95,7 @@ def test_class_scores_match_scikit_learn(classifier):
     assert metrics.interval_width(dist, 0.9) == sets.sum(1).mean()
 
 
-def test_the_ignorance_of_a_label_is_its_mutual_information():
+def test_the_epistemic_uncertainty_of_a_label_is_its_mutual_information():
     def expectation(function):
         return integrate.quad(lambda f: function(special.expit(f)) * stats.norm.pdf(f, 1, 2), -15, 15)[0]
 
@@ -105,6 +105,26 @@ def test_the_ignorance_of_a_label_is_its_mutual_information():
     )
     assert split.total == pytest.approx(stats.bernoulli.entropy(p))
     assert split.noise == pytest.approx(expectation(stats.bernoulli.entropy), abs=3e-3)
+
+
+def test_epistemic_uncertainty_has_standard_names_and_their_alias(regressor, classifier):
+    numbers, classes = regressor.predict_dist(X_TEST[:9]), classifier.predict_dist(X_TEST[:9])
+    np.testing.assert_allclose(numbers.epistemic_variance, numbers.variance - regressor.noise_variance_)
+    for dist, standard in (numbers, numbers.epistemic_variance), (classes, classes.mutual_information):
+        split = metrics.uncertainty(dist)
+        for alias in dist.ignorance, split.epistemic, split.ignorance, metrics.shift_scores(dist, "epistemic"):
+            np.testing.assert_array_equal(alias, standard)
+    with pytest.raises(TypeError, match="Use mutual_information"):
+        _ = classes.epistemic_variance
+    with pytest.raises(AttributeError, match="Use epistemic_variance"):
+        _ = numbers.mutual_information
+
+
+def test_a_subclass_of_predictive_may_define_the_alias_alone():
+    members = dict.fromkeys(["covariance", "log_prob", "cdf", "quantile", "sample"])
+    moments = {"mean": tensor([0.0]), "variance": tensor([3.0]), "ignorance": property(lambda _: tensor([1.0]))}
+    split = metrics.uncertainty(type("Own", (dkgp.Predictive,), members | moments)())
+    assert (split.noise, split.epistemic) == (2, 1)
 
 
 @pytest.mark.parametrize("kind", ["regressor", "classifier"])

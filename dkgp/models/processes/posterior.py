@@ -11,8 +11,6 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp.kernels.features import nearby
 from dkgp.kernels.gram_form import between
-from dkgp.likelihoods import Gaussian
-from dkgp.likelihoods.classes import Classes
 from dkgp.models.processes.draws import HiddenDraws
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.inducing import Inducing
@@ -137,7 +135,7 @@ class ProcessPosterior(Posterior):
 
     def _mixture(self, x: Tensor, joint: bool, latent: bool) -> Ensemble:
         given, latents, moments = self._given, cache(lambda: self._latents(x, joint, latent)), None
-        vector = given._likelihood.n_shown > 1 if latent else isinstance(given._likelihood, Classes)
+        vector = given._likelihood.n_shown > 1 if latent else given._likelihood.is_classifier
         if not joint and x.shape[:-1].numel() * self.draws.count > _MOST_KEPT:
 
             def both(points: Tensor) -> Tensor:
@@ -157,7 +155,7 @@ class ProcessPosterior(Posterior):
 
     def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
         mixture = self._mixture(x, joint, latent)
-        return ClassEnsemble(mixture) if isinstance(self._given._likelihood, Classes) and not latent else mixture
+        return ClassEnsemble(mixture) if self._given._likelihood.is_classifier and not latent else mixture
 
     def _mean(self, x: Tensor) -> Tensor:
         if not self._given._likelihood.is_centered:
@@ -174,7 +172,7 @@ class ProcessPosterior(Posterior):
             rows, values, counts = self.draws(x[..., part, :]), y[..., None, part], weights[part]
             own = None if noise is None else noise[..., None, part]
             before, given = given, given._condition_on(rows, values, own, counts)
-            if isinstance(likelihood, Gaussian) and own is not None:
+            if likelihood.is_gaussian and own is not None:
                 (f,) = before._latents(rows, True, True)
                 evidence = evidence + f.plus_noise(own / counts + 1e-9 * f.variance).log_prob(values)
             else:
