@@ -127,7 +127,7 @@ class Estimator(BaseEstimator, ABC):
             if hasattr(self, "warp"):
                 warping.check(self)
             remedy = "Use fewer rows, columns or outputs, or lower batch_size, n_inducing or the model's size."
-            with differentiating(), linalg.remembering(), linalg.within_memory("The fit", remedy):
+            with differentiating(), linalg.kernel_cache(), linalg.within_memory("The fit", remedy):
                 given, example, encoder = self._training_rows(X, y, weights, noise, targets)
                 held_out = self._held_out(validation_data, example, encoder, options.device)
                 data = given and given.encoded(encoder, type(self).__name__, options.device)

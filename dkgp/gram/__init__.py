@@ -1,4 +1,4 @@
-"""Distances, blocks of Gram matrices, and the pointwise maps from Gram entries to kernel entries."""
+"""Internal: distances, blocks of Gram matrices, and the pointwise maps from Gram entries to kernel entries."""
 
 from dkgp.gram.blocks import Blocks, Features
 from dkgp.gram.distances import distance, squared_distance

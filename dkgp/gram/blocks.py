@@ -36,6 +36,6 @@ class Features(NamedTuple):
     typical: Tensor | None = None
 
     def blocks(self) -> Blocks:
-        """The inner products."""
+        """Return the blocks of the Gram matrix of these rows."""
         inducing, data = self.inducing, self.data
         return Blocks(inducing @ inducing.mT, data @ inducing.mT.to(data), data.square().sum(-1))

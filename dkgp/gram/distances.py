@@ -10,7 +10,7 @@ _DIRECT_COLUMNS = 20
 
 
 def distance(a: Tensor, b: Tensor) -> Tensor:
-    """Distances `(..., n, m)` between the rows of `a` `(..., n, d)` and `b` `(..., m, d)`, with no gradient.
+    """Return distances `(..., n, m)` between the rows of `a` `(..., n, d)` and `b` `(..., m, d)`, with no gradient.
 
     Narrow inputs are subtracted, which loses no digits. Wide ones use ‖a‖² + ‖b‖² − 2a·b, so the caller
     centres them first, and whatever lies within that formula's rounding error of zero is set to zero.
@@ -24,7 +24,7 @@ def distance(a: Tensor, b: Tensor) -> Tensor:
 
 
 def squared_distance(a: Tensor, b: Tensor) -> Tensor:
-    """The square of `distance`, with right derivatives of every order, at coincident points too."""
+    """Return squared distances `(..., n, m)`, with right derivatives of every order, at coincident points too."""
     return _SquaredDistance.apply(a, b)
 
 

@@ -1,4 +1,4 @@
-"""What an activation f does to the covariance G of a zero-mean Gaussian pair (u, v).
+"""Dual activations: what an activation f does to the covariance G of a zero-mean Gaussian pair (u, v).
 
 The NNGP kernel becomes E[f(u) f(v)], and the tangent kernel is multiplied by E[f′(u) f′(v)] (Jacot, Gabriel &
 Hongler 2018). Whatever depends on one point alone is its *side*, which is computed once and serves all its pairs.
@@ -28,28 +28,28 @@ class Dual(ABC):
 
     @abstractmethod
     def side(self, variance: Tensor, tangent: bool) -> Tensor:
-        """What `pair` needs of points with these variances, along a new first dimension."""
+        """Return the terms that `pair` needs of each point, given its variance, stacked along a new first dimension."""
 
     @abstractmethod
     def pair(self, a: Tensor, g: Tensor, b: Tensor, ntk: Tensor | None, overwrite: bool = False) -> Pair:
-        """The new covariance and tangent kernel, from two sides that broadcast against the covariance g.
+        """Return the new covariance and tangent kernel, from two sides that broadcast against the covariance g.
 
         With `overwrite`, no gradient is wanted, and g and `ntk` may be used as scratch space.
         """
 
     def __call__(self, g_aa: Tensor, g_ab: Tensor, g_bb: Tensor) -> Tensor:
-        """E[f(u) f(v)]."""
+        """Return E[f(u) f(v)], from the two variances and the covariance."""
         return self.pair(self.side(g_aa, False), g_ab, self.side(g_bb, False), None)[0]
 
 
 def reciprocal(x: Tensor) -> Tensor:
-    """1/x, with value and derivatives of zero at zero."""
+    """Return 1/x, with value and derivatives of zero at zero."""
     zero = x == 0
     return torch.where(zero, 0.0, torch.where(zero, 1.0, x).reciprocal())
 
 
 def _rectified(cosine: Tensor, overwrite: bool) -> tuple[Tensor, Tensor]:
-    """sin θ + (π − θ) cos θ, and its slope π − θ."""
+    """Return sin θ + (π − θ) cos θ, and its slope π − θ."""
     cosine = torch.clamp(cosine, -1, 1, out=cosine if overwrite else None)
     slope = cosine.asin().add_(math.pi / 2)
     sine = torch.addcmul(cosine.new_ones(()), cosine, cosine, value=-1).sqrt_()
@@ -92,7 +92,7 @@ def _bend(cosine: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Rectifier(Dual):
-    """x above zero, and `leak · x` below (Cho & Saul 2009). A point of variance zero is at right angles to all."""
+    """The leaky ReLU, of slope `leak` below zero (Cho & Saul 2009). A point of variance zero is orthogonal to all."""
 
     leak: float = 0.0
 
@@ -113,12 +113,12 @@ class Rectifier(Dual):
 
 
 def arc_cosine(g_aa: Tensor, g_ab: Tensor, g_bb: Tensor) -> Tensor:
-    """2 E[relu(u) relu(v)] = √(G_aa G_bb) (sin θ + (π − θ) cos θ) / π, where θ is the angle between the points."""
+    """Return the arc-cosine kernel √(G_aa G_bb) (sin θ + (π − θ) cos θ) / π, for points at an angle θ."""
     return 2 * Rectifier()(g_aa, g_ab, g_bb)
 
 
 def _inside(cosine: Tensor) -> Tensor:
-    """Only a variance too large for its precision takes these maps' cosines as far as 1."""
+    """Clamp a cosine to inside (−1, 1). Only a variance too large for its precision takes it as far as 1."""
     most = 1 - torch.finfo(cosine.dtype).eps
     return cosine.clamp(-most, most)
 
@@ -140,7 +140,7 @@ class Erf(Dual):
 
 @dataclass(frozen=True)
 class GELU(Dual):
-    """x Φ(x) (Tsuchida, Pearce, van der Heide, Roosta & Gallagher 2021)."""
+    """The activation x Φ(x) (Tsuchida, Pearce, van der Heide, Roosta & Gallagher 2021)."""
 
     cost = 2
 
@@ -161,7 +161,7 @@ class GELU(Dual):
 
 @dataclass(frozen=True)
 class Sinusoid(Dual):
-    """`amplitude · sin(frequency · x + phase)`."""
+    """The activation `amplitude · sin(frequency · x + phase)`."""
 
     amplitude: float
     frequency: float

@@ -25,7 +25,7 @@ _TINY = 1e-12
 
 
 def safe_sqrt(x: Tensor) -> Tensor:
-    """The square root, with value and derivatives of zero at and below zero."""
+    """Return the square root, with value and derivatives of zero at and below zero."""
     zero = x <= 0
     return torch.where(zero, 0.0, torch.where(zero, 1.0, x).sqrt())
 
@@ -85,26 +85,26 @@ class RadialMap:
     degrees_of_freedom: float
 
     def __call__(self, g_aa: Tensor, g_ab: Tensor, g_bb: Tensor) -> Tensor:
-        """The correlation from Gram entries, which broadcast against each other."""
+        """Return the correlation from Gram entries, which broadcast against each other."""
         return self.of_squared_distance(g_aa + g_bb - 2 * g_ab)
 
     def of_squared_distance(self, squared: Tensor) -> Tensor:
-        """The correlation from r². A value that rounding has made negative counts as zero."""
+        """Return the correlation from r². A value that rounding has made negative counts as zero."""
         return _ThroughSlope.apply(squared, lambda s: self.at(safe_sqrt(s)))
 
     def scaled(self, squared: Tensor, variance: Tensor) -> Tensor:
-        """`variance * of_squared_distance(squared)` in far fewer passes, for a map with no cusp. It uses up r²."""
+        """Return variance times the correlation in few passes, for a map with no cusp. It may overwrite r²."""
         if not (torch.is_grad_enabled() and (squared.requires_grad or variance.requires_grad)):
             return self.consume(squared.clamp_(0, _FAR**2)).mul_(variance)
         return _KeepingSlope.apply(squared, variance, self)
 
     @property
     def has_cusp(self) -> bool:
-        """Whether an error in r² near zero is magnified."""
+        """Whether the slope in r² is infinite at zero, as for Matérn 1/2, so that errors in r² are magnified."""
         return self.degrees_of_freedom == 1
 
     def consume(self, squared: Tensor) -> Tensor:
-        """The correlation alone from moderate values of r², which it overwrites. Tiles spend their time here."""
+        """Return the correlation from moderate values of r², which it overwrites. It is the inner loop of products."""
         if math.isinf(self.degrees_of_freedom):
             return squared.mul_(-_LOG2_E / 2).exp2_()
         squared.clamp_min_(1e-30)
@@ -115,13 +115,13 @@ class RadialMap:
         return decay.addcmul_(decay, polynomial)
 
     def consume_with_slope(self, squared: Tensor) -> tuple[Tensor, Tensor]:
-        """The correlation and its slope from r², which it overwrites."""
+        """Return the correlation and its slope from r², which it overwrites."""
         if math.isinf(self.degrees_of_freedom):
             return (value := self.consume(squared.clamp_min_(0))), value * -0.5
         return self.profile(squared.clamp_(0, _FAR**2).sqrt_())
 
     def symbolic(self, squared: Any) -> tuple[Any, int]:
-        """A KeOps formula in r², and what to divide it by, since KeOps rounds fractions to float32."""
+        """Return a KeOps formula in r², and its whole divisor, since KeOps rounds fractions to float32."""
         if math.isinf(self.degrees_of_freedom):
             return (squared * -0.5).exp(), 1
         freedom = int(self.degrees_of_freedom)
@@ -129,12 +129,12 @@ class RadialMap:
         return {1: 1, 3: 1 + r, 5: 3 + 3 * r + r * r}[freedom] * (-r).exp(), 3 if freedom == 5 else 1
 
     def at(self, r: Tensor) -> tuple[Tensor, Tensor]:
-        """The correlation at distance r, and its slope with respect to r²."""
+        """Return the correlation at distance r, and its slope with respect to r²."""
         return self.profile(r.clamp_max(_FAR))
 
 
 def _decay(x: Tensor, rate: float) -> Tensor:
-    """exp(−rate x). On a CPU, torch's exp2 takes as little as a third of the time of its exp."""
+    """Return exp(−rate x). On a CPU, torch's exp2 takes as little as a third of the time of its exp."""
     return torch.exp2(x * (-rate * _LOG2_E))
 
 
@@ -165,13 +165,13 @@ MATERN = {0.5: RadialMap(_matern12, 1), 1.5: RadialMap(_matern32, 3), 2.5: Radia
 
 
 def normalized_gaussian(g_aa: Tensor, g_ab: Tensor, g_bb: Tensor) -> Tensor:
-    """n exp(G_ab / n − 1) with n = √(G_aa G_bb): an RBF kernel of directions, times lengths (Shankar et al. 2020)."""
+    """Return the normalised Gaussian kernel n exp(G_ab / n − 1), with n = √(G_aa G_bb) (Shankar et al. 2020)."""
     a, b = (g_aa + _TINY).sqrt(), (g_bb + _TINY).sqrt()
     return _Fused.apply(a, g_ab, b) if gaussian_map.suits(a, g_ab, b) else (g_ab / a / b - 1).exp() * a * b
 
 
 class _Fused(torch.autograd.Function):
-    """`normalized_gaussian` from the two lengths and the inner product."""
+    """Computes `normalized_gaussian` in C, from the two lengths and the inner product."""
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, g: Tensor, b: Tensor) -> Tensor:

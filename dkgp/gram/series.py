@@ -27,7 +27,7 @@ _POOR = 0.01
 @lru_cache(maxsize=8)
 @torch.inference_mode(False)
 def _rule(degree: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Symmetric nodes `(q,)`, their weights, and those times each polynomial below the degree, `(q, degree)`."""
+    """Return quadrature nodes `(q,)`, their weights, and the weighted Hermite polynomials `(q, degree)`."""
     half = max(256, 2 * degree)
     nodes = (torch.arange(-half, half, dtype=torch.float64, device="cpu") + 0.5) * (_REACH / half)
     weights = (-nodes.square() / 2).softmax(0)
@@ -39,7 +39,7 @@ def _rule(degree: int) -> tuple[Tensor, Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Series(Dual):
-    """Any pointwise function, through the terms of its series below an even `degree`."""
+    """The dual of any pointwise function, from the terms of its Hermite series below an even `degree`."""
 
     function: Callable[[Tensor], Tensor]
     degree: int
@@ -71,11 +71,11 @@ class Series(Dual):
         return total(1), None if ntk is None else ntk * total(1 + count)
 
     def error(self, variance: Tensor) -> float:
-        """The largest share of E[f²] or E[f′²] that lies beyond the degree, at these variances."""
+        """Return the largest share of E[f²] or E[f′²] that lies beyond the degree, at these variances."""
         return _left_out(self._terms(variance.sqrt().flatten(), True))
 
     def _terms(self, std: Tensor, tangent: bool) -> Tensor:
-        """The coefficients of f, and with `tangent` of f′, as `(n, 1 or 2, degree + 2)`."""
+        """Return the Hermite coefficients of f, and with `tangent` of f′, as `(n, 1 or 2, degree + 2)`."""
         nodes, weights, basis = (part.to(std) for part in _rule(self.degree))
         pieces = []
         for part in std.split(_NUMBERS_AT_ONCE // len(nodes)):

@@ -10,23 +10,23 @@ from dkgp._state import own_generator
 
 
 def normal(*shape: int, like: Tensor) -> Tensor:
-    """Standard normal noise. It is drawn in float32, which is five times as fast."""
+    """Draw standard normal noise, typed and placed as `like`. It is drawn in float32, which is five times as fast."""
     return torch.randn(shape, dtype=torch.float32, device=like.device, generator=own_generator(like.device)).to(
         like.dtype
     )
 
 
 def gamma(shape: Tensor) -> Tensor:
-    """Gamma draws of rate 1, differentiable in their shape parameter."""
+    """Draw Gamma variables of rate 1, differentiable in their shape parameter."""
     return torch._standard_gamma(shape, generator=own_generator(shape.device))
 
 
 def bartlett_shapes(freedom: Tensor, size: int) -> Tensor:
-    """The shapes `(size,)` of the Gamma laws, of rate 1/2, that the squares of T's diagonal follow."""
+    """Return the shapes `(size,)` of the Gamma laws, of rate 1/2, that the squares of T's diagonal follow."""
     return (freedom - torch.arange(size, dtype=freedom.dtype, device=freedom.device)) / 2
 
 
 def bartlett(freedom: Tensor, size: int, n: int) -> Tensor:
-    """n square factors `(n, size, size)`, for more than `size − 1` degrees of freedom."""
+    """Draw n Bartlett factors `(n, size, size)`, for more than `size − 1` degrees of freedom."""
     diagonal = (2 * gamma(bartlett_shapes(freedom, size).expand(n, size))).sqrt()
     return normal(n, size, size, like=freedom).tril_(-1) + torch.diag_embed(diagonal)

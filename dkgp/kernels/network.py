@@ -66,10 +66,10 @@ class NetworkKernel(Kernel):
         batch = linalg.broadcast(x1.shape[:-2], x2.shape[:-2])
         first, second = (x.expand(*batch, -1, -1).reshape(batch.numel(), *x.shape[-2:]) for x in (x1, x2))
         tracked = torch.is_grad_enabled() and any(t.requires_grad for t in (x1, x2, *self.inner_parameters()))
-        if batch or tracked or not x1.numel() * x2.numel() or not linalg.is_remembering() or self.cost(shape) < COSTLY:
+        if batch or tracked or not x1.numel() * x2.numel() or not linalg.is_caching() or self.cost(shape) < COSTLY:
             values = self.entries(first, None if same else second)
         else:
-            values = linalg.recall(self.identity(), lambda a, b: self.entries(a[None], b[None])[0], x1, x2)[None]
+            values = linalg.cached(self.identity(), lambda a, b: self.entries(a[None], b[None])[0], x1, x2)[None]
         values = values.reshape(*batch, *values.shape[1:])
         return self.variance * (values.diagonal(dim1=-2, dim2=-1).flatten(-2) if diag else values)
 

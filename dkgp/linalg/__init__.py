@@ -1,7 +1,7 @@
-"""Factorisations, tiles and memory limits. Knows nothing of kernels or data."""
+"""Internal: factorisations, conjugate gradients, tiles, the kernel cache and memory limits, on plain tensors."""
 
 from dkgp.linalg.batches import broadcast, concatenate, in_rows, pointwise
-from dkgp.linalg.cache import is_remembering, recall, remembering
+from dkgp.linalg.cache import cached, is_caching, kernel_cache
 from dkgp.linalg.cholesky import (
     cholesky,
     cholesky_and_inverse,
@@ -19,6 +19,7 @@ __all__ = [
     "Factor",
     "blocks",
     "broadcast",
+    "cached",
     "cholesky",
     "cholesky_and_inverse",
     "concatenate",
@@ -26,12 +27,11 @@ __all__ = [
     "in_rows",
     "invert_in_place",
     "invert_triangle",
-    "is_remembering",
+    "is_caching",
+    "kernel_cache",
     "lower_tiles",
     "multiply",
     "pointwise",
-    "recall",
-    "remembering",
     "require_memory",
     "root",
     "times",

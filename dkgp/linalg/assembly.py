@@ -1,4 +1,4 @@
-"""Building batches of matrices from tiles, each of which is made from what is known of its rows and columns."""
+"""Building batches of matrices from tiles, each computed from the points of its rows and of its columns."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Dataset = TypeVar("Dataset")
+Points = TypeVar("Points")
 Size = tuple[int, ...]
 
 _HUGE = 2**22
 
 
 def spans(start: int, stop: int, step: int) -> list[slice]:
-    """Slices of `step` that cover `range(start, stop)`. There is always one."""
+    """Return slices of length `step` that cover `range(start, stop)`. There is always one."""
     return [slice(i, min(i + step, stop)) for i in range(start, max(stop, start + 1), step)]
 
 
 def tiles(size: Size, most: Size, symmetric: bool) -> Iterator[tuple[slice, slice, list[slice]]]:
-    """Batch entries and columns, with the rows of their tiles: those from the diagonal down, if symmetric."""
+    """Yield slices of the batch and of the columns, with their tiles' rows: from the diagonal down, if symmetric."""
     batch, height, width = (max(1, count) for count in most)
     for entries in spans(0, size[0], batch):
         for columns in spans(0, size[2], width):
@@ -28,20 +28,20 @@ def tiles(size: Size, most: Size, symmetric: bool) -> Iterator[tuple[slice, slic
 
 
 def assemble(
-    left: Callable[[slice, slice], Dataset],
-    right: Callable[[slice, slice], Dataset],
-    tile: Callable[[Dataset, Dataset], Sequence[Tensor]],
+    left: Callable[[slice, slice], Points],
+    right: Callable[[slice, slice], Points],
+    tile: Callable[[Points, Points], Sequence[Tensor]],
     size: Size,
     most: Size,
     symmetric: bool,
     unit: int = 1,
 ) -> list[Tensor]:
-    """Matrices `(batch, n · unit, m · unit)`.
+    """Build matrices `(batch, n · unit, m · unit)` tile by tile.
 
     Args:
-        left: Describes some rows of some batch entries.
-        right: The same for columns.
-        tile: Gives a tile of each matrix. On the diagonal of symmetric ones, it may get the columns' description twice.
+        left: Given slices of the batch and of the rows, returns what `tile` needs of those points.
+        right: Likewise for a slice of the columns.
+        tile: Returns a tile of each matrix. On the diagonal of symmetric ones, it may get `right`'s result twice.
         size: `(batch, n, m)`.
         most: The largest size of a tile.
         symmetric: Whether the tiles above the diagonal mirror those below.
@@ -67,7 +67,7 @@ def assemble(
 
 
 def _empty(shape: Size, like: Tensor) -> Tensor:
-    """NumPy asks the system for huge pages, which are several times quicker to touch for the first time."""
+    """Allocate a result. A large one comes from NumPy, whose huge pages are several times quicker to touch first."""
     if like.is_cpu and math.prod(shape) >= _HUGE and like.dtype in (torch.float32, torch.float64):
         return torch.from_numpy(np.empty(shape, f"f{like.element_size()}"))
     return like.new_empty(shape)

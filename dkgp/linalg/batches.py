@@ -1,4 +1,4 @@
-"""Leading batch dimensions."""
+"""Broadcasting over leading batch dimensions, and working through them in bounded memory."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -12,18 +12,18 @@ _AT_ONCE = 2**21
 
 
 def broadcast(*shapes: Sequence[int]) -> torch.Size:
-    """`torch.broadcast_shapes`, without its half second of imports at first use. Raises `ValueError`."""
+    """Broadcast shapes, or raise `ValueError`. `torch.broadcast_shapes` would first spend half a second on imports."""
     return torch.Size(np.broadcast_shapes(*map(tuple, shapes)))
 
 
 def concatenate(parts: Sequence[Tensor], dim: int, core: int) -> Tensor:
-    """`torch.cat`, after broadcasting every dimension but the last `core`."""
+    """Concatenate along `dim`, after broadcasting every dimension but the last `core`."""
     batch = broadcast(*(part.shape[: part.ndim - core] for part in parts))
     return torch.cat([part.expand(*batch, *part.shape[part.ndim - core :]) for part in parts], dim)
 
 
 def in_rows(parts: Iterable[Tensor], total: int) -> Tensor:
-    """`torch.cat` of parts that are made one by one. Keeping them in a list would fragment the memory between them."""
+    """Concatenate parts into `total` rows as they are made. A list of them all would fragment the memory."""
     result, done = None, 0
     for part in parts:
         if len(part) == total:
@@ -35,7 +35,7 @@ def in_rows(parts: Iterable[Tensor], total: int) -> Tensor:
 
 
 def pointwise(function: Callable[..., Tensor], *tensors: Tensor, width: int, core: int = 0) -> Tensor:
-    """`function(*tensors)` in bounded memory, for a function that treats each point by itself.
+    """Compute `function(*tensors)` in bounded memory, for a function that treats each point by itself.
 
     Args:
         function: Its result has the tensors' leading dimensions, and may have more after those.

@@ -1,7 +1,7 @@
-"""Computing each entry of a costly matrix once, however often one fit or one prediction asks for it.
+"""The kernel cache: each entry of an expensive kernel is computed once in a fit or a prediction.
 
-Entries are found by the contents of their two rows and of the function, so none can be stale. All are dropped
-when the outermost `remembering` block ends.
+Entries are keyed by hashes of their two rows and of the kernel's parameters, so none can be stale. All are dropped
+when the outermost `kernel_cache` block ends.
 """
 
 import hashlib
@@ -67,20 +67,27 @@ _tables: ContextVar[dict[bytes, _Table] | None] = ContextVar("tables", default=N
 
 
 @contextmanager
-def remembering() -> Iterator[None]:
-    """Let `recall` keep entries for a while."""
+def kernel_cache() -> Iterator[None]:
+    """Keep the results of `cached` until the block ends. Nested blocks share the outermost cache."""
     outer = _tables.get()
     with set_for_block(_tables, {} if outer is None else outer):
         yield
 
 
-def is_remembering() -> bool:
-    """Whether `recall` would keep anything."""
+def is_caching() -> bool:
+    """Return whether a `kernel_cache` block is open."""
     return _tables.get() is not None
 
 
-def recall(identity: Iterable[str | Tensor], compute: Compute, x1: Tensor, x2: Tensor) -> Tensor:
-    """`compute(x1, x2)` for rows `(n, d)` and `(m, d)`, without gradients. `identity` is all else that it reads."""
+def cached(identity: Iterable[str | Tensor], compute: Compute, x1: Tensor, x2: Tensor) -> Tensor:
+    """Return the kernel matrix `(n, m)`, without gradients, computing only the rows and columns that the cache lacks.
+
+    Args:
+        identity: The kernel's key: all that `compute` depends on, apart from its inputs.
+        compute: A symmetric kernel, as a function of two sets of rows.
+        x1: Rows `(n, d)`.
+        x2: Rows `(m, d)`.
+    """
     if (tables := _tables.get()) is None:
         return compute(x1, x2)
     digest = hashlib.sha256()

@@ -1,4 +1,4 @@
-"""Preconditioned conjugate gradients that judge every column by itself, and estimate a log determinant."""
+"""Preconditioned conjugate gradients with a stopping rule for each column, and Lanczos quadrature."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from dkgp.linalg.tiles import blocks
 
 
 class LowRankPlusDiagonal:
-    """P = FᵀF + diag(d), for F `(k, n)`, which it takes over and overwrites."""
+    """The preconditioner P = FᵀF + diag(d), for F `(k, n)`, which it takes over and overwrites."""
 
     def __init__(self, rows: Tensor, diagonal: Tensor) -> None:
         self._root = diagonal.sqrt()[:, None]
@@ -24,12 +24,12 @@ class LowRankPlusDiagonal:
             self._rows[:, part] = torch.linalg.solve_triangular(self._lower, self._rows[:, part], upper=False)
 
     def solve(self, vectors: Tensor) -> Tensor:
-        """P⁻¹ vectors, by Woodbury's identity."""
+        """Return P⁻¹ vectors, for vectors `(n, k)`, by Woodbury's identity."""
         scaled = (vectors / self._root).T
         return (scaled - (scaled @ self._rows.T) @ self._rows).T / self._root
 
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
-        """Columns `(n, count)` drawn from N(0, P)."""
+        """Draw columns `(n, count)` from N(0, P)."""
         few, many = (standard_normal(size, count, like=self._rows, generator=generator) for size in self._rows.shape)
         return (self._rows.T @ (self._lower.T @ few) + many) * self._root
 
@@ -98,7 +98,7 @@ def conjugate_gradients(
 
 
 def log_quadrature(steps: Tensor, ratios: Tensor) -> Tensor:
-    """e₁ᵀ log(T) e₁ for the Lanczos matrix T behind one column's coefficients (Gardner et al. 2018)."""
+    """Return e₁ᵀ log(T) e₁ for the Lanczos matrix T behind one column's coefficients (Gardner et al. 2018)."""
     made = int(steps.count_nonzero())
     steps, ratios = steps[:made], ratios[: made - 1]
     diagonal = 1 / steps + torch.nn.functional.pad(ratios / steps[:-1], (1, 0))

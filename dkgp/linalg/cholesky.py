@@ -19,20 +19,20 @@ class NotPositiveDefiniteError(LinAlgError, ValueError):
 
 
 def _jitters(dtype: torch.dtype, finely: bool) -> list[float]:
-    """The shares of the diagonal to try in turn: none, then a hundred times more at each attempt."""
+    """Return the relative jitters to try in turn: none, then a hundred times more at each attempt."""
     first = 1e-11 if dtype == torch.float64 else 1e-5
     rounding = [share for i in range(1, 7) if finely and (share := torch.finfo(dtype).eps * 4**i) < first]
     return [0.0, *rounding, *(share for i in range(5) if (share := first * 100**i) <= _LARGEST_JITTER * 1.001)]
 
 
 def _sound(lower: Tensor, info: Tensor, scale: Tensor) -> Tensor:
-    """Which factorisations ran to the end with every pivot above rounding error. NaN counts as unsound."""
+    """Mark the factorisations that ran to the end with every pivot above rounding error, and none NaN."""
     pivots = lower.diagonal(dim1=-2, dim2=-1).square()
     return (info == 0) & (pivots > 16 * torch.finfo(lower.dtype).eps * scale).all(-1)
 
 
 def _positive(diagonal: Tensor) -> Tensor:
-    """The diagonal, with its mean in place of any zero, so that every row can get jitter."""
+    """Return the diagonal, with its mean in place of any zero, so that every row can get jitter."""
     mean = diagonal.mean(-1, keepdim=True)
     return torch.where(diagonal > 0, diagonal, torch.where(mean > 0, mean, 1.0))
 
@@ -94,7 +94,7 @@ def invert_in_place(lower: Tensor) -> None:
 
 
 def cholesky(matrix: Tensor, scale: Tensor | None = None, finely: bool = False) -> tuple[Tensor, Tensor]:
-    """The differentiable lower factor of `(..., n, n)` matrices, and the jitter `(..., n)` added to each.
+    """Return the differentiable lower factor of `(..., n, n)` matrices, and the jitter `(..., n)` added to each.
 
     A matrix gets jitter only if it needs some itself, so its factor does not depend on its batch.
 
@@ -102,7 +102,7 @@ def cholesky(matrix: Tensor, scale: Tensor | None = None, finely: bool = False) 
         matrix: Symmetric matrices.
         scale: What the jitter is relative to; the diagonal by default. For a matrix that came from a
             subtraction, pass the diagonal from before it, which sets the size of the rounding errors.
-        finely: As for `factorize_in_place`.
+        finely: Try jitters of the size of rounding errors first.
     """
     diagonal = matrix.detach().diagonal(dim1=-2, dim2=-1)
     scale = _positive(diagonal if scale is None else scale.detach().expand_as(diagonal))
@@ -120,7 +120,7 @@ def cholesky(matrix: Tensor, scale: Tensor | None = None, finely: bool = False) 
 
 
 def cholesky_and_inverse(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`cholesky`'s factor L, L⁻¹, and the jitter. With L⁻¹ at hand, the gradient needs only matrix products."""
+    """Return the Cholesky factor L, L⁻¹, and the jitter. With L⁻¹ at hand, the gradient needs only matrix products."""
     return _WithInverse.apply(matrix)
 
 
@@ -137,7 +137,7 @@ class _WithInverse(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, of_lower: Tensor, of_inverse: Tensor, _: Tensor) -> Tensor:
-        """The result is right for symmetric changes, though it is not symmetric itself."""
+        """Return a gradient that is right for symmetric changes, though it is not symmetric itself."""
         lower, inverse = ctx.saved_tensors
         product = multiply if lower.ndim == 3 and lower.shape[-1] >= _INVERSE_BLOCK else torch.matmul
         middle = product(lower.mT, of_lower).sub_(scratch := product(of_inverse, inverse.mT)).tril_()
@@ -146,7 +146,7 @@ class _WithInverse(torch.autograd.Function):
 
 
 def root(covariance: Tensor) -> Tensor:
-    """A matrix R with R Rᵀ equal to a covariance that may be singular, or indefinite by rounding."""
+    """Return a matrix R with R Rᵀ equal to a covariance that may be singular, or indefinite by rounding."""
     try:
         return cholesky(covariance)[0]
     except LinAlgError:
@@ -155,7 +155,7 @@ def root(covariance: Tensor) -> Tensor:
 
 
 def invert_triangle(lower: Tensor) -> Tensor:
-    """L⁻¹, by halves, which takes a third of the work of solving for the identity."""
+    """Invert a lower triangular matrix `(n, n)` by halves, in a third of the work of solving for the identity."""
     if (size := len(lower)) <= 2 * _INVERSE_BLOCK:
         return torch.linalg.solve_triangular(lower, torch.eye(size).to(lower), upper=False)
     half, inverse = size // 2, torch.zeros(size, size, dtype=lower.dtype, device=lower.device)

@@ -10,7 +10,7 @@ from dkgp.linalg.batches import broadcast, concatenate
 
 
 def _solve_triangular(matrix: Tensor, rhs: Tensor, upper: bool) -> Tensor:
-    """A triangular solve that treats extra batch dimensions on the right as columns, so no matrix is copied."""
+    """Solve a triangular system. Extra batch dimensions on the right count as columns, so no matrix is copied."""
     rhs, extra = rhs.expand(*broadcast(matrix.shape[:-2], rhs.shape[:-2]), -1, -1), rhs.ndim - matrix.ndim
     if extra <= 0:
         return torch.linalg.solve_triangular(matrix, rhs, upper=upper)
@@ -24,7 +24,7 @@ def _solve_triangular(matrix: Tensor, rhs: Tensor, upper: bool) -> Tensor:
 class Factor:
     """A lower triangular L, held as `[[head, 0], [cross, corner]]`, where `head` is again a `Factor`.
 
-    Rows that are added in batches (the imagined observations of a look-ahead) get a block of their own,
+    Rows that are added in batches (the fantasy observations of a look-ahead) get a block of their own,
     so the large head stays shared between them. Other rows are merged into the last block.
     """
 
@@ -39,7 +39,7 @@ class Factor:
         return own if self.head is None else concatenate([self.head.diagonal, own], -1, core=1)
 
     def solve(self, rhs: Tensor) -> Tensor:
-        """L⁻¹ rhs, for rhs `(..., n, m)`."""
+        """Return L⁻¹ rhs, for rhs `(..., n, m)`."""
         if self.head is None or self.cross is None:
             return _solve_triangular(self.corner, rhs, upper=False)
         split = self.cross.shape[-1]
@@ -48,7 +48,7 @@ class Factor:
         return concatenate([top, bottom], -2, core=2)
 
     def solve_transposed(self, rhs: Tensor) -> Tensor:
-        """L⁻ᵀ rhs, for rhs `(..., n, m)`."""
+        """Return L⁻ᵀ rhs, for rhs `(..., n, m)`."""
         if self.head is None or self.cross is None:
             return _solve_triangular(self.corner.mT, rhs, upper=True)
         split = self.cross.shape[-1]
@@ -57,7 +57,7 @@ class Factor:
         return concatenate([top, bottom], -2, core=2)
 
     def extend(self, cross: Tensor, corner: Tensor) -> "Factor":
-        """The factor with k more rows: `cross` `(..., k, n)`, then the triangle `corner` `(..., k, k)`."""
+        """Return the factor with k more rows: `cross` `(..., k, n)`, then the triangle `corner` `(..., k, k)`."""
         if corner.shape[:-2] != self.corner.shape[:-2]:
             return Factor(corner, cross, self)
         size, more = self.corner.shape[-1], corner.shape[-1]

@@ -49,7 +49,7 @@ def within_memory(what: str, remedy: str) -> Iterator[None]:
 
 
 def free_memory(device: torch.device) -> float:
-    """The bytes that this process can still use, within its cgroups and resource limits. Swap does not count."""
+    """Return the bytes that this process can still use, within its cgroups and resource limits. Swap does not count."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -62,7 +62,7 @@ def free_memory(device: torch.device) -> float:
 
 
 def _rooms_under_rlimits() -> Iterator[int]:
-    """What is left under the limits on the address space and on the data segment (`ulimit -v` and `-d`)."""
+    """Yield the bytes left under the limits on the address space and on the data segment (`ulimit -v` and `-d`)."""
     try:
         import resource
     except ImportError:  # Windows
@@ -77,7 +77,7 @@ def _rooms_under_rlimits() -> Iterator[int]:
 
 
 def _cgroups() -> set[tuple[Path, str]]:
-    """The folders of this process's memory cgroups and of all their visible ancestors, each with its type."""
+    """Return the folders of this process's memory cgroups and of all their visible ancestors, each with its type."""
     mounts = [(kind, "/", usual) for kind, (usual, *_) in _CGROUPS.items()]
     pattern = r"^(?:\S+ ){3}(\S+) (\S+) .* - (cgroup2|cgroup(?= \S+ \S*\bmemory\b))"
     mounts += [(kind, top, point) for top, point, kind in re.findall(pattern, _read("/proc/self/mountinfo"), re.M)]
@@ -96,7 +96,7 @@ def _cgroups() -> set[tuple[Path, str]]:
 
 
 def _room_in_cgroup(folder: Path, kind: str) -> float:
-    """One cgroup's limit less its usage. Page cache counts as free, since the kernel drops it on need."""
+    """Return one cgroup's limit less its usage. Page cache counts as free, since the kernel drops it on need."""
     _, limit_files, usage_file = _CGROUPS[kind]
     limits = [int(text) for name in limit_files if (text := _read(folder / name).strip()).isdecimal()]
     if not limits:
@@ -111,7 +111,7 @@ def _room_in_cgroup(folder: Path, kind: str) -> float:
 
 
 def _read(path: str | Path) -> str:
-    """The text of a system file, or "" if it is missing or unreadable."""
+    """Return the text of a system file, or "" if it is missing or unreadable."""
     try:
         return (_ROOT / Path(path).relative_to("/")).read_text(errors="replace")
     except (OSError, ValueError):

@@ -10,12 +10,12 @@ _ACCELERATOR_TILE_SIDE = 4096
 
 
 def blocks(length: int, most: int) -> list[slice]:
-    """Slices of nearly equal size, none above `most`, that cover `range(length)`. There is always one."""
+    """Return slices of nearly equal size, none above `most`, that cover `range(length)`. There is always one."""
     count = max(1, math.ceil(length / max(1, most)))
     return [slice(start, stop) for start, stop in pairwise(length * i // count for i in range(count + 1))]
 
 
 def lower_tiles(size: int, device: torch.device) -> list[tuple[slice, slice]]:
-    """The (rows, columns) of square tiles that cover the lower triangle and the diagonal."""
+    """Return the (rows, columns) of square tiles that cover the lower triangle and the diagonal."""
     sides = blocks(size, _TILE_SIDE.get(device.type, _ACCELERATOR_TILE_SIDE))
     return [(rows, columns) for i, rows in enumerate(sides) for columns in sides[: i + 1]]

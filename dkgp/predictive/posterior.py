@@ -75,13 +75,13 @@ class Posterior(ABC):
                 f"The joint covariance of {count:,} points",
                 "Ask for fewer points, for standard deviations alone, or for draws from sample_paths.",
             )
-        with linalg.remembering():
+        with linalg.kernel_cache():
             return self._predict(x, joint, latent)
 
     @linalg.within_memory("The prediction", "Pass fewer points at a time.")
     def mean(self, x: Any) -> Tensor:
         """`posterior(x).mean`, without the cost of the variances."""
-        with linalg.remembering():
+        with linalg.kernel_cache():
             return self._mean(self._points(x))
 
     @linalg.within_memory("Conditioning", "Add fewer rows, or fit again on all rows.")
@@ -114,7 +114,7 @@ class Posterior(ABC):
         weights = y.new_ones(count) if weights is None else as_float64("weights", weights, self.device)
         if weights.shape != (count,) or not ((weights > 0) & weights.isfinite()).all():
             raise ValueError(f"weights must be {count} finite numbers above 0. Leave out rows of weight 0.")
-        with linalg.remembering():
+        with linalg.kernel_cache():
             return self._condition_on(x, y, noise_variance, weights) if count else self
 
     @linalg.within_memory("Drawing sample paths", "Lower n.")

@@ -24,7 +24,7 @@ _TAG = 2**20
 
 
 def is_launched() -> bool:
-    """Whether this process is in a group, or has been told how to join one."""
+    """Return whether this process is in a group, or has been told how to join one."""
     return dist.is_available() and (dist.is_initialized() or all(name in os.environ for name in _LAUNCH))
 
 
@@ -103,7 +103,7 @@ def _add_in_pairs(tensors: list[Tensor]) -> None:
 
 
 def broadcast(value: Any) -> Any:
-    """Rank 0's object."""
+    """Return rank 0's value on every rank."""
     sender = dist.get_rank() == 0
     box = [_packed(value) if sender else None]
     with _contact():
@@ -112,7 +112,7 @@ def broadcast(value: Any) -> Any:
 
 
 def gather(value: Any) -> list[Any]:
-    """Each rank's object. GPU tensors arrive on the GPU that holds this rank's own, or else on the current one."""
+    """Return every rank's value. GPU tensors arrive on the GPU that holds this rank's, or else on the current one."""
     boxes, own = [None] * dist.get_world_size(), _packed(value)
     with _contact():
         dist.all_gather_object(boxes, own)
@@ -132,7 +132,7 @@ def _packed(value: Any) -> bytes:
 
 
 def _unpacked(content: Any, gpus: list[str], own: bool = False) -> Any:
-    """An object, on this rank's GPU and not the sender's. This rank's own object adds the GPUs that it is on."""
+    """Unpickle a value onto the last of `gpus`, not the sender's. With `own`, add the value's GPUs to that list."""
 
     def here(storage: Any, place: str) -> Any:
         if not place.startswith("cuda"):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dkgp.training.rotation import Rotated, can_rotate
+from dkgp.training.soap import SOAP, suits_soap
 
 _CONSTANTS: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
 
@@ -49,13 +49,14 @@ class _Alike:
 class AdamW:
     """Updates a model's trainable parameters. Its `parameter_groups()` may set `pace`, `weight_decay` and `rotate`.
 
-    If the model has a number `clip`, a gradient is cut down to that many times the recent size. Otherwise one rare
-    draw of a stochastic loss would move every parameter by some thirty steps.
+    The matrices of a group with `rotate` take SOAP's steps. If the model has a number `clip`, the gradient's norm is
+    clipped at that many times its recent average. Otherwise one rare draw of a stochastic loss would move every
+    parameter by some thirty steps.
     """
 
     def __init__(self, model: Any) -> None:
         groups = model.parameter_groups() if hasattr(model, "parameter_groups") else [{"params": model.parameters()}]
-        self._parts: list[_Alike | Rotated] = []
+        self._parts: list[_Alike | SOAP] = []
         self._parameters: list[Tensor] = []
         self._clip: float | None = getattr(model, "clip", None)
         self._recent: Tensor | None = None
@@ -65,17 +66,17 @@ class AdamW:
                 if parameter.requires_grad:
                     if torch.empty_like(parameter).stride() != parameter.stride():
                         parameter.data = parameter.data.clone()  # the fused update takes memory to have no gaps
-                    shape = parameter.shape if group.get("rotate") and can_rotate(parameter) else None
+                    shape = parameter.shape if group.get("rotate") and suits_soap(parameter) else None
                     kinds.setdefault((shape, parameter.dtype, parameter.device), []).append(parameter)
                     self._parameters.append(parameter)
-            self._parts += [(Rotated if shape else _Alike)(alike, group) for (shape, *_), alike in kinds.items()]
+            self._parts += [(SOAP if shape else _Alike)(alike, group) for (shape, *_), alike in kinds.items()]
 
     def state(self) -> dict[str, Any]:
-        """All that it has learned of the gradients."""
+        """Return the moments, the step counts and the recent gradient norm, for a checkpoint."""
         return {"parts": [part.state() for part in self._parts], "recent": self._recent}
 
     def restore(self, state: dict[str, Any]) -> None:
-        """The reverse."""
+        """Take up a result of `state`."""
         self._recent = None if state["recent"] is None else state["recent"].to(self._parameters[0].device)
         for part, saved in zip(self._parts, state["parts"], strict=True):
             part.restore(saved)
@@ -87,16 +88,16 @@ class AdamW:
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
-        """Move the parameters that have a gradient."""
+        """Update the parameters that have a gradient, with the learning rate `rate`."""
         for parameter in self._parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:  # from an embedding with sparse=True
                 parameter.grad = parameter.grad.to_dense()
         if self._clip is not None:
-            self._cut(self._clip)
+            self._clip_gradient(self._clip)
         for part in self._parts:
             part.step(rate)
 
-    def _cut(self, most: float) -> None:
+    def _clip_gradient(self, most: float) -> None:
         grads = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         size = torch.stack(torch._foreach_norm(grads)).norm() + 1e-30
         recent = size if self._recent is None else self._recent

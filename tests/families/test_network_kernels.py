@@ -201,10 +201,10 @@ def test_a_convolution_on_a_table_names_the_remedy():
 
 
 @given(st.lists(st.tuples(*[st.lists(st.integers(0, 7), min_size=1)] * 2, st.integers(1, 6)), max_size=12))
-def test_recalled_entries_are_never_stale(requests):
+def test_cached_entries_are_never_stale(requests):
     x = points(8, 2)
-    with linalg.remembering():
+    with linalg.kernel_cache():
         for rows, columns, factor in requests:
-            got = linalg.recall([torch.tensor(factor)], lambda a, b, k=factor: k * a @ b.T, x[rows], x[columns])
+            got = linalg.cached([torch.tensor(factor)], lambda a, b, k=factor: k * a @ b.T, x[rows], x[columns])
             assert_close(got, factor * x[rows] @ x[columns].T)
             got.zero_()

@@ -114,10 +114,10 @@ def gradients(distributed, family, share=0.3):
     return {"gradients": torch.stack(seen).numpy()}
 
 
-def rotated_steps(distributed):
+def soap_steps(distributed):
     """The ranks share out the eigendecompositions, of which 20 steps have two rounds."""
     weights = list(torch.zeros(3, 4, 5, dtype=torch.float64))
-    optimizer = dkgp.training.rotation.Rotated(weights, {})
+    optimizer = dkgp.training.soap.SOAP(weights, {})
     with ranks.sharing(distributed):
         for step in range(20):
             for weight, grad in zip(weights, points(12, 5, seed=step).split(4), strict=True):
@@ -168,7 +168,7 @@ EQUAL = {
     "iterative": (lambda d: fitted(partial(dkgp.GPRegressor, inference="iterative", **FIXED), d), 3e-4),
     "messy table": (messy_table, 1e-6),
     "kernel product": (product, 1e-10),
-    "rotated steps": (rotated_steps, 1e-12),
+    "SOAP steps": (soap_steps, 1e-12),
     "L-BFGS": (whole_batch, 1e-9),
     "prefit Laplace": (
         lambda d: fitted(partial(dkgp.LaplaceRegressor, small_network(2, 1), prefit=True), d, weights=WEIGHTS),

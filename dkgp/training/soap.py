@@ -1,4 +1,4 @@
-"""Adam in the eigenbases of each weight matrix's gradients: SOAP (Vyas et al. 2024).
+"""SOAP (Vyas et al. 2024): Adam in the eigenbases of each weight matrix's gradients.
 
 Adam scales each weight by itself, but a layer's inputs, and the gradients at its outputs, are strongly correlated.
 In bases where they are not, it needs fewer steps.
@@ -17,13 +17,13 @@ _STEPS_BETWEEN_SAMPLES, _MEMORY = 4, 0.95
 _MEAN_MEMORY, _SQUARE_MEMORY = 0.95, 0.99
 
 
-def can_rotate(parameter: Tensor) -> bool:
-    """Whether it is a matrix of moderate size."""
+def suits_soap(parameter: Tensor) -> bool:
+    """Return whether the parameter is a matrix small enough for SOAP."""
     return parameter.ndim == 2 and max(parameter.shape) <= _LARGEST_SIDE
 
 
-class Rotated:
-    """Matrices of one group, shape, precision and device, which take their steps as a batch."""
+class SOAP:
+    """The SOAP update of matrices of one group, shape, precision and device, which take their steps as a batch."""
 
     def __init__(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         self.parameters, self.pace, self.decay = parameters, group.get("pace", 1), group.get("weight_decay", 0.0)
@@ -34,23 +34,23 @@ class Rotated:
         self.count, self._due = 0, 8
 
     def state(self) -> list[Any]:
-        """The counts, and then the tensors."""
+        """Return the step counts, the moments, the gradients' Gram matrices and their eigenbases, for a checkpoint."""
         return [self.count, self._due, self.mean, self.square, *self.grams, *self.bases]
 
     def restore(self, state: list[Any]) -> None:
-        """The reverse."""
+        """Take up a result of `state`."""
         self.count, self._due = state[:2]
         self.mean, self.square, *others = (tensor.to(self.mean, copy=True) for tensor in state[2:])
         self.grams, self.bases = others[:2], others[2:]
 
     def step(self, rate: float) -> None:
-        """Take a step of that size."""
+        """Update the matrices in place, with the learning rate `rate`."""
         gradient = torch.stack([torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters])
         if self.count % _STEPS_BETWEEN_SAMPLES == 0:
             for gram, side in zip(self.grams, (gradient, gradient.mT), strict=True):
                 gram.baddbmm_(side, side.mT, beta=_MEMORY)
         if self.count >= self._due:
-            self._turn()
+            self._update_bases()
         self.count += 1
         left, right = self.bases
         gradient = left.mT @ gradient @ right
@@ -61,7 +61,7 @@ class Rotated:
         torch._foreach_mul_(self.parameters, 1 - rate * self.pace * self.decay)
         torch._foreach_add_(self.parameters, change.unbind(), alpha=-rate * self.pace * unbiased)
 
-    def _turn(self) -> None:
+    def _update_bases(self) -> None:
         """Move to the present eigenbases, which change ever more slowly, and take the moments along."""
         self._due = self.count + min(100, 8 + self.count // 8)
         if not all(gram.isfinite().all() for gram in self.grams):
