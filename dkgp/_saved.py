@@ -1,4 +1,8 @@
-"""The names by which files know dkgp's classes. A name, once written to a file, is kept for good."""
+"""The schema of every saved class: its name in files, and the names of its fields.
+
+A name, once written to a file, is kept for good. To change a class's fields, raise `FORMAT_VERSION` and add a step in
+`storage/migrations.py`.
+"""
 
 from dkgp import bo, infinite, kernels, likelihoods, models, posteriors
 from dkgp.bo.space import Categorical
@@ -38,51 +42,92 @@ from dkgp.posteriors.inducing import Inducing
 from dkgp.posteriors.iterative import Iterative
 from dkgp.posteriors.process import Conditioned, Prior
 from dkgp.predictive import IndependentOutputs
-from dkgp.storage import register, register_module
+from dkgp.storage import register_module, register_object
 from dkgp.tables import Encoder, fields
 from dkgp.tables.images import ImageEncoder
 from dkgp.training import History
 
-register("GPRegressor", GPRegressor)
-register("ExactPosterior", ExactPosterior)
-register("IndependentOutputs", IndependentOutputs)
-register("GPClassifier", GPClassifier)
-register("GPPosterior", GPPosterior)
-register("CorrelatedOutputs", CorrelatedOutputs)
-register("Prior", Prior)
-register("Conditioned", Conditioned)
-register("Inducing", Inducing)
-register("Iterative", Iterative)
-register("DeepKernelRegressor", DeepKernelRegressor)
-register("DeepKernelClassifier", DeepKernelClassifier)
-register("DeepPosterior", DeepPosterior)
-register("DeepKernelProcessRegressor", DeepKernelProcessRegressor)
-register("DeepKernelProcessClassifier", DeepKernelProcessClassifier)
-register("ProcessPosterior", ProcessPosterior)
-register("RowPrior", RowPrior)
-register("InducingDraws", InducingDraws)
-register("DeepKernelMachineRegressor", DeepKernelMachineRegressor)
-register("DeepKernelMachineClassifier", DeepKernelMachineClassifier)
-register("LaplaceRegressor", LaplaceRegressor)
-register("LaplaceClassifier", LaplaceClassifier)
-register("LaplacePosterior", models.LaplacePosterior)
-for _part in Linearization, NoiseHead, ClassHead, Evidence, Misfit, Blockwise, Full, Subspace:
-    register(f"laplace.{_part.__name__}", _part)
-for _piece in bo.Optimizer, bo.Evaluation, bo.Real, bo.Integer, Categorical, Surrogates:
-    register(f"bo.{_piece.__name__}", _piece)
-for _name in "Conformal", "Rescaled", "Tempered", "Warped":
-    register(f"repairs.{_name}", getattr(posteriors, _name))
-register("ImageEncoder", ImageEncoder)
-register("History", History)
-register("Encoder", Encoder)
-register("Quantity", fields.Quantity)
-register("Category", fields.Category)
-register("Empty", fields.Empty)
-for _name in (
-    *("Sequential", "Residual", "Dense", "Conv", "AvgPool", "GlobalAvgPool", "Flatten", "LayerNorm"),
-    *("ReLU", "LeakyReLU", "Abs", "Erf", "GELU", "Sin", "Tanh", "SiLU", "Activation"),
-):
-    register(f"infinite.{_name}", getattr(infinite, _name))
+register_object("GPRegressor", GPRegressor, "options fitted")
+register_object("GPClassifier", GPClassifier, "options fitted")
+register_object("DeepKernelRegressor", DeepKernelRegressor, "options fitted")
+register_object("DeepKernelClassifier", DeepKernelClassifier, "options fitted")
+register_object("DeepKernelProcessRegressor", DeepKernelProcessRegressor, "options fitted")
+register_object("DeepKernelProcessClassifier", DeepKernelProcessClassifier, "options fitted")
+register_object("DeepKernelMachineRegressor", DeepKernelMachineRegressor, "options fitted")
+register_object("DeepKernelMachineClassifier", DeepKernelMachineClassifier, "options fitted")
+register_object("LaplaceRegressor", LaplaceRegressor, "options fitted")
+register_object("LaplaceClassifier", LaplaceClassifier, "options fitted")
+register_object("History", History, "records stopped evaluations recoveries")
+
+# A posterior saves its constructor's arguments, and a probe: its predictions at a few inputs.
+register_object("GPPosterior", GPPosterior, "probe", arguments="processes likelihood")
+register_object(
+    "ExactPosterior", ExactPosterior, "probe", arguments="kernel mean likelihood x y weights noise jitter alpha"
+)
+register_object("IndependentOutputs", IndependentOutputs, "probe", arguments="outputs")
+register_object("CorrelatedOutputs", CorrelatedOutputs, "probe", arguments="stacked center scale noise")
+register_object("DeepPosterior", DeepPosterior, "probe features", arguments="kernel sketch inner probes")
+register_object("ProcessPosterior", ProcessPosterior, "probe", arguments="draws given evidence added")
+register_object(
+    "LaplacePosterior",
+    models.LaplacePosterior,
+    "probe",
+    arguments="linearization head evidence prior_precision factor structure skipped steps",
+)
+register_object("repairs.Conformal", posteriors.Conformal, "probe", arguments="inner scores")
+register_object("repairs.Rescaled", posteriors.Rescaled, "probe", arguments="inner factor")
+register_object("repairs.Tempered", posteriors.Tempered, "probe", arguments="inner temperature")
+register_object("repairs.Warped", posteriors.Warped, "probe", arguments="inner knee log_jacobian")
+
+register_object("Prior", Prior, "kernel mean")
+register_object("RowPrior", RowPrior, "kernel mean")
+register_object("Conditioned", Conditioned, "parent x y noise jitter alpha")
+register_object("Iterative", Iterative, "parent x y noise alpha backend")
+register_object("Inducing", Inducing, "parent points shift triangles root_diagonal")
+register_object("InducingDraws", InducingDraws, "parent points shift triangles root_diagonal")
+
+register_object("laplace.Linearization", Linearization, "network names example center scale")
+register_object("laplace.NoiseHead", NoiseHead, "level scale variance gaps ratios")
+register_object("laplace.ClassHead", ClassHead, "n_outputs link")
+register_object("laplace.Evidence", Evidence, "curvature misfit norms sizes")
+register_object("laplace.Misfit", Misfit, "constant count squares")
+register_object("laplace.Blockwise", Blockwise, "values left right")
+register_object("laplace.Full", Full, "matrix sizes")
+register_object("laplace.Subspace", Subspace, "rows mix missed")
+
+register_object(
+    "bo.Optimizer",
+    bo.Optimizer,
+    "history pending asked fits candidates replaced",
+    options="space directions surrogate n_constraints n_initial reference_point random_state",
+)
+register_object("bo.Evaluation", bo.Evaluation, "point value constraints noise_variance")
+register_object("bo.Real", bo.Real, "low high log")
+register_object("bo.Integer", bo.Integer, "low high log")
+register_object("bo.Categorical", Categorical, "levels")
+register_object("bo.Surrogates", Surrogates, "models failures count afresh")
+
+register_object("Encoder", Encoder, "fields names")
+register_object("ImageEncoder", ImageEncoder, "shape flat")
+register_object("Quantity", fields.Quantity, "kind notations zoned fill has_gaps")
+register_object("Category", fields.Category, "levels")
+register_object("Empty", fields.Empty, "")
+
+for _name, _fields in {
+    **dict.fromkeys(["GlobalAvgPool", "Flatten", "ReLU", "Abs", "Erf", "GELU"], ""),
+    "Sequential": "layers",
+    "Residual": "main shortcut",
+    "Dense": "weight_std bias_std",
+    "Conv": "kernel_size stride padding weight_std bias_std",
+    "AvgPool": "kernel_size stride padding",
+    "LayerNorm": "eps",
+    "LeakyReLU": "negative_slope",
+    "Sin": "a b c",
+    "Tanh": "degree",
+    "SiLU": "degree",
+    "Activation": "function degree",
+}.items():
+    register_object(f"infinite.{_name}", getattr(infinite, _name), _fields)
 
 register_module("RBF", kernels.RBF, "columns")
 register_module("Matern", kernels.Matern, "nu columns")

@@ -334,7 +334,7 @@ class Optimizer:
         optimizer = cls(candidates=state["candidates"], **state["options"])
         optimizer._history, optimizer._pending, optimizer._asked = state["history"], state["pending"], state["asked"]
         optimizer._start = optimizer._latest = state["fits"]
-        optimizer._replaced = state.get("replaced", [])
+        optimizer._replaced = state["replaced"]
         optimizer._space.codes([one.point for one in optimizer._history] + optimizer._pending + optimizer._replaced)
         check_count("asked", optimizer._asked, least=0)
         return optimizer

@@ -16,9 +16,7 @@ from dkgp._version import __version__
 from dkgp.exceptions import ModelFileError, TooLargeError
 from dkgp.linalg import require_memory
 from dkgp.storage import limits
-from dkgp.storage.migrations import MIGRATIONS
-
-FORMAT_VERSION = 2
+from dkgp.storage.migrations import FORMAT_VERSION, migrate
 
 _BLANK = "0" * 64
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit
@@ -89,8 +87,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Tensor]]:
     try:
         document, tensors = json.loads(text), safetensors.torch.load(content)
         limits.check_document(document, tensors)
-        for older in range(version, FORMAT_VERSION):
-            document = MIGRATIONS[older](document)
+        migrate(document, version)
     except Exception as error:  # with a checksum made to fit, the contents can be anything
         raise _damaged(path, f"it is not as dkgp wrote it ({limits.brief(error)})") from error
     return document, tensors

@@ -1,6 +1,5 @@
 """From a JSON document and tensors back to objects."""
 
-import dataclasses
 from typing import Any
 
 import gpytorch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from dkgp.exceptions import ModelFileError
 from dkgp.storage import limits, modules, values
-from dkgp.storage.registry import BY_NAME, Entry
+from dkgp.storage.registry import BY_NAME
 from dkgp.storage.third_party import FUNCTIONS
 from dkgp.storage.tolerance import Tolerance
 
@@ -46,7 +45,7 @@ class Reader:
             case "function":
                 return FUNCTIONS[node["name"]]
             case "object":
-                return self._object(_entry(node["class"]).cls, self.decode(node["state"]))
+                return self._object(node)
             case "same module":
                 return self._built[node["number"]]
             case "module" | "supplied module":
@@ -59,10 +58,22 @@ class Reader:
             self._allowance.spend(width * np.array(parts["items"], dtype=object).size)
         return values.BUILDERS[node["type"]](**parts)
 
-    def _object(self, cls: Any, state: dict[str, Any]) -> Any:
-        if dataclasses.is_dataclass(cls):
-            return cls(**state)  # type: ignore[operator]
-        built = cls._from_state(state)
+    def _fields(self, node: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Return the class that a node names, and its decoded fields, which agree with that class's schema."""
+        name, is_module = node["class"], node["type"] == "module"
+        if name not in BY_NAME:
+            raise ModelFileError(f"The file holds a {name!r}, which this release of dkgp does not know. Upgrade dkgp.")
+        entry = BY_NAME[name]
+        if issubclass(entry.cls, nn.Module) != is_module:
+            raise TypeError(f"{name} is no {node['type']}")
+        state = self._parts(node["arguments"] if is_module else node["state"]["items"])
+        if problem := entry.mismatch(state):
+            raise ValueError(f"its {name} {problem}")
+        return entry.cls, state
+
+    def _object(self, node: dict[str, Any]) -> Any:
+        cls, state = self._fields(node)
+        built = cls._from_state(state) if hasattr(cls, "_from_state") else cls(**state)
         if hasattr(built, "_check_state"):
             built._check_state(state, Tolerance.of(self._precisions, supplied=bool(self.used)))
         return built
@@ -76,14 +87,12 @@ class Reader:
         return modules.refill(template, self.decode(node["tensors"]), node["training"], key)
 
     def _module(self, node: dict[str, Any]) -> nn.Module:
-        entry, arguments = _entry(node["class"]), self._parts(node["arguments"])
-        if entry.arguments is None:
-            raise TypeError(f"{entry.name} is not a module")
-        limits.check_arguments(entry.name, arguments)
+        cls, arguments = self._fields(node)
+        limits.check_arguments(node["class"], arguments)
         tensors = self._parts(node.get("tensors", {}))
         self._allowance.earn(tensors.values())
         with self._allowance:
-            module = entry.cls(**arguments)
+            module = cls(**arguments)
         module.training = node["training"]
         for name, value in tensors.items():
             modules.set_tensor(module, name, value)
@@ -97,9 +106,3 @@ class Reader:
         if node.get("unset") is not None:
             module.unset = node["unset"]
         return module
-
-
-def _entry(name: str) -> Entry:
-    if name not in BY_NAME:
-        raise ModelFileError(f"The file holds a {name!r}, which this release of dkgp does not know. Upgrade dkgp.")
-    return BY_NAME[name]

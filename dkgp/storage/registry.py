@@ -1,38 +1,62 @@
-"""The classes that a file may name. Loading builds these and nothing else, so it runs no code from the file."""
+"""The classes that a file may name, and their schemas. Loading builds no others, so it runs no code from the file."""
 
+import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-Arguments = Callable[[Any], dict[str, Any]]
+from dkgp._checks import listing
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Entry:
     """How one class is saved.
 
     Attributes:
         name: Its name in files. It never changes, even if the class moves.
         cls: The class.
-        arguments: For a torch module, gives the constructor's arguments from an instance.
+        fields: The schema: the names of all that is saved. `"a.b"` is the key `b` of a dict in the field `a`.
+        state: The function that returns an instance's fields by name. Unless the class has `_from_state`, they are
+            its constructor's arguments.
     """
 
     name: str
     cls: type
-    arguments: Arguments | None = None
+    fields: frozenset[str]
+    state: Callable[[Any], dict[str, Any]]
+
+    def mismatch(self, state: dict[str, Any]) -> str:
+        """Return how the fields of a state differ from the schema, or an empty string if they do not."""
+        nested = {field.partition(".")[0] for field in self.fields if "." in field} & state.keys()
+        found = state.keys() - nested | {f"{outer}.{key}" for outer in nested for key in state[outer]}
+        problems = {"lacks": self.fields - found, "has the unknown": found - self.fields}
+        return " and ".join(f"{verb} {listing(sorted(names))}" for verb, names in problems.items() if names)
 
 
 BY_NAME: dict[str, Entry] = {}
 BY_CLASS: dict[type, Entry] = {}
 
 
-def register(name: str, cls: type) -> None:
-    """Allow a dataclass, or a class with `_to_state` and `_from_state`."""
-    BY_NAME[name] = BY_CLASS[cls] = Entry(name, cls)
+def register_object(name: str, cls: Any, fields: str, **dicts: str) -> None:
+    """Declare the schema of a class that has `_to_state` and `_from_state`, or else is a dataclass.
+
+    Args:
+        name: Its name in files.
+        cls: The class.
+        fields: The names of its saved fields, separated by spaces.
+        **dicts: Further fields that hold a dict, each with that dict's keys, separated by spaces.
+    """
+
+    def state(value: Any) -> dict[str, Any]:
+        if hasattr(value, "_to_state"):
+            return value._to_state()
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+    inner = [f"{outer}.{key}" for outer, keys in dicts.items() for key in keys.split()]
+    BY_NAME[name] = BY_CLASS[cls] = Entry(name, cls, frozenset([*fields.split(), *inner]), state)
 
 
 def register_module(name: str, cls: type, attributes: str = "", **computed: Callable[[Any], Any]) -> None:
-    """Allow a torch module. It is rebuilt by its constructor, and then given its saved tensors and children.
+    """Declare the schema of a torch module. Its constructor rebuilds it, and it then gets its tensors and children.
 
     Args:
         name: Its name in files.
@@ -45,4 +69,4 @@ def register_module(name: str, cls: type, attributes: str = "", **computed: Call
         plain = {key: getattr(module, key) for key in attributes.split()}
         return plain | {key: function(module) for key, function in computed.items()}
 
-    BY_NAME[name] = BY_CLASS[cls] = Entry(name, cls, arguments)
+    BY_NAME[name] = BY_CLASS[cls] = Entry(name, cls, frozenset([*attributes.split(), *computed]), arguments)

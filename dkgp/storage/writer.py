@@ -1,6 +1,5 @@
 """From objects to a JSON document and tensors."""
 
-import dataclasses
 import hashlib
 import math
 import os
@@ -36,9 +35,7 @@ class Writer:
         if isinstance(value, nn.Module):
             return self._module(value, path)
         if type(value) in BY_CLASS:
-            fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else None
-            state = value._to_state() if fields is None else {f.name: getattr(value, f.name) for f in fields}
-            return {"type": "object", "class": BY_CLASS[type(value)].name, "state": self.encode(state, path)}
+            return self._object(value, path)
         if isinstance(value, float) and not math.isfinite(value):
             return {"type": "float", "value": repr(value)}
         if value is None or isinstance(value, bool | int | float | str):
@@ -53,6 +50,12 @@ class Writer:
             key = self._store(torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value))
             return {"type": "tensor", "key": key, "trainable": isinstance(value, nn.Parameter) and value.requires_grad}
         return self._other(value, path)
+
+    def _object(self, value: Any, path: list[str]) -> Any:
+        entry = BY_CLASS[type(value)]
+        if problem := entry.mismatch(state := entry.state(value)):
+            raise TypeError(f"{entry.name} departs from its schema in dkgp/_saved.py: its state {problem}.")
+        return {"type": "object", "class": entry.name, "state": self.encode(state, path)}
 
     def _store(self, tensor: Tensor) -> str:
         """The key of a tensor. Equal ones share it, since a model holds several copies of a network."""
@@ -91,12 +94,11 @@ class Writer:
             tensors = self.encode(modules.all_tensors(module), path)
             return node | {"type": "supplied module", "class": name, "path": path, "tensors": tensors}
         entry, wrapped = BY_CLASS[type(module)], getattr(module, "_wraps", None)
-        assert entry.arguments is not None
 
         def parts(named: dict[str, Any]) -> dict[str, Any]:
             return {key: self.encode(item, path if key == wrapped else [*path, key]) for key, item in named.items()}
 
-        node |= {"type": "module", "class": entry.name, "arguments": parts(entry.arguments(module))}
+        node |= {"type": "module", "class": entry.name, "arguments": parts(entry.state(module))}
         if not isinstance(module, gpytorch.priors.Prior):  # a prior's arguments are all of it
             node["tensors"], node["children"] = parts(modules.own_tensors(module)), parts(module._modules)
             node["priors"] = {name: modules.prior_target(module, name) for name in getattr(module, "_priors", {})}

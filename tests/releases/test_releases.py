@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import dkgp
-from dkgp.storage.file import FORMAT_VERSION
-from tests.releases import examples, signatures
+from dkgp.storage.migrations import FORMAT_VERSION, MIGRATIONS
+from tests.releases import examples, schemas, signatures
 from tests.storage.editing import parts
 
 HERE = Path(__file__).parent
@@ -59,11 +59,27 @@ def test_released_files_open_whole(path, tmp_path):
         assert set(expected["attributes"]) <= set(examples.attributes(model))
 
 
-def test_new_fits_have_every_released_attribute():
-    for name, model in examples.fitted():
+@pytest.fixture(scope="module")
+def new_fits():
+    """The fitted attributes and the saved document of every example."""
+    return {name: (examples.attributes(model), schemas.document(model)) for name, model in examples.fitted()}
+
+
+def test_new_fits_have_every_released_attribute(new_fits):
+    for name, (attributes, _) in new_fits.items():
         for release in RELEASES:
             released = recorded(release, "models").get(name, {"attributes": []})
-            assert set(released["attributes"]) <= set(examples.attributes(model)), name
+            assert set(released["attributes"]) <= set(attributes), name
+
+
+def test_saved_fields_are_those_of_the_format(new_fits):
+    now, pinned = schemas.describe([document for _, document in new_fits.values()]), schemas.pinned()
+    assert not (changed := schemas.changes(pinned, now)), f"{changed}\n{schemas.REMEDY}"
+    assert not (new := now.keys() - pinned.keys()), f"Pin {sorted(new)}: python -m tests.releases.record --schemas"
+
+
+def test_every_older_format_has_its_steps():
+    assert sorted(MIGRATIONS) == list(range(1, FORMAT_VERSION))
 
 
 def test_this_version_and_its_format_are_recorded():
