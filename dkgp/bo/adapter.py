@@ -15,7 +15,8 @@ from linear_operator import to_linear_operator
 from torch import Tensor
 
 from dkgp import linalg
-from dkgp.predictive import GaussianPredictive, IndependentOutputs, Posterior
+from dkgp.posteriors import IndependentOutputs
+from dkgp.predictive import GaussianPredictive, Posterior
 from dkgp.predictive.classes import ClassPredictive
 from dkgp.predictive.limits import require_draws
 from dkgp.predictive.tensors import TensorPredictive

@@ -30,7 +30,7 @@ from dkgp.models.deep.posterior import DeepPosterior, embed
 from dkgp.models.gp.exact import check_kernel, require_exact_memory
 from dkgp.models.gp.start import function_size
 from dkgp.networks.inputs import require_finite
-from dkgp.predictive import IndependentOutputs
+from dkgp.posteriors import IndependentOutputs
 from dkgp.runtime import ranks
 from dkgp.training import History
 

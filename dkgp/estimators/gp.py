@@ -20,8 +20,8 @@ from dkgp.kernels.operator import BACKENDS
 from dkgp.likelihoods import Gaussian, Likelihood, StudentT
 from dkgp.likelihoods.regression import robust_spread
 from dkgp.models import ExactPosterior
-from dkgp.posteriors import layers
-from dkgp.predictive import ArrayPredictive, IndependentOutputs, Posterior
+from dkgp.posteriors import IndependentOutputs, layers
+from dkgp.predictive import ArrayPredictive, Posterior
 from dkgp.predictive.independent import stack_outputs
 from dkgp.training.run import Verbose
 

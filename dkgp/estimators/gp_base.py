@@ -20,7 +20,7 @@ from dkgp.kernels.network import costly_parts
 from dkgp.likelihoods import Likelihood
 from dkgp.models.gp.exact import check_kernel, require_exact_memory
 from dkgp.models.gp.means import check_mean
-from dkgp.predictive import IndependentOutputs
+from dkgp.posteriors import IndependentOutputs
 from dkgp.predictive.arrays import to_array
 from dkgp.runtime import ranks
 from dkgp.runtime.checkpoint import remembered

@@ -22,7 +22,7 @@ from dkgp.kernels.standardized import Standardized
 from dkgp.models import LaplacePosterior
 from dkgp.models.laplace.heads import NoiseHead
 from dkgp.models.laplace.structures import Structure
-from dkgp.predictive import IndependentOutputs
+from dkgp.posteriors import IndependentOutputs
 from dkgp.predictive.arrays import to_array
 from dkgp.runtime import ranks
 from dkgp.runtime.checkpoint import remembered

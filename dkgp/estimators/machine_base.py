@@ -25,7 +25,7 @@ from dkgp.models.limits import require_dense_machine
 from dkgp.models.machines.architectures import check_images
 from dkgp.models.machines.layers import DIVERGENCES, check_regularization
 from dkgp.models.machines.model import AUGMENTATIONS
-from dkgp.predictive import IndependentOutputs
+from dkgp.posteriors import IndependentOutputs
 from dkgp.predictive.arrays import to_array
 from dkgp.training import History
 from dkgp.training.run import Verbose

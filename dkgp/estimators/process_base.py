@@ -27,7 +27,8 @@ from dkgp.models.processes.build import require_room
 from dkgp.models.processes.draws import ProcessKernel
 from dkgp.models.processes.posterior import ProcessPosterior
 from dkgp.models.processes.start import check_architecture
-from dkgp.predictive import IndependentOutputs, Posterior
+from dkgp.posteriors import IndependentOutputs
+from dkgp.predictive import Posterior
 from dkgp.predictive.arrays import to_array
 from dkgp.runtime import ranks
 from dkgp.training import History, train

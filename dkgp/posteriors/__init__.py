@@ -2,7 +2,8 @@
 
 from dkgp.posteriors.calibration import Rescaled, Tempered
 from dkgp.posteriors.conformal import Conformal
-from dkgp.posteriors.transformed import Wrapper, bare, layers
+from dkgp.posteriors.independent import IndependentOutputs
+from dkgp.posteriors.transformed import Transformed, bare, layers
 from dkgp.posteriors.warp import Warp, Warped
 
-__all__ = ["Conformal", "Rescaled", "Tempered", "Warp", "Warped", "Wrapper", "bare", "layers"]
+__all__ = ["Conformal", "IndependentOutputs", "Rescaled", "Tempered", "Transformed", "Warp", "Warped", "bare", "layers"]

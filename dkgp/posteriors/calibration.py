@@ -9,7 +9,7 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from dkgp._state import generator_or_fresh, standard_normal
-from dkgp.posteriors.transformed import Wrapper, numbers
+from dkgp.posteriors.transformed import Adjusted, Observed, numbers
 from dkgp.predictive import Posterior, Predictive, SamplePaths
 from dkgp.predictive.classes import ClassPredictive, entropy
 from dkgp.predictive.mapped import stretched
@@ -24,7 +24,7 @@ def _best_factor(score: Callable[[float], Tensor], near: float) -> float:
     return near * math.exp(found.x)
 
 
-class Rescaled(Wrapper):
+class Rescaled(Adjusted):
     """The same means, with every standard deviation `factor` times as large: `()`, or `(c,)` for c outputs."""
 
     def __init__(self, inner: Posterior, factor: Tensor) -> None:
@@ -55,8 +55,8 @@ class Rescaled(Wrapper):
     def changed(self, base: Any, latent: bool) -> Predictive[Tensor]:
         return stretched(base, self.factor)
 
-    def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
-        return super()._condition_on(x, y, None if noise is None else noise / self.factor.square(), weights)
+    def _observed(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Observed:
+        return x, y, None if noise is None else noise / self.factor.square(), weights
 
     def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
         paths = self.inner._sample_paths(n, generator)
@@ -66,7 +66,7 @@ class Rescaled(Wrapper):
         return {"inner": self.inner, "factor": self.factor}
 
 
-class Tempered(Wrapper):
+class Tempered(Adjusted):
     """Class probabilities raised to the power 1 / `temperature`, and normalised. The logits are left as they are."""
 
     def __init__(self, inner: Posterior, temperature: float) -> None:

@@ -8,12 +8,12 @@ from torch import Tensor
 from dkgp._checks import check_level
 from dkgp._warnings import warn
 from dkgp.exceptions import AccuracyWarning
-from dkgp.posteriors.transformed import Wrapper
+from dkgp.posteriors.transformed import Adjusted
 from dkgp.predictive import Posterior, Predictive
 from dkgp.predictive.classes import ClassPredictive
 
 
-class Conformal(Wrapper):
+class Conformal(Adjusted):
     """Only `interval` and `class_set` change, and only for new observations.
 
     Attributes:

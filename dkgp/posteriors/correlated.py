@@ -1,12 +1,13 @@
 """Correlated outputs, as one GP over pairs of a point and an output."""
 
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dkgp import linalg
-from dkgp.predictive import GaussianPredictive, Posterior, SamplePaths
+from dkgp.posteriors.transformed import Observed, Transformed
+from dkgp.predictive import GaussianPredictive, Posterior, Predictive
 
 
 def require_pairs(x: Tensor, count: int) -> None:
@@ -23,7 +24,7 @@ def pairs(x: Tensor, count: int) -> Tensor:
     return torch.cat([x.repeat_interleave(count, -2), which.expand(*x.shape[:-2], -1, -1)], -1)
 
 
-class CorrelatedOutputs(Posterior):
+class CorrelatedOutputs(Transformed):
     """A posterior over c outputs that inform each other. In `condition_on`, NaN marks an unobserved value.
 
     Args:
@@ -33,32 +34,33 @@ class CorrelatedOutputs(Posterior):
         noise: Their noise variances, if those are fixed and not the stacked posterior's own.
     """
 
-    _takes_gaps = True
-
     def __init__(self, stacked: Posterior, center: Tensor, scale: Tensor, noise: Tensor | None) -> None:
-        self.stacked, self._center, self._scale, self._noise, self._count = stacked, center, scale, noise, len(center)
+        super().__init__(stacked)
+        self._center, self._scale, self._noise, self._count = center, scale, noise, len(center)
         self.input_shape = torch.Size([stacked.input_shape[0] - self._count])
-        self.output_shape, self.batch_shape, self.device = center.shape, stacked.batch_shape, stacked.device
+        self.output_shape, self._takes_gaps = center.shape, True
 
     def _unstacked(self, values: Tensor) -> Tensor:
         return values.unflatten(-1, (values.shape[-1] // self._count, self._count))
 
-    def _mean(self, x: Tensor) -> Tensor:
-        return self._center + self._scale * self._unstacked(self.stacked._mean(pairs(x, self._count)))
+    def _inputs(self, x: Tensor) -> Tensor:
+        return pairs(x, self._count)
 
-    def _predict(self, x: Tensor, joint: bool, latent: bool) -> GaussianPredictive:
-        flat = self.stacked._predict(pairs(x, self._count), joint, latent or self._noise is not None)
-        scales = self._scale.repeat(x.shape[-2])
-        result = GaussianPredictive(
-            self._center + self._scale * self._unstacked(flat.mean),
-            self._scale.square() * self._unstacked(flat.variance),
-            flat.covariance * scales.outer(scales) if joint else None,
-            event_dims=2,
-            epistemic_variance=self._scale.square() * self._unstacked(flat.epistemic_variance),
-        )
+    def _values(self, values: Tensor) -> Tensor:
+        return self._center + self._scale * self._unstacked(values)
+
+    def changed(self, base: Any, latent: bool) -> GaussianPredictive:
+        mean, squares = self._values(base.mean), self._scale.square()
+        variance, epistemic = (squares * self._unstacked(part) for part in (base.variance, base.epistemic_variance))
+        scales = self._scale.repeat(mean.shape[-2])
+        covariance = base.covariance * scales.outer(scales) if base.joint else None
+        return GaussianPredictive(mean, variance, covariance, 2, epistemic)
+
+    def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
+        result: Any = super()._predict(x, joint, latent or self._noise is not None)
         return result if latent or self._noise is None else result.plus_noise(self._noise)
 
-    def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
+    def _observed(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Observed:
         values = ((y - self._center) / self._scale).flatten(-2)
         gaps = values.isnan().reshape(-1, values.shape[-1])
         if (gaps != gaps[0]).any():
@@ -66,22 +68,10 @@ class CorrelatedOutputs(Posterior):
         seen, noise = ~gaps[0], self._noise if noise is None else noise
         if noise is not None:
             noise = (noise / self._scale.square()).expand(*noise.shape[:-2], *y.shape[-2:]).flatten(-2)[..., seen]
-        stacked = self.stacked.condition_on(
-            pairs(x, self._count)[..., seen, :],
-            values[..., seen],
-            noise,
-            weights=weights.repeat_interleave(self._count)[seen],
-        )
-        return type(self)(stacked, self._center, self._scale, self._noise)
-
-    def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
-        paths = self.stacked._sample_paths(n, generator)
-        return SamplePaths(
-            lambda x: self._center + self._scale * self._unstacked(paths(pairs(x, self._count))), paths.error
-        )
+        return self._inputs(x)[..., seen, :], values[..., seen], noise, weights.repeat_interleave(self._count)[seen]
 
     def _arguments(self) -> dict[str, Any]:
-        return {"stacked": self.stacked, "center": self._center, "scale": self._scale, "noise": self._noise}
+        return {"stacked": self.inner, "center": self._center, "scale": self._scale, "noise": self._noise}
 
     def _probe_inputs(self) -> Tensor:
-        return self.stacked._probe_inputs()[:, : -self._count]
+        return self.inner._probe_inputs()[:, : -self._count]

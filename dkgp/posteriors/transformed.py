@@ -1,6 +1,7 @@
-"""What every repair shares."""
+"""One posterior seen through maps of its inputs, its targets and its predictions."""
 
 import copy
+from abc import abstractmethod
 from typing import Any, Self
 
 import torch
@@ -8,67 +9,83 @@ from torch import Tensor
 
 from dkgp.predictive import Posterior, Predictive, SamplePaths
 
+# The arguments of `Posterior._condition_on`: inputs, targets, noise variances and weights.
+Observed = tuple[Tensor, Tensor, Tensor | None, Tensor]
 
-class Wrapper(Posterior):
-    """Another posterior with something changed. All else is passed on.
 
-    Attributes:
-        inner: That posterior.
+class Transformed(Posterior):
+    """An inner posterior behind four maps, each of which is the identity unless a subclass overrides it.
+
+    `_inputs` and `_observed` lead inwards; `_values` and `changed` lead outwards. The mean is mapped as a
+    function value is, so a subclass whose map is not affine overrides `_mean` too.
+
+    Args:
+        inner: The posterior that does the work. Its shapes are taken over, and a subclass may then change them.
     """
 
     def __init__(self, inner: Posterior) -> None:
-        self._hold(inner)
-
-    def _hold(self, inner: Posterior) -> None:
-        self.inner, self.device, self._functions, self._takes_gaps = (
-            inner,
-            inner.device,
-            inner._functions,
-            inner._takes_gaps,
-        )
-        self.input_shape, self.output_shape, self.batch_shape = inner.input_shape, inner.output_shape, inner.batch_shape
+        self.inner = inner
+        self._describe_as(inner)
 
     def around(self, inner: Posterior) -> Self:
-        """The same change to another posterior."""
+        """Return the same transformation of another posterior, whose shapes may differ only in the batch."""
         other = copy.copy(self)
-        other._hold(inner)
+        other.inner, other.batch_shape = inner, inner.batch_shape
         return other
 
-    def describe(self) -> str:
-        """What it changes, for a summary."""
-        raise NotImplementedError
+    def _inputs(self, x: Tensor) -> Tensor:
+        """Map points to the inner posterior's inputs."""
+        return x
+
+    def _observed(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Observed:
+        """Map new observations to those on which the inner posterior is conditioned."""
+        return self._inputs(x), y, noise, weights
+
+    def _values(self, values: Tensor) -> Tensor:
+        """Map values of the inner posterior's function to values of this one's."""
+        return values
 
     def changed(self, base: Any, latent: bool) -> Predictive[Tensor]:
-        """The inner posterior's prediction, as this one shows it."""
-        raise NotImplementedError
+        """Map the inner posterior's predictive `base`, of the function if `latent` is set, to this one's."""
+        return base
 
     def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
-        return self.changed(self.inner._predict(x, joint, latent), latent)
+        return self.changed(self.inner._predict(self._inputs(x), joint, latent), latent)
+
+    def _mean(self, x: Tensor) -> Tensor:
+        return self._values(self.inner._mean(self._inputs(x)))
+
+    def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
+        x, y, noise, weights = self._observed(x, y, noise, weights)
+        return self.around(self.inner._condition_on(x, y, noise, weights) if len(weights) else self.inner)
+
+    def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
+        paths = self.inner._sample_paths(n, generator)
+        return SamplePaths(lambda x: self._values(paths(self._inputs(x))), paths.error)
 
     def _tensor(self, x: Any) -> Tensor:
         return self.inner._tensor(x)
-
-    def _mean(self, x: Tensor) -> Tensor:
-        return self.inner._mean(x)
-
-    def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
-        return self.around(self.inner._condition_on(x, y, noise, weights))
-
-    def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
-        return self.inner._sample_paths(n, generator)
 
     def _probe_inputs(self) -> Tensor:
         return self.inner._probe_inputs()
 
 
-def layers(posterior: Posterior) -> list[Wrapper]:
-    """The repairs in front of a family's own posterior, from the outermost."""
-    return [posterior, *layers(posterior.inner)] if isinstance(posterior, Wrapper) else []
+class Adjusted(Transformed):
+    """A warp or a calibration: a transformation that may stand in front of any family's own posterior."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Return one line for a model's summary, which says what is adjusted."""
+
+
+def layers(posterior: Posterior) -> list[Adjusted]:
+    """Return the warps and calibrations in front of a family's own posterior, outermost first."""
+    return [posterior, *layers(posterior.inner)] if isinstance(posterior, Adjusted) else []
 
 
 def bare(posterior: Posterior) -> Posterior:
-    """The family's own posterior."""
-    return bare(posterior.inner) if isinstance(posterior, Wrapper) else posterior
+    """Return the family's own posterior, without any warp or calibration."""
+    return bare(posterior.inner) if isinstance(posterior, Adjusted) else posterior
 
 
 def numbers(values: Tensor) -> str:

@@ -7,8 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from dkgp.posteriors.transformed import Wrapper, numbers
-from dkgp.predictive import Posterior, Predictive, SamplePaths
+from dkgp.posteriors.transformed import Adjusted, numbers
+from dkgp.predictive import Posterior, Predictive
 from dkgp.predictive.mapped import Mapped
 
 
@@ -58,7 +58,7 @@ class Warp:
         return self.inward(y)
 
 
-class Warped(Wrapper):
+class Warped(Adjusted):
     """A posterior over warped targets, in the caller's units.
 
     Attributes:
@@ -87,9 +87,8 @@ class Warped(Wrapper):
             updated.log_jacobian += (weights @ self.warp.log_slope(y.detach()).nan_to_num()).sum().item()
         return updated
 
-    def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
-        paths = self.inner._sample_paths(n, generator)
-        return SamplePaths(lambda x: self.warp.outward(paths(x)), paths.error)
+    def _values(self, values: Tensor) -> Tensor:
+        return self.warp.outward(values)
 
     def _arguments(self) -> dict[str, Any]:
         return {"inner": self.inner, "knee": self.warp.knee, "log_jacobian": self.log_jacobian}

@@ -3,7 +3,6 @@
 from dkgp.predictive.arrays import ArrayPredictive
 from dkgp.predictive.base import Predictive
 from dkgp.predictive.gaussian import GaussianPredictive
-from dkgp.predictive.independent import IndependentOutputs
 from dkgp.predictive.posterior import Posterior, SamplePaths
 
-__all__ = ["ArrayPredictive", "GaussianPredictive", "IndependentOutputs", "Posterior", "Predictive", "SamplePaths"]
+__all__ = ["ArrayPredictive", "GaussianPredictive", "Posterior", "Predictive", "SamplePaths"]

@@ -174,6 +174,11 @@ class Posterior(ABC):
         """
         return math.inf
 
+    def _describe_as(self, other: "Posterior") -> None:
+        """Take over the shapes, device and traits of a posterior to which this one passes its work."""
+        for name in "input_shape", "output_shape", "batch_shape", "device", "_functions", "_takes_gaps":
+            setattr(self, name, getattr(other, name))
+
     def _tensor(self, x: Any) -> Tensor:
         return as_float64("x", x, self.device)
 

@@ -1,7 +1,7 @@
 """The posterior of a GP on a network's features."""
 
 import copy
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +9,8 @@ from torch import Tensor
 from dkgp.kernels import DeepKernel
 from dkgp.models.deep import backbone
 from dkgp.networks.inputs import require_finite
-from dkgp.predictive import Posterior, Predictive, SamplePaths
+from dkgp.posteriors import Transformed
+from dkgp.predictive import Posterior
 from dkgp.storage import Tolerance
 
 
@@ -20,7 +21,7 @@ def embed(kernel: DeepKernel, sketch: DeepKernel | None, rows: Tensor) -> Tensor
         return backbone.in_chunks(lambda x: torch.cat([v.features(x.flatten(1).double()) for v in views], 1), rows)
 
 
-class DeepPosterior(Posterior):
+class DeepPosterior(Transformed):
     """A GP's posterior behind a network, which runs once for each point however many the GP knows.
 
     Args:
@@ -32,42 +33,23 @@ class DeepPosterior(Posterior):
 
     @torch.inference_mode(False)
     def __init__(self, kernel: DeepKernel, sketch: DeepKernel | None, inner: Posterior, probes: Tensor) -> None:
+        super().__init__(inner)
         self._kernel, self._sketch = copy.deepcopy(kernel).eval().requires_grad_(False), sketch
-        self._probes, self.input_shape, self._functions = probes.clone(), probes.shape[1:], inner._functions
-        self._hold(inner)
-
-    def _hold(self, inner: Posterior) -> None:
-        self._inner, self.device = inner, inner.device
-        self.output_shape, self.batch_shape = inner.output_shape, inner.batch_shape
+        self._probes, self.input_shape = probes.clone(), probes.shape[1:]
 
     def _tensor(self, x: Any) -> Tensor:
         return x.to(self.device) if isinstance(x, Tensor) else super()._tensor(x)  # images widen a chunk at a time
 
-    def _embed(self, x: Tensor) -> Tensor:
+    def _inputs(self, x: Tensor) -> Tensor:
         points = x.shape[: -len(self.input_shape)]
         if not points.numel():
-            return x.new_zeros(*points, *self._inner.input_shape, dtype=torch.float64)
+            return x.new_zeros(*points, *self.inner.input_shape, dtype=torch.float64)
         z = embed(self._kernel, self._sketch, x.reshape(-1, *self.input_shape))
         require_finite(z)
         return z.unflatten(0, points)
 
-    def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
-        return self._inner._predict(self._embed(x), joint, latent)
-
-    def _mean(self, x: Tensor) -> Tensor:
-        return self._inner._mean(self._embed(x))
-
-    def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
-        updated = copy.copy(self)
-        updated._hold(self._inner._condition_on(self._embed(x), y, noise, weights))
-        return updated
-
-    def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
-        paths = self._inner._sample_paths(n, generator)
-        return SamplePaths(lambda x: paths(self._embed(x)), paths.error)
-
     def _arguments(self) -> dict[str, Any]:
-        return {"kernel": self._kernel, "sketch": self._sketch, "inner": self._inner, "probes": self._probes}
+        return {"kernel": self._kernel, "sketch": self._sketch, "inner": self.inner, "probes": self._probes}
 
     def _probe_inputs(self) -> Tensor:
         return self._probes

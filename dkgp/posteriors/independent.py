@@ -1,0 +1,52 @@
+"""A posterior over several outputs that are modelled one by one."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
+from dkgp.predictive.independent import Stacked, stack_outputs
+from dkgp.predictive.limits import for_each
+
+
+class IndependentOutputs(Posterior):
+    """A posterior over c outputs, each with its own posterior and so its own scale and noise.
+
+    Attributes:
+        outputs: The c posteriors.
+    """
+
+    def __init__(self, outputs: Sequence[Posterior]) -> None:
+        self.outputs = tuple(outputs)
+        first = self.outputs[0]
+        self.input_shape, self.batch_shape, self.device = first.input_shape, first.batch_shape, first.device
+        self.output_shape = torch.Size([len(self.outputs)])
+
+    def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
+        parts = for_each(lambda output: output._predict(x, joint, latent), self.outputs)
+        return stack_outputs(parts, joint) if isinstance(parts[0], GaussianPredictive) else Stacked(parts, joint)
+
+    def _mean(self, x: Tensor) -> Tensor:
+        return torch.stack(for_each(lambda output: output._mean(x), self.outputs), -1)
+
+    def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
+        return type(self)(
+            [
+                output._condition_on(x, y[..., i], None if noise is None else noise[..., i], weights)
+                for i, output in enumerate(self.outputs)
+            ]
+        )
+
+    def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
+        each = for_each(lambda output: output._sample_paths(n, generator), self.outputs)
+        return SamplePaths(
+            lambda x: torch.stack(for_each(lambda paths: paths(x), each), -1), max(p.error for p in each)
+        )
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"outputs": list(self.outputs)}
+
+    def _probe_inputs(self) -> Tensor:
+        return self.outputs[0]._probe_inputs()
