@@ -17,7 +17,7 @@ from dkgp.bo.space import Space
 from dkgp.estimators import GPRegressor
 from dkgp.kernels.base import Typical
 from dkgp.kernels.summary import DataSummary
-from dkgp.likelihoods import Poisson
+from dkgp.likelihoods import resolve
 from dkgp.predictive.counts import is_counts
 from dkgp.tables import Table
 
@@ -84,8 +84,9 @@ def _new(template: Any, seed: int, constraint: bool) -> Any:
     given, options = model.get_params(), dict[str, Any](warm_start=True, checkpoint=None, distributed=False)
     options |= {"random_state": seed % 2**32} if given["random_state"] is None else {}
     if constraint:  # its values take either sign, whatever the objective's are
-        counts = given.get("likelihood") == "poisson" or isinstance(given.get("likelihood"), Poisson)
-        options |= {"warp": None} | ({"likelihood": "gaussian"} if counts else {})
+        likelihood = resolve(given.get("likelihood", "gaussian"))
+        takes_either_sign = likelihood.is_centered and not likelihood.is_discrete
+        options |= {"warp": None} | ({} if takes_either_sign else {"likelihood": "gaussian"})
     return model.set_params(**options | ({"verbose": False} if given["verbose"] == "auto" else {}))
 
 

@@ -366,6 +366,23 @@ def test_counts_with_a_constraint_are_believed_in_their_own_units():
     assert optimizer.recommend().value == pytest.approx(70, rel=0.1)
 
 
+class Positive(dkgp.likelihoods.StudentT):
+    is_centered = False
+
+    def check(self, y):
+        if (y <= 0).any():
+            raise ValueError("y must be positive.")
+
+
+@pytest.mark.parametrize(("likelihood", "of_constraint"), [(Positive(), "gaussian"), ("student_t", "student_t")])
+def test_a_constraint_keeps_the_likelihood_only_if_that_takes_either_sign(likelihood, of_constraint):
+    surrogate, x = dkgp.GPRegressor(likelihood=likelihood, max_iter=5), np.arange(11) / 2
+    optimizer = Optimizer({"x": (0, 5)}, surrogate, n_constraints=1)
+    optimizer.tell(x[:, None], 50 + 20 * x, 0.8 - x)
+    assert optimizer.predict({"x": 3.0})[0][0, 1] == pytest.approx(-2.2, abs=0.2)
+    assert optimizer._fits().models[1].likelihood == of_constraint
+
+
 def test_a_resumed_search_keeps_its_starting_points():
     stopped = minimize(sum, [(0, 3)], 3, x0=[[0], [1], [2]], callback=lambda result: True)
     assert minimize(sum, [(0, 3)], 3, resume=stopped).func_vals.tolist() == [0, 1, 2]
