@@ -1,6 +1,6 @@
 """Kernels whose parameters are in the caller's units. Each is a `gpytorch.kernels.Kernel`."""
 
-from dkgp.kernels.base import Kernel
+from dkgp.kernels.base import Hyperparameter, Kernel
 from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.dot_product import ArcCosine, Linear, NormalizedGaussian
 from dkgp.kernels.empirical import EmpiricalNTK
@@ -16,6 +16,7 @@ __all__ = [
     "ArcCosine",
     "DeepKernel",
     "EmpiricalNTK",
+    "Hyperparameter",
     "Kernel",
     "Linear",
     "Matern",

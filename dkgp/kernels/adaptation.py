@@ -4,7 +4,7 @@ import contextlib
 import copy
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gpytorch
 import torch
@@ -24,6 +24,7 @@ from gpytorch.kernels import Kernel as AnyKernel
 from torch import Tensor
 
 from dkgp import networks
+from dkgp._checks import listing
 from dkgp.kernels import foreign
 from dkgp.kernels.base import Kernel, Typical, inside
 from dkgp.kernels.coregional import Coregional
@@ -69,8 +70,8 @@ class Lengthscale(NamedTuple):
 
     def restart(self, multiple: float, column: int | slice = slice(None)) -> None:
         """Set the lengthscale, or one column's, to a multiple of its typical value."""
-        value = self.kernel.lengthscale.detach().clone()
-        value[..., column] = self.typical[..., column] * multiple
+        value = torch.atleast_1d(self.kernel.lengthscale.detach().clone())
+        value[..., column] = torch.atleast_1d(self.typical)[..., column] * multiple
         self.kernel.lengthscale = inside(self.kernel.raw_lengthscale_constraint, value)
 
 
@@ -244,8 +245,8 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
         inputs = data.select(torch.arange(data.x.shape[1] - kernel.n_outputs, device=data.x.device))
         kernel.base = _adapt(kernel.base, inputs, variance, hints)
         hints.priors.append(WeakPrior(kernel.raw_mixing, torch.zeros_like(kernel.raw_mixing), _MIXING_WIDTH))
-    for name, typical in kernel.typical(data, variance).items():
-        given = not kernel.is_unset(name)
+    for name, pair in kernel.typical(data, variance).items():
+        typical, given = _read_typical(kernel, name, pair, data), not kernel.is_unset(name)
         _start(kernel, name, typical, data)
         raw, center = getattr(kernel, f"raw_{name}"), typical.value.log()
         if kernel.declared[name].per_column and raw.shape[-1] == 1:
@@ -269,6 +270,21 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
             hints.lengthscales.append(Lengthscale(kernel, center.exp() / 5**twins, given))
             if twins and not given:
                 hints.lengthscales[-1].restart(1)
+
+
+def _read_typical(kernel: Kernel, name: str, pair: Any, data: DataSummary) -> Typical:
+    """Check one entry of `kernel.typical`, which may be a caller's, and give its value the parameter's shape."""
+    if name not in kernel.declared or not (isinstance(pair, tuple) and len(pair) == 2):
+        raise TypeError(
+            f"{type(kernel).__name__}.typical gave {name!r}: {pair!r}. It must give a pair (value, width) for some of "
+            f"the declared hyperparameters, {listing(list(kernel.declared))}."
+        )
+    value = torch.as_tensor(pair[0], dtype=data.scale.dtype, device=data.scale.device)
+    if kernel.declared[name].per_column and value.ndim == 0:
+        value = value.expand_as(data.scale)
+    elif getattr(kernel, name).ndim == 0 < value.ndim:
+        value = value.log().mean().exp()
+    return Typical(value, pair[1])
 
 
 def _first_features(kernel: DeepKernel, x: Tensor) -> Tensor:

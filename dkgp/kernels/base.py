@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import math
 import sys
 from collections.abc import Iterable, Sequence
 from numbers import Integral
@@ -170,7 +171,7 @@ class Kernel(gpytorch.kernels.Kernel):
 
     def tied(self, values: Tensor) -> Tensor:
         """Values `(..., d)` with those of each group of columns replaced by their mean."""
-        if (groups := self.column_groups) is None or values.shape[-1] != len(groups):
+        if (groups := self.column_groups) is None or values.shape[-1:] != groups.shape:
             return values
         return (torch.zeros_like(values).index_add(-1, groups, values / groups.bincount()[groups]))[..., groups]
 
@@ -189,11 +190,17 @@ class Kernel(gpytorch.kernels.Kernel):
 
     def typical(self, data: DataSummary, variance: Tensor) -> dict[str, Typical]:
         """Typical parameters for this kernel's columns of the data, if its values have that variance."""
-        return {}
+        # Distances grow as the root of the number of columns, so lengthscales must too
+        # (Hvarfner, Hellsten & Nardi 2024).
+        usual = {
+            "lengthscale": Typical(data.spread * math.sqrt(data.dimension), LENGTHSCALE_WIDTH),
+            "variance": Typical(variance, VARIANCE_WIDTH),
+        }
+        return {name: one for name, one in usual.items() if name in self.declared}
 
     def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
         """The matrix `(..., n, m)`, or with `diag` the entries `(..., n)`, from the kernel's own columns."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define covariance(self, x1, x2, diag).")
 
     def select(self, x: Tensor) -> Tensor:
         """The kernel's own columns of x, in its own precision or better."""

@@ -1,6 +1,5 @@
 """Kernels that fall with the distance between two points: RBF, Matérn and rational quadratic."""
 
-import math
 from typing import Any
 
 import gpytorch
@@ -8,16 +7,7 @@ from torch import Tensor
 
 from dkgp import gram
 from dkgp._checks import check_choice
-from dkgp.kernels.base import (
-    LENGTHSCALE_WIDTH,
-    VARIANCE_WIDTH,
-    Columns,
-    Hyperparameter,
-    Kernel,
-    Typical,
-    Values,
-    centered,
-)
+from dkgp.kernels.base import LENGTHSCALE_WIDTH, Columns, Hyperparameter, Kernel, Typical, Values, centered
 from dkgp.kernels.summary import DataSummary
 
 
@@ -27,14 +17,6 @@ class Stationary(Kernel):
     has_lengthscale = True
     lengthscale = Hyperparameter(per_column=True)
     variance = Hyperparameter()
-
-    def typical(self, data: DataSummary, variance: Tensor) -> dict[str, Typical]:
-        # Distances grow as the root of the number of columns, so lengthscales must too
-        # (Hvarfner, Hellsten & Nardi 2024).
-        return {
-            "lengthscale": Typical(data.spread * math.sqrt(data.dimension), LENGTHSCALE_WIDTH),
-            "variance": Typical(variance, VARIANCE_WIDTH),
-        }
 
     def covar_dist(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
         """Squared distances. This replaces GPyTorch's, whose clamp loses second derivatives at zero."""

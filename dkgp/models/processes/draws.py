@@ -110,6 +110,9 @@ class ProcessKernel(Kernel):
         self.draws, self.base = draws, base.requires_grad_(False)
         self.to(draws.inputs.unit.device)
 
+    def typical(self, data: object, variance: Tensor) -> dict:
+        return {}  # its variance is a pure factor, which gets no prior
+
     def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
         a = self.draws(x1)
         b = a if x2 is x1 else self.draws(x2)
