@@ -19,13 +19,13 @@ _trusting: ContextVar[bool] = ContextVar("trusting", default=False)
 
 @contextmanager
 def trusting() -> Iterator[None]:
-    """A block whose points are not the caller's, but a saved file's or a search's. Task codes go unchecked in it."""
+    """Skip the check of task codes in a block, whose points come from a saved file or a search and not the caller."""
     with set_for_block(_trusting, True):
         yield
 
 
 def is_trusting() -> bool:
-    """Whether this is inside `trusting`."""
+    """Whether the current code runs inside a `trusting` block."""
     return _trusting.get()
 
 
@@ -80,7 +80,7 @@ def check_positive(name: str, value: Any) -> float:
 
 
 def check_level(level: Any) -> float:
-    """Require the probability of an interval or a set."""
+    """Require a coverage level, of an interval or a set, strictly between 0 and 1."""
     if not isinstance(level, Real) or not 0 < float(level) < 1:
         raise ValueError(f"level must lie between 0 and 1, not {level!r}. For 95%, pass 0.95.")
     return float(level)

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def require(module: str, extra: str, user: str) -> Any:
-    """The module, or an error that names the extra which installs it."""
+    """Import an optional module, or raise an `ImportError` that names the extra which installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

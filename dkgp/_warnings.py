@@ -29,7 +29,7 @@ def warn(message: str, category: type[Warning]) -> None:
 
 @contextmanager
 def noting() -> Iterator[list[str]]:
-    """Collect the messages too, whatever the caller's filters do with them."""
+    """Also collect dkgp's warning messages in a list, whatever the caller's filters do with them."""
     with set_for_block(_notes, (*_notes.get(), notes := list[str]())):
         yield notes
 
@@ -60,7 +60,7 @@ class _Silenced(Warning, metaclass=_MatchesWhileSilent):
 @shared
 @contextmanager
 def _hooks() -> Iterator[None]:
-    """A filter, and a catch for what is forced past the filters, as BoTorch does when a line search fails."""
+    """Install the filter, and a `showwarning` for warnings that BoTorch forces past the filters."""
     show = warnings.showwarning
 
     def show_unless_silent(*args: Any, **kwargs: Any) -> None:

@@ -12,7 +12,7 @@ class DataWarning(UserWarning):
 
 
 class DistributedError(RuntimeError):
-    """Another rank has failed, or cannot be reached."""
+    """Another rank (process) of a distributed fit has failed, or cannot be reached."""
 
 
 class ExhaustedError(ValueError):

@@ -1,4 +1,4 @@
-"""Independence from what a process shares: grad mode, autocast, the global random generator, and other threads."""
+"""Internal: isolation from process-wide state, such as grad mode, autocast and the global random generator."""
 
 from dkgp._state.generators import generator_from, generator_or_fresh, seed_from, standard_normal
 from dkgp._state.gradients import differentiating, frozen

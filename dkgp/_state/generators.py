@@ -40,5 +40,5 @@ def seed_from(name: str, random_state: object) -> int:
 
 
 def generator_from(name: str, random_state: object) -> torch.Generator:
-    """A generator of torch's, seeded by `seed_from`."""
+    """A `torch.Generator`, seeded from a `random_state` argument."""
     return torch.Generator().manual_seed(seed_from(name, random_state))

@@ -33,7 +33,7 @@ _TAKE_A_GENERATOR = (
     | _named(nn.init, "uniform_ normal_ kaiming_uniform_")
 )
 _FILLS: dict[Any, Any] = {torch.rand_like: Tensor.uniform_, torch.randn_like: Tensor.normal_}
-# From the input's number of dimensions, how many leading ones the mask varies over.
+# For each dropout, the number of leading dimensions over which its mask varies, given the input's dimensions.
 _DROPOUTS: dict[Any, Callable[[int], int]] = {
     functional.dropout: lambda ndim: ndim,
     functional.dropout1d: lambda ndim: ndim - 1,
@@ -59,7 +59,7 @@ _restartable: ContextVar[bool] = ContextVar("restartable", default=False)
 
 
 class _NeedsGlobalGenerator(BaseException):
-    """A draw will be repeated by `torch.utils.checkpoint`, which rewinds only the global generator to do so."""
+    """Signals that `torch.utils.checkpoint` will repeat a draw, for which it rewinds only the global generator."""
 
 
 class _Redirect(TorchFunctionMode):
@@ -101,7 +101,7 @@ def _draws(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _device(args: Any, kwargs: dict[str, Any]) -> torch.device:
-    """Where a call's result will be."""
+    """The device of a call's result."""
     like = next((one for one in (*args, *kwargs.values()) if isinstance(one, Tensor)), None)
     if like is None or kwargs.get("device") is not None:
         like = torch.empty(0, device=kwargs.get("device"))
@@ -117,7 +117,7 @@ def _is_recomputed() -> bool:
 
 @contextmanager
 def redirected() -> Iterator[None]:
-    """Inside a seeded block, take all of this thread's draws from its stream. Each torch call costs microseconds."""
+    """Inside `seeded`, send this thread's random draws to its stream. It adds microseconds to each torch call."""
     if _redirecting.get():
         yield
     else:
@@ -163,7 +163,7 @@ def _lent_to(modules: list[nn.Module]) -> Iterator[None]:
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    """Whether TorchScript or `torch.compile` runs it, out of a mode's sight."""
+    """Whether TorchScript or `torch.compile` runs a module, so that a `TorchFunctionMode` cannot see its calls."""
     compiled = "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
     return compiled or isinstance(module, torch.jit.ScriptModule)
 

@@ -29,7 +29,7 @@ _stream: ContextVar[_Stream | None] = ContextVar("stream", default=None)
 
 @contextmanager
 def streaming(seed: int) -> Iterator[None]:
-    """Give this thread a new stream for a while."""
+    """Give this thread a new seeded stream until the block ends."""
     with set_for_block(_stream, _Stream(seed)):
         yield
 
@@ -78,7 +78,7 @@ def random_state() -> list[Tensor]:
 
 
 def restore_random_state(states: list[Tensor]) -> None:
-    """Go back to what `random_state` gave."""
+    """Restore the generator states that `random_state` returned."""
     for device, state in zip(_devices(), states, strict=False):
         if (own := own_generator(device)) is None:
             _set_global(device, state)

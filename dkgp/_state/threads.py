@@ -18,7 +18,7 @@ _guard = threading.Lock()
 
 
 def _forget_locks() -> None:
-    """A forked process has none of the threads that may hold them."""
+    """Drop all locks in a forked child, which has none of the threads that may hold them."""
     global _locks, _guard
     _locks, _guard = WeakValueDictionary(), threading.Lock()
 

@@ -1,4 +1,7 @@
-"""Which of BoTorch's acquisition functions a search gets. They see codes, and standardised outcomes to maximise."""
+"""Choosing and building BoTorch's acquisition function: LogEI, qLogNEI, qLogNEHVI or the probability of feasibility.
+
+It sees points as codes (see `space`), and outcomes standardised and signed so that larger is better.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -23,24 +26,24 @@ from dkgp.bo.surrogates import Surrogates, encoding
 from dkgp.kernels.summary import location_and_scale
 
 _DRAWS, _HYPERVOLUME_DRAWS = 128, 64
-# A point counts as safe where the model of failures is below this, which keeps a margin from their edge at 0.
+# A point counts as safe where the failure model's mean is below this, a margin from its boundary at 0.
 _SAFE = -0.5
 # The reference point lies this share of each objective's spread beyond the front's worst value.
 _MARGIN = 0.2
-_GUESSES = 256
-# Noise matters from this share of the values' standard deviation.
+_REFERENCE_POINTS = 256
+# Values count as noisy if the noise's standard deviation is above this share of theirs.
 _NOISY = 0.05
 
 
 class Acquisition:
-    """Scores codes for one call of `ask`. Codes are on the CPU, and BoTorch works on the surrogates' device.
+    """The acquisition function for one call of `ask`. Codes are on the CPU, and BoTorch works on the models' device.
 
     Args:
         signs: +1 for each objective to maximise, and −1 for each to minimise.
-        reference: The worst objective values that are of interest, if the caller gave them.
+        reference: The hypervolume's reference point in raw units, if the caller gave one.
 
     Attributes:
-        most_baseline: If set, noisy improvement is measured against only this many of the best evaluations.
+        most_baseline: If set, the baseline of qLogNEI or qLogNEHVI has only this many of the best evaluations.
     """
 
     most_baseline: int | None = None
@@ -61,7 +64,7 @@ class Acquisition:
         failed, blocks = space.codes([one.point for one in history if one.failed]), []
         for model, *units in zip(fits.models, center.tolist(), scale.tolist(), strict=True):
             posterior, inputs = model.posterior_, encoding(model, space)
-            if len(failed):  # nothing more is to be learned there, so the uncertainty must not attract
+            if len(failed):  # remove the variance at failed points, or it would attract the search back
                 posterior = posterior.condition_on(x := inputs(failed), posterior(x).quantile(0.5))
             blocks.append(Block(posterior, inputs, *units))
         if fits.failures is not None:
@@ -76,7 +79,7 @@ class Acquisition:
         )
 
     def is_safe(self, codes: Tensor) -> Tensor:
-        """Which points are clearly likelier to succeed than to fail."""
+        """Which points the failure model expects, by a margin, to succeed."""
         if self._failures is None:
             return torch.ones(len(codes), dtype=torch.bool)
         posterior, points = self._failures.posterior, self._failures.points
@@ -86,7 +89,7 @@ class Acquisition:
     def function(self, pending: Tensor) -> Callable[[Tensor], Tensor]:
         """A function from `(n, 1, dimensions)` to scores `(n,)`, given the points that await results."""
         scores = self._chosen(pending.to(self._device)).to(self._device)
-        # Where a draw has no feasible point, qLogNEI bounds the objective from below at random places.
+        # Where a draw has no feasible point, qLogNEI bounds the objective from below, at random points.
         draws = isinstance(scores, qLogNoisyExpectedImprovement) and self._model.num_outputs > 1
 
         def score(codes: Tensor) -> Tensor:
@@ -122,7 +125,7 @@ class Acquisition:
         )
 
     def _baseline(self, n_pending: int) -> Tensor:
-        """The codes of the evaluations to improve on: all of them, or the best if a Sobol draw cannot cover so many.
+        """The codes of `X_baseline`: all evaluations, or the best ones if a Sobol sampler has too few dimensions.
 
         BoTorch would otherwise turn to a sampler that seeds torch's global generator.
         """
@@ -135,12 +138,12 @@ class Acquisition:
 
     @property
     def _is_noisy(self) -> bool:
-        """Plain expected improvement would then take its doubt of the best point for a gain, and linger there."""
-        reading, function = (self._model.posterior(self.leaders[:1], [0], noise).variance for noise in (True, False))
+        """Whether the noise is large enough that analytic EI would keep resampling near the incumbent."""
+        reading, function = (self._model.posterior(self.incumbents[:1], [0], noise).variance for noise in (True, False))
         return bool(reading - function > _NOISY**2)
 
     def _analytic(self, limits: dict[int, Any]) -> Any:
-        """Improvement is over the best mean, and not the best reading, which noise may have flattered."""
+        """Analytic LogEI over the best posterior mean, since the best observed value is biased by noise."""
         if not self._feasible.any():
             return analytic.LogProbabilityOfFeasibility(self._model, limits)
         best = self._gains[self._feasible].max()
@@ -149,18 +152,18 @@ class Acquisition:
         return analytic.LogExpectedImprovement(self._model, best)
 
     @property
-    def leaders(self) -> Tensor:
-        """The codes of the few best evaluations, near which the next may well lie."""
+    def incumbents(self) -> Tensor:
+        """The codes of the incumbents: the three best evaluations by posterior mean, or the Pareto front."""
         gains = self._gains - 1e6 * ~self._feasible[:, None]
         if self._count > 1:
             return self._seen[pareto_front(gains.numpy())]
         return self._seen[gains[:, 0].argsort(descending=True, stable=True)[:3]]
 
     def _reference_point(self) -> Tensor:
-        """A little beyond the front that the models expect. That of the results alone would widen only slowly."""
+        """The hypervolume's reference point: the caller's, or a little beyond the front of the posterior means."""
         if self._reference is not None:
             return self._reference
-        design = torch.quasirandom.SobolEngine(len(self._space.kinds)).draw(_GUESSES, dtype=torch.float64)
+        design = torch.quasirandom.SobolEngine(len(self._space.kinds)).draw(_REFERENCE_POINTS, dtype=torch.float64)
         means = self._model.posterior(self._space.spread(design)[:, None]).mean[:, 0].cpu()
         expected = means[(means[:, self._count :] <= 0).all(1), : self._count]
         gains = torch.cat([self._gains[self._feasible] if self._feasible.any() else self._gains, expected])

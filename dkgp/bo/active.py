@@ -16,10 +16,18 @@ _RESCORED = 256
 
 
 def most_informative(model: Estimator, pool: Any, n: int = 1) -> np.ndarray:
-    """The positions in a pool of the n rows whose labels would teach a fitted regressor or classifier the most.
+    """Choose the rows of a pool whose labels would teach a model the most (BALD).
 
-    Rows are picked one at a time, by the mutual information between the label and the function (MacKay 1992; Houlsby
-    et al. 2011). After each pick the model is conditioned on its own guess, so that a batch spreads out.
+    Rows are picked one at a time, by the mutual information between the label and the function (MacKay 1992; Houlsby et
+    al. 2011). After each pick the model is conditioned on its own prediction, so that a batch spreads out.
+
+    Args:
+        model: A fitted dkgp regressor or classifier. It is not changed.
+        pool: The unlabelled inputs, in any form that the model's `predict` takes.
+        n: How many rows to choose.
+
+    Returns:
+        The rows' positions in the pool, `(n,)`, in the order in which they were picked.
 
     Example:
         >>> import numpy as np, dkgp
@@ -43,7 +51,7 @@ def most_informative(model: Estimator, pool: Any, n: int = 1) -> np.ndarray:
             guess = posterior(x[best, None])
             y = guess.probs.argmax(-1) if isinstance(guess, ClassPredictive) else guess.quantile(0.5)
             posterior, gains[best] = posterior.condition_on(x[best, None], y), -torch.inf
-            # Gains fall as rows are added, so the old ones bound the new, and only the leaders need scoring again.
+            # Lazy greedy selection: gains fall as rows are added, so only the highest need scoring again.
             stale = gains.isfinite()
             while stale[gains.argmax()]:
                 rows = gains.where(stale, -torch.inf).topk(min(_RESCORED, int(stale.sum()))).indices

@@ -32,35 +32,35 @@ class Block(NamedTuple):
 
     @property
     def width(self) -> int:
-        """How many outputs it has."""
+        """The number of outputs."""
         return self.posterior.output_shape.numel()
 
     def points(self, X: Tensor) -> Tensor:
-        """What the posterior takes. Images are flat in BoTorch."""
+        """Convert BoTorch's inputs, in which images are flat, to the posterior's."""
         shape = self.posterior.input_shape
         if self.inputs is not None:
             return self.inputs(X)
         return X.unflatten(-1, shape) if len(shape) > 1 and X.shape[-1] == shape.numel() else X
 
     def columns(self, values: Tensor) -> Tensor:
-        """The posterior's values with an axis of outputs."""
+        """Give the posterior's values an axis of outputs, if they have none."""
         return values if self.posterior.output_shape else values[..., None]
 
     def own(self, columns: Tensor) -> Tensor:
-        """The reverse."""
+        """Remove the axis of outputs, if the posterior has none: the inverse of `columns`."""
         return columns if self.posterior.output_shape else columns[..., 0]
 
     def shown(self, values: Tensor) -> Tensor:
-        """The posterior's values as BoTorch sees them."""
+        """Standardise the posterior's values for BoTorch, with an axis of outputs."""
         return (self.columns(values) - self.center) / self.scale
 
     def draws(self, predictive: TensorPredictive, normal: Tensor) -> Tensor:
-        """As BoTorch sees them. The same normal numbers serve f and −f alike, so a search's direction is no matter."""
+        """Turn base samples into standardised draws. Minimising f and maximising −f get the same ones."""
         return self.shown(predictive.from_normal(self.own(-normal if self.scale < 0 else normal)))
 
 
 class BotorchModel(Model, FantasizeMixin):
-    """What `as_botorch` gives."""
+    """The BoTorch model that `as_botorch` returns: independent blocks of outputs, each a dkgp posterior."""
 
     # `fantasize` only asks whether this is GPyTorch's fixed noise.
     likelihood = None
@@ -71,7 +71,7 @@ class BotorchModel(Model, FantasizeMixin):
 
     @classmethod
     def of(cls, posterior: Posterior) -> Self:
-        """In the posterior's own units."""
+        """Wrap a regressor's posterior, in its own units."""
         if isinstance(posterior(posterior._probe_inputs()), ClassPredictive):
             raise TypeError("model is a classifier's posterior, but BoTorch needs a regressor's.")
         return cls(list(map(Block, posterior.outputs if isinstance(posterior, IndependentOutputs) else [posterior])))
@@ -97,7 +97,7 @@ class BotorchModel(Model, FantasizeMixin):
         observation_noise: bool | Tensor = False,
         posterior_transform: Any = None,
     ) -> GPyTorchPosterior:
-        """The function at `(..., q, d)`; or observations, with the model's noise or with the given variances."""
+        """Predict the latent function at `(..., q, d)`; or observations, with the model's noise or given variances."""
         parts, known = [], observation_noise if isinstance(observation_noise, Tensor) else None
         for block, noise in zip(self.blocks, self._split(known), strict=True):
             joint = X.ndim > 1 and X.shape[-2] * block.width > 1
@@ -129,7 +129,7 @@ class BotorchModel(Model, FantasizeMixin):
 
 
 class _Prediction(GPyTorchPosterior):
-    """Moments and draws come from the predictives, whose jitter and floors do not depend on the units."""
+    """A BoTorch posterior that draws from dkgp's predictives, whose jitter does not depend on the units."""
 
     def __init__(
         self, blocks: list[Block], parts: list[TensorPredictive], indices: list[int] | None, dtype: torch.dtype
@@ -194,7 +194,7 @@ class _Prediction(GPyTorchPosterior):
 
 
 class _Paths(SamplePath):
-    """As with BoTorch's own paths, the shape of the draws broadcasts against the inputs' batch."""
+    """Pathwise posterior samples. As with BoTorch's own, the sample shape broadcasts against the inputs' batch."""
 
     def __init__(self, model: BotorchModel, shape: torch.Size) -> None:
         super().__init__()
@@ -212,7 +212,7 @@ class _Paths(SamplePath):
         return chosen.mT if self._several else chosen[..., 0]
 
     def set_ensemble_as_batch(self, ensemble_as_batch: bool) -> None:
-        """A mixture's paths have already picked their components."""
+        """Do nothing, since a mixture's paths have already picked their components."""
 
 
 @DrawMatheronPaths.register(BotorchModel)

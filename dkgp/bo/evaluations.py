@@ -1,4 +1,4 @@
-"""Finished evaluations, and the reading of what `tell` is given."""
+"""Finished evaluations, and the checking of `tell`'s arguments."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,13 +18,13 @@ _HUGE = 1e100
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One result. It unpacks as `point, value`.
+    """One evaluation of the objective. It unpacks as `point, value`.
 
     Attributes:
-        point: Where it was taken.
+        point: The evaluated point, as a dict by dimension.
         value: The objective's value, or a tuple of them for several. NaN if the evaluation failed.
         constraints: The constraints' values, which are met at or below 0.
-        noise_variance: That of each objective's value, if it was given.
+        noise_variance: The noise variance of each objective's value, if it was given.
     """
 
     point: Point
@@ -39,12 +39,12 @@ class Evaluation:
 
     @property
     def failed(self) -> bool:
-        """Whether any of them is NaN, infinite, or as good as infinite."""
+        """Whether any outcome is NaN, infinite, or at least 1e100 in size."""
         return not all(abs(value) < _HUGE for value in self.outcomes)
 
     @property
     def feasible(self) -> bool:
-        """Whether it succeeded and met every constraint."""
+        """Whether the evaluation succeeded and met every constraint."""
         return not self.failed and all(value <= 0 for value in self.constraints)
 
     def __iter__(self) -> Iterator[Any]:
@@ -54,7 +54,7 @@ class Evaluation:
 def read_evaluations(
     points: Sequence[Point], values: Any, constraints: Any, noise: Any, n_objectives: int, n_constraints: int
 ) -> list[Evaluation]:
-    """Check everything, so that a caller's history changes only if all of it is sound."""
+    """Check all of `tell`'s arguments and return them as evaluations, so that a bad one records nothing."""
     count, outcomes = len(points), n_objectives + n_constraints
     what = f"Keeping {outcomes:,} outcomes for each of {count:,} points"
     linalg.require_memory(40 * count * outcomes, torch.device("cpu"), what, "Lower n_constraints.")
@@ -114,7 +114,7 @@ def _table(name: str, given: Any, count: int, width: int, what: str) -> np.ndarr
 
 
 def pareto_front(gains: np.ndarray) -> np.ndarray:
-    """Which rows `(n, k)` no other row dominates, where larger is better."""
+    """A mask of the non-dominated rows of `(n, k)`, where larger is better."""
     kept = np.ones(len(gains), dtype=bool)
     # Only a row of the front needs to strike others out, and in this order those come first.
     for i in np.lexsort(gains.T)[::-1]:

@@ -30,32 +30,33 @@ def minimize(
     resume: OptimizeResult | Optimizer | None = None,
     verbose: Verbose = "auto",
 ) -> OptimizeResult:
-    """Minimise a costly function with few evaluations.
+    """Minimise an expensive function by Bayesian optimisation.
 
     No finished evaluation is lost. After Ctrl-C, it warns and returns the result so far. Any other exception is raised
     again, with the result so far as its attribute `result`.
 
     Args:
-        f: Takes an array, or a dict if `bounds` is one, and gives a number. NaN or infinity marks a failure.
-        bounds: A pair `(low, high)`, a `Real` or an `Integer` for each coordinate; SciPy's `Bounds`; or a space as for
-            `Optimizer`.
+        f: Takes an array `(d,)`, or a dict if `bounds` is one, and gives a number. NaN or infinity marks a failure.
+        bounds: A pair `(low, high)`, a `Real` or an `Integer` for each coordinate; SciPy's `Bounds`; or a dict of those
+            by name, in which a list is a categorical dimension.
         n_calls: The number of evaluations, with the initial ones and those of `resume`.
-        n_initial: How many of them spread over the space before the surrogate is used.
+        n_initial: The size of the initial Sobol design, which is evaluated before the surrogate is used.
         random_state: A seed. `None` takes a fresh one.
-        surrogate: As for `Optimizer`.
-        x0: Points to evaluate first.
+        surrogate: Any dkgp regressor, which is copied. By default a GP with an ARD Matérn kernel.
+        x0: A point, or a list of points, to evaluate first.
         callback: Gets the result after each evaluation. It ends the search by returning `True`, or by raising
             `StopIteration`.
         resume: An earlier result, or its optimiser, to go on from with the same settings. It is copied.
         verbose: Show a progress bar. `"auto"` shows one for long work at a terminal or in a notebook.
 
     Returns:
-        SciPy's result, with the best `x` and `fun`, `nfev`, `success` and `message`; every evaluation in `x_iters` and
-            `func_vals`; and the `optimizer`, which `dkgp.save` takes.
+        SciPy's `OptimizeResult`, with the best `x` and `fun`, `nfev`, `success` and `message`; every evaluation in
+            `x_iters` `(nfev, d)` and `func_vals` `(nfev,)`; and the `optimizer`, which `dkgp.save` takes. With a dict
+            of bounds, points are dicts.
 
     Example:
-        >>> import dkgp
-        >>> result = dkgp.bo.minimize(lambda x: (x[0] - 2) ** 2, [(-5, 10)], n_calls=10, random_state=0)
+        >>> from dkgp.bo import minimize
+        >>> result = minimize(lambda x: (x[0] - 2) ** 2, [(-5, 10)], 10, random_state=0)
         >>> result.x.round(1), result.nfev
         (array([2.]), 10)
     """

@@ -17,39 +17,40 @@ from dkgp._warnings import quietly, silenced
 from dkgp.bo import pools
 from dkgp.bo.evaluations import Evaluation, pareto_front, read_evaluations
 from dkgp.bo.space import Point, Space
-from dkgp.bo.surrogates import Surrogates, beliefs
+from dkgp.bo.surrogates import Surrogates, mean_and_std
 from dkgp.estimators.regressor import Regressor
 from dkgp.exceptions import ExhaustedError
 
 _SIGNS = {"minimize": -1, "maximize": 1}
-# Real values within these shares of their range are the same point, and too alike for one batch.
+# Tolerances, as shares of a real range: within the first, two points are equal; within the second, too close to be
+# pending together.
 _SAME, _ALIKE = 1e-7, 1e-4
-# A finite space of up to this many points is scored whole.
+# A finite space of up to this many points is scored exhaustively.
 _ENUMERATED = 4096
 
 
 class Optimizer:
-    """Suggests experiments, and learns from their results. `dkgp.save` keeps all of its state.
+    """Bayesian optimisation by ask and tell: it suggests experiments, and learns from their results.
 
-    Several threads may share one. Their calls take turns.
+    `dkgp.save` keeps all of its state. Several threads may share one, and their calls take turns.
 
     Args:
         space: A dict of dimensions. A tuple `(low, high)` is real and a list is categorical; see also `Real` and
             `Integer`. `None` takes the range of `candidates`.
-        surrogate: Any dkgp regressor. By default a Matérn GP with a firmer prior than usual on its lengthscales. Each
-            objective and constraint gets a copy, which sees the dimensions as named columns.
+        surrogate: Any dkgp regressor. By default a GP with an ARD Matérn kernel, and a firmer prior than usual on its
+            lengthscales. Each objective and constraint gets a copy, which sees the dimensions as named columns.
         directions: `"minimize"` or `"maximize"`, or a list with one for each objective.
-        n_constraints: How many further outcomes each evaluation has. They are met at or below 0.
+        n_constraints: How many outcome constraints each evaluation reports. They are met at or below 0.
         candidates: A pool to choose from, as a data frame or a list of dicts; or, with a space, as an array.
         random_state: A seed. `None` takes a fresh one.
-        n_initial: How many points spread over the space before the surrogate is used. By default twice the
+        n_initial: The size of the initial design, which comes before the surrogate is used. By default twice the
             dimensions, from 5 to 20. Results that are told count towards it.
-        reference_point: For several objectives, the worst value of each that is still of interest. By default a
-            little beyond the worst on the front that the surrogates expect.
+        reference_point: For several objectives, the hypervolume's reference point: the worst value of each that is
+            still of interest. By default a little beyond the Pareto front that the surrogates expect.
 
     Example:
-        >>> import dkgp
-        >>> opt = dkgp.bo.Optimizer({"x": (-5, 10), "shape": ["bowl", "dish"]}, random_state=0)
+        >>> from dkgp.bo import Optimizer
+        >>> opt = Optimizer({"x": (-5, 10), "shape": ["bowl", "dish"]}, random_state=0)
         >>> for _ in range(12):
         ...     (point,) = opt.ask()
         ...     opt.tell(point, (point["x"] - 2) ** 2 + 9 * (point["shape"] == "dish"))
@@ -97,7 +98,13 @@ class Optimizer:
     @locked
     @linalg.within_memory("ask", "Use fewer objectives, dimensions or candidates, or a smaller surrogate.")
     def ask(self, n: int = 1) -> list[Point]:
-        """n new points, as dicts. They are pending until they are told or cancelled, and later ones allow for them.
+        """Suggest new points. They are pending until they are told or cancelled, and later ones allow for them.
+
+        Args:
+            n: How many points to suggest.
+
+        Returns:
+            A list of n dicts, each with a value for every dimension.
 
         Raises:
             ExhaustedError: A finite space or a pool has fewer than n untried points.
@@ -115,12 +122,12 @@ class Optimizer:
         acquisition, fits = None, self._start
         with torch.inference_mode(False), torch.no_grad(), quietly(), silenced():
             for asked in range(self._asked, self._asked + count):
-                if acquisition is None and len(self._history) + len(pending) >= self.n_initial and self._has_contrast:
+                if acquisition is None and len(self._history) + len(pending) >= self.n_initial and self._results_differ:
                     from dkgp.bo.acquisition import Acquisition
 
                     fits = self._fits()
                     acquisition = Acquisition(fits, self._space, self._history, self._signs, self.reference_point)
-                    if pools.is_vast(self._pool, len(self._history)):
+                    if pools.needs_shortlist(self._pool, len(self._history)):
                         acquisition.most_baseline = pools.BASELINE_RESULTS
                 with seeded(self._seed + 7919 * asked, []):
                     pending.append(self._next(acquisition, told, pending, asked))
@@ -132,25 +139,30 @@ class Optimizer:
         """Record results, whether or not they were asked for. If any argument is wrong, none is recorded.
 
         Args:
-            points: A dict, a list of dicts, or a data frame, whose other columns are ignored. A pending point that was
-                rounded, or moved by up to 1% of each range, is no longer pending.
-            values: One for each point, or a row for each with several objectives. NaN, infinity or `None` marks a
+            points: A dict, a list of n dicts, or a data frame, whose other columns are ignored. A pending point that
+                was rounded, or moved by up to 1% of each range, is no longer pending.
+            values: The objective's values `(n,)`, or `(n, objectives)` for several. NaN, infinity or `None` marks a
                 failed evaluation, which later suggestions keep away from.
-            constraints: Their values, likewise.
-            noise_variance: That of the values, if it is known: one number, or one for each. Otherwise it is learned.
+            constraints: The constraints' values `(n, n_constraints)`, which are met at or below 0.
+            noise_variance: The values' noise variance, if it is known: one number, or one for each value. Otherwise it
+                is learned.
         """
         read = self._space.read(points, "points")
         new = read_evaluations(read, values, constraints, noise_variance, len(self.directions), self.n_constraints)
-        left = self._without(read)[0]
+        left = self._match_pending(read)[0]
         self._replaced = self._replaced + [point for point in self._pending if point not in left + read]
         self._pending, self._history = left, self._history + new
 
     @locked
     def cancel(self, points: Any = None) -> None:
-        """Forget pending points that will not be evaluated; by default all of them."""
-        left, strangers = ([], []) if points is None else self._without(self._space.read(points, "points"))
-        if strangers:
-            raise ValueError(f"The point {strangers[0]} is not pending. See pending for those that are.")
+        """Forget pending points that will not be evaluated.
+
+        Args:
+            points: A dict, a list of dicts or a data frame. `None` is all pending points.
+        """
+        left, unmatched = ([], []) if points is None else self._match_pending(self._space.read(points, "points"))
+        if unmatched:
+            raise ValueError(f"The point {unmatched[0]} is not pending. See pending for those that are.")
         self._pending = left
 
     @property
@@ -172,32 +184,45 @@ class Optimizer:
 
     @property
     def best(self) -> Any:
-        """The feasible `Evaluation` with the best value, or `None`. For several objectives, the list of the front."""
+        """The feasible `Evaluation` with the best value, or `None`. For several objectives, the Pareto front's list."""
         feasible = [one for one in self.history if one.feasible]
-        return self._leading(feasible, np.array([one.outcomes for one in feasible]))
+        return self._best_of(feasible, np.array([one.outcomes for one in feasible]))
 
     @locked
     def recommend(self) -> Any:
-        """Like `best`, but by the surrogate's means, which it gives as the values. Use it when values are noisy."""
+        """Pick the best evaluated point by the surrogates' posterior means. Prefer it to `best` for noisy values.
+
+        Returns:
+            An `Evaluation` whose values are those means, or `None` if no point is expected to be feasible. For several
+                objectives, the list of those on the Pareto front.
+        """
         good = [one.point for one in self.history if not one.failed]
         means, count = self.predict(good)[0].reshape(len(good), -1), len(self.directions)
         limits = means[:, count:] if self.n_constraints else None
-        believed = read_evaluations(good, means[:, :count], limits, None, count, self.n_constraints)
-        feasible = [one for one in believed if one.feasible]
-        return self._leading(feasible, np.array([one.outcomes for one in feasible]))
+        predicted = read_evaluations(good, means[:, :count], limits, None, count, self.n_constraints)
+        feasible = [one for one in predicted if one.feasible]
+        return self._best_of(feasible, np.array([one.outcomes for one in feasible]))
 
     @locked
     def predict(self, points: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The function's mean and standard deviation: `(n,)`, or `(n, outcomes)` for objectives and constraints."""
+        """Predict the objectives and constraints with the surrogates, without observation noise.
+
+        Args:
+            points: A dict, a list of n dicts or a data frame.
+
+        Returns:
+            The posterior mean and standard deviation, each `(n,)`; or `(n, outcomes)` for several outcomes, with the
+                objectives before the constraints.
+        """
         if sum(not one.failed for one in self._history) < 2:
             raise ValueError("The surrogate needs at least two evaluations that succeeded. Tell more results first.")
         table = self._space.table(self._space.codes(self._space.read(points, "points")))
         with quietly():
-            mean, std = np.stack([beliefs(model, table) for model in self._fits().models], -1)
+            mean, std = np.stack([mean_and_std(model, table) for model in self._fits().models], -1)
         return (mean, std) if mean.shape[1] > 1 else (mean[:, 0], std[:, 0])
 
     def to_frame(self) -> Any:
-        """The history as a data frame, with a column for each dimension and outcome."""
+        """Return the history as a data frame: a row for each evaluation, a column for each dimension and outcome."""
         history, names = self._history, self._outcome_names
         results: dict[str, list[Any]] = {name: [one.outcomes[i] for one in history] for i, name in enumerate(names)}
         if any(one.noise_variance for one in history):
@@ -222,8 +247,8 @@ class Optimizer:
         return values + [f"constraint_{i}" for i in range(self.n_constraints)]
 
     @property
-    def _has_contrast(self) -> bool:
-        """Whether the results differ at all. Until they do, no model can say where to look."""
+    def _results_differ(self) -> bool:
+        """Whether the successful results differ at all. Until they do, a surrogate has nothing to learn."""
         return len({one.outcomes for one in self._history if not one.failed}) > 1
 
     def _read_reference(self, given: Any) -> list[float]:
@@ -237,7 +262,7 @@ class Optimizer:
         return values.tolist()
 
     def _finite_choices(self) -> Tensor | None:
-        """The codes of all points that may be suggested, if they are few enough. A pool loses its repeats."""
+        """The codes of the pool without its repeats, or of a small finite space; otherwise `None`."""
         if self._candidates is None:
             return self._space.everything() if self._space.size <= _ENUMERATED else None
         codes = self._space.codes(self._candidates)
@@ -247,12 +272,12 @@ class Optimizer:
 
     def _fits(self) -> Surrogates:
         if self._latest.count != len(self._history):
-            brief = self.surrogate is None and pools.is_vast(self._pool, len(self._history))
+            brief = self.surrogate is None and pools.needs_shortlist(self._pool, len(self._history))
             most = pools.FITTED_RESULTS if brief else None
             self._latest = self._start.updated(self.surrogate, self._space, self._history, self._seed, most)
         return self._latest
 
-    def _leading(self, evaluations: list[Evaluation], outcomes: np.ndarray) -> Any:
+    def _best_of(self, evaluations: list[Evaluation], outcomes: np.ndarray) -> Any:
         count = len(self.directions)
         if not evaluations:
             return None if count == 1 else []
@@ -263,12 +288,12 @@ class Optimizer:
         space, alike = self._space, _ALIKE if self._candidates is None else _SAME
         return ~(space.has_match(codes, told, _SAME) | space.has_match(codes, space.codes(pending), alike))
 
-    def _without(self, points: list[Point]) -> tuple[list[Point], list[Point]]:
-        """The pending points that are left once each of these has taken its own, and those that have none."""
-        space, left, strangers = self._space, list(self._pending), []
+    def _match_pending(self, points: list[Point]) -> tuple[list[Point], list[Point]]:
+        """Match points to pending ones. Return the pending points that remain, and the points that matched none."""
+        space, left, unmatched = self._space, list(self._pending), []
         for point in points:
             if not left:
-                strangers.append(point)
+                unmatched.append(point)
                 continue
             code, waiting = space.codes([point]), space.codes(left)
             other_row = self._pool is not None and space.matches(code, self._pool, _SAME).any()
@@ -278,8 +303,8 @@ class Optimizer:
             if close.any():
                 left.pop(int((waiting - code).norm(dim=1).where(close, torch.inf).argmin()))
             else:
-                strangers.append(point)
-        return left, strangers
+                unmatched.append(point)
+        return left, unmatched
 
     def _next(self, acquisition: Any, told: Tensor, pending: list[Point], asked: int) -> Point:
         from dkgp.bo import search
@@ -292,11 +317,11 @@ class Optimizer:
             with redirected():  # BoTorch draws its samplers' seeds
                 function = acquisition.function(space.codes(pending))
             if codes is None:
-                codes, values = search.contenders(function, space, acquisition.leaders, acquisition.is_safe)
+                codes, values = search.maximize(function, space, acquisition.incumbents, acquisition.is_safe)
                 allowed = self._is_new(codes, told, pending)
             else:
                 allowed, score = self._is_new(codes, told, pending), partial(search.scores, function)
-                values = pools.scores(score, space, codes, allowed, acquisition.leaders, len(self._history))
+                values = pools.scores(score, space, codes, allowed, acquisition.incumbents, len(self._history))
         if not allowed.any():
             raise ExhaustedError("The space is all but exhausted: no untried point was found. See best for the result.")
         if acquisition is not None:
@@ -307,7 +332,7 @@ class Optimizer:
         return space.points(codes[index, None])[0] if self._candidates is None else self._candidates[index]
 
     def _exploring(self, taken: Tensor, asked: int) -> tuple[Tensor, Tensor]:
-        """Codes and scores with no model: first a Sobol design or random candidates, and then the emptiest places."""
+        """Codes and scores without a surrogate: a Sobol design or random candidates, and then maximin distance."""
         space, early = self._space, len(taken) - len(self._replaced) < self.n_initial or len(self._history) < 2
         if early and self._candidates is not None and self._pool is not None:
             return self._pool, torch.rand(len(self._pool), generator=own_generator())

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dkgp.bo.space import Space
 
-# A pool is scored whole while its rows times the results are at most this many.
+# A pool is scored exhaustively while its rows times the number of results are at most this many.
 _MOST_PAIRS = 2**28
 _RANDOM, _NEAR, _CENTERS, _ROUNDS = 768, 48, 4, 3
 # Beyond that, the default surrogate's hyperparameters come from this many results, and noisy improvement is measured
@@ -15,13 +15,13 @@ _RANDOM, _NEAR, _CENTERS, _ROUNDS = 768, 48, 4, 3
 FITTED_RESULTS, BASELINE_RESULTS = 300, 32
 
 
-def is_vast(pool: Tensor | None, results: int) -> bool:
-    """Whether scoring all of the pool, by a model of all the results, would take minutes for each suggestion."""
+def needs_shortlist(pool: Tensor | None, results: int) -> bool:
+    """Whether the pool and the history are so large that scoring all of the pool would take minutes."""
     return pool is not None and len(pool) * results > _MOST_PAIRS
 
 
 def scores(
-    score: Callable[[Tensor], Tensor], space: Space, pool: Tensor, untried: Tensor, leaders: Tensor, results: int
+    score: Callable[[Tensor], Tensor], space: Space, pool: Tensor, untried: Tensor, incumbents: Tensor, results: int
 ) -> Tensor:
     """A score for each of the pool's codes; −∞ for those that a shortlist leaves out.
 
@@ -33,12 +33,12 @@ def scores(
         space: The dimensions.
         pool: The codes of the candidates.
         untried: Which of them may be suggested.
-        leaders: The codes of the best results.
+        incumbents: The codes of the best results.
         results: How many results there are.
     """
-    if not is_vast(pool, results):
+    if not needs_shortlist(pool, results):
         return score(pool)
-    values, left, centers = pool.new_full((len(pool),), -torch.inf), untried.clone(), leaders[:_CENTERS]
+    values, left, centers = pool.new_full((len(pool),), -torch.inf), untried.clone(), incumbents[:_CENTERS]
 
     def add(rows: Tensor) -> None:
         if len(rows):

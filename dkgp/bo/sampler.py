@@ -22,15 +22,16 @@ from dkgp.exceptions import ExhaustedError
 
 
 class OptunaSampler(BaseSampler):
-    """Lets an Optuna study search with any dkgp regressor: `optuna.create_study(sampler=OptunaSampler())`.
+    """An Optuna sampler that searches with any dkgp regressor: `optuna.create_study(sampler=OptunaSampler())`.
 
     Parameters that every completed trial shares are searched together, and the others are drawn at random. Running
     trials count as pending, and failed ones as deleted. A pruned trial counts with the value that its last report
     suggests; if its reports suggest none, the search keeps away from it. It heeds `trial.set_constraint`.
 
     Args:
-        surrogate: As for `Optimizer`.
-        n_initial: As for `Optimizer`.
+        surrogate: Any dkgp regressor, which is copied. By default a GP with an ARD Matérn kernel.
+        n_initial: The size of the initial design, which comes before the surrogate is used. By default twice the
+            dimensions, from 5 to 20.
         random_state: A seed. `None` takes a fresh one.
         avoid_failures: Keep away from failed trials, as `Optimizer` does. Set it if some parameters always fail.
     """
@@ -67,7 +68,7 @@ class OptunaSampler(BaseSampler):
         self._seed = seed_from("random_state", None)
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        """The parameters that every completed trial has, with the range that the last one gave them."""
+        """Return the parameters that every completed trial of `study` has, for Optuna to sample jointly in `trial`."""
         done = _completed(_trials(study))
         latest = sorted(done[-1].distributions.items()) if done else []
         return {name: one for name, one in latest if not one.single() and all(name in other.params for other in done)}
@@ -75,14 +76,27 @@ class OptunaSampler(BaseSampler):
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
-        """A random value. Its seed follows the trial, so a study that is taken up again repeats none."""
+        """Draw a random value for a parameter outside the joint search space.
+
+        Args:
+            study: The Optuna study.
+            trial: The current trial. Its number enters the seed, so that a resumed study repeats no draw.
+            param_name: The parameter's name.
+            param_distribution: The parameter's range or choices.
+        """
         seed = zlib.crc32(f"{self._seed} {trial.number} {param_name}".encode())
         return RandomSampler(seed).sample_independent(study, trial, param_name, param_distribution)
 
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
-        """The optimiser's next point, given all other trials of the study."""
+        """Suggest the next point, as a dict by parameter, given all other trials of the study.
+
+        Args:
+            study: The Optuna study.
+            trial: The current trial.
+            search_space: The distributions of the parameters to suggest, by name.
+        """
         if not search_space:
             return {}
         with self._lock:
@@ -133,7 +147,7 @@ class OptunaSampler(BaseSampler):
         optimizer._pending = running
 
     def _point(self, trial: FrozenTrial, space: dict[str, BaseDistribution]) -> dict[str, Any] | None:
-        """A trial's point, unless it lies outside the space. One that has not yet drawn it all has its suggestion."""
+        """A trial's point, or `None` if it is outside the space. Parameters not yet drawn take their suggestions."""
         params = self._suggested.get(trial.number, {}) | trial.params
         try:
             point = {name: _internal(one, params[name]) for name, one in space.items() if name in params}
@@ -152,10 +166,10 @@ def _completed(trials: list[FrozenTrial]) -> list[FrozenTrial]:
 
 
 def _likely_value(pruned: FrozenTrial, done: list[FrozenTrial], directions: list[str]) -> float:
-    """The value that a pruned trial would have ended with, or NaN if there is no telling.
+    """Estimate the value that a pruned trial would have ended with; NaN if it cannot be estimated.
 
-    Reports need not be in the objective's units. So the value stands among the completed trials' values as the last
-    report does among theirs at that step. As in Optuna's TPE, it never ranks above the best of them.
+    Reports need not be in the objective's units. So the last report's z-score among the completed trials' reports at
+    that step is mapped onto their values. As in Optuna's TPE, it never ranks above the best of them.
     """
     step = pruned.last_step
     if step is None or len(directions) > 1:
@@ -170,7 +184,7 @@ def _likely_value(pruned: FrozenTrial, done: list[FrozenTrial], directions: list
 
 
 def _step(one: Any) -> Any:
-    """That of a grid, whose points are searched by their index."""
+    """A distribution's grid step, or `None`. A grid's points are searched by their index."""
     return None if isinstance(one, IntDistribution) and one.step == 1 else one.step
 
 

@@ -11,7 +11,7 @@ from dkgp._state import lock_of, redirected
 from dkgp.bo.space import Space
 
 _FAR, _NEAR, _STARTS = 512, 256, 4
-# The distances, as shares of each range, at which points near the leaders are tried.
+# The range of distances, as shares of each dimension, at which points near the incumbents are tried.
 _REACHES = 0.003, 0.3
 _LBFGS = {"maxiter": 20, "factr": 1e11}
 _DISCRETE_ROUNDS = 3
@@ -20,19 +20,19 @@ _AT_ONCE = 512
 
 @torch.no_grad()
 def scores(function: Any, codes: Tensor) -> Tensor:
-    """The function at each row. What it cannot score comes last."""
+    """Evaluate the acquisition function at each row. NaN becomes the lowest score."""
     return torch.cat([function(part[:, None]).cpu() for part in codes.split(_AT_ONCE)]).nan_to_num(-1e300)
 
 
-def contenders(
-    function: Any, space: Space, leaders: Tensor, allowed: Callable[[Tensor], Tensor]
+def maximize(
+    function: Any, space: Space, incumbents: Tensor, allowed: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """Codes of points, among them some local maxima, and their scores. It draws on the seeded block's stream."""
+    """Search the space. Return the codes of all points tried, local maxima among them, and their scores."""
     with redirected():
         far = space.spread(
             torch.quasirandom.SobolEngine(len(space.kinds), scramble=True).draw(_FAR, dtype=torch.float64)
         )
-        near = leaders[torch.randint(len(leaders), (_NEAR,))]
+        near = incumbents[torch.randint(len(incumbents), (_NEAR,))]
         reach = _REACHES[0] * (_REACHES[1] / _REACHES[0]) ** torch.rand(_NEAR, 1, dtype=torch.float64)
         swapped = torch.rand_like(near) < 1 / len(space.kinds)
         moved = (near + reach * torch.randn_like(near)).clamp(0, 1)
@@ -59,7 +59,7 @@ def contenders(
 
 
 def _ascend(function: Any, space: Space, starts: Tensor, free: Tensor) -> Tensor:
-    """L-BFGS-B from each start. The other dimensions get no gradient, and so stay where they are."""
+    """Run L-BFGS-B from each start over the `free` dimensions. The others get no gradient, and stay where they are."""
 
     def moving(codes: Tensor) -> Tensor:
         if codes.requires_grad:  # a wild gradient must not cost the caller a suggestion

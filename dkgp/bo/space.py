@@ -1,4 +1,4 @@
-"""The dimensions of a search. Each value has a code: its place in [0, 1] for a number, and its index for a level."""
+"""The search space. Each value has a *code*: its position in [0, 1] for a number, and its index for a level."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ from dkgp.tables.cells import Cells
 
 Point = dict[str, Any]
 
-# A laboratory sets a number to within the first of these shares of its range, or rounds it by up to the second.
+# A told number matches a pending one within the first share of its range, or the second if it is that one rounded.
 _SET_WITHIN, _ROUNDED_WITHIN = 0.01, 0.1
 _SIMPLE = (str, int, float, bool)
 _AT_ONCE = 2**20
@@ -42,7 +42,13 @@ def _is_number(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Real:
-    """Any number from `low` to `high`. With `log`, it is searched and modelled by its logarithm."""
+    """A continuous dimension of a search space.
+
+    Args:
+        low: The smallest value.
+        high: The largest value.
+        log: Whether it is searched and modelled on the log scale. Then `low` must be above 0.
+    """
 
     low: float
     high: float
@@ -64,12 +70,12 @@ class Real:
 
     @property
     def size(self) -> float:
-        """How many values it has."""
+        """The number of distinct values, which is infinite for a continuous dimension."""
         return math.inf
 
     @property
     def span(self) -> tuple[float, float]:
-        """The ends of the line along which codes run, as the surrogate sees them."""
+        """The interval that maps to codes in [0, 1], on the log scale if `log` is set."""
         return self._warp(self.low), self._warp(self.high)
 
     def _warp(self, value: float) -> float:
@@ -81,39 +87,45 @@ class Real:
         return (line.exp() if self.log else line).clamp(self.low, self.high)
 
     def read(self, value: Any) -> Any:
-        """The value as a plain one of this dimension, or an error."""
+        """Return `value` as a plain Python number, or raise `ValueError` if it is not in this dimension."""
         below, above = (self.low, self.high) if self.log else (self.high - self.low,) * 2
         if not _is_number(value) or not self.low - 1e-7 * below <= value <= self.high + 1e-7 * above:
             raise ValueError(f"must be a number from {self.low:g} to {self.high:g}")
         return float(value)
 
     def code(self, value: Any) -> float:
-        """That of a value which has been read."""
+        """Map a valid `value` to its code, its position in [0, 1]."""
         first, last = self.span
         return min(1.0, max(0.0, (self._warp(value) - first) / (last - first)))
 
     def codes(self, values: list[Any]) -> Tensor:
-        """Those of many values."""
+        """Map a list of n valid `values` to their codes `(n,)` in [0, 1]."""
         (first, last), line = self.span, np.array(list(map(math.log, values)) if self.log else values, dtype=float)
         return torch.from_numpy((line - first) / (last - first)).clamp(0, 1)
 
     def stands_for(self, told: Any, asked: Any) -> bool:
-        """Whether the one is the other, as a laboratory would set it."""
+        """Whether the number `told` is the suggestion `asked`, up to rounding or 1% of the range."""
         gap = abs(self.code(told) - self.code(asked))
         rounded = gap <= _ROUNDED_WITHIN and any(round(asked, digits) == told for digits in range(-15, 16))
         return gap <= _SET_WITHIN or (rounded and math.isinf(self.size))
 
     def values(self, codes: Tensor) -> list[Any]:
-        """The values with those codes."""
+        """Map `codes` `(n,)` in [0, 1] back to a list of values."""
         return self._unwarp(codes).where(codes > 0, self.low).where(codes < 1, self.high).tolist()
 
     def snap(self, codes: Tensor) -> Tensor:
-        """The nearest codes that stand for values."""
+        """Round `codes` to the nearest that stand for values. For a continuous dimension, all do."""
         return codes
 
 
 class Integer(Real):
-    """Any whole number from `low` to `high`, both included. With `log`, it is searched by its logarithm."""
+    """An integer dimension of a search space.
+
+    Args:
+        low: The smallest value, which is included.
+        high: The largest value, which is included.
+        log: Whether it is searched and modelled on the log scale. Then `low` must be above 0.
+    """
 
     @property
     def size(self) -> float:
@@ -132,14 +144,14 @@ class Integer(Real):
         return self._unwarp(codes).round().long().tolist()
 
     def snap(self, codes: Tensor, step: int = 0) -> Tensor:
-        """With `step`, those of the values that many further on."""
+        """Round `codes` to those of the nearest whole numbers, moved on by `step` within the bounds."""
         (first, last), whole = self.span, (self._unwarp(codes).round() + step).clamp(self.low, self.high)
         return ((whole.log() if self.log else whole) - first) / (last - first)
 
 
 @dataclass(frozen=True)
 class Categorical:
-    """One of some levels, which have no order."""
+    """A categorical dimension: a choice among unordered levels."""
 
     levels: list[Any]
 
@@ -151,7 +163,7 @@ class Categorical:
 
     @property
     def size(self) -> float:
-        """How many values it has."""
+        """The number of levels."""
         return len(self.levels)
 
     @cached_property
@@ -160,7 +172,7 @@ class Categorical:
         return {(type(level), level): i for i, level in places if type(level) in _SIMPLE and level == level}
 
     def _index(self, value: Any) -> int:
-        """A level that went through a file may come back as text, in another case, or as another type of number."""
+        """Find a level's index. One that went through a file may be text, in another case, or another number type."""
         if type(value) in _SIMPLE and (known := self._places.get((type(value), value))) is not None:
             return known
         value = None if isinstance(value, float) and math.isnan(value) else value
@@ -176,11 +188,11 @@ class Categorical:
         raise ValueError(f"must be one of {listing(self.levels)}")
 
     def read(self, value: Any) -> Any:
-        """The level itself, or an error."""
+        """Return the level that a value stands for, or raise `ValueError`."""
         return self.levels[self._index(value)]
 
     def code(self, value: Any) -> float:
-        """Its index."""
+        """A level's index, as a float."""
         return float(self._index(value))
 
     def codes(self, values: list[Any]) -> Tensor:
@@ -188,7 +200,7 @@ class Categorical:
         return torch.tensor(list(map(self._index, values)), dtype=torch.float64)
 
     def stands_for(self, told: Any, asked: Any) -> bool:
-        """Whether they are the same level."""
+        """Whether two values stand for the same level."""
         return self._index(told) == self._index(asked)
 
     def values(self, codes: Tensor) -> list[Any]:
@@ -260,7 +272,7 @@ def as_records(data: Any, argument: str) -> tuple[list[Any], bool]:
 
 
 class Space:
-    """Named dimensions. Codes are float64 tensors `(..., dimensions)`."""
+    """A search space of named dimensions. Codes are float64 tensors `(..., dimensions)`."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         if not isinstance(given, Mapping) or not given:
@@ -274,7 +286,7 @@ class Space:
 
     @classmethod
     def around(cls, candidates: Any) -> Self:
-        """A space that holds a pool, also once its numbers are rounded."""
+        """Infer a space that contains a pool of candidates, also once their numbers are rounded."""
         rows = as_records(candidates, "candidates")[0]
         if not rows or not all(isinstance(row, Mapping) for row in rows):
             raise ValueError("With space=None, candidates must be a data frame or a list of dicts, with some rows.")
@@ -292,7 +304,7 @@ class Space:
         return cls(space)
 
     def read(self, data: Any, argument: str) -> list[Point]:
-        """Checked copies of the caller's points."""
+        """Check the caller's points against the space, and return copies as dicts."""
         (rows, loose), names, points = as_records(data, argument), list(self.dimensions), []
         for i, row in enumerate(rows):
             if type(row) is not dict and not isinstance(row, Mapping):
@@ -327,7 +339,7 @@ class Space:
             raise ValueError(f"{label} lacks {listing(absent)}. Add it.{suggestion(absent[0], unknown)}")
 
     def check_can_be_saved(self) -> None:
-        """A file holds no code, and so only plain choices."""
+        """Raise `TypeError` if a level is not plain data, which is all that a saved file can hold."""
         for name, one in self.dimensions.items():
             if odd := [level for level in getattr(one, "levels", ()) if not _is_plain(level)]:
                 raise TypeError(
@@ -336,11 +348,11 @@ class Space:
                 )
 
     def stands_for(self, told: Point, asked: Point) -> bool:
-        """Whether the one is the other, as a laboratory would set it."""
+        """Whether the point `told` is the suggestion `asked`, up to rounding or 1% of each range."""
         return all(one.stands_for(told[name], asked[name]) for name, one in self.dimensions.items())
 
     def codes(self, points: Sequence[Point]) -> Tensor:
-        """Those of points that have been read."""
+        """Map valid points to their codes `(n, dimensions)`."""
         return torch.stack([one.codes([point[name] for point in points]) for name, one in self.dimensions.items()], 1)
 
     def points(self, codes: Tensor) -> list[Point]:
@@ -353,19 +365,19 @@ class Space:
         return torch.stack([one.snap(column) for one, column in zip(self.kinds, codes.unbind(-1), strict=True)], -1)
 
     def spread(self, uniform: Tensor) -> Tensor:
-        """Codes that cover the space as evenly as these rows cover the unit cube."""
+        """Map points of the unit cube, such as a Sobol design, to codes that cover the space as evenly."""
         levels = (uniform * (self.top + 1)).floor().minimum(self.top)
         return self.snap(torch.where(self.is_level, levels, uniform))
 
     def everything(self) -> Tensor:
-        """The codes of a finite space."""
+        """The codes of every point of a finite space."""
         axes = [
             one.levels if isinstance(one, Categorical) else range(int(one.low), int(one.high) + 1) for one in self.kinds
         ]
         return self.codes([dict(zip(self.dimensions, row, strict=True)) for row in itertools.product(*axes)])
 
     def neighbours(self, codes: Tensor) -> Tensor:
-        """The rows `(n, dimensions)` with one level changed, or one whole number moved by one, in every way."""
+        """All neighbours of the rows `(n, dimensions)`: with one level changed, or one integer moved by one."""
         found, count = [codes[:0]], len(codes) * int(self.top[self.is_level].sum())
         what = f"Trying {count:,} changes of a level in {len(self.kinds):,} dimensions"
         linalg.require_memory(16 * count * len(self.kinds), codes.device, what, "Give space fewer choices.")
@@ -391,7 +403,7 @@ class Space:
         return torch.from_numpy(gaps <= 1)
 
     def distances_to_nearest(self, codes: Tensor, others: Tensor) -> Tensor:
-        """From each row `(n,)` to the nearest of the others, between their `features`, in bounded memory."""
+        """Each row's distance `(n,)` to the nearest of the others, between their `features`, in bounded memory."""
         width, numbers = int(self.top.sum() + self.is_level.sum()), ~self.is_level
         if width <= _MOST_FEATURES and (width <= len(others) or width * len(codes) <= _AT_ONCE):
             known = self.features(others)
@@ -410,7 +422,7 @@ class Space:
         return linalg.pointwise(nearest_by_levels, codes, width=max(len(self.kinds), len(others)), core=1)
 
     def features(self, codes: Tensor) -> Tensor:
-        """The numbers' codes, and then an indicator for each level."""
+        """One-hot encode: the numbers' codes, and then an indicator for each level."""
         if not self.is_level.any():
             return codes
         levels = zip(codes.unbind(-1), self.kinds, strict=True)

@@ -1,4 +1,4 @@
-"""A fitted regressor for each outcome, and one for where evaluations fail."""
+"""The surrogate models of a search: a fitted regressor for each outcome, and one for where evaluations fail."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -21,8 +21,8 @@ from dkgp.likelihoods import resolve
 from dkgp.predictive.counts import is_counts
 from dkgp.tables import Table
 
-# A fit starts afresh once the rows have grown by this factor. What a few rows chose, such as a poor optimum or a
-# handful of inducing points, would otherwise last.
+# A refit is a cold start once the rows have grown by this factor. Warm starts would otherwise keep what a few rows
+# chose, such as a poor optimum or a handful of inducing points.
 _GROWTH = 1.5
 _LABEL_NOISE = 0.01
 _LENGTHSCALE_WIDTH = 0.8
@@ -41,13 +41,13 @@ class SearchKernel(kernels.Matern):
 
 @dataclass(frozen=True)
 class Surrogates:
-    """The fits to some first evaluations.
+    """The surrogates that were fitted to the first `count` evaluations.
 
     Attributes:
         models: One for each objective and constraint, fitted to the evaluations that succeeded.
-        failures: A model of +1 where one failed and −1 elsewhere, if any did.
+        failures: A regression on +1 where an evaluation failed and −1 elsewhere, if any did.
         count: How many evaluations there were.
-        afresh: How many successes the last cold start had.
+        afresh: How many successful evaluations there were at the last cold start.
     """
 
     models: list[Any] = field(default_factory=list)
@@ -58,7 +58,7 @@ class Surrogates:
     def updated(
         self, template: Any, space: Space, history: Sequence[Evaluation], seed: int, most: int | None = None
     ) -> Self:
-        """The fits to a longer history, which start from these and leave them as they are.
+        """Refit to a longer history, warm-started from these fits, which are left unchanged.
 
         With `most`, hyperparameters are fitted to that many evaluations, and the others are conditioned on.
         """
@@ -107,7 +107,7 @@ def _known_noise(evaluations: Sequence[Evaluation], outcome: int) -> np.ndarray 
     return None if np.isnan(noise).all() else np.where(np.isnan(noise), np.nanmean(noise), noise)
 
 
-def beliefs(model: Any, table: Table) -> np.ndarray:
+def mean_and_std(model: Any, table: Table) -> np.ndarray:
     """The mean and the standard deviation `(2, n)` of the function, or for counts of their rate."""
     if is_counts((seen := model.predict_dist(table)).tensors):
         return np.stack([seen.mean, np.sqrt(np.maximum(seen.variance - seen.mean, 0))])

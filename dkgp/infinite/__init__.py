@@ -1,4 +1,4 @@
-"""Networks of infinite width: their NNGP and tangent kernels, their training, and their finite counterparts."""
+"""Infinitely wide networks: their NNGP kernels and NTKs, their training dynamics, and their finite counterparts."""
 
 from dkgp.infinite.activations import GELU, Abs, Activation, Erf, LeakyReLU, ReLU, SiLU, Sin, Tanh
 from dkgp.infinite.conversion import from_module

@@ -1,4 +1,4 @@
-"""Pointwise nonlinearities. Each pairs a function with its Gram map, and applies no gain."""
+"""Pointwise nonlinearities. Each pairs a function with its dual activation, and applies no gain."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ from dkgp.infinite.base import Covariance, Layer, Signal, Walk, keep_number
 
 
 class Pointwise(Layer):
-    """A function of each unit by itself."""
+    """An activation: a function that acts on each unit by itself."""
 
     @property
     def dual(self) -> duals.Dual:
-        """Its Gram map."""
+        """The dual activation, which maps the inputs' covariance to the outputs' NNGP kernel and NTK."""
         raise NotImplementedError
 
     def output(self, signal: Signal, place: str) -> Signal:
@@ -43,7 +43,7 @@ class Pointwise(Layer):
 
 @dataclass(frozen=True)
 class ReLU(Pointwise):
-    """max(x, 0)."""
+    """The rectifier, max(x, 0)."""
 
     dual = duals.Rectifier()
 
@@ -53,7 +53,11 @@ class ReLU(Pointwise):
 
 @dataclass(frozen=True)
 class LeakyReLU(Pointwise):
-    """x above zero, and `negative_slope · x` below."""
+    """The leaky rectifier: x above zero, and `negative_slope · x` below.
+
+    Args:
+        negative_slope: The slope below zero.
+    """
 
     negative_slope: float = 0.01
 
@@ -70,7 +74,7 @@ class LeakyReLU(Pointwise):
 
 @dataclass(frozen=True)
 class Abs(Pointwise):
-    """|x|."""
+    """The absolute value, |x|."""
 
     dual = duals.Rectifier(-1.0)
 
@@ -90,7 +94,7 @@ class Erf(Pointwise):
 
 @dataclass(frozen=True)
 class GELU(Pointwise):
-    """x Φ(x), in its exact form."""
+    """The Gaussian error linear unit, x Φ(x), in its exact form."""
 
     dual = duals.GELU()
 
@@ -100,7 +104,13 @@ class GELU(Pointwise):
 
 @dataclass(frozen=True)
 class Sin(Pointwise):
-    """`a · sin(b x + c)`."""
+    """The sinusoid `a · sin(b x + c)`.
+
+    Args:
+        a: The amplitude.
+        b: The angular frequency.
+        c: The phase, in radians.
+    """
 
     a: float = 1.0
     b: float = 1.0
@@ -135,9 +145,12 @@ class _ByQuadrature(Pointwise):
         return self.function(x)
 
     def error(self, variance: Any = 1.0) -> float:
-        """The share of E[f²] or E[f′²] that the series approximates, for inputs of this variance.
+        """Return the share of E[f²] or E[f′²] that the series only approximates.
 
         The kernels' errors are of that order at most, and are largest for points that nearly coincide.
+
+        Args:
+            variance: The variance of the activation's inputs.
         """
         check_non_negative("variance", variances := as_float64("variance", variance))
         return self.dual.error(variances)
@@ -145,7 +158,7 @@ class _ByQuadrature(Pointwise):
 
 @dataclass(frozen=True)
 class Activation(_ByQuadrature):
-    """Any pointwise function, through a series whose coefficients come from quadrature.
+    """Any pointwise function, through a Hermite series whose coefficients come from quadrature.
 
     It warns where its `error` is above 1%.
 
@@ -177,7 +190,11 @@ class Activation(_ByQuadrature):
 
 @dataclass(frozen=True)
 class Tanh(_ByQuadrature):
-    """The hyperbolic tangent, as an `Activation` of that degree."""
+    """The hyperbolic tangent, through a Hermite series.
+
+    Args:
+        degree: The number of terms. Inputs of large variance need more.
+    """
 
     degree: int = 64
     function = staticmethod(torch.tanh)
@@ -185,7 +202,11 @@ class Tanh(_ByQuadrature):
 
 @dataclass(frozen=True)
 class SiLU(_ByQuadrature):
-    """x · sigmoid(x), as an `Activation` of that degree."""
+    """The sigmoid linear unit, x · sigmoid(x), through a Hermite series.
+
+    Args:
+        degree: The number of terms. Inputs of large variance need more.
+    """
 
     degree: int = 64
     function = staticmethod(functional.silu)

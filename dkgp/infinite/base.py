@@ -1,4 +1,4 @@
-"""What a layer is, and what passes from one to the next."""
+"""The interface of an infinitely wide layer, and the state that passes from one layer to the next."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +13,7 @@ from dkgp._native.infinite_width import Loops
 
 
 class Signal(NamedTuple):
-    """What is known of a layer's units without any data.
+    """What is known of a layer's units without any data, from which an architecture is checked.
 
     Attributes:
         image: Their height and width. `()` if those are not known yet, and `None` if they are a vector.
@@ -31,7 +31,7 @@ class Signal(NamedTuple):
 
 
 class Covariance(NamedTuple):
-    """Both kernels for a tile of pairs, as `(h, h′, w, w′, batch, rows, columns)`.
+    """The NNGP kernel and the NTK for a tile of input pairs, each `(h, h′, w, w′, batch, rows, columns)`.
 
     The pairs come last, so that shifting pixels moves long runs of memory. A vector is one pixel.
 
@@ -50,7 +50,7 @@ class Covariance(NamedTuple):
         return self._replace(nngp=function(self.nngp), ntk=None if self.ntk is None else function(self.ntk))
 
     def matched(self) -> Self:
-        """Only the covariances of each pixel with itself."""
+        """Keep only the covariances between pixels at the same position."""
         return self.map(_same_pixels)._replace(crossed=False) if self.crossed else self
 
 
@@ -59,20 +59,20 @@ def _same_pixels(values: Tensor) -> Tensor:
 
 
 class Walk:
-    """One tile's way through the layers.
+    """The state of one tile's pass through the layers.
 
-    A nonlinear layer needs each point's own variance. So the points first go through paired with themselves, which
-    `records` the sides that their other pairs then read back.
+    A nonlinear layer needs each input's own variance. So the inputs first pass through paired with themselves, and each
+    such layer appends a function of those variances, a *side*, to `records`. Passes over other pairs read them back.
 
     Args:
         scales: The weight and bias variances of each layer that has them, as numbers or tensors.
-        tangent: Whether the tangent kernel is wanted.
+        tangent: Whether the NTK is wanted.
         overwrite: Whether layers may use their inputs as scratch space, which rules out gradients.
-        sides: The records of the rows and of the columns. `None` makes them.
+        sides: The recorded sides of the rows and of the columns. `None` records them.
 
     Attributes:
         work: The nonlinear entries of one pair so far, weighted by their cost.
-        loops: Compiled forms of some layers, if the problem is worth them.
+        loops: Compiled forms of some layers, if the problem is large enough to repay compiling.
     """
 
     loops: Loops | None = None
@@ -86,7 +86,7 @@ class Walk:
         self.work = 0.0
 
     def sides(self, state: Covariance, side: Callable[[Tensor], Tensor], cost: float = 1) -> tuple[Tensor, Tensor]:
-        """A function of the variances of the rows, and of the columns. Both broadcast against the covariance."""
+        """Return `side` of the rows' variances and of the columns'. Both broadcast against the covariance."""
         self.work += cost * state.nngp.shape[:4].numel()
         if self._sides is None:
             self.records.append(side(state._replace(ntk=None).matched().nngp))
@@ -95,7 +95,7 @@ class Walk:
 
 
 def across(side: Tensor) -> Tensor:
-    """A side `(k, h, 1, w, 1, ...)` with its pixels on the second point's axes."""
+    """Move the pixels of a side `(k, h, 1, w, 1, ...)` to the second input's axes."""
     return side.transpose(1, 2).transpose(3, 4)
 
 
@@ -106,35 +106,47 @@ class Layer:
     """A layer of infinite width. It is a description, which holds no weights and never changes."""
 
     def output(self, signal: Signal, place: str) -> Signal:
-        """What comes out. It raises if the layer cannot take what goes in; `place` is its position, for that."""
+        """Describe the output, given the input's `signal`, or raise an error that names the position `place`."""
         raise NotImplementedError
 
     def needs_crossed(self, later: bool) -> bool:
-        """Whether its input must have covariances between pixels, given whether its output must."""
+        """Whether the input needs covariances between different pixels, given whether the output does (`later`)."""
         return later
 
     def propagate(self, state: Covariance, walk: Walk, later: bool) -> Covariance:
-        """The kernels of its output."""
+        """Map the input's NNGP kernel and NTK to the output's.
+
+        Args:
+            state: The input's kernels, for a tile of pairs.
+            walk: The pass that the tile is in, which has the layers' scales and each input's own variances.
+            later: Whether later layers need covariances between different pixels.
+        """
         raise NotImplementedError
 
     def apply(self, x: Tensor, *weights: Any) -> Tensor:
-        """What it does to a batch at finite width."""
+        """Apply the layer at finite width to a batch `x`, with its `weights` if it has any."""
         raise NotImplementedError
 
     def build(self, x: Tensor, width: int, draw: Draw) -> nn.Module:
-        """Its module at that width, for inputs shaped like x. `draw(*shape)` gives standard normal weights."""
+        """Build the layer's torch module at finite width.
+
+        Args:
+            x: A batch that has the shape of its inputs.
+            width: The number of output units or channels, if it has weights.
+            draw: `draw(*shape)` gives standard normal weights.
+        """
         return Finite(self)
 
     def parts(self) -> Iterator["Layer"]:
-        """The single layers in it, in the order in which a walk meets them."""
+        """Yield the single layers within this one, in the order in which they are evaluated."""
         yield self
 
     def replacing(self, change: Callable[["Layer"], "Layer"]) -> "Layer":
-        """The same with each of its `parts` changed."""
+        """Return a copy in which each single layer is replaced by `change(layer)`."""
         return change(self)
 
     def refusal(self, place: str, problem: str) -> ValueError:
-        """An error that names the layer."""
+        """Make the error for a `problem` with this layer, at the position `place`."""
         return ValueError(f"Layer {place}, {self!r}, {problem}")
 
 

@@ -52,15 +52,18 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def from_module(module: nn.Module, weight_std: float | None = None, bias_std: float | None = None) -> Sequential:
-    """The infinitely wide network with a torch network's architecture, in the NTK parameterisation.
+    """Convert a torch network's architecture to an infinitely wide network, in the NTK parameterisation.
 
     Its widths and weights are not read. A `LayerNorm` loses its learned scale and shift.
 
     Args:
-        module: Any module that `torch.fx` can trace into linear layers, 2D convolutions, average pooling,
-            flattening, layer norm, pointwise activations, and sums of two branches.
-        weight_std: That of every layer. `None` is √2, or for a network from `net.finite` its own.
-        bias_std: That of every layer that has a bias. `None` is 0.1, or likewise its own.
+        module: Any module that `torch.fx` can trace into linear layers, 2D convolutions, average pooling, flattening,
+            layer norm, pointwise activations, and sums of two branches.
+        weight_std: The weight scale of every layer. `None` is √2, but a network from `net.finite` keeps its own.
+        bias_std: The bias scale of every layer that has a bias. `None` is 0.1, but such a network keeps its own.
+
+    Returns:
+        The network, for `kernels.NNGP`, `kernels.NTK` or `predict_trained`.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, not {module!r}.")
@@ -85,7 +88,7 @@ class _Tracer(fx.Tracer):
 
 
 class _Reader:
-    """Turns a graph of steps in series and in parallel into layers."""
+    """Turns a traced series-parallel graph into layers."""
 
     def __init__(self, root: nn.Module, weight_std: float | None, bias_std: float | None) -> None:
         self.root, self.weight_std, self.bias_std = root, weight_std, bias_std
@@ -107,7 +110,7 @@ class _Reader:
         return self._between(first, last.args[0])
 
     def _spine(self, node: fx.Node) -> list[fx.Node]:
-        """The nodes that every path from the input to this one goes through, from the last to the first."""
+        """The node's dominators: those on every path from the input to it, from the last to the first."""
         if node not in self._spines:
             if node.op == "placeholder":
                 before = []
@@ -199,7 +202,7 @@ class _Reader:
             return None
 
     def _last_spatial(self, node: fx.Node) -> Layer | None:
-        """The nearest layer before a node that says whether it gets images."""
+        """The nearest convolution, pooling or flattening before a node, which tells whether the node gets images."""
         if node not in self._spatial and node.all_input_nodes:
             layer = self._translate(self._module(before := node.all_input_nodes[0]))
             kinds = layers.Conv | layers.AvgPool | layers.Flatten | layers.GlobalAvgPool

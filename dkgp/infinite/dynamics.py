@@ -21,21 +21,21 @@ def predict_trained(
     diag_reg: float = 0.0,
     diag_reg_absolute: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The mean and covariance of networks trained by gradient flow on half the mean squared error.
+    """Predict with an infinite ensemble of networks, trained by gradient flow on half the mean squared error.
 
     Nothing is standardised, and the results are float64.
 
     Args:
-        net: The architecture.
-        x_train: `(n, d)` or `(n, channels, height, width)`.
-        y_train: `(n,)` or `(n, c)`.
-        x_test: m inputs like those.
+        net: The infinitely wide network.
+        x_train: The training inputs, `(n, d)` or `(n, channels, height, width)`.
+        y_train: The training targets, `(n,)` or `(n, c)`.
+        x_test: The test inputs, `(m, d)` or `(m, channels, height, width)`.
         kind: `"ntk"` trains all weights. `"nngp"` trains only the last layer, which ends at the NNGP's posterior.
-            `"ntkgp"` has the mean of `"ntk"`, and the covariance of a GP whose prior is the tangent kernel.
-        t: The training time, in steps. `None` is for ever. A list of times adds a first dimension to both results.
+            `"ntkgp"` has the mean of `"ntk"`, and the covariance of a GP whose prior is the NTK.
+        t: The training time, in steps. `None` is infinite. A list of times adds a first dimension to both results.
         learning_rate: The step size. Only its product with `t` matters.
-        diag_reg: Added to the training kernel's diagonal, in units of that diagonal's mean.
-        diag_reg_absolute: Add `diag_reg` as it is.
+        diag_reg: A ridge that is added to the training kernel's diagonal, in units of that diagonal's mean.
+        diag_reg_absolute: Whether to add `diag_reg` unscaled.
 
     Returns:
         The mean, `(m,)` or `(m, c)`, and the covariance `(m, m)` that all outputs share. It includes no noise.
@@ -94,7 +94,7 @@ class _Flow:
         self._between = between @ self._vectors
 
     def gain(self, time: Tensor) -> Tensor:
-        """`(m, n)`."""
+        """The map's matrix `(m, n)` at a training time τ."""
         if self._limit is not None:
             return self._limit
         return (self._between * (-torch.expm1(-time * self._values) / self._values)) @ self._vectors.T

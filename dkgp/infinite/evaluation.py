@@ -1,4 +1,4 @@
-"""A network's kernels on any number of rows, in bounded memory, with or without gradients.
+"""Computing a network's NNGP kernel and NTK on any number of rows, in bounded memory, with or without gradients.
 
 Rows go in blocks whose records fit in memory, and a block's pairs go in tiles that stay in cache. A large problem
 keeps no graph: its tiles are overwritten as they go through the layers, and are computed again for a gradient.
@@ -23,14 +23,14 @@ _ACCELERATOR_TILE_BYTES = 2**27
 _RECORD_NUMBERS = 2**24
 # The most work that is done under autograd at once. Its graph holds about ten numbers for each unit.
 _GRAPH_WORK = 2**21
-# Less work than this takes less time than the compiler does.
+# Below this much work, compiling the loops would take longer than it saves.
 _COMPILED_WORK = 2**24
 # The tensors of one pair's size that a layer may hold at once.
 _TEMPORARIES = 10
 
 
 class Needs(NamedTuple):
-    """One pair's work, in entries of a ReLU; its covariances; and the numbers that are recorded for one row."""
+    """A network's cost: a pair's work in ReLU entries, a pair's pixel covariances, and a row's recorded numbers."""
 
     work: float
     entries: int
@@ -38,7 +38,7 @@ class Needs(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """Some rows' pixels and then their sides, each `(k, h, 1, w, 1, batch, n)`, and their own kernels `(batch, n)`."""
+    """A block of rows: their pixels and sides, each `(k, h, 1, w, 1, batch, n)`, and diagonal kernels `(batch, n)`."""
 
     records: list[Tensor]
     own: list[Tensor]
@@ -46,7 +46,7 @@ class _Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Limit:
-    """The kernels of a checked network.
+    """Computes the infinite-width kernels of a checked network, for inputs of one shape.
 
     Attributes:
         net: The network.
@@ -62,7 +62,7 @@ class Limit:
 
     @cached_property
     def needs(self) -> Needs:
-        """What it takes, found by a walk with no rows."""
+        """The network's cost, measured by a pass with no rows."""
         pixels = _as_pixels(torch.zeros(*self.shape, 0, dtype=torch.float64, device="cpu"))
         walk = Walk(self.scales, self.tangent, True, None)
         self._through(pixels, pixels, walk)
@@ -70,7 +70,7 @@ class Limit:
         return Needs(max(walk.work, entries), entries, sum(one.shape[:5].numel() for one in (pixels, *walk.records)))
 
     def __call__(self, x1: Tensor, x2: Tensor | None, scales: Tensor | None = None) -> list[Tensor]:
-        """Kernels `(batch, n, m)` of flat rows `(batch, n, d)`. `scales`, `(layers, 2)`, replace its own."""
+        """Compute the kernels `(batch, n, m)` of rows `(batch, n, d)`. `scales` `(layers, 2)` override the net's."""
         pairs = math.prod(_size(x1, x2))
         linalg.require_memory(
             x1.element_size() * (pairs * (1 + self.tangent) + _TEMPORARIES * self.needs.entries + self.needs.recorded),
@@ -114,7 +114,7 @@ class Limit:
         return assemble(rows_of(x1), rows_of(x1 if x2 is None else x2), block, size, shape, x2 is None)
 
     def _alone(self, x: Tensor, pairs: int, walk: Callable[[], Walk]) -> _Rows:
-        """Send each row through paired with itself."""
+        """Pass each row through the network paired with itself, to record its variances."""
         rows = x.flatten(0, 1).T.contiguous() / math.sqrt(self.shape[0])
         pixels, pieces = _as_pixels(rows.unflatten(0, self.shape)), []
         for part in pixels.split(pairs, 5):
@@ -147,7 +147,7 @@ class Limit:
         return assemble(rows, columns, tile, (batch, n, m), most, symmetric)
 
     def _through(self, left: Tensor, right: Tensor, walk: Walk) -> list[Tensor]:
-        """The kernels `(batch, rows, columns)` from the pixels of both."""
+        """Pass one tile through the network, from its rows' and columns' pixels to kernels `(batch, rows, columns)`."""
         crossed = self.net.needs_crossed(False)
         right = across(right) if crossed else right
         products = left[0] * right[0] if len(left) == 1 else torch.einsum("c...,c...->...", left, right)
@@ -165,7 +165,7 @@ def _as_pixels(images: Tensor) -> Tensor:
 
 
 class _Recomputed(torch.autograd.Function):
-    """Keeps only its inputs, and for a gradient builds the graph of one block at a time."""
+    """Gradient checkpointing for the kernels: it keeps only the inputs, and recomputes a block at a time."""
 
     @staticmethod
     def forward(ctx: Any, limit: Limit, x1: Tensor, x2: Tensor | None, scales: Tensor) -> tuple[Tensor, ...]:

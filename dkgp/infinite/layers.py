@@ -15,7 +15,7 @@ from dkgp.infinite.windows import Sizes, Windowed, require_image
 
 
 class Weighted(Layer):
-    """`weight_std · W x / √fan_in + bias_std · b`, where W and b are standard normal."""
+    """A layer with weights: `weight_std · W x / √fan_in + bias_std · b`, where W and b are standard normal."""
 
     weight_std: float
     bias_std: float
@@ -30,7 +30,7 @@ class Weighted(Layer):
         keep_number(self, "bias_std", "not negative")
 
     def _mix(self, state: Covariance, walk: Walk, terms: int) -> Covariance:
-        """The dense rule, on sums of that many terms."""
+        """Apply a dense layer's recursion to kernels that are sums over `terms` pixels."""
         (weight, bias), nngp, ntk = next(walk.scales), state.nngp, state.ntk
         if walk.overwrite:
             nngp.mul_(weight / terms).add_(bias)
@@ -86,11 +86,11 @@ class Conv(Weighted, Windowed):
     """A two-dimensional convolution. Its fan-in counts padded zeros.
 
     Args:
-        kernel_size: One number, or `(height, width)`.
-        stride: Likewise.
+        kernel_size: The window's size: one number, or `(height, width)`.
+        stride: The window's step: one number, or `(height, width)`.
         padding: `"same"`, which puts an odd extra zero at the end; `"valid"`; or as in torch, the zeros at each end.
-        weight_std: As for `Dense`.
-        bias_std: As for `Dense`.
+        weight_std: The scale of the weights. √2 keeps the variance steady through a ReLU.
+        bias_std: The scale of the biases. With 0 the layer has none.
     """
 
     kernel_size: Sizes = 3
@@ -124,12 +124,12 @@ class Conv(Weighted, Windowed):
 
 @dataclass(frozen=True)
 class AvgPool(Windowed):
-    """The mean over a window, in which padded zeros count. Layers before it compare every pair of pixels.
+    """Average pooling, in which padded zeros count. Layers before it compare every pair of pixels, which is slow.
 
     Args:
-        kernel_size: One number, or `(height, width)`.
-        stride: Likewise. `None` is the window's size.
-        padding: As for `Conv`.
+        kernel_size: The window's size: one number, or `(height, width)`.
+        stride: The window's step: one number, or `(height, width)`. `None` is the window's size.
+        padding: `"valid"`; `"same"`, which puts an odd extra zero at the end; or as in torch, the zeros at each end.
     """
 
     kernel_size: Sizes = 2
@@ -161,7 +161,7 @@ class AvgPool(Windowed):
 
 @dataclass(frozen=True)
 class GlobalAvgPool(Layer):
-    """The mean over all pixels. Layers before it compare every pair of pixels."""
+    """Global average pooling: the mean over all pixels. Layers before it compare every pair of pixels."""
 
     def output(self, signal: Signal, place: str) -> Signal:
         require_image(self, signal, place)
@@ -179,7 +179,7 @@ class GlobalAvgPool(Layer):
 
 @dataclass(frozen=True)
 class Flatten(Layer):
-    """All pixels and channels as one vector. Layers before it compare each pixel only with itself, which is cheap."""
+    """Flattens an image to a vector. Layers before it compare only pixels at the same position, which is cheap."""
 
     def output(self, signal: Signal, place: str) -> Signal:
         # Pixels differ in variance, so together they are a mixture of Gaussians.

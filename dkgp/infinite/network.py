@@ -1,4 +1,4 @@
-"""Layers in series and in parallel, and what a whole network offers."""
+"""Networks: layers in series (`Sequential`) and in parallel (`Residual`)."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -18,12 +18,14 @@ from dkgp.infinite.windows import Windowed
 
 
 class Sequential(Layer):
-    """Layers one after another: a network, or a branch of a `Residual`.
+    """An infinitely wide network, or a branch of a `Residual`: layers that are applied one after another.
+
+    Args:
+        *layers: Layers of `dkgp.infinite`, in order. A `Sequential` among them is unpacked.
 
     Example:
-        >>> import torch
-        >>> from dkgp import infinite
-        >>> net = infinite.Sequential(infinite.Dense(weight_std=2.0), infinite.ReLU(), infinite.Dense())
+        >>> from dkgp.infinite import Dense, ReLU, Sequential
+        >>> net = Sequential(Dense(weight_std=2.0), ReLU(), Dense())
         >>> nngp, ntk = net.kernels([[1.0], [-1.0]])
         >>> ntk.round(decimals=6).tolist()
         [[4.0, 0.0], [0.0, 4.0]]
@@ -41,18 +43,19 @@ class Sequential(Layer):
 
     @property
     def layers(self) -> tuple[Layer, ...]:
-        """Its layers. Those of a `Sequential` that was given among them take its place."""
+        """The layers in order, with any nested `Sequential` unpacked."""
         return self._layers
 
     def kernels(self, x1: Any, x2: Any = None) -> tuple[Tensor, Tensor]:
-        """The NNGP kernel and the tangent kernel of one output, both `(n1, n2)`.
-
-        They are differentiable in the inputs. They are float32 if those are float32 tensors or arrays, and
-        otherwise float64.
+        """Compute the NNGP kernel and the NTK of one output. Both are differentiable in the inputs.
 
         Args:
-            x1: Vectors `(n1, d)` or images `(n1, [channels,] height, width)`. Nothing is standardised.
-            x2: Likewise. `None` means x1, and halves the work.
+            x1: Vectors `(n, d)` or images `(n, [channels,] height, width)`. Nothing is standardised.
+            x2: m more inputs of the same shape. `None` means `x1`, and halves the work.
+
+        Returns:
+            The NNGP kernel and the NTK, both `(n, m)`. They are float32 for float32 tensors or arrays, and otherwise
+                float64.
         """
         first, second = read_inputs("x1", x1), None if x2 is None else read_inputs("x2", x2)
         limit = self.limit(first.shape[1:], tangent=True)
@@ -66,16 +69,19 @@ class Sequential(Layer):
     def finite(
         self, input_shape: Sequence[int] | int, width: int, n_outputs: int = 1, generator: torch.Generator | None = None
     ) -> nn.Sequential:
-        """A random torch network whose kernels tend to these as its width grows.
+        """Draw a finite torch network, whose kernels tend to this network's as its width grows.
 
-        Its parameters are standard normal and float64, and it computes in the precision of its inputs. An activation
-        or a `LayerNorm` after the last weights acts on `n_outputs` units only, so end with a `Dense`.
+        An activation or a `LayerNorm` after the last weights acts on `n_outputs` units only, so end with a `Dense`.
 
         Args:
-            input_shape: That of one input.
+            input_shape: The shape of one input: `d` or `(channels, height, width)`.
             width: The units or channels of each hidden layer.
-            n_outputs: Those of the last `Dense` or `Conv`.
+            n_outputs: The units or channels of the last `Dense` or `Conv`.
             generator: Draws the weights. `None` gives new ones at every call, whatever torch's global seed.
+
+        Returns:
+            A module from n inputs to outputs `(n, n_outputs)`. Its parameters are standard normal and float64, and it
+                computes in the precision of its inputs.
         """
         shape, source = check_shape("input_shape", input_shape), generator_or_fresh(generator)
         self.check(shape)
@@ -97,7 +103,7 @@ class Sequential(Layer):
         return network
 
     def check(self, shape: Sequence[int] | None = None) -> None:
-        """Refuse an order of layers that has no Gaussian limit, or that cannot take inputs of this shape."""
+        """Raise `ValueError` if the layers have no Gaussian limit, or cannot take inputs of this `shape`."""
         if not self.weighted:
             raise ValueError(f"{self!r} has no weights, so it has no infinite width. Add a Dense or a Conv.")
         image: tuple[int, ...] | None = () if self.takes_images else None
@@ -117,7 +123,7 @@ class Sequential(Layer):
             )
 
     def limit(self, shape: Sequence[int], tangent: bool) -> Limit:
-        """What computes the kernels of inputs of this shape."""
+        """Return the object that computes the NNGP kernel, and with `tangent` the NTK, for inputs of this `shape`."""
         self.check(shape)
         if len(shape) == 1 or isinstance(self.layers[0], Flatten):
             shape = torch.Size(shape).numel(), 1, 1
@@ -193,11 +199,11 @@ class Sequential(Layer):
 
 @dataclass(frozen=True)
 class Residual(Layer):
-    """`main(x) + shortcut(x)`, with no rescaling. The branches' kernels add.
+    """A residual block, `main(x) + shortcut(x)`, with no rescaling. The branches' kernels add.
 
     Args:
-        main: A layer, a `Sequential` or a list of layers.
-        shortcut: Likewise. `None` is the identity.
+        main: The main branch: a layer, a `Sequential` or a list of layers.
+        shortcut: The skip connection, in any of those forms. `None` is the identity.
     """
 
     main: Any
@@ -246,7 +252,7 @@ class Residual(Layer):
 
 
 def as_network(net: Any) -> Sequential:
-    """A caller's `net`, which must have a limit."""
+    """Check the argument `net`, and return it as a `Sequential` that has a Gaussian limit."""
     if not isinstance(net, Layer):
         hint = " Convert a torch network with infinite.from_module." if isinstance(net, nn.Module) else ""
         raise TypeError(f"net must be an infinite.Sequential, not a {type(net).__module__}.{type(net).__name__}.{hint}")
@@ -256,7 +262,7 @@ def as_network(net: Any) -> Sequential:
 
 
 def read_inputs(name: str, x: Any) -> Tensor:
-    """A caller's vectors or images. float32 stays, and any other numbers become float64."""
+    """Check vectors or images, and return them as a tensor. float32 stays, and any other numbers become float64."""
     if x is None:
         raise TypeError(f"{name} is None, but must hold inputs.")
     single = str(getattr(x, "dtype", "")).endswith("float32")

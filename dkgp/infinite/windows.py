@@ -27,11 +27,11 @@ class Window(NamedTuple):
         return total // 2, total - total // 2
 
     def count(self, length: int) -> int:
-        """How many places it takes."""
+        """The number of window positions along an axis of this length."""
         return (length + sum(self.margins(length)) - self.size) // self.stride + 1
 
     def total(self, values: Tensor, axes: tuple[int, ...]) -> Tensor:
-        """New sums over the window. Given two neighbouring axes, it moves along both in step."""
+        """Sum over each window, into a new tensor. Given two neighbouring axes, the window moves along both in step."""
         length, before = values.shape[axes[0]], (slice(None),) * axes[0]
         count, shifts = self.count(length), []
         for offset in range(-self.margins(length)[0], self.size - self.margins(length)[0]):
@@ -72,13 +72,13 @@ class Windowed(Layer):
 
     @property
     def windows(self) -> list[Window]:
-        """Those down and across."""
+        """The vertical window and the horizontal one."""
         settings = self.kernel_size, self.stride, 0 if self.padding == "valid" else self.padding
         return [Window(*(one[axis] if isinstance(one, tuple) else one for one in settings)) for axis in (0, 1)]
 
     @property
     def area(self) -> int:
-        """The window's pixels."""
+        """The number of pixels in the window."""
         return self.windows[0].size * self.windows[1].size
 
     def _image_after(self, signal: Signal, place: str) -> tuple[int, ...]:

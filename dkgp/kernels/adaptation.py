@@ -1,4 +1,4 @@
-"""Suiting a kernel to data: its columns, starting values, weak priors and units."""
+"""Adapting a kernel to training data: its columns, initial hyperparameters, weak priors and units."""
 
 import contextlib
 import copy
@@ -42,9 +42,10 @@ _OPENED = AdditiveKernel, ProductKernel, ScaleKernel, AdditiveStructureKernel, P
 
 
 class WeakPrior(NamedTuple):
-    """A normal prior on a raw parameter, which for a positive quantity is its logarithm.
+    """A normal prior on a raw parameter, which for a positive hyperparameter is its logarithm.
 
-    With a `spread`, its entries are also held that close to their common distance from the centre.
+    With `spread` it is hierarchical: the entries' offsets from `center` are tied to their mean by that standard
+    deviation.
     """
 
     parameter: torch.nn.Parameter
@@ -54,13 +55,13 @@ class WeakPrior(NamedTuple):
 
 
 class Lengthscale(NamedTuple):
-    """A kernel's lengthscale parameter, which a search may restart at multiples of its typical value.
+    """A kernel's lengthscale parameter, which a fit may restart at multiples of its typical value.
 
     Attributes:
-        kernel: Its owner.
-        typical: Its typical value.
+        kernel: The kernel that owns it.
+        typical: Its typical value for the data.
         given: Whether the caller chose its value.
-        per_input_column: Whether it has one entry for each column of the model's inputs.
+        per_input_column: Whether it has one entry for each column of the model's inputs (ARD).
     """
 
     kernel: AnyKernel
@@ -77,7 +78,7 @@ class Lengthscale(NamedTuple):
 
 @dataclass
 class Hints:
-    """What the data suggests about a kernel's parameters."""
+    """The weak priors and restartable lengthscales that `adapt` found for a kernel."""
 
     priors: list[WeakPrior] = field(default_factory=list)
     lengthscales: list[Lengthscale] = field(default_factory=list)
@@ -99,7 +100,7 @@ def adapt(kernel: AnyKernel, data: DataSummary, variance: Tensor) -> tuple[AnyKe
     hints = Hints()
     with torch.no_grad():
         kernel = _adapt(kernel, data, variance, hints)
-        _try_out(kernel, data)
+        _check_evaluates(kernel, data)
     if not any(isinstance(part, DeepKernel) for part in kernel.modules()):
         hints.lengthscales = [
             one._replace(per_input_column=one.typical.numel() == data.x.shape[1] and _columns_read(one.kernel) is None)
@@ -109,7 +110,7 @@ def adapt(kernel: AnyKernel, data: DataSummary, variance: Tensor) -> tuple[AnyKe
 
 
 def _to_float64(kernel: AnyKernel, device: torch.device) -> None:
-    """Each tensor of a deep kernel's network keeps its precision. Going through float64 and back changes no value."""
+    """Cast the kernel to float64, but leave a deep kernel's network in its own precisions."""
     own = [part.network for part in kernel.modules() if isinstance(part, DeepKernel)]
     before = [(networks.precision(one), {name: t.dtype for name, t in all_tensors(one).items()}) for one in own]
     kernel.to(device, torch.float64)
@@ -122,7 +123,7 @@ def _to_float64(kernel: AnyKernel, device: torch.device) -> None:
 
 
 def _drop_moving_grids(kernel: AnyKernel) -> None:
-    """A grid that follows the rows of each call would make a row's prediction depend on the rows beside it."""
+    """Switch off grid interpolation without bounds, under which a prediction would depend on the other query rows."""
     for part in kernel.modules():
         opened = type(part) in _OPENED or isinstance(part, Kernel | Standardized) or not isinstance(part, AnyKernel)
         if foreign.has_no_bounds(part):
@@ -172,7 +173,7 @@ def _adapt(kernel: AnyKernel, data: DataSummary, variance: Tensor, hints: Hints)
 
 
 def _variance_of_base(wrapper: AnyKernel, variance: Tensor, columns: int) -> Tensor:
-    """The variance that gives a wrapper this one, where it adds or multiplies a copy of its base for each column."""
+    """The variance that a per-column wrapper's base kernel needs, for the wrapper as a whole to have `variance`."""
     if isinstance(wrapper, AdditiveStructureKernel):
         return variance / columns
     if isinstance(wrapper, NewtonGirardAdditiveKernel):
@@ -200,7 +201,7 @@ def _standardized(kernel: AnyKernel, data: DataSummary, variance: Tensor) -> Sta
 
 
 def _adapt_product(kernel: ProductKernel, data: DataSummary, variance: Tensor, hints: Hints) -> None:
-    """Let the first factor whose variance is still open make the product's variance typical."""
+    """Adapt a product's factors. One carries the variance: the first that was given one, or else the first."""
     factors = list(kernel.kernels)
     scalable = [i for i, factor in enumerate(factors) if _variance_is_open(factor)]
     given = [i for i, factor in enumerate(factors) if i not in scalable]
@@ -212,7 +213,7 @@ def _adapt_product(kernel: ProductKernel, data: DataSummary, variance: Tensor, h
 
 
 def _variance_is_open(kernel: AnyKernel) -> bool:
-    """Whether the caller has left the size of the kernel's values for dkgp to choose."""
+    """Whether the caller has left the kernel's output scale for dkgp to choose."""
     return not any(
         isinstance(part, Standardized)
         or (isinstance(part, Kernel) and "variance" in part.declared and not part.is_unset("variance"))
@@ -304,7 +305,7 @@ def _first_features(kernel: DeepKernel, x: Tensor) -> Tensor:
 
 
 def _level_groups(data: DataSummary) -> Tensor | None:
-    """For each column, the first of its category. Levels that are alike in the prior say what a new one is like."""
+    """A group index for each column, under which a category's one-hot columns share a lengthscale; or `None`."""
     first: dict[int, int] = {}
     groups = [first.setdefault(c.position, i) if c.kind == "level" else i for i, c in enumerate(data.columns)]
     return torch.tensor(groups, device=data.x.device) if len(set(groups)) < len(groups) else None
@@ -323,7 +324,7 @@ def is_logarithm(kernel: Kernel, name: str) -> bool:
 
 
 def _start(kernel: Kernel, name: str, typical: Typical, data: DataSummary) -> None:
-    """Set a parameter left as `None`, and spread values given by the caller's column over its levels."""
+    """Initialise a parameter left as `None`, or expand values given per table column to the encoded columns."""
     if kernel.is_unset(name):
         # Pixels are too many, and too alike, to have a lengthscale each.
         start = typical.value.log().mean().exp() if name == "lengthscale" and data.image else typical.value
@@ -347,7 +348,7 @@ def _likely(prior: gpytorch.priors.Prior, value: Tensor) -> Tensor:
         return value
 
 
-def _try_out(kernel: AnyKernel, data: DataSummary) -> None:
+def _check_evaluates(kernel: AnyKernel, data: DataSummary) -> None:
     """Evaluate a few rows, so that a kernel which does not suit the data fails here, with its name."""
     x = data.x[:3]
     try:
@@ -365,7 +366,7 @@ def _try_out(kernel: AnyKernel, data: DataSummary) -> None:
 
 
 def lengthscales(kernel: AnyKernel, width: int) -> Tensor | None:
-    """A lengthscale for each of `width` raw columns, infinite where a column is not read.
+    """The ARD lengthscales `(width,)` in raw units, infinite for a column that the kernel does not read.
 
     `None` unless the kernel is a single function of distance, ours or GPyTorch's.
     """

@@ -34,11 +34,14 @@ class Typical(NamedTuple):
 
 
 class Hyperparameter:
-    """Declares a positive parameter `name` of a kernel, which is stored as its logarithm in `raw_name`.
+    """Declares, in the body of a `Kernel` subclass, a positive parameter that fitting learns.
+
+    The attribute reads and sets the value, as a float64 tensor in the caller's units. Its logarithm is the torch
+    parameter `raw_<name>`. The kernel's constructor then takes `<name>`, `<name>_prior` and `<name>_constraint`.
 
     Args:
-        per_column: Whether it may have a value for each column. Its shape is then `(1, 1)` or `(1, d)`,
-            as in GPyTorch. Otherwise it is one number.
+        per_column: Whether it may have a value for each column (ARD). Its shape is then `(1, 1)` or `(1, d)`, as in
+            GPyTorch. Otherwise it is one number, of shape `()`.
     """
 
     def __init__(self, per_column: bool = False) -> None:
@@ -71,7 +74,13 @@ class Hyperparameter:
         kernel.unset = [name for name in kernel.unset if name != self.name]
 
     def shaped(self, values: Tensor, kernel: "Kernel", label: str) -> Tensor:
-        """The values in the shape in which they are stored."""
+        """Reshape new values to the shape in which they are stored, or raise `ValueError`.
+
+        Args:
+            values: The values that are being assigned.
+            kernel: The kernel that owns the parameter.
+            label: The parameter's name in an error message.
+        """
         if self.per_column and values.squeeze().ndim <= 1:
             return values.reshape(1, -1)
         if values.numel() == 1:
@@ -100,28 +109,48 @@ def _column_keys(columns: Any, owner: str) -> list[int | str] | None:
 
 
 class Kernel(gpytorch.kernels.Kernel):
-    """What dkgp's kernels have in common.
+    """The base class of dkgp's kernels, and of your own.
 
-    A parameter left as `None` is set from the data when the kernel is fitted, and is 1 until then.
-    A given one is where fitting starts. Parameters are float64, and a result has the dtype of its inputs.
+    `kernel(x1, x2).to_dense()` is the covariance matrix `(..., n, m)` of inputs `(..., n, d)` and `(..., m, d)`.
+    Kernels combine with `+` and `*`. A parameter left as `None` is set from the data when the kernel is fitted, and is
+    1 until then. A given one is where fitting starts. Parameters are float64, and a result has the dtype of its inputs.
 
-    Every kernel takes these keywords:
+    A subclass declares each positive parameter as a `Hyperparameter`, and defines `covariance`. Those named
+    `lengthscale` and `variance` get initial values and weak priors from the data; `typical` gives others theirs. Set
+    `has_lengthscale = True` if the kernel is stationary and `lengthscale` is in the columns' units: a fit can then
+    restart from shorter lengthscales, and reports `lengthscales_`.
 
     Args:
-        columns: The columns that the kernel reads, by name or by position in the caller's table.
-            All of them by default. A categorical column stands for all of its levels.
+        columns: The columns that the kernel reads, by name or by position in the caller's table. All of them by
+            default. A categorical column stands for all of its levels.
         fixed: The names of parameters that fitting must not change, such as `"period"`.
-        **options: `<parameter>_prior` and `<parameter>_constraint`, as in GPyTorch, in the caller's
-            units. Either one replaces dkgp's weak prior on that parameter.
+        **options: The value of each declared parameter; and `<parameter>_prior` and `<parameter>_constraint`, as in
+            GPyTorch, in the caller's units. Either of those replaces dkgp's weak prior on that parameter.
+
+    Example:
+        >>> import torch
+        >>> from dkgp import kernels
+        >>> class Cauchy(kernels.Kernel):
+        ...     has_lengthscale = True
+        ...     lengthscale = kernels.Hyperparameter(per_column=True)
+        ...     variance = kernels.Hyperparameter()
+        ...
+        ...     def covariance(self, x1, x2, diag):
+        ...         if not diag:
+        ...             x1, x2 = x1[..., :, None, :], x2[..., None, :, :]
+        ...         squared = ((x1 - x2) / self.lengthscale).square().sum(-1)
+        ...         return self.variance / (1 + squared)
+        >>> Cauchy(lengthscale=2.0)(torch.tensor([[0.0], [2.0]])).to_dense().tolist()
+        [[1.0, 0.5], [0.5, 1.0]]
     """
 
     declared: ClassVar[dict[str, Hyperparameter]] = {}
-    # Fitting gives each column a parameter, so `dkgp.load` takes the shapes from the file.
+    # Fitting expands parameters to one value per column, so `dkgp.load` takes their shapes from the file.
     _takes_saved_shapes = True
-    # Whether it is a kernel of one column where all others are zero, as GPyTorch's `last_dim_is_batch` needs.
+    # Whether zeroing all other columns gives a kernel of one column, as GPyTorch's `last_dim_is_batch` needs.
     _has_column_terms = True
     column_index: Tensor | None
-    # Columns of one group, the levels of a category, share a lengthscale.
+    # A group index for each column. A category's one-hot columns form a group, which shares a lengthscale.
     column_groups: Tensor | None
 
     def __init__(self, columns: Columns = None, *, fixed: str | Sequence[str] = (), **options: Any) -> None:
@@ -149,7 +178,7 @@ class Kernel(gpytorch.kernels.Kernel):
         raw = f"raw_{name}"
         self.register_parameter(raw, torch.nn.Parameter(torch.zeros((), dtype=torch.float64)))
         if constraint is None and isinstance(prior, gpytorch.priors.UniformPrior):
-            constraint = Interval(prior.low, prior.high)  # an optimiser cannot slide along a wall
+            constraint = Interval(prior.low, prior.high)  # as a constraint, so that no step leaves the support
         elif constraint is None:
             constraint = Positive(transform=torch.exp, inv_transform=torch.log)
         elif not isinstance(constraint, Interval):
@@ -166,22 +195,29 @@ class Kernel(gpytorch.kernels.Kernel):
             attach_prior(self, f"{name}_prior", prior, name)
 
     def within(self, name: str, value: Tensor) -> Tensor:
-        """The nearest value that the parameter's constraint comfortably allows."""
+        """Clamp `value` to lie a little inside the constraint of the parameter `name`."""
         return inside(self._constraints[f"raw_{name}_constraint"], value)
 
     def tied(self, values: Tensor) -> Tensor:
-        """Values `(..., d)` with those of each group of columns replaced by their mean."""
+        """Replace `values` `(..., d)` by their mean within each category's one-hot columns."""
         if (groups := self.column_groups) is None or values.shape[-1:] != groups.shape:
             return values
         return (torch.zeros_like(values).index_add(-1, groups, values / groups.bincount()[groups]))[..., groups]
 
     def is_unset(self, name: str) -> bool:
-        """Whether a parameter was left as `None`, and has been neither assigned nor trained since."""
+        """Whether the parameter `name` was left as `None`, and has been neither assigned nor trained since."""
         value = getattr(self, name).detach()
         return name in self.unset and torch.allclose(value, self.within(name, torch.ones_like(value)))
 
     def set_params(self, **values: Any) -> Self:
-        """Set parameters by name, so that a grid search can vary `kernel__lengthscale` and the like."""
+        """Set parameters by name, so that a grid search can vary `kernel__lengthscale` and the like.
+
+        Args:
+            **values: The new value of each parameter, in the caller's units.
+
+        Returns:
+            The kernel itself.
+        """
         for name, value in values.items():
             if name not in self.declared and not (name == "nu" and hasattr(self, name)):
                 raise ValueError(f"{type(self).__name__} has {listing(list(self.declared))}, not {name!r}.")
@@ -189,7 +225,20 @@ class Kernel(gpytorch.kernels.Kernel):
         return self
 
     def typical(self, data: DataSummary, variance: Tensor) -> dict[str, Typical]:
-        """Typical parameters for this kernel's columns of the data, if its values have that variance."""
+        """Give the parameters' initial values and weak priors for some training data.
+
+        The default covers `lengthscale` and `variance`. A parameter without an entry starts at 1, and has no prior.
+
+        Args:
+            data: The training rows in the kernel's own columns, in the caller's units. It has the inputs `x` `(n, d)`,
+                the targets `y` `(n,)`, and the columns' means `center` and standard deviations `scale`, both `(d,)`.
+            variance: The prior variance `()` that the kernel should have: its share of the targets' variance.
+
+        Returns:
+            A pair `(value, width)` by parameter name. The value is a positive number, or `(d,)` for a parameter with
+                `per_column`. The prior is log-normal about it, and `width` is the standard deviation of its logarithm;
+                `None` gives no prior.
+        """
         # Distances grow as the root of the number of columns, so lengthscales must too
         # (Hvarfner, Hellsten & Nardi 2024).
         usual = {
@@ -199,11 +248,20 @@ class Kernel(gpytorch.kernels.Kernel):
         return {name: one for name, one in usual.items() if name in self.declared}
 
     def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
-        """The matrix `(..., n, m)`, or with `diag` the entries `(..., n)`, from the kernel's own columns."""
+        """Compute the kernel's values with torch operations. Every subclass defines this.
+
+        Args:
+            x1: Inputs `(..., n, d)`, in the caller's units, with only the kernel's own columns.
+            x2: Inputs `(..., m, d)`, with the same columns.
+            diag: Whether to pair row i of `x1` only with row i of `x2`. Then m equals n.
+
+        Returns:
+            The covariances `(..., n, m)`, or with `diag` `(..., n)`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define covariance(self, x1, x2, diag).")
 
     def select(self, x: Tensor) -> Tensor:
-        """The kernel's own columns of x, in its own precision or better."""
+        """Pick the kernel's own columns from the inputs `x` `(..., n, d)`, in at least the parameters' precision."""
         owner = type(self).__name__
         if self.column_index is not None:
             x = x[..., self.column_index]
@@ -222,7 +280,14 @@ class Kernel(gpytorch.kernels.Kernel):
         return x.to(torch.promote_types(x.dtype, self.dtype))
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **_: Any) -> Tensor:
-        """GPyTorch's entry point. Call the kernel itself: `kernel(x1, x2).to_dense()`."""
+        """Compute the dense matrix `(..., n, m)`. This is GPyTorch's hook: call the kernel itself instead.
+
+        Args:
+            x1: Inputs `(..., n, d)`.
+            x2: Inputs `(..., m, d)`.
+            diag: Whether to pair row i of `x1` only with row i of `x2`, which gives `(..., n)`.
+            last_dim_is_batch: Whether to evaluate each column alone, which gives `(..., d, n, m)`.
+        """
         if not diag:
             what, remedy = "The kernel's matrix", "Pass fewer rows, or use kernels.matrix_free for products with it."
             linalg.require_memory(x1.element_size() * x1.shape[:-1].numel() * x2.shape[-2], x1.device, what, remedy)
@@ -245,12 +310,21 @@ class Kernel(gpytorch.kernels.Kernel):
         return torch.stack([self.covariance(x1 * mask, x2 * mask, diag) for mask in masks], -2 if diag else -3)
 
     def __call__(self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, *args: Any, **options: Any) -> Any:
+        """Evaluate the kernel, as a lazy operator `(..., n, m)` whose `to_dense()` is the covariance matrix.
+
+        Args:
+            x1: Inputs `(..., n, d)`.
+            x2: Inputs `(..., m, d)`. `None` means `x1`.
+            diag: Whether to pair row i of `x1` only with row i of `x2`, which gives `(..., n)`.
+            *args: Passed to GPyTorch's `Kernel.__call__`.
+            **options: Passed to GPyTorch's `Kernel.__call__`, such as `last_dim_is_batch`.
+        """
         if diag and options.get("last_dim_is_batch"):  # GPyTorch would take d diagonals of length d for one matrix
             return self.forward(x1, x1 if x2 is None else x2, diag, **options)
         return super().__call__(x1, x2, diag, *args, **options)
 
     def _apply(self, *args: Any, **options: Any) -> Any:
-        """BoTorch's models end their constructors with `to`, which comes here."""
+        """Register with BoTorch's path sampler. Its models' constructors end by calling `to`, which calls this."""
         _offer_to_botorch()
         return super()._apply(*args, **options)
 
@@ -273,7 +347,7 @@ class Kernel(gpytorch.kernels.Kernel):
         return _as_kernel(other) * self
 
     def extra_repr(self) -> str:
-        """The parameters in the caller's units."""
+        """Describe the parameters, in the caller's units, for `repr`."""
         shown = [f"{name}={_brief(self, name)}" for name in self.declared]
         return ", ".join(shown if self.columns is None else [*shown, f"columns={self.columns}"])
 
@@ -305,6 +379,6 @@ def _brief(kernel: Kernel, name: str) -> str:
 
 
 def centered(x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
-    """Both inputs less the mean of the first, so that an offset such as a timestamp's costs no digits."""
+    """Subtract the mean of `x1` from both inputs, so that a large offset such as a timestamp's costs no digits."""
     origin = x1.detach().mean(-2, keepdim=True).nan_to_num()
     return x1 - origin, x2 - origin

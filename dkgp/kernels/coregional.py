@@ -1,4 +1,4 @@
-"""The kernel of correlated outputs."""
+"""The intrinsic coregionalisation model (ICM), the kernel of correlated outputs."""
 
 import math
 
@@ -11,7 +11,7 @@ from dkgp.kernels.evaluation import evaluate
 
 
 class Coregional(Kernel):
-    """`base(x, x′) · B[i, j] + [i = j]` for outputs i and j (Bonilla, Chai & Williams 2008).
+    """The ICM kernel `base(x, x′) · B[i, j] + [i = j]` for outputs i and j (Bonilla, Chai & Williams 2008).
 
     Its inputs are x followed by an indicator for each output. B is a learned positive definite matrix,
     and the last term lets each standardised output find its own level.

@@ -1,4 +1,4 @@
-"""A kernel on the features of a neural network."""
+"""The kernel of deep kernel learning (DKL): a base kernel on the features of a neural network."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,31 +11,31 @@ from dkgp import networks
 from dkgp.kernels.base import Columns, Kernel
 from dkgp.kernels.evaluation import evaluate
 
-# In standard deviations. Anything further is as far as a network can express.
-_FARTHEST = 1e6
+# Standardised inputs are clamped to this size, which keeps the network's outputs finite.
+_INPUT_LIMIT = 1e6
 
 
 class DeepKernel(Kernel):
-    """`base(network(x), network(x′))` (Wilson, Hu, Salakhutdinov & Xing 2016).
+    """A deep kernel, `base(network(x), network(x′))` (Wilson, Hu, Salakhutdinov & Xing 2016).
 
-    In a model, the network runs in evaluation mode and in its own precision. It sees standardised inputs,
-    unless it has frozen weights, looks its inputs up in an embedding, or the model has
-    `standardize=False`. A large network that is trained on the evidence of few rows overfits, and its
-    intervals are then too narrow: `DeepKernelRegressor` guards against that.
+    In a model, the network runs in evaluation mode and in its own precision. It sees standardised inputs, unless it has
+    frozen weights, looks its inputs up in an embedding, or the model has `standardize=False`. A large network that is
+    trained on the evidence of few rows overfits, and its intervals are then too narrow: `DeepKernelRegressor` guards
+    against that.
 
     Args:
         network: Maps rows `(n, d)` to features `(n, p)`.
         base: Any kernel. Its columns and units are those of the features.
-        columns: The columns that the network reads; see `Kernel`.
-        input_shape: The shape, such as an image's, that each flat row takes on its way into the network.
-            An estimator that is given images fills it in.
+        columns: The columns that the network reads, by name or by position. `None` is all of them.
+        input_shape: The shape, such as an image's, that each flat row takes on its way into the network. An estimator
+            that is given images fills it in.
     """
 
     center: Tensor | None
     scale: Tensor | None
-    # Whether the network takes only integers. The first rows settle it.
+    # Whether the network takes only integers. It is detected at the first call.
     takes_tokens: bool | None = None
-    # The precision that a network of mixed precisions takes its rows in. The first rows settle it too.
+    # The input dtype of a network that mixes precisions. It is detected at the first call too.
     _row_precision: torch.dtype | None = None
     _has_column_terms = False
 
@@ -58,16 +58,22 @@ class DeepKernel(Kernel):
         self.register_buffer("scale", None)
 
     def place(self, center: Tensor, scale: Tensor, standardize: bool) -> None:
-        """Fix the scaling of the network's inputs, unless that is done or the network wants them raw."""
+        """Fix the standardisation of the network's inputs, unless it is already fixed or the network needs them raw.
+
+        Args:
+            center: The columns' means `(d,)`.
+            scale: The columns' standard deviations `(d,)`.
+            standardize: Whether the model standardises at all.
+        """
         trainable = [weight.requires_grad for weight in self.network.parameters()]
         codes = networks.reads_codes(self.network, len(self.input_shape or ()) < 2)
         if self.center is None and standardize and trainable and all(trainable) and not codes:
             self.center, self.scale = center.clone(), scale.clone()
 
     def inputs(self, rows: Tensor) -> Tensor:
-        """Flat rows `(n, d)` as the network takes them: scaled, shaped, and in its precision."""
+        """Turn flat `rows` `(n, d)` into the network's input: standardised, reshaped, and in its precision."""
         if self.center is not None and self.scale is not None:
-            rows = ((rows - self.center) / self.scale).clamp(-_FARTHEST, _FARTHEST)
+            rows = ((rows - self.center) / self.scale).clamp(-_INPUT_LIMIT, _INPUT_LIMIT)
         rows = rows if self.input_shape is None else rows.unflatten(1, self.input_shape)
         if self.takes_tokens is None:
             self._row_precision = networks.mixed_row_precision(self.network, rows.shape[1:])
@@ -77,7 +83,7 @@ class DeepKernel(Kernel):
         return rows.to(torch.long if self.takes_tokens else networks.precision(self.network))
 
     def features(self, x: Tensor) -> Tensor:
-        """The network's features `(..., n, p)` of the kernel's own columns `(..., n, d)`."""
+        """Compute the network's features `(..., n, p)` of `x` `(..., n, d)`, which has only the kernel's columns."""
         features = self.network(self.inputs(x.reshape(-1, x.shape[-1])))
         if x.shape[:-1].numel() == 1:  # a network that squeezes its output has lost the one row's dimension
             features = features.reshape(1, -1)
@@ -85,7 +91,7 @@ class DeepKernel(Kernel):
         return features.to(x.dtype).unflatten(0, x.shape[:-1])
 
     def embed(self, x: Tensor) -> Tensor:
-        """The inputs as the base kernel sees them."""
+        """Map inputs `x` `(..., n, d)`, with all their columns, to the base kernel's inputs `(..., n, p)`."""
         return self.features(self.select(x))
 
     def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
@@ -97,7 +103,7 @@ class DeepKernel(Kernel):
 
 
 def peel(kernel: gpytorch.kernels.Kernel, *inputs: Tensor) -> tuple[Any, ...]:
-    """The kernel beneath any networks, then each input as it sees it. So a network runs once, not once a tile."""
+    """Unwrap deep kernels: return the base kernel, and then each input's features. A network then runs only once."""
     while type(kernel) is DeepKernel:
         kernel, inputs = kernel.base, tuple(kernel.embed(x) for x in inputs)
     return kernel, *inputs

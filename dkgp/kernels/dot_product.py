@@ -27,12 +27,12 @@ class DotProduct(Kernel):
         self.register_buffer("center", origin)
 
     def place(self, data: DataSummary) -> None:
-        """Put an origin that was left as `None` at the data's mean, if the model's mean can make up for it."""
+        """Set an unset `center` to the mean of `data`, if the model's mean function can absorb the shift."""
         if self.center is None and data.standardize and data.intercept:
             self.center = data.center.clone()
 
     def reach(self, data: DataSummary) -> Tensor:
-        """The root mean square of each column about the origin."""
+        """Compute the root mean square `(d,)` of each column of `data` about the kernel's origin."""
         return torch.hypot(data.scale, data.center if self.center is None else data.center - self.center)
 
     def select(self, x: Tensor) -> Tensor:
@@ -41,14 +41,15 @@ class DotProduct(Kernel):
 
 
 class Linear(DotProduct):
-    """GPyTorch's linear kernel, `Σ_j variance_j · x_j x′_j`: Bayesian linear regression.
+    """The linear kernel, `Σ_j variance_j · x_j x′_j`, which gives Bayesian linear regression.
 
     Args:
-        variance: The prior variance of the slopes, in (target units / column units)². One for all columns,
-            or one for each. `None` learns one for each.
-        columns: The columns to read. For this and `**options`, see `Kernel`.
-        center: The origin of x. `None` is the mean of the data in a model, but zero if the model has
+        variance: The prior variance of the slopes, in (target units / column units)²: one for all columns, or one for
+            each (ARD). `None` learns one for each.
+        columns: The columns to read, by name or by position. `None` is all of them.
+        center: The origin of x, `(d,)`. `None` is the mean of the data in a model, but zero if the model has
             `mean="zero"` or `standardize=False`, or if the kernel is used alone.
+        **options: `fixed`, to hold parameters; `<parameter>_prior` and `<parameter>_constraint`. See `Kernel`.
     """
 
     variance = Hyperparameter(per_column=True)
@@ -66,24 +67,24 @@ class Linear(DotProduct):
 
 
 class ArcCosine(DotProduct):
-    """The kernel of one infinitely wide ReLU layer (Cho & Saul 2009, order 1).
+    """The arc-cosine kernel of order 1: the NNGP kernel of one ReLU layer (Cho & Saul 2009).
 
-    With z = x / lengthscale and G = z·z′ + bias, it is `variance · √(G_aa G_bb) (sin θ + (π − θ) cos θ) / π`,
-    where cos θ = G_ab / √(G_aa G_bb). With no bias it has a cusp at the origin, where its derivatives
-    are taken as zero.
+    With z = x / lengthscale and G = z·z′ + bias, it is `variance · √(G_aa G_bb) (sin θ + (π − θ) cos θ) / π`, where cos
+    θ = G_ab / √(G_aa G_bb). With no bias it has a cusp at the origin, where its derivatives are taken as zero.
 
     Args:
-        lengthscale: One for all columns, or one for each, in the columns' units. `None` learns one for each.
-        variance: The factor in front, in the target's units squared.
-        columns: The columns to read. For this and `**options`, see `Kernel`.
-        bias: The variance of the layer's biases. It is not fitted, since the other parameters can take
-            its place. `None` is 1 in a model, and 0 if the kernel is used alone.
-        center: The origin of x, as for `Linear`.
+        lengthscale: In the columns' units: one for all columns, or one for each (ARD). `None` learns one for each.
+        variance: The output scale, in the target's units squared. `None` starts from the data.
+        columns: The columns to read, by name or by position. `None` is all of them.
+        bias: The variance of the layer's biases. It is not fitted, since the other parameters can take its place.
+            `None` is 1 in a model, and 0 if the kernel is used alone.
+        center: The origin of x, `(d,)`. `None` is the mean of the data in a model, but zero if the model has
+            `mean="zero"` or `standardize=False`, or if the kernel is used alone.
+        **options: `fixed`, to hold parameters; `<parameter>_prior` and `<parameter>_constraint`. See `Kernel`.
     """
 
     lengthscale = Hyperparameter(per_column=True)
     variance = Hyperparameter()
-    map = staticmethod(gram.arc_cosine)
 
     def __init__(
         self,
@@ -100,7 +101,19 @@ class ArcCosine(DotProduct):
             raise ValueError(f"{type(self).__name__}'s bias must be finite and at least 0, not {bias}.")
         self.bias = bias
 
+    @staticmethod
+    def map(g_aa: Tensor, g_ab: Tensor, g_bb: Tensor) -> Tensor:
+        """Map Gram matrix entries to the kernel's values at unit variance. The three arguments broadcast.
+
+        Args:
+            g_aa: The first points' squared norms.
+            g_ab: The inner products.
+            g_bb: The second points' squared norms.
+        """
+        return gram.arc_cosine(g_aa, g_ab, g_bb)
+
     def place(self, data: DataSummary) -> None:
+        """Set an unset `center` to the mean of `data`, if the model's mean can absorb it, and an unset bias to 1."""
         super().place(data)
         self.bias = 1.0 if self.bias is None else self.bias
 
@@ -119,9 +132,21 @@ class ArcCosine(DotProduct):
 
 
 class NormalizedGaussian(ArcCosine):
-    """`variance · √(G_aa G_bb) exp(cos θ − 1)` (Shankar et al. 2020): much like `ArcCosine`, but smooth and cheaper.
+    """The normalised Gaussian kernel (Shankar et al. 2020): much like `ArcCosine`, but smooth and cheaper.
 
-    It has `ArcCosine`'s arguments.
+    With z = x / lengthscale and G = z·z′ + bias, it is `variance · √(G_aa G_bb) exp(cos θ − 1)`, where cos θ = G_ab /
+    √(G_aa G_bb).
+
+    Args:
+        lengthscale: In the columns' units: one for all columns, or one for each (ARD). `None` learns one for each.
+        variance: The output scale, in the target's units squared. `None` starts from the data.
+        columns: The columns to read, by name or by position. `None` is all of them.
+        bias: The constant in G, which is not fitted. `None` is 1 in a model, and 0 if the kernel is used alone.
+        center: The origin of x, `(d,)`. `None` is the mean of the data in a model, but zero if the model has
+            `mean="zero"` or `standardize=False`, or if the kernel is used alone.
+        **options: `fixed`, to hold parameters; `<parameter>_prior` and `<parameter>_constraint`. See `Kernel`.
     """
 
-    map = staticmethod(gram.normalized_gaussian)
+    @staticmethod
+    def map(g_aa: Tensor, g_ab: Tensor, g_bb: Tensor) -> Tensor:
+        return gram.normalized_gaussian(g_aa, g_ab, g_bb)

@@ -1,4 +1,4 @@
-"""The tangent kernel of a finite network."""
+"""The empirical neural tangent kernel (NTK) of a finite network."""
 
 import copy
 import math
@@ -17,25 +17,27 @@ from dkgp.kernels.summary import DataSummary
 from dkgp.linalg.assembly import assemble
 from dkgp.networks.pieces import Piece, merged
 
-# The most numbers in a block of rows' pieces, and in a tile's temporaries.
+# The most numbers that the Jacobian factors of a block of rows may hold, and a tile's temporaries.
 _BLOCK_NUMBERS, _TILE_NUMBERS = 2**25, 2**23
 
 
 class EmpiricalNTK(NetworkKernel):
-    """`J(x) J(x′)ᵀ`, where J is the Jacobian of a torch network's outputs with respect to its weights.
+    """The empirical NTK `J(x) J(x′)ᵀ`, where J is the Jacobian of a network's outputs with respect to its weights.
 
     Linear, convolutional and normalisation layers give their part from their inputs and output gradients, so no whole
     Jacobian is held. Other weights go through `torch.func`, a block of rows at a time. The network runs in evaluation
-    mode on raw inputs, and fitting changes only `variance`. It runs in its own precision alone, and in float64 in a
-    model.
+    mode on raw inputs, and fitting changes only `variance`. Used alone it runs in its own precision, and in a model in
+    float64.
 
     Args:
-        network: Gives a tensor with a row of c outputs for each row. It is copied, so later training is not seen.
+        network: A torch module from n inputs to outputs `(n, c)`. It is copied, so later training is not seen.
         outputs: `"mean"` averages the outputs' own kernels. `"full"` gives `(n·c, m·c)`, indexed point · c + output.
         input_shape: The shape that each flat row takes on its way in. An estimator that is given images fills it in.
-        weights: The names of the weights. `None` is those that are not frozen, or all if all are.
-        variance: A factor in front. `None` is 1 alone or with `standardize=False`, and otherwise suits the target.
-        columns: The columns to read. For this and `**options`, see `Kernel`.
+        weights: The names of the parameters to differentiate by. `None` is those that are not frozen, or all if all
+            are.
+        variance: The output scale. `None` is 1 alone or with `standardize=False`, and otherwise suits the target.
+        columns: The columns to read, by name or by position. `None` is all of them.
+        **options: `fixed`, to hold parameters; `<parameter>_prior` and `<parameter>_constraint`. See `Kernel`.
     """
 
     _tokens: bool | None = None
@@ -72,12 +74,12 @@ class EmpiricalNTK(NetworkKernel):
             weight.requires_grad_(False)
 
     def train(self, mode: bool = True) -> Self:
-        """The network stays in evaluation mode."""
+        """Set the kernel's training `mode`. The network stays in evaluation mode."""
         super().train(mode).network.eval()
         return self
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
-        """How GPyTorch learns the matrix's size."""
+        """Tell GPyTorch how many matrix rows each row of `x1` or `x2` has: c with `outputs="full"`, and otherwise 1."""
         return self._jacobians(self.select(x1)).n_outputs if self.outputs == "full" else 1
 
     def place(self, data: DataSummary) -> None:
@@ -152,5 +154,5 @@ def _cheapest(pieces: dict[str, Piece]) -> list[Piece]:
 
 
 def _footprint(row: list[Piece]) -> tuple[int, int]:
-    """The numbers that one row's pieces hold, and the most positions of any."""
+    """How many numbers one row's Jacobian factors hold, and the most positions that any of them has."""
     return sum(piece.held for piece in row), max(piece.positions for piece in row)

@@ -29,7 +29,7 @@ _ACCELERATOR_TILE_ENTRIES = 2**24
 def evaluate(
     kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor, diag: bool = False, by_column: bool = False
 ) -> Tensor:
-    """k(x1, x2) in one piece, for inputs with equal batch shapes. `by_column` is GPyTorch's `last_dim_is_batch`.
+    """Compute k(x1, x2) densely, for inputs of equal batch shape. `by_column` is GPyTorch's `last_dim_is_batch`.
 
     Sums and products are formed here, entry by entry. GPyTorch may multiply through low-rank roots.
     """
@@ -67,7 +67,7 @@ def _values(kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor, diag: bool,
 
 
 def diagonal(kernel: gpytorch.kernels.Kernel, x: Tensor) -> Tensor:
-    """k(x, x) for each row of `(..., m, d)`, as `(..., m)`."""
+    """The prior variances k(x, x), `(..., m)`, of the rows of `(..., m, d)`."""
     rows = x.reshape(-1, x.shape[-1])
     # In pieces, because a caller's own kernel may answer with the whole matrix.
     pieces = (rows[part] for part in blocks(len(rows), 2048))
@@ -75,7 +75,7 @@ def diagonal(kernel: gpytorch.kernels.Kernel, x: Tensor) -> Tensor:
 
 
 def cross(kernel: gpytorch.kernels.Kernel, known: Tensor, query: Tensor) -> Tensor:
-    """k(known, query) as `(..., n, m)`, in cache-sized pieces, with batch dimensions broadcast.
+    """The cross-covariance k(known, query), `(..., n, m)`, in cache-sized tiles. Batch dimensions broadcast.
 
     Kernels take their origin from their first argument, so no query affects another one.
     """

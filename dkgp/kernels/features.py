@@ -1,4 +1,4 @@
-"""Finite feature maps φ with φ(x)·φ(x′) ≈ k(x, x′), from which functions are drawn from the prior."""
+"""Random Fourier and Nyström feature maps φ, with φ(x)·φ(x′) ≈ k(x, x′), for drawing sample paths from the prior."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -61,7 +61,7 @@ def features(kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Genera
 def global_features(
     kernel: gpytorch.kernels.Kernel, origin: Tensor, generator: torch.Generator, frequencies: int
 ) -> Features | None:
-    """Features that need no data, only one row `(1, d)`; or `None` if some term would need a Nyström basis."""
+    """Data-independent features, given one row `(1, d)` as origin; or `None` if a term would need a Nyström basis."""
     found = _features(kernel, origin, generator, frequencies, lambda *_: Features(torch.zeros_like, local=True))
     return None if found.local else found
 
@@ -99,7 +99,7 @@ def _fourier(drawn: Spectrum, origin: Tensor) -> Features:
 
 
 def nystrom(kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Generator) -> Features:
-    """A basis on the rows of x and the space around them."""
+    """Nyström features, on landmarks chosen among the rows of x and random points around them."""
     around = [nearby(x, _CANDIDATES, reach, generator) for reach in (0.05, 0.5)]
     candidates = torch.cat([x[:: 1 + len(x) // (2 * _CANDIDATES)], *around])
     chosen = choose_landmarks(kernel, candidates, _LANDMARKS, generator)

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from dkgp._checks import is_trusting
 
-# A code may be this far from a whole number, as arithmetic leaves it.
+# A task code may be this far from a whole number, to allow for rounding error.
 _ROUNDING = 1e-6
 
 
 def has_no_bounds(kernel: torch.nn.Module) -> bool:
-    """Whether it is a grid interpolation that GPyTorch lays out anew around the rows of each call."""
+    """Whether a module is a `GridInterpolationKernel` without bounds, whose grid moves with each call's rows."""
     return isinstance(kernel, GridInterpolationKernel) and kernel.grid_is_dynamic
 
 
@@ -26,12 +26,12 @@ def drop_grid(kernel: GridInterpolationKernel) -> None:
 
 
 def is_grid_dropped(kernel: gpytorch.kernels.Kernel) -> bool:
-    """Whether `drop_grid` has marked it."""
+    """Whether `drop_grid` has marked the kernel."""
     return has_no_bounds(kernel) and bool(kernel.has_initialized_grid)
 
 
 def uncached(kernel: GridInterpolationKernel) -> GridInterpolationKernel:
-    """A view in training mode. In evaluation mode the grid's first matrix is kept, whatever the parameters do."""
+    """A view of the kernel in training mode. In evaluation mode it would cache its grid's covariance for good."""
     view = object.__new__(type(kernel))
     view.__dict__.update(vars(kernel), training=True)
     return view
@@ -49,7 +49,7 @@ def check_on_grid(kernel: GridInterpolationKernel, x: Tensor) -> None:
 
 
 def task_codes(kernel: IndexKernel, x: Tensor, check: bool) -> Tensor:
-    """The codes, rounded where arithmetic has blurred them. GPyTorch would cut 0.5 and 0.9999999 down to 0."""
+    """Round an `IndexKernel`'s task codes, which GPyTorch would truncate. With `check`, refuse invalid ones."""
     if is_trusting():
         return x
     whole, count = x.round(), kernel.covar_factor.shape[-2]

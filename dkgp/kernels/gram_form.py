@@ -22,7 +22,7 @@ _OWN = (RBF, Matern, RationalQuadratic, ArcCosine, NormalizedGaussian, Linear)
 
 
 def gram_kernel(kernel: Any) -> AnyKernel:
-    """A float64 copy made of dkgp's kernels. One with no Gram form is refused."""
+    """Copy a kernel as dkgp's own, in float64. Refuse one that is not a function of inner products alone."""
     if not isinstance(kernel, AnyKernel):
         raise TypeError(f"kernel must be a kernel object, such as dkgp.kernels.RBF(), not {kernel!r}.")
     if getattr(kernel, "columns", None) is not None or kernel.active_dims is not None:
@@ -45,7 +45,7 @@ def gram_kernel(kernel: Any) -> AnyKernel:
 
 
 def _from_gpytorch(kernel: gpytorch.kernels.Kernel) -> Kernel:
-    """Its parameters have no units that dkgp can read, so only its form carries over."""
+    """dkgp's kernel of the same form. A GPyTorch kernel's parameters have no known units, so they are dropped."""
     return (
         Matern(kernel.nu)
         if type(kernel) is MaternKernel
@@ -61,7 +61,7 @@ def leaves(kernel: AnyKernel) -> list[Kernel]:
 
 
 def layer_kernel(kernel: Any) -> AnyKernel:
-    """A layer's own copy of a kernel; RBF for `None`. It must treat all directions alike."""
+    """Copy a kernel for a hidden layer; RBF for `None`. It must be isotropic, so ARD is refused."""
     kernel = gram_kernel(RBF() if kernel is None else kernel)
     for part in leaves(kernel):
         per_column = any(getattr(part, name).numel() > 1 for name in part.declared)
@@ -103,7 +103,7 @@ def rescaled(kernel: AnyKernel, length: float, variance: float) -> AnyKernel:
 
 
 def between(kernel: AnyKernel, rows: Tensor, points: Tensor) -> Tensor:
-    """k(rows, points), `(..., n, m)` in the precision of the rows. Batch dimensions broadcast."""
+    """The cross-covariance k(rows, points), `(..., n, m)`, in the rows' precision. Batch dimensions broadcast."""
     if not is_smooth_radial(kernel):
         return cross(kernel, points, rows.to(points)).mT.to(rows)
     left, right = distance_factors(kernel, rows, points)
@@ -111,12 +111,12 @@ def between(kernel: AnyKernel, rows: Tensor, points: Tensor) -> Tensor:
 
 
 def is_smooth_radial(kernel: AnyKernel) -> bool:
-    """Whether it is a function of r² that does not magnify rounding errors near zero."""
+    """Whether a kernel is a function of r² with no cusp, so that rounding errors near zero are not magnified."""
     return is_radial(kernel) and not kernel.map.has_cusp
 
 
 def distance_factors(kernel: AnyKernel, rows: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-    """Two sets of rows whose inner products are r². They are measured from the middle of the points."""
+    """Factors A and B with `A @ B.mT` equal to r², the scaled squared distances between rows and points."""
     origin, lengthscale = points.detach().mean(-2, keepdim=True), kernel.lengthscale
     b = (points - origin) / lengthscale
     a = b if rows is points else (rows - origin.to(rows)) / lengthscale.to(rows)
@@ -126,12 +126,12 @@ def distance_factors(kernel: AnyKernel, rows: Tensor, points: Tensor) -> tuple[T
 
 
 def own(kernel: AnyKernel, rows: Tensor) -> Tensor:
-    """k(x, x) for each row, as something that broadcasts to `(..., n)`."""
+    """The prior variance k(x, x) of each row, in a shape that broadcasts to `(..., n)`."""
     return (kernel.variance if is_radial(kernel) else diagonal(kernel, rows)).to(rows)
 
 
 def of_gram(kernel: AnyKernel, g_aa: Tensor, g_ab: Tensor, g_bb: Tensor) -> Tensor:
-    """A layer's kernel from Gram entries, in the shape and precision of `g_ab`."""
+    """Evaluate a layer's kernel from Gram matrix entries, in the shape and precision of `g_ab`."""
     if type(kernel) in _COMBINATIONS:
         combine = operator.add if type(kernel) is AdditiveKernel else operator.mul
         return reduce(combine, (of_gram(part, g_aa, g_ab, g_bb) for part in kernel.kernels))
@@ -156,7 +156,7 @@ def of_gram(kernel: AnyKernel, g_aa: Tensor, g_ab: Tensor, g_bb: Tensor) -> Tens
 
 
 def on_blocks(kernel: AnyKernel, g: Blocks) -> Blocks:
-    """A layer's kernel at each entry of a Gram matrix's blocks."""
+    """Apply a layer's kernel to each entry of a Gram matrix's blocks."""
     own = g.ii.diagonal()
     ii, ti = of_gram(kernel, own[:, None], g.ii, own), of_gram(kernel, g.t[..., None], g.ti, own)
     return Blocks(ii, ti, of_gram(kernel, g.t, g.t, g.t))

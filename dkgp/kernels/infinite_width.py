@@ -1,4 +1,4 @@
-"""The kernels of an infinitely wide network, with scales that can be fitted."""
+"""The NNGP kernel and the NTK of an infinitely wide network, with weight and bias scales that can be fitted."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,8 +18,8 @@ from dkgp.kernels.summary import DataSummary, by_channel
 
 # Widths of the weak priors around the network's own scales, in natural-log units.
 _WEIGHT_WIDTH, _BIAS_WIDTH = 1.0, 2.0
-# In standard deviations. It keeps the variances of absurd inputs finite.
-_FARTHEST = 1e50
+# Standardised inputs are clamped to this size, which keeps their variances finite.
+_INPUT_LIMIT = 1e50
 
 
 class _PerLayer(Hyperparameter):
@@ -121,11 +121,11 @@ class _Infinite(NetworkKernel):
 
     def _inputs(self, x: Tensor) -> Tensor:
         if self.center is not None and self.scale is not None:
-            x = ((x - self.center) / self.scale).clamp(-_FARTHEST, _FARTHEST)
+            x = ((x - self.center) / self.scale).clamp(-_INPUT_LIMIT, _INPUT_LIMIT)
         return x * self.column_scales
 
     def _variances(self) -> Tensor:
-        """`(layers, 2)`: of the weights and of the biases."""
+        """The weight and bias variances of each weighted layer, `(layers, 2)`."""
         weights = self.weight_std
         biased = [i for i, layer in enumerate(self.architecture.weighted) if layer.bias_std]
         biases = torch.zeros_like(weights)
@@ -135,29 +135,40 @@ class _Infinite(NetworkKernel):
 
 
 class NNGP(_Infinite):
-    """The covariance of an infinitely wide network with random weights (Neal 1996; Lee et al. 2018).
+    """The NNGP kernel: the covariance of an infinitely wide network with random weights (Neal 1996; Lee et al. 2018).
 
-    Used alone, it equals the first of `net.kernels`. In a model it sees standardised inputs, by column or for images
-    by channel, unless `standardize=False`. Fitting changes `weight_std`, with a value for each `Dense` and `Conv`,
-    and `bias_std`, with one for each of those that has a bias. `net` is the network with the fitted values.
+    Used alone, it equals the first of `net.kernels`. In a model it sees standardised inputs, by column or for images by
+    channel, unless `standardize=False`. Fitting changes `weight_std`, with a value for each `Dense` and `Conv`, and
+    `bias_std`, with one for each of those that has a bias. The attribute `net` is the network with the fitted values.
 
     Args:
         net: An `infinite.Sequential`. Its scales are where fitting starts.
         input_shape: The `(channels, height, width)` of each flat row. An estimator that is given images fills it in.
-        variance: A factor in front. `None` is 1 alone or with `standardize=False`, and otherwise the target's variance.
-        column_scales: `True` also fits a factor for each input column, which finds the ones that matter. Numbers
-            are where those factors start; outside dkgp's models, give one for each column.
-        columns: The columns to read. For this and `**options`, such as `fixed="bias_std"`, see `Kernel`.
+        variance: The output scale. `None` is 1 alone or with `standardize=False`, and otherwise the target's variance.
+        column_scales: `True` also fits a factor for each input column (ARD). Numbers are where those factors start;
+            outside dkgp's models, give one for each column.
+        columns: The columns to read, by name or by position. `None` is all of them.
+        **options: `fixed`, to hold parameters; `<parameter>_prior` and `<parameter>_constraint`. See `Kernel`.
     """
 
     _tangent = False
 
 
 class NTK(_Infinite):
-    """The tangent kernel of an infinitely wide network (Jacot, Gabriel & Hongler 2018). Its arguments are `NNGP`'s.
+    """The neural tangent kernel of an infinitely wide network (Jacot, Gabriel & Hongler 2018).
 
-    Used alone, it equals the second of `net.kernels`. With a ReLU it has a cusp where two points coincide, and there
-    the singular factor of its derivative counts as zero.
+    Used alone, it equals the second of `net.kernels`. In a model it sees standardised inputs, unless
+    `standardize=False`, and fitting changes each layer's `weight_std` and `bias_std`. With a ReLU it has a cusp where
+    two points coincide, and there the singular factor of its derivative counts as zero.
+
+    Args:
+        net: An `infinite.Sequential`. Its scales are where fitting starts.
+        input_shape: The `(channels, height, width)` of each flat row. An estimator that is given images fills it in.
+        variance: The output scale. `None` is 1 alone or with `standardize=False`, and otherwise the target's variance.
+        column_scales: `True` also fits a factor for each input column (ARD). Numbers are where those factors start;
+            outside dkgp's models, give one for each column.
+        columns: The columns to read, by name or by position. `None` is all of them.
+        **options: `fixed`, to hold parameters; `<parameter>_prior` and `<parameter>_constraint`. See `Kernel`.
     """
 
     _tangent = True

@@ -1,4 +1,4 @@
-"""Choosing a few points whose kernel functions span nearly all that many points do."""
+"""Choosing inducing points, or Nyström landmarks, by randomly pivoted Cholesky."""
 
 from typing import NamedTuple
 
@@ -9,9 +9,9 @@ from torch import Tensor
 from dkgp.kernels.evaluation import cross, diagonal
 
 _BLOCK = 192
-# A point is explained once this share of its prior variance is left; less would be rounding error.
+# A point counts as explained once its residual variance is below this share of its prior variance.
 _EXPLAINED = 1e-11
-# A pick is dropped if earlier picks of its own block leave less than this share of what it had to offer.
+# A pivot is rejected if earlier pivots of its block leave less than this share of its residual variance.
 _STILL_NEW = 0.25
 
 
@@ -64,7 +64,7 @@ def choose_landmarks(
 
 
 def _thin(block: Tensor, least: Tensor, most: int) -> tuple[list[int], Tensor]:
-    """Factorise a small matrix in order, passing over rows that have become redundant."""
+    """Cholesky-factorise a small block in order, skipping redundant rows. Return the kept rows and their factor."""
     thresholds = torch.maximum(_STILL_NEW * block.diagonal(), least).tolist()
     kept: list[int] = []
     columns = torch.zeros_like(block)

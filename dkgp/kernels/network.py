@@ -1,4 +1,4 @@
-"""The base of kernels that stand for a whole network, and whose entries can cost thousands of times an RBF's."""
+"""The base of the NNGP, NTK and empirical NTK, whose entries can cost thousands of times an RBF's."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,12 +13,12 @@ from dkgp._checks import check_shape
 from dkgp.kernels.base import Columns, Hyperparameter, Kernel
 from dkgp.kernels.summary import DataSummary
 
-# From this cost up, entries are worth looking up, and a fit plans around them.
+# From this cost per entry up, entries go through the kernel cache, and the hyperparameters get a two-stage fit.
 COSTLY = 32
 
 
 class NetworkKernel(Kernel):
-    """`variance` times entries that are computed in the kernel's own tiles, and only once in a fit or a prediction."""
+    """A kernel that is `variance` times a network's entries. Expensive entries are cached in a fit or a prediction."""
 
     variance = Hyperparameter()
     tiles_itself = True
@@ -29,29 +29,29 @@ class NetworkKernel(Kernel):
         self.input_shape = None if input_shape is None else check_shape("input_shape", input_shape)
 
     def place(self, data: DataSummary) -> None:
-        """Fix what depends on the training data, unless that is done."""
+        """Fix the input shape and any standardisation from the training `data`, unless they are already set."""
         raise NotImplementedError
 
     def cost(self, shape: tuple[int, ...]) -> float:
-        """The work of one entry for inputs of that shape, where one pixel's ReLU is 1."""
+        """Estimate the work of one entry for inputs of this `shape`, in units of one pixel's ReLU."""
         raise NotImplementedError
 
     def entries(self, x1: Tensor, x2: Tensor | None) -> Tensor:
-        """The kernel `(batch, n, m)` without its variance, of flat rows `(batch, n, d)`. `None` means x1."""
+        """Compute the kernel `(batch, n, m)` without its variance, from `x1` `(batch, n, d)` and `x2` or `None`."""
         raise NotImplementedError
 
     def inner_parameters(self) -> list[nn.Parameter]:
-        """Those that change the entries."""
+        """List the parameters that the entries depend on: all but `variance`."""
         return [value for name, value in self.named_parameters() if name != "raw_variance"]
 
     def identity(self) -> Iterator[str | Tensor]:
-        """All that the entries depend on, beside the rows."""
+        """Yield the kernel cache's key: all that the entries depend on, apart from the rows."""
         yield f"{type(self).__name__} {self.input_shape}"
         yield from self.inner_parameters()
         yield from self.buffers()
 
     def shape_of(self, width: int) -> tuple[int, ...]:
-        """The shape of a flat row of that many columns."""
+        """Return the shape that a flat row of `width` columns takes in the network."""
         if self.input_shape is not None and math.prod(self.input_shape) != width:
             raise ValueError(
                 f"{type(self).__name__}'s input_shape is {self.input_shape}, which holds {math.prod(self.input_shape)} "
@@ -75,7 +75,7 @@ class NetworkKernel(Kernel):
 
 
 def costly_parts(kernel: gpytorch.kernels.Kernel | None, shape: tuple[int, ...]) -> dict[NetworkKernel, float]:
-    """The parts of a kernel that are costly on inputs of that shape, with their costs."""
+    """The network kernels within a kernel that are expensive enough to cache, with their costs per entry."""
     parts = [] if kernel is None else [part for part in kernel.modules() if isinstance(part, NetworkKernel)]
     costs = {part: part.cost(part.input_shape or shape) for part in parts}
     return {part: cost for part, cost in costs.items() if cost >= COSTLY}

@@ -25,12 +25,12 @@ def matrix_free(
     backend: str = "auto",
     distributed: bool = False,
 ) -> LinearOperator:
-    """k(x1, x2) as an operator whose products take memory linear in the rows.
+    """Return the kernel matrix k(x1, x2) as an operator whose products take memory linear in the rows.
 
     Products have gradients with respect to the vectors, the inputs and the kernel's parameters.
 
     Args:
-        kernel: Any kernel.
+        kernel: Any of dkgp's or GPyTorch's kernels.
         x1: Inputs `(n, d)`.
         x2: Inputs `(m, d)`. `None` means x1, and halves the work.
         backend: `"tiles"` uses torch alone. `"keops"` needs the `keops` extra and a compiler, and serves RBF
@@ -38,10 +38,14 @@ def matrix_free(
         distributed: Under `torchrun`, split each product by rows. Every rank passes the same inputs and vectors, and
             gets the whole result.
 
+    Returns:
+        A `linear_operator.LinearOperator` of shape `(n, m)`.
+
     Example:
         >>> import torch, dkgp
         >>> x = torch.zeros(3, 1, dtype=torch.float64)
-        >>> (dkgp.kernels.matrix_free(dkgp.kernels.RBF(), x) @ torch.ones_like(x)).flatten().tolist()
+        >>> matrix = dkgp.kernels.matrix_free(dkgp.kernels.RBF(), x)
+        >>> (matrix @ torch.ones_like(x)).flatten().tolist()
         [3.0, 3.0, 3.0]
     """
     check_choice("backend", backend, BACKENDS)
@@ -74,7 +78,7 @@ def matrix_free(
 
 
 class _KernelOperator(LinearOperator):
-    """The kernel's parameters are arguments only so that `linear_operator` asks for their gradients."""
+    """A matrix-free kernel operator. Its parameters are arguments so that `linear_operator` differentiates them."""
 
     def __init__(self, x1: Tensor, x2: Tensor, *parameters: Tensor, **options: Any) -> None:
         super().__init__(x1, x2, *parameters, **options)

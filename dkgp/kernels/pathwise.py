@@ -1,4 +1,4 @@
-"""Lets BoTorch draw sample paths from its own models that hold dkgp's kernels. Importing this imports BoTorch."""
+"""Random features for BoTorch's pathwise sampler, for its models that hold dkgp's kernels. This imports BoTorch."""
 
 from typing import Any
 

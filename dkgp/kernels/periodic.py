@@ -1,4 +1,4 @@
-"""Kernels for things that repeat. GPyTorch evaluates them; dkgp adds units and starting values."""
+"""The periodic and spectral mixture kernels. GPyTorch evaluates them; dkgp adds units and initial values."""
 
 import math
 from types import SimpleNamespace
@@ -23,7 +23,7 @@ from dkgp.kernels.base import (
 from dkgp.kernels.periodogram import strongest_cycles
 from dkgp.kernels.summary import DataSummary
 
-# A mixture's parameters take as much memory as this many entries, and a fit's tiles have at least this side.
+# For memory checks: the entries that a mixture's parameters count as, and the smallest side of a fit's tiles.
 _LEAST_ENTRIES, _LEAST_TILE = 1, 160
 
 
@@ -34,17 +34,18 @@ def _cycles(data: DataSummary, count: int) -> tuple[Tensor, Tensor]:
 
 
 class Periodic(Kernel):
-    """GPyTorch's periodic kernel, `variance · exp(−2 Σ_j sin²(π (x_j − x′_j) / period_j) / lengthscale)`.
+    """The periodic kernel, `variance · exp(−2 Σ_j sin²(π (x_j − x′_j) / period_j) / lengthscale)`.
 
     Multiply it by an `RBF` to let the pattern drift.
 
     Args:
-        period: In the columns' units; days for a column of dates. One for all columns, or one for each.
-            `None` starts from the strongest cycle in the data. Add `fixed="period"` if you know it exactly.
-        lengthscale: How smooth the pattern is within a period. It has no units, and as in GPyTorch it
-            is not squared: it is the square of scikit-learn's `length_scale`.
-        variance: The function's prior variance, in the target's units squared.
-        columns: The columns to read. For this and `**options`, see `Kernel`.
+        period: In the columns' units; days for a column of dates. One for all columns, or one for each. `None` starts
+            from the strongest cycle in the data. Add `fixed="period"` if you know it exactly.
+        lengthscale: How smooth the pattern is within a period. It has no units, and as in GPyTorch it is not squared:
+            it is the square of scikit-learn's `length_scale`.
+        variance: The function's prior variance, in the target's units squared. `None` starts from the data.
+        columns: The columns to read, by name or by position. `None` is all of them.
+        **options: `fixed`, to hold parameters; `<parameter>_prior` and `<parameter>_constraint`. See `Kernel`.
     """
 
     is_stationary = True
@@ -77,7 +78,13 @@ class Periodic(Kernel):
         return typical
 
     def covar_dist(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
-        """Differences by column. GPyTorch takes their size, whose cusp loses second derivatives at zero."""
+        """Compute signed differences by column, `(..., d, n, m)`. GPyTorch's absolute ones lose second derivatives.
+
+        Args:
+            x1: Inputs `(..., n, d)`.
+            x2: Inputs `(..., m, d)`.
+            diag: Whether to pair row i of `x1` only with row i of `x2`, which gives `(..., d, n)`.
+        """
         return (x1 - x2).mT if diag else x1.mT[..., :, None] - x2.mT[..., None, :]
 
     def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
@@ -101,18 +108,19 @@ class _PerComponent(Hyperparameter):
 
 
 class SpectralMixture(Kernel):
-    """GPyTorch's spectral mixture (Wilson & Adams 2013), which learns several damped cycles at once.
+    """The spectral mixture kernel (Wilson & Adams 2013), which learns several damped cycles at once.
 
-    With τ = x − x′, it is `variance · Π_j Σ_q w_q exp(−2π² τ_j² bandwidth_qj²) cos(2π τ_j frequency_qj)`.
-    By default the first component starts as a slow trend, and the others at the strongest cycles in the data.
+    With τ = x − x′, it is `variance · Π_j Σ_q w_q exp(−2π² τ_j² bandwidth_qj²) cos(2π τ_j frequency_qj)`. By default
+    the first component starts as a slow trend, and the others at the strongest cycles in the data.
 
     Args:
-        n_components: The number of cycles.
-        frequencies: Cycles per unit of a column, `(n_components,)` or `(n_components, d)`.
-        bandwidths: The standard deviation of each frequency, in the same units and shapes.
-        weights: The components' relative weights, `(n_components,)`. They are scaled to sum to 1.
-        variance: The function's prior variance, in the target's units squared.
-        columns: The columns to read. For this and `**options`, see `Kernel`.
+        n_components: The number of Gaussians in the spectral density.
+        frequencies: Their means, in cycles per unit of a column: `(n_components,)` or `(n_components, d)`.
+        bandwidths: Their standard deviations, in the same units and shapes.
+        weights: Their relative weights, `(n_components,)`. They are scaled to sum to 1.
+        variance: The function's prior variance, in the target's units squared. `None` starts from the data.
+        columns: The columns to read, by name or by position. `None` is all of them.
+        **options: `fixed`, to hold parameters; `<parameter>_prior` and `<parameter>_constraint`. See `Kernel`.
     """
 
     is_stationary = True
@@ -138,7 +146,7 @@ class SpectralMixture(Kernel):
         )
 
     def _require_room(self, entries: int, device: torch.device) -> None:
-        """Every component has its own few copies of the kernel's entries, for each column."""
+        """Raise `TooLargeError` unless there is memory for a few copies of that many entries for each component."""
         what = f"SpectralMixture with {self.n_components:,} components"
         remedy = "Lower n_components, or give it fewer columns."
         linalg.require_memory(32 * self.n_components * entries, device, what, remedy)

@@ -48,7 +48,7 @@ def strongest_cycles(t: Tensor, y: Tensor, weights: Tensor, count: int) -> tuple
 
 
 def _residual(basis: Tensor, y: Tensor, share: Tensor) -> Tensor:
-    """What weighted least squares on the basis leaves of y."""
+    """The residual of y after weighted least squares on the basis."""
     root = share.sqrt()
     return y - basis @ (torch.linalg.pinv(basis * root[:, None]) @ (y * root))
 

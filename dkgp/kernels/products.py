@@ -1,4 +1,4 @@
-"""The two back ends that multiply a kernel matrix by vectors without storing it: torch tiles and KeOps."""
+"""The two back ends of matrix-free kernel products: torch tiles and KeOps."""
 
 import contextlib
 import io
@@ -29,7 +29,7 @@ _KEOPS_WIDTHS = 1, 16, 64
 
 
 class Tiles:
-    """k(x1, x2) in tiles. If x2 is `None` it is x1, and each tile above the diagonal is its mirror's transpose.
+    """Products with k(x1, x2), a tile at a time. If x2 is `None` it is x1, and only the lower tiles are computed.
 
     With `turn=(i, k)`, results are the part that comes from every k-th row of tiles, starting at the i-th.
     """
@@ -39,7 +39,7 @@ class Tiles:
         self.kernel, self.x1, self.x2, self.symmetric = kernel, x1, x1 if x2 is None else x2, x2 is None
 
     def _tiles(self, element_size: int) -> Iterator[tuple[slice, slice, bool]]:
-        """Rows, columns, and whether the tile also stands for its mirror image."""
+        """Yield each tile's rows and columns, and whether it also stands for its transpose."""
         side = math.isqrt(_TILE_BYTES.get(self.x1.device.type, _ACCELERATOR_TILE_BYTES) // element_size)
         across = blocks(len(self.x2), side)
         for i, rows in list(enumerate(blocks(len(self.x1), side)))[self.turn[0] :: self.turn[1]]:
@@ -88,7 +88,7 @@ class Tiles:
 
 
 class KeOps:
-    """k(x1, x2) as a KeOps reduction. Each formula and precision is compiled at three widths at most, and cached."""
+    """Products with k(x1, x2) as KeOps reductions. Each formula and precision compiles at most three times."""
 
     def __init__(self, kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor | None, turn: tuple[int, int] = (0, 1)):
         self.kernel, self.x1, self.x2 = kernel, x1, x1 if x2 is None else x2
@@ -114,7 +114,7 @@ class KeOps:
 
     @contextlib.contextmanager
     def _product(self, vectors: Tensor) -> Iterator[Tensor]:
-        """K @ vectors, no wider than the widest. Take its gradients inside the block, since they too are compiled."""
+        """Yield K @ vectors, for at most 64 vectors. Take gradients inside the block, since they too are compiled."""
         count = vectors.shape[1]
         vectors = torch.nn.functional.pad(vectors, (0, next(w for w in _KEOPS_WIDTHS if w >= count) - count))
         kernel, x1, x2 = peel(self.kernel, self.x1[self.rows], self.x2)

@@ -1,7 +1,7 @@
 """Samples from the spectral densities of stationary kernels, for random Fourier features.
 
-Near the data, a posterior's variance lies in frequencies so high that plain sampling would never draw
-them. So the tails are drawn more often than their due, with weights that make up for it.
+Near the data, a posterior's variance lies in frequencies so high that plain sampling would never draw them. So the
+tails are importance-sampled.
 """
 
 import math
@@ -56,7 +56,7 @@ def spectrum(
 
 
 def _product(factors: list[Spectrum | None]) -> Spectrum | None:
-    """Multiplying kernels adds their frequencies."""
+    """The spectrum of a product of kernels, whose frequencies are the sums of the factors'."""
     known = [factor for factor in factors if factor is not None]
     if len(known) < len(factors):
         return None
@@ -95,7 +95,7 @@ def _own_columns(kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Ge
 
 
 def _mixture(kernel: SpectralMixture, normal: Tensor, generator: torch.Generator) -> Spectrum:
-    """Each column draws its own component, and faint components are drawn more often than their due."""
+    """A spectral mixture's spectrum. Each column draws its own component, and faint ones are importance-sampled."""
     share = kernel.weights / kernel.weights.sum()
     spread = 0.5 / normal.shape[1]
     proposal = (1 - spread) * share + spread / len(share)
@@ -115,7 +115,7 @@ def _evenly_spread(count: int, width: int, generator: torch.Generator) -> Tensor
 
 
 def _by_importance(log_density: Callable[[Tensor], Tensor], uniform: Tensor, power: float) -> tuple[Tensor, Tensor]:
-    """Positive draws `(count, 1)` and their weights, given the log density of their logarithm.
+    """Importance-sample positive values `(count, 1)`, with weights, given the log density of their logarithm.
 
     Half of them follow the density, and half its given power, which has heavier tails if that is below 1.
     """

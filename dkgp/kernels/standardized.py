@@ -25,7 +25,7 @@ class Standardized(gpytorch.kernels.Kernel):
         self.register_buffer("variance", variance)
 
     def embed(self, x: Tensor) -> Tensor:
-        """The inputs as the base kernel sees them."""
+        """Standardise raw inputs for the base kernel."""
         return (x - self.center) / self.scale
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **_: Any) -> Tensor:

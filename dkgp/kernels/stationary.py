@@ -19,16 +19,22 @@ class Stationary(Kernel):
     variance = Hyperparameter()
 
     def covar_dist(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
-        """Squared distances. This replaces GPyTorch's, whose clamp loses second derivatives at zero."""
+        """Compute squared distances `(..., n, m)`. GPyTorch's own method clamps, which loses second derivatives at 0.
+
+        Args:
+            x1: Inputs `(..., n, d)`.
+            x2: Inputs `(..., m, d)`.
+            diag: Whether to pair row i of `x1` only with row i of `x2`, which gives `(..., n)`.
+        """
         return (x1 - x2).square().sum(-1) if diag else gram.squared_distance(x1, x2)
 
 
 class Radial(Stationary):
-    """A stationary kernel that supplies only its radial map. The exact GP has a fused gradient for these."""
+    """A stationary kernel that is defined by its radial profile. The exact GP has a fused gradient for these."""
 
     @property
     def map(self) -> gram.RadialMap:
-        """The correlation as a function of r."""
+        """The radial profile: the correlation as a function of the scaled distance r."""
         raise NotImplementedError
 
     def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
@@ -38,17 +44,20 @@ class Radial(Stationary):
 
 
 def is_radial(kernel: gpytorch.kernels.Kernel) -> bool:
-    """Whether the kernel is its radial map and nothing more, so that the fused paths may stand in for it."""
+    """Whether a kernel is just its radial profile, so that fused code may stand in for its `covariance`."""
     return isinstance(kernel, Radial) and type(kernel).covariance is Radial.covariance
 
 
 class RBF(Radial):
     """The squared-exponential kernel, `variance · exp(−r²/2)`, for very smooth functions.
 
+    Here r is the distance between two points after each column is divided by its lengthscale.
+
     Args:
-        lengthscale: One for all columns, or one for each, in the columns' units. `None` learns one for each.
-        variance: The function's prior variance, in the target's units squared.
-        columns: The columns to read. For this and `**options`, see `Kernel`.
+        lengthscale: In the columns' units: one for all columns, or one for each (ARD). `None` learns one for each.
+        variance: The function's prior variance, in the target's units squared. `None` starts from the data.
+        columns: The columns to read, by name or by position. `None` is all of them.
+        **options: `fixed`, to hold parameters; `<parameter>_prior` and `<parameter>_constraint`. See `Kernel`.
 
     Example:
         >>> import torch, dkgp
@@ -70,13 +79,15 @@ class RBF(Radial):
 class Matern(Radial):
     """The Matérn kernel. With `nu=2.5`, the default of `GPRegressor`: `variance · (1 + √5 r + 5r²/3) e^(−√5 r)`.
 
-    With `nu=0.5` it has a cusp at r = 0, where its derivatives are taken as zero.
+    Here r is the distance between two points after each column is divided by its lengthscale. With `nu=0.5` it has a
+    cusp at r = 0, where its derivatives are taken as zero.
 
     Args:
-        nu: 0.5, 1.5 or 2.5, for functions with no, one or two derivatives.
-        lengthscale: One for all columns, or one for each, in the columns' units. `None` learns one for each.
-        variance: The function's prior variance, in the target's units squared.
-        columns: The columns to read. For this and `**options`, see `Kernel`.
+        nu: The smoothness: 0.5, 1.5 or 2.5, for functions with no, one or two derivatives.
+        lengthscale: In the columns' units: one for all columns, or one for each (ARD). `None` learns one for each.
+        variance: The function's prior variance, in the target's units squared. `None` starts from the data.
+        columns: The columns to read, by name or by position. `None` is all of them.
+        **options: `fixed`, to hold parameters; `<parameter>_prior` and `<parameter>_constraint`. See `Kernel`.
     """
 
     def __init__(
@@ -92,7 +103,7 @@ class Matern(Radial):
 
     @property
     def nu(self) -> float:
-        """The smoothness."""
+        """The smoothness ν: 0.5, 1.5 or 2.5."""
         return self._nu
 
     @nu.setter
@@ -109,13 +120,16 @@ class Matern(Radial):
 
 
 class RationalQuadratic(Stationary):
-    """GPyTorch's rational quadratic, `variance · (1 + r²/2α)^−α`: a blend of RBF kernels of many scales.
+    """The rational quadratic kernel, `variance · (1 + r²/2α)^−α`: a scale mixture of RBF kernels.
+
+    Here r is the distance between two points after each column is divided by its lengthscale.
 
     Args:
-        lengthscale: One for all columns, or one for each, in the columns' units. `None` learns one for each.
-        alpha: A small value blends a wide range of scales; a large one gives the RBF kernel.
-        variance: The function's prior variance, in the target's units squared.
-        columns: The columns to read. For this and `**options`, see `Kernel`.
+        lengthscale: In the columns' units: one for all columns, or one for each (ARD). `None` learns one for each.
+        alpha: The mixture's shape α. A small value mixes a wide range of scales; a large one gives the RBF kernel.
+        variance: The function's prior variance, in the target's units squared. `None` starts from the data.
+        columns: The columns to read, by name or by position. `None` is all of them.
+        **options: `fixed`, to hold parameters; `<parameter>_prior` and `<parameter>_constraint`. See `Kernel`.
     """
 
     alpha = Hyperparameter()

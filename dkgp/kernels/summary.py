@@ -1,4 +1,4 @@
-"""What a kernel may know about the training data in order to choose its starting values."""
+"""The summary of the training data from which a kernel chooses its initial hyperparameters."""
 
 import math
 from collections.abc import Sequence
@@ -102,7 +102,7 @@ class DataSummary:
 
     @property
     def image(self) -> tuple[int, ...] | None:
-        """The rows' shape, if they are whole images."""
+        """The shape of one image, if the columns make up whole images; otherwise `None`."""
         shape = self.columns[0].image
         return shape if shape and math.prod(shape) == len(self.columns) else None
 
@@ -114,7 +114,7 @@ class DataSummary:
 
     @property
     def spread(self) -> Tensor:
-        """The columns' scales. With `heavy_tails`, those of a normal law with the same fourth moment, if larger."""
+        """The columns' scales `(d,)`. With `heavy_tails`, widened to match a normal's fourth moment."""
         if not self.heavy_tails or self.image:
             return self.scale
         kurtosis = (self.weights / self.weights.sum()) @ ((self.x - self.center) / self.scale) ** 4

@@ -1,4 +1,4 @@
-"""What several families need of finite torch networks."""
+"""Internal: calling, copying and inspecting finite torch networks, and their Jacobians."""
 
 from dkgp.networks.jacobians import Jacobians
 from dkgp.networks.modules import (

@@ -12,32 +12,32 @@ Inputs = Tensor | dict[str, Tensor]
 
 
 def each(function: Callable[[Tensor], Tensor], x: Inputs) -> Inputs:
-    """A function of the one tensor, or of each."""
+    """Apply a function to a batch's one tensor, or to each tensor of its dict."""
     return function(x) if isinstance(x, Tensor) else {key: function(value) for key, value in x.items()}
 
 
 def tensors(x: Inputs) -> list[Tensor]:
-    """The one tensor, or all."""
+    """A batch's tensors, as a list."""
     return [x] if isinstance(x, Tensor) else list(x.values())
 
 
 def count(x: Inputs) -> int:
-    """The number of rows."""
+    """The number of rows in a batch."""
     return tensors(x)[0].shape[0]
 
 
 def take(x: Inputs, index: Any) -> Inputs:
-    """Some of the rows."""
+    """Index a batch's rows."""
     return each(lambda part: part[index], x)
 
 
 def shape(x: Inputs) -> str:
-    """The shape, for a message."""
+    """A batch's shape as text, for an error message."""
     return str(tuple(x.shape) if isinstance(x, Tensor) else {key: tuple(value.shape) for key, value in x.items()})
 
 
 def call(network: nn.Module, x: Inputs, weights: dict[str, Tensor] | None = None) -> Tensor:
-    """The network's output, with any other weights in place. It gets a copy of x, which it may overwrite.
+    """Run the network on a copy of x, with `weights` in place of its own if given. Return outputs `(n, c)`.
 
     A dict is passed as keywords if `forward` takes them, and otherwise whole. Of a Hugging Face model's
     result, the logits are the output.
@@ -74,7 +74,7 @@ def refuse_casts_to_half(error: Exception) -> None:
 
 
 def require_steady(network: nn.Module, x: Inputs, output: Tensor) -> None:
-    """A row's output must be the same alone as in a batch."""
+    """Raise `ValueError` unless the network gives each row the same output alone as in a batch."""
     try:
         alone = torch.cat([call(network, take(x, [i])) for i in range(count(x))])
         steady = bool((alone - output.reshape(len(alone), -1)).abs().max() <= 0.01 * output.abs().max())

@@ -1,4 +1,4 @@
-"""A network's Jacobian with respect to its weights, in pieces that keep the structure of its layers."""
+"""A network's Jacobian with respect to its weights, in factored form: one `Piece` for each tensor of weights."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -16,24 +16,24 @@ from dkgp.networks.modules import copy_of
 from dkgp.networks.pieces import Piece
 from dkgp.networks.uses import Use, Watcher
 
-# From the outputs `(n, c)`, the k combinations of them that are wanted: `(n, k, c)`, or `(1, k, c)` for all rows.
+# Maps outputs `(n, c)` to the k cotangents to back-propagate: `(n, k, c)`, or `(1, k, c)` for all rows.
 Directions = Callable[[Tensor], Tensor]
 # Fused attention has no second derivative, and no rule for `vmap`.
 _plain_attention = shared(partial(sdpa_kernel, SDPBackend.MATH))
 
 
 class Jacobians:
-    """Gives the pieces for any rows. The network must treat each row by itself, as it does in evaluation mode.
+    """Computes per-row Jacobians. The network must treat each row by itself, as it does in evaluation mode.
 
     Args:
-        network: Gives one tensor, with a row for each row of its input.
-        names: Those of the weights.
-        example: A batch of at least one row.
+        network: A module from n inputs to one tensor with n rows.
+        names: The names of the parameters to differentiate by.
+        example: A batch of at least one row, from which the layers' structure is detected.
 
     Attributes:
-        general: The weights that have no structure here, and go through `torch.func`.
+        general: The names of the parameters that have no factored rule, and go through `torch.func`.
         partners: For each bias that always goes with one matrix, that matrix's name.
-        n_outputs: c.
+        n_outputs: The number of outputs, c.
     """
 
     def __init__(self, network: nn.Module, names: Sequence[str], example: Inputs) -> None:
@@ -52,18 +52,18 @@ class Jacobians:
         self._works_in_place = False
 
     def __call__(self, x: Inputs) -> dict[str, Piece]:
-        """The pieces by name. They are differentiable in x."""
+        """Return each parameter's Jacobian by name. They are differentiable in x."""
         return self.with_outputs(x)[1]
 
     def with_outputs(self, x: Inputs, directions: Directions | None = None) -> tuple[Tensor, dict[str, Piece]]:
-        """The outputs `(n, c)`, and the pieces for some combinations of them; by default for each by itself."""
+        """Return the outputs `(n, c)`, and the Jacobians along `directions`; by default, those of every output."""
         outputs, pieces = self.in_groups(x, directions, [slice(None)])
         return outputs, next(pieces)
 
     def in_groups(
         self, x: Inputs, directions: Directions | None, groups: Sequence[slice]
     ) -> tuple[Tensor, Iterator[dict[str, Piece]]]:
-        """The same for one group of the directions after another, all from one forward pass."""
+        """Return the outputs, and an iterator of Jacobians for each group of the directions, from one forward pass."""
         tracked = torch.is_grad_enabled() and any(part.requires_grad for part in inputs.tensors(x))
         with differentiating(), _plain_attention():
             x = x if tracked else inputs.each(Tensor.detach, x)
@@ -78,7 +78,7 @@ class Jacobians:
         def pieces(group: slice) -> dict[str, Piece]:
             found = self._general(x, seeds[:, group], tracked) if self.general else {}
             with torch.set_grad_enabled(tracked):
-                pulls = _pulls(watcher.uses, output, seeds[:, group], tracked)
+                pulls = _output_gradients(watcher.uses, output, seeds[:, group], tracked)
                 for name, roles in watcher.roles.items():
                     found[name] = _piece(roles[0][0], _joined([pulls[i] for _, i in roles], 2), seen.get(name))
             return {name: found[name] for name in self.weights}
@@ -87,7 +87,7 @@ class Jacobians:
         return output if tracked else output.detach(), iter(list(each)) if len(groups) == 1 else each
 
     def _watched(self, x: Inputs) -> tuple[Watcher, Tensor]:
-        """One forward pass. Nothing is copied until the network is seen to work in place."""
+        """Run one recorded forward pass. Activations are copied only once the network is seen to work in place."""
         with Watcher(self._structured_weights, inputs.count(x), self._works_in_place) as watcher:
             output = inputs.call(self.network, x)
         if not watcher.spoiled:
@@ -97,7 +97,7 @@ class Jacobians:
         return self._watched(x)
 
     def _seen(self, watcher: Watcher, tracked: bool) -> dict[str, Tensor]:
-        """What each weight that is not a bias has multiplied."""
+        """The layer inputs that each weight, other than a bias, has multiplied."""
         if unused := [name for name in self._structured_weights if name not in watcher.roles]:
             raise ValueError(
                 f"network uses {unused[0]!r} for some inputs and not for others. Leave it out with weights=[...]."
@@ -137,8 +137,8 @@ class Jacobians:
         return {name: Piece(one.reshape(*seeds.shape[:2], 1, -1)) for name, one in found.items()}
 
 
-def _pulls(uses: list[Use], output: Tensor, seeds: Tensor, tracked: bool) -> list[Tensor]:
-    """The gradients `(n, k, positions, outputs)` at each use's output."""
+def _output_gradients(uses: list[Use], output: Tensor, seeds: Tensor, tracked: bool) -> list[Tensor]:
+    """Back-propagate the seeds to each layer's output, as gradients `(n, k, positions, outputs)`."""
     inner = [use for use in uses if not use.gives(output)]
     options = {"retain_graph": True, "create_graph": tracked, "materialize_grads": True}
     targets, count = [use.output for use in inner], seeds.shape[1]
@@ -155,7 +155,7 @@ def _pulls(uses: list[Use], output: Tensor, seeds: Tensor, tracked: bool) -> lis
 
 
 def _piece(role: str, gradients: Tensor, seen: Tensor | None) -> Piece:
-    """A weight's piece, from the gradients at its outputs and what it has multiplied."""
+    """A parameter's Jacobian, from its layer's output gradients and inputs."""
     if role == "matrix":
         return Piece(gradients, seen)
     gradients = gradients if seen is None else gradients * seen[:, None]

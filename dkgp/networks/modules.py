@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class Residual(nn.Module):
-    """`shortcut(x) + main(x)`."""
+    """A residual block, `shortcut(x) + main(x)`."""
 
     def __init__(self, main: nn.Module, shortcut: nn.Module | None = None) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ def copy_of(network: nn.Module, share_tensors: bool = False) -> nn.Module:
 
 
 def use_dense_gradients(network: nn.Module) -> None:
-    """Switch off `sparse` in its embeddings. That changes no value, only the layout of their gradients."""
+    """Switch off `sparse` in a network's embeddings. That changes no value, only the layout of their gradients."""
     for part in network.modules():
         if isinstance(part, nn.Embedding | nn.EmbeddingBag):
             part.sparse = False
@@ -46,7 +46,7 @@ def _first_layer(network: nn.Module) -> nn.Module:
 
 
 def reads_codes(network: nn.Module, flat: bool) -> bool:
-    """Whether it may look its inputs up in an embedding, which scaling would spoil. An image's is for positions."""
+    """Whether a network may look its inputs up in an embedding. For images, only a first layer counts."""
     layers = network.modules() if flat else [_first_layer(network)]
     return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
 
@@ -66,29 +66,29 @@ def _runs_on_zeros(network: nn.Module, shape: Sequence[int], dtype: torch.dtype 
 
 
 def needs_tokens(network: nn.Module, shape: Sequence[int]) -> bool:
-    """Whether rows of that shape must be integers. One that casts its own codes can take other columns beside them."""
+    """Whether a network needs rows of this shape as integers, because it has an embedding and does not cast them."""
     return reads_codes(network, len(shape) == 1) and not _runs_on_zeros(network, shape)
 
 
 def takes_rows(network: nn.Module, width: int) -> bool:
-    """Whether it starts with a layer for flat rows of that width."""
+    """Whether a network's first layer takes flat rows of this width."""
     layer = _first_layer(network)
     weight = getattr(layer, "weight", None)
     return isinstance(layer, nn.Unflatten) or (isinstance(weight, Tensor) and weight.shape[1:] == (width,))
 
 
 def precision(network: nn.Module) -> torch.dtype:
-    """The dtype of its weights."""
+    """The dtype of a network's first floating-point parameter; float64 if it has none."""
     return next((weight.dtype for weight in network.parameters() if weight.is_floating_point()), torch.float64)
 
 
 def precisions(network: nn.Module) -> list[torch.dtype]:
-    """The dtypes of its weights and buffers, in the order in which they first occur."""
+    """The floating-point dtypes of a network's parameters and buffers, in the order in which they first occur."""
     tensors = itertools.chain(network.parameters(), network.buffers())
     return list(dict.fromkeys(tensor.dtype for tensor in tensors if tensor.is_floating_point()))
 
 
 def mixed_row_precision(network: nn.Module, shape: Sequence[int]) -> torch.dtype | None:
-    """If it mixes precisions, the first of them in which it takes rows of that shape. Otherwise `None`."""
+    """The first dtype in which a mixed-precision network takes rows of this shape; `None` for any other network."""
     own = precisions(network)
     return next((dtype for dtype in own if len(own) > 1 and _runs_on_zeros(network, shape, dtype)), None)

@@ -1,4 +1,4 @@
-"""One tensor's part of a network's Jacobian, and the products that can be had without multiplying it out.
+"""The factored Jacobian of one tensor of weights, and products with it that avoid forming it.
 
 A matrix that is applied at some positions has the Jacobian Σ_p g_p a_pᵀ, where a is its input and g the gradient
 at its output (Novak, Sohl-Dickstein & Schoenholz 2022). Holding a and g is usually far cheaper than their product.
@@ -34,7 +34,7 @@ class Piece(NamedTuple):
 
     @property
     def held(self) -> int:
-        """How many numbers it holds."""
+        """The number of entries that its factors hold."""
         return sum(part.numel() for part in self if part is not None)
 
     @property
@@ -43,15 +43,15 @@ class Piece(NamedTuple):
         return self.gradients.shape[-2]
 
     def double(self) -> "Piece":
-        """The same in float64."""
+        """Cast the factors to float64."""
         return Piece(self.gradients.double(), None if self.inputs is None else self.inputs.double())
 
     def take(self, rows: slice) -> "Piece":
-        """Some of the rows."""
+        """Select some rows."""
         return Piece(self.gradients[rows], None if self.inputs is None else self.inputs[rows])
 
     def dense(self) -> "Piece":
-        """The same, multiplied out."""
+        """Multiply the factors out, into the explicit Jacobian."""
         if self.inputs is None:
             return self
         if self.positions > self.inputs.shape[-1]:  # then copying the gradients would cost more than the results
@@ -62,21 +62,21 @@ class Piece(NamedTuple):
 
     @property
     def is_cheaper_apart(self) -> bool:
-        """Whether `gram` takes fewer operations as it is than multiplied out."""
+        """Whether `gram` takes fewer operations on the factors than on the explicit Jacobian."""
         (_, count, positions, outputs), inputs = self.gradients.shape, self.inputs
         return inputs is not None and positions**2 * (count * outputs + inputs.shape[-1]) <= count * self.size
 
     def cheapest(self) -> "Piece":
-        """In the form that suits `gram`."""
+        """Return the factored or the explicit form, whichever makes `gram` cheaper."""
         return self if self.is_cheaper_apart else self.dense()
 
     def batched(self, shape: Sequence[int]) -> "Piece":
-        """The same with its rows shaped `(b, n)`."""
+        """Reshape the rows to `(b, n)`."""
         inputs = None if self.inputs is None else self.inputs.unflatten(0, shape)
         return Piece(self.gradients.unflatten(0, shape), inputs)
 
     def gram(self, other: "Piece", full: bool) -> Tensor:
-        """J Jᵀ for batches `(b, n, ...)` of one form: `(b, n, c, m, c)` if `full`, or else summed over outputs."""
+        """The NTK term J J′ᵀ of batched pieces: `(b, n, c, m, c)` if `full`, or else traced over the outputs."""
         pattern = "bncpo,bmdqo->bncmdpq" if full else "bncpo,bmcqo->bnmpq"
         products = torch.einsum(pattern, self.gradients, other.gradients)
         if self.inputs is not None:
@@ -86,7 +86,7 @@ class Piece(NamedTuple):
         return products[..., 0, 0] if products.shape[-2:] == (1, 1) else products.sum((-2, -1))
 
     def times(self, vectors: Tensor) -> Tensor:
-        """J v for each of some vectors `(r, size)`, as `(n, c, r)`."""
+        """Jacobian-vector products J v, `(n, c, r)`, for vectors `(r, size)`."""
         (rows, count, positions, outputs), vectors = self.gradients.shape, vectors.to(self.gradients)
         if self.inputs is None or positions > 1 or count == 1:
             parts = linalg.blocks(rows, max(64 // count, _AT_ONCE // (count * self.size)))
@@ -98,7 +98,7 @@ class Piece(NamedTuple):
         return _joined(results, 2)
 
     def combined(self, amounts: Tensor) -> Tensor:
-        """Sums `(r, size)` of J's rows, with amounts `(n, c, r)`."""
+        """Vector-Jacobian products uᵀ J, `(r, size)`, for vectors u `(n, c, r)`."""
         (rows, count, positions, outputs), amounts = self.gradients.shape, amounts.to(self.gradients)
         if self.inputs is None or positions > 1:
             parts = linalg.blocks(rows, max(64 // count, _AT_ONCE // (count * self.size)))
@@ -139,7 +139,7 @@ class Piece(NamedTuple):
 
 
 def merged(pieces: Iterable[Piece]) -> list[Piece]:
-    """Fewer pieces with the same J Jᵀ: a bias whose gradients are a matrix's becomes one more of that one's inputs."""
+    """Merge each bias into its matrix's piece, as a constant input. J Jᵀ is unchanged."""
     found: list[Piece] = []
     for piece in pieces:
         last = found[-1] if found else None
@@ -151,7 +151,7 @@ def merged(pieces: Iterable[Piece]) -> list[Piece]:
 
 
 def stacked(pieces: Sequence[Piece]) -> Piece:
-    """One piece with the rows of all. Shorter sequences are padded with zeros, which add nothing."""
+    """Concatenate pieces along their rows. Shorter sequences are padded with zeros, which add nothing."""
     if any(piece.inputs is None for piece in pieces):
         return Piece(torch.cat([piece.dense().gradients for piece in pieces]))
     most = max(piece.positions for piece in pieces)

@@ -1,4 +1,4 @@
-"""Watching a network run, to see which weights enter it only through linear maps, convolutions and normalisations.
+"""Recording a forward pass, to find the weights that enter only linear maps, convolutions and normalisations.
 
 Functions are watched, and not modules, so tied weights and a layer that is called twice come out right.
 """
@@ -22,11 +22,11 @@ _NORM_ARGUMENTS: dict[Any, tuple[str, ...]] = {
 
 
 class Use(NamedTuple):
-    """One call that applies a matrix, or a factor for each channel, at some number of positions.
+    """One recorded call of a linear map, a convolution or a normalisation.
 
     Attributes:
-        output: Its result.
-        passed_on: What the network went on with, which may be a copy of that.
+        output: The call's result.
+        passed_on: The tensor that the network received, which may be a copy of that.
     """
 
     function: Callable[..., Tensor]
@@ -35,11 +35,11 @@ class Use(NamedTuple):
     passed_on: Tensor
 
     def gives(self, output: Tensor) -> bool:
-        """Whether its result is the network's output itself."""
+        """Whether the call's result is the network's output itself."""
         return self.passed_on is output and not output._version
 
     def inputs(self) -> Tensor:
-        """What the weight multiplied, `(n, positions, inputs)`."""
+        """The inputs that the weight multiplied, `(n, positions, inputs)`. A convolution's are its patches."""
         if self.function in _NORM_ARGUMENTS:
             return self.by_position(self.function(**self.arguments | {"weight": None, "bias": None})[:, None])[:, 0]
         x, sizes = self.arguments["input"], self.arguments["weight"].shape[2:]
@@ -74,11 +74,11 @@ class Watcher(TorchFunctionMode):
     """Records, while it is entered, how the named weights are used on a batch of `rows`.
 
     Args:
-        copies: Whether to keep each use's input and output safe from later layers that work in place.
+        copies: Whether to copy each call's input and output, in case later layers work in place.
 
     Attributes:
-        uses: The calls on the batch that have a rule here.
-        roles: For each weight, its part (`"matrix"`, `"factor"` or `"bias"`) in each of those that it has one in.
+        uses: The calls on the batch whose Jacobians have a factored rule.
+        roles: For each weight, its role (`"matrix"`, `"factor"` or `"bias"`) and the index of each call that uses it.
         others: The weights that were also used in some other way.
     """
 
@@ -94,7 +94,7 @@ class Watcher(TorchFunctionMode):
 
     @property
     def spoiled(self) -> bool:
-        """Whether the network has overwritten something that should have been copied."""
+        """Whether the network has overwritten a recorded tensor that was not copied."""
         return any(tensor._version != version for tensor, version in self._exposed)
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -125,7 +125,7 @@ class Watcher(TorchFunctionMode):
         return tensor
 
     def _pool(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """Max pooling that is cheaper to go back through. It commutes with a ReLU, which then has fewer numbers."""
+        """Max pooling with a cheaper backward pass: it is swapped with a ReLU before it, with which it commutes."""
         rectified, before, version = self._last_relu
         swap = x is rectified and not x._version and before._version == version
         result = functional.max_pool2d(before if swap else x, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""The caller's tables, arrays and tensors, turned into float64 tensors."""
+"""Internal: reading the caller's tables, arrays, images and CSV files, and encoding them as float64 tensors."""
 
 from dkgp.tables.cells import Table, read_table
 from dkgp.tables.encoder import Encoder

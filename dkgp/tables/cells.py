@@ -1,4 +1,4 @@
-"""Any table, array or tensor as columns of a few plain kinds. Nothing is interpreted here."""
+"""Any table, array or tensor as columns of a few plain kinds. Text is not parsed here."""
 
 import datetime as dt
 import math
@@ -72,7 +72,7 @@ class Table:
 
 
 def composed(label: Any) -> Any:
-    """Text with its accents composed (Unicode's NFC), so that all ways of typing them compare equal."""
+    """Normalise text to Unicode's NFC, so that all ways of typing an accent compare equal."""
     return unicodedata.normalize("NFC", label) if isinstance(label, str) else label
 
 
@@ -172,7 +172,7 @@ def _from_series(series: Any, label: str) -> Cells:
 
 
 def _is_beyond_numpy(series: Any) -> bool:
-    """NumPy has no integers of 128 bits, and would round long ones that have gaps among them."""
+    """Whether NumPy would lose a column's integers: those of 128 bits, or long ones among missing cells."""
     if series.dtype in (nw.Int64, nw.UInt64) and series.null_count():
         return bool((series.drop_nulls().abs() > 2**53).any())
     return series.dtype in (nw.Int128, nw.UInt128)

@@ -1,4 +1,4 @@
-"""A file's columns of text as numbers, dates or labels."""
+"""Converting a CSV file's columns of text to numbers, dates or labels."""
 
 import re
 from contextlib import suppress
@@ -24,7 +24,7 @@ _DITTOS = ['"', "〃"]
 
 
 def plain(rows: list[list[str]], marks: list[str], decimal: str | None) -> tuple[str | None, dict[int, bool]]:
-    """The decimal mark that some first rows settle, and their columns of plain numbers, with whether each is whole."""
+    """From a file's first rows, find the decimal mark, and the plainly numeric columns with whether each is whole."""
     sample = [_cells([cell for cell in column if cell not in marks]) for column in zip_longest(*rows, fillvalue="")]
     readings = [_reading(cells) for cells in sample]
     mark = decimal or _common_mark(readings)
@@ -41,7 +41,7 @@ def plain(rows: list[list[str]], marks: list[str], decimal: str | None) -> tuple
 def typed(
     names: list[str], body: list[np.ndarray], marks: list[str], decimal: str | None, seen: str | None
 ) -> dict[int, Any]:
-    """The columns that have a name or a value, by position. `seen` is the decimal mark of those that are numbers."""
+    """Convert each column that has a name or a value, by position. `seen` is the numeric columns' decimal mark."""
     dates = {i: iso for i, column in enumerate(body) if (iso := _iso_dates(column, marks)) is not None}
     wordy = [i for i, column in enumerate(body) if column.dtype == object and i not in dates]
     texts = {i: _cleaned(f"Column {names[i]!r}", body[i], marks) for i in wordy}
@@ -81,7 +81,7 @@ def _has_fraction(cells: list[str]) -> bool:
 
 
 def _common_mark(readings: list[text.Reading | None], seen: str | None = None) -> str | None:
-    """The one decimal mark that some column insists on."""
+    """The decimal mark that the unambiguous columns agree on, or `None`."""
     insisted = [reading.notations for reading in readings if reading]
     marks = [mark for mark, notation in _NOTATIONS.items() if mark == seen or [notation] in insisted]
     return marks[0] if len(marks) == 1 else None
@@ -119,7 +119,7 @@ def _numbers(values: np.ndarray, codes: list[float]) -> np.ndarray:
 
 
 def _exact(cells: Cells, values: np.ndarray) -> Any:
-    """The values, or if float64 rounds whole numbers among them, integers that hold those. Failing that, a warning."""
+    """Keep whole numbers that float64 would round, as integers; or failing that as text, with a warning."""
     large = np.flatnonzero(np.abs(values) >= 2**53).tolist()
     digits = {
         i: re.sub(r"[\s'’]|(?:[.,](?=\d{3}[.,]))|(?<=[.,]\d{3})[.,]", "", cells.values[i]).replace("−", "-")
@@ -169,7 +169,7 @@ def _dates(cells: Cells, days: np.ndarray) -> np.ndarray:
 
 
 def _unsettled(cells: Cells, mark: str | None, codes: list[float]) -> np.ndarray:
-    """A column that is not plainly numbers or dates: NaN if it is empty, numbers if the mark settles it, or text."""
+    """Convert a column that is not plainly numbers or dates: to NaN if empty, by the decimal mark, or left as text."""
     if all(cell is None or (text.is_blank(cell) and "*" not in cell) for cell in cells.values):
         return np.full(len(cells.values), np.nan)
     if mark is None or text.are_codes(different := text.distinct(cells)) or not different:

@@ -1,4 +1,4 @@
-"""A whole table to a tensor, in the same way at every call."""
+"""The encoder, which turns a table into a tensor in the same way at every call."""
 
 from dataclasses import dataclass, replace
 from typing import Self

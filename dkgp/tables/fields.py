@@ -1,4 +1,4 @@
-"""What one of the caller's columns is, and how it becomes numbers."""
+"""Inferring a column's type (quantity, category or empty), and encoding it as numbers."""
 
 import math
 import re
@@ -126,7 +126,7 @@ def _level(cell: Any) -> str | None:
 
 
 def _loosely(label: str | None) -> str | Decimal | None:
-    """A label without its case or its way of writing a number, which differ from one file reader to another."""
+    """A key for matching labels whatever their case or number format, which differ between file readers."""
     if label is None:
         return None
     return Decimal(label) if re.fullmatch(r"[-+]?\d++\.?\d*", label) else composed(label).casefold()

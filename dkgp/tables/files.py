@@ -46,24 +46,28 @@ def read_csv(
     missing: str | float | Iterable[str | float] = (),
     quote: str = '"',
 ) -> Any:
-    """A pandas frame from a CSV file with a header row, whichever country's spreadsheet saved it.
+    """Read a CSV file with a header row, detecting its encoding, delimiter and decimal mark.
 
-    Titles and comments above the header, and empty rows and columns, are left out. Any other row that is left out or
-    is in doubt gets a `DataWarning`, which names the argument that settles it. Numbers and dates are read as a model
-    would read them, and a column that could mean two things stays text.
+    Titles and comments above the header, and empty rows and columns, are left out. Any other row that is left out or is
+    in doubt gets a `DataWarning`, which names the argument that settles it. Numbers and dates are read as a model would
+    read them, and a column that could mean two things stays text.
 
     Args:
         path: The file's path, or an open text or binary file, which is read to its end and left open.
-        delimiter: By default whichever of tab, semicolon, comma and bar cuts the rows most evenly.
-        decimal: `"."` or `","`, to settle a column such as `1,200`. By default the other columns settle it.
-        encoding: By default chardet detects it. A file that is open as text has its own.
+        delimiter: The character between cells. By default whichever of tab, semicolon, comma and bar cuts the rows most
+            evenly.
+        decimal: The decimal mark, `"."` or `","`, for a column such as `1,200`. By default the other columns decide.
+        encoding: The text encoding. By default chardet detects it. A file that is open as text has its own.
         skip_rows: How many rows to pass over before looking for the header, empty ones included.
         header: The header's position among the rows after those, from 0. The data then starts right under it.
         skip_footer: How many of the last rows that are not empty to leave out. By default, any totals and notes.
-        comment: Lines that start with this are left out, wherever they are; `""` for none. By default, those
-            above the header that start with `#`.
+        comment: Lines that start with this are left out, wherever they are; `""` for none. By default, those above the
+            header that start with `#`.
         missing: Further marks of a missing cell, such as `"M"` or `-999`.
         quote: The character that encloses a cell with a delimiter or a line break in it; `""` for none.
+
+    Returns:
+        A pandas data frame, with a row for each row of data.
 
     Raises:
         ValueError: If the file is not text, has no header or no data, or has an unclosed quote or too long a row.
@@ -126,12 +130,12 @@ def _table(
     if end < 1:
         raise ValueError(no_data)
     if line_by_line and names[-1] and not is_filled(body[-1][:end]).all():
-        sheet.doubt_short_rows()
+        sheet.warn_of_short_rows()
     return names, [column[:end] for column in body], seen
 
 
 def _text(path: Any, encoding: str | None, source: str) -> str:
-    """The whole of a file. It is read in blocks, so that one too large is refused before it fills the memory."""
+    """Read and decode a file. It is read in blocks, so that one too large is refused before it fills the memory."""
     if not (hasattr(path, "read") or isinstance(path, str | os.PathLike)):
         raise TypeError(f"path must be a path or an open file, not a {type(path).__name__}.")
     with nullcontext(path) if hasattr(path, "read") else Path(path).expanduser().open("rb") as file:
@@ -165,7 +169,7 @@ def _decoded(content: bytes, encoding: str | None, source: str) -> str:
 
 
 def _likeliest_encodings(content: bytes, source: str) -> tuple[str, str | None]:
-    """chardet's choice, and if its evidence is weak the likeliest other."""
+    """The likeliest encoding by chardet, and the runner-up if the evidence is weak."""
     window = chardet.DEFAULT_MAX_BYTES if content.isascii() else len(content)  # more plain digits would tell it nothing
     ranked = chardet.detect_all(content, ignore_threshold=True, max_bytes=window, include_encodings=_ENCODINGS)
     best = max(ranked, key=lambda one: one["confidence"] + _TIE * (one["encoding"] == _WESTERN))

@@ -14,19 +14,19 @@ from dkgp.tables.cells import Table, as_array, read_table, require_room
 
 @dataclass(frozen=True, eq=False)
 class Images:
-    """`(n, ...)` numbers. They keep their type, since as float64 they could take eight times the memory."""
+    """A batch of images `(n, ...)`. They keep their dtype, since float64 could take eight times the memory."""
 
     values: Tensor
     names = None
 
     @property
     def rows(self) -> int:
-        """How many there are."""
+        """The number of images."""
         return len(self.values)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """`(n, ...)`."""
+        """The batch's shape, `(n, ...)`."""
         return tuple(self.values.shape)
 
     def take(self, mask: np.ndarray) -> Self:
@@ -59,11 +59,11 @@ def read_inputs(data: Any) -> Table | Images:
 
 @dataclass(frozen=True)
 class ImageEncoder:
-    """Checks that later images are shaped like those of training.
+    """The encoder of images, which checks that later ones are shaped like those of training.
 
     Attributes:
-        shape: That of one image.
-        flat: Whether each becomes a float64 row with a column for each number.
+        shape: The shape of one image.
+        flat: Whether each image becomes a float64 row with a column for each pixel and channel.
     """
 
     shape: tuple[int, ...]

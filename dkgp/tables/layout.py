@@ -1,4 +1,4 @@
-"""Which rows of a sheet are its table, and not the comments, titles, units, notes and totals around it."""
+"""Finding a CSV file's table among the comments, titles, units, notes and totals around it."""
 
 import re
 from dataclasses import replace
@@ -49,7 +49,7 @@ def without_comments(sheet: Sheet, comment: str | None, header_given: bool) -> S
 
 
 def one_column(sheet: Sheet, decimal: str | None) -> Sheet:
-    """Settle a sheet whose first row is one cell, over decimal commas or over numbers with spaces between them."""
+    """Handle a file with a one-cell header, whose rows have decimal commas or space-separated numbers."""
     rows = [row.cells for row in sheet.head()]
     if len(rows) < 2 or len(rows[0]) > 1:
         return sheet
@@ -65,7 +65,7 @@ def one_column(sheet: Sheet, decimal: str | None) -> Sheet:
 
 
 def header(sheet: Sheet, rows: list[Row]) -> tuple[list[str], int]:
-    """The names in the header, and the position among the rows of the last before the data: it, or a row of units."""
+    """Find the header's names, and the index of the last row before the data: the header, or a row of units."""
     named = _are_names(rows, sheet.marks)
     at, doubt = _find_header(rows, named, sheet.skip)
     names, under = rows[at].cells, rows[at + 1 :]
@@ -174,7 +174,7 @@ def row_of(body: list[np.ndarray], i: Any) -> list[str]:
 
 
 def without_repeats(sheet: Sheet, names: list[str], body: list[np.ndarray]) -> list[np.ndarray]:
-    """The rows without the copies of the header that joined files have. If one could be data, it gets a warning."""
+    """Drop copies of the header, as concatenated files have. Warn if one could be data."""
     same = np.ones(len(body[0]), dtype=bool)
     for name, column in zip(names, body, strict=True):
         values = [name] if column.dtype == object else [v for n in text.NUMBERS.values() if (v := n(name)) is not None]
@@ -188,7 +188,7 @@ def without_repeats(sheet: Sheet, names: list[str], body: list[np.ndarray]) -> l
 
 
 def count_footers(sheet: Sheet, body: list[np.ndarray]) -> int:
-    """How many of the last rows are totals, or notes of one cell. They get a warning."""
+    """Count the closing rows that are totals or one-cell notes, and warn if there are any."""
 
     def shape(cell: str) -> str:
         return "0" if text.is_number(cell) or text.is_blank(cell) else re.sub(r"\d+", "0", cell)
@@ -215,7 +215,7 @@ def count_footers(sheet: Sheet, body: list[np.ndarray]) -> int:
 
 
 def ends_with_sums(sheet: Sheet, columns: list[Any]) -> bool:
-    """Whether the last row surely holds the sums of the others. It gets a warning even if it only may."""
+    """Whether the last row surely holds the sums of the others. Warn even if it only may."""
     arrays = [column for column in columns if isinstance(column, np.ndarray) and column.dtype.kind in "if"]
     numeric = [column for column in arrays if abs(column[-1]) > 0 and not (np.abs(column) > 1e300).any()]
     digits = matches = 0

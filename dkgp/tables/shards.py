@@ -9,13 +9,13 @@ from dkgp.tables.cells import Cells, Table
 from dkgp.tables.encoder import Encoder
 from dkgp.tables.fields import Quantity
 
-# Text with more different values than this is no category, so a sample of them shows what it is.
+# Each rank sends a sample of about this many rows, and a row for each label unless a column has more than this many.
 _SAMPLE_ROWS, _MOST_LEVELS = 2000, 10_000
 
 
 def common_encoder(table: Table | None, weights: np.ndarray) -> Encoder:
-    """What `Encoder.fit` would give for the rows of all ranks. One with no rows passes `None`."""
-    samples = [one for one in ranks.gathered(table and _telling_rows(table)) if one]
+    """Fit the encoder that all ranks agree on, as if to all their rows. A rank with no rows passes `None`."""
+    samples = [one for one in ranks.gathered(table and _representative_rows(table)) if one]
     names, rows = samples[0].names, sum(one.rows for one in samples)
     columns = zip(*(_in_order(one, names) for one in samples), strict=True)
     encoder = Encoder.fit(Table([_joined(parts) for parts in columns], rows, names), np.ones(rows))
@@ -37,8 +37,8 @@ def _in_order(table: Table, names: list[object] | None) -> list[Cells]:
     )
 
 
-def _telling_rows(table: Table) -> Table:
-    """A sample, with a row for each label and one in which each column has a value."""
+def _representative_rows(table: Table) -> Table:
+    """Sample a table's rows, keeping one for each label, and for each column one in which it has a value."""
     kept = np.zeros(table.rows, dtype=bool)
     kept[:: 1 + table.rows // _SAMPLE_ROWS] = True
     for cells in table.columns:
@@ -52,7 +52,7 @@ def _telling_rows(table: Table) -> Table:
 
 
 def _joined(parts: tuple[Cells, ...]) -> Cells:
-    """A column may be empty on one rank, or have only labels that look like numbers."""
+    """Concatenate the ranks' parts of a column, which may be empty on one, or have only number-like labels."""
     telling = [part for part in parts if not part.missing.all()] or [parts[0]]
     kinds = {part.kind for part in telling}
     if len(kinds) > 1 and kinds & {"date", "duration"}:

@@ -127,7 +127,7 @@ class Sheet:
                 self.warn(f"has one quoted cell in lines {lines}, which look like rows. {remedy}")
         return line_by_line
 
-    def doubt_short_rows(self) -> None:
+    def warn_of_short_rows(self) -> None:
         """Warn if rows without a last cell may have lost another: to a run of spaces, or to a stray line break."""
         if self.delimiter == " ":
             self.warn("has short rows, and spaces do not show which of their cells are missing. Mark those, as NA.")

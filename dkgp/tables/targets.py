@@ -1,4 +1,4 @@
-"""Targets, and the numbers that go with each row."""
+"""Reading targets, class labels, sample weights and known noise variances."""
 
 from typing import Any
 

@@ -187,7 +187,7 @@ def _read_all(cells: list[Any], notation: Notation) -> list[float] | None:
 
 
 def first_unreadable(cells: Cells, notations: Mapping[str, Notation]) -> Any:
-    """The first cell that spoils the notation which reads the most."""
+    """The first cell that cannot be read by the notation which reads the most cells."""
     different = distinct(cells)
     return min(([cell for cell in different if read(cell) is None] for read in notations.values()), key=len)[0]
 

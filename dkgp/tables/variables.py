@@ -1,4 +1,4 @@
-"""The caller's columns one at a time, in their own units, so that a picture can vary them."""
+"""A table's columns one at a time, in their own units, so that a plot can vary them."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -13,11 +13,11 @@ from dkgp.tables.fields import Category, Quantity
 
 @dataclass(frozen=True, eq=False)
 class Variable:
-    """One column.
+    """One of the caller's columns, for plotting.
 
     Attributes:
         cells: Its values: numbers, days, or for a category the levels that the model knows.
-        levels: Those of a category.
+        levels: A category's levels; `None` for any other column.
     """
 
     name: str
@@ -43,11 +43,11 @@ class Variable:
         return np.linspace(low - margin * (high - low), high + margin * (high - low), count)
 
     def holding(self, values: Any) -> Self:
-        """The same column with other values."""
+        """Return a copy of the column with other values."""
         return replace(self, cells=replace(self.cells, values=np.array(values, dtype=self.cells.values.dtype)))
 
     def places(self) -> np.ndarray:
-        """Where its values lie along an axis."""
+        """The values' coordinates on a plot's axis: numbers, dates, or the indices of levels."""
         values = self.cells.values
         if self.levels is not None:
             place = {level: i for i, level in enumerate(self.levels)}
@@ -58,7 +58,7 @@ class Variable:
 
 
 def variables(encoder: Encoder, table: Table, owner: str) -> list[Variable]:
-    """A table's, in the training order."""
+    """Split a table into variables, in the training order of columns."""
     found = []
     for i, (field, cells) in enumerate(zip(encoder.fields, encoder._match(table, owner), strict=True)):
         name = encoder.names[i] if encoder.names else f"x{i}"
@@ -74,5 +74,5 @@ def variables(encoder: Encoder, table: Table, owner: str) -> list[Variable]:
 
 
 def table_of(columns: list[Variable]) -> Table:
-    """What an estimator's methods take."""
+    """Join variables into a table that an estimator's methods take."""
     return Table([one.cells for one in columns], len(columns[0].cells.values), [one.name for one in columns])
