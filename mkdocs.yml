@@ -8,23 +8,29 @@ nav:
   - Quick start: index.md
   - Choosing a model: choosing.md
   - Tutorials:
-      - 1. A first Gaussian process: tutorials/first_gp.md
-      - 2. Composing kernels: tutorials/composing_kernels.md
-      - 3. Messy tables: tutorials/messy_tables.md
-      - 4. Classification: tutorials/classification.md
-      - 5. Which model should I trust?: tutorials/choosing.md
-      - 6. Calibration under shift: tutorials/calibration.md
-      - 7. Large data: tutorials/large_data.md
-      - 8. Deep kernels: tutorials/deep_kernels.md
-      - 9. A pretrained network: tutorials/pretrained.md
-      - 10. Networks of infinite width: tutorials/infinite_width.md
-      - 11. A function with a jump: tutorials/deep_processes.md
-      - 12. Gram matrices that learn: tutorials/kernel_machines.md
-      - 13. Error bars for a trained network: tutorials/laplace.md
-      - 14. The same for a fine-tuned model: tutorials/pretrained_laplace.md
-      - 15. A laboratory loop: tutorials/laboratory.md
-      - 16. Inside BoTorch: tutorials/inside_botorch.md
-      - 17. Your own kernel or layer: tutorials/your_own.md
+      - First steps:
+          - A first Gaussian process: tutorials/first_gp.md
+          - Messy tables: tutorials/messy_tables.md
+          - Composing kernels: tutorials/composing_kernels.md
+          - Classification: tutorials/classification.md
+          - Large data: tutorials/large_data.md
+      - Check a model:
+          - Which model should I trust?: tutorials/choosing.md
+          - Calibration under shift: tutorials/calibration.md
+      - Learn the features:
+          - Deep kernels: tutorials/deep_kernels.md
+          - A function with a jump: tutorials/deep_processes.md
+          - Networks of infinite width: tutorials/infinite_width.md
+          - Gram matrices that learn: tutorials/kernel_machines.md
+      - Start from a trained network:
+          - Error bars for a trained network: tutorials/laplace.md
+          - A pretrained network: tutorials/pretrained.md
+          - Error bars for a fine-tuned model: tutorials/pretrained_laplace.md
+      - Optimise:
+          - A laboratory loop: tutorials/laboratory.md
+          - Inside BoTorch: tutorials/inside_botorch.md
+      - Extend dkgp:
+          - Your own kernel, likelihood or solver: tutorials/your_own.md
   - Models:
       - GP regression: regression.md
       - Kernels: kernels.md
@@ -52,14 +58,17 @@ nav:
       - Architecture: architecture.md
       - Contributing: contributing.md
 hooks: [docs/hooks.py]
+extra_css: [style.css]
 exclude_docs: |
   hooks.py
+  ruff.toml
   __pycache__/
 validation:
   anchors: warn
   omitted_files: warn
 markdown_extensions:
   - admonition
+  - attr_list
   - pymdownx.arithmatex:
       generic: true
   - pymdownx.highlight

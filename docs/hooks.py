@@ -1,4 +1,4 @@
-"""MkDocs hooks: run each tutorial and show its real output and figures, and turn formulas into MathML."""
+"""MkDocs hooks: run each tutorial for its page, offer it as a notebook, and turn formulas into MathML."""
 
 import contextlib
 import html
@@ -17,10 +17,12 @@ from mkdocs.structure.files import File, Files
 
 TUTORIALS = Path(__file__).parent.parent / "tutorials"
 FORMULA = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>', re.DOTALL)
+PAGE_LINK = re.compile(r"\[([^\]]+)\]\((\.\./)?([\w-]+)\.md(?:#[\w-]+)?\)")
+KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 
 
 def on_files(files: Files, config: Any) -> Files:
-    """Add a page, and its figures, for every percent-format script in `tutorials/`; and add the changelog."""
+    """Add a page, its figures and a notebook for every percent-format script in `tutorials/`; and add the changelog."""
     changelog = (TUTORIALS.parent / "CHANGELOG.md").read_text(encoding="utf-8")
     files.append(File.generated(config, "changelog.md", content=changelog))
     plt.switch_backend("agg")
@@ -41,8 +43,22 @@ def on_page_content(content: str, **_: Any) -> str:
     return FORMULA.sub(mathml, content)
 
 
+def notebook(script: Path) -> str:
+    """The tutorial as the text of an `.ipynb` file. Away from the site, a link to a page becomes its source's name."""
+
+    def source(link: re.Match[str]) -> str:
+        return f"{link[1]} (`docs/{link[3]}.md`)" if link[2] else f"{link[1]} (`tutorials/{link[3]}.py`)"
+
+    document = jupytext.read(script)
+    document.metadata = {"kernelspec": KERNEL}
+    for cell in document.cells:
+        if cell.cell_type == "markdown":
+            cell.source = PAGE_LINK.sub(source, cell.source)
+    return jupytext.writes(document, fmt="ipynb")
+
+
 def render(script: Path) -> dict[str, str | bytes]:
-    """The files that make up one tutorial's page, by name."""
+    """The files that make up one tutorial's page, by name. It runs in an empty folder, as its notebook will."""
     made: dict[str, str | bytes] = {}
     parts, namespace = [], {"__name__": "__main__"}
     # Without the `pretrained` extra, those tutorials are shown without their output.
@@ -65,5 +81,7 @@ def render(script: Path) -> dict[str, str | bytes]:
                 made[name] = image.getvalue()
                 parts.append(f"![The figure that this code draws]({name})")
             plt.close("all")
-    parts.append(f"This page is `tutorials/{script.name}`. Run it as a script, or open it as a notebook with Jupytext.")
-    return made | {f"{script.stem}.md": "\n\n".join(parts)}
+    title, _, opening = parts[0].partition("\n")
+    download = f"[Download this notebook]({script.stem}.ipynb){{ download={script.stem}.ipynb }}"
+    parts[:1] = title, f"{download}, or run `tutorials/{script.name}`. [What to install](../index.md).", opening
+    return made | {f"{script.stem}.md": "\n\n".join(parts), f"{script.stem}.ipynb": notebook(script)}

@@ -1,7 +1,8 @@
 # %% [markdown]
 # # Deep kernels: the failure and the cure
 #
-# A deep kernel lets a network bend the inputs before a GP sees them. Can its error bars still be trusted?
+# A deep kernel lets a network bend the inputs before a GP sees them. Can its error bars
+# still be trusted?
 #
 # The data is made up: a wave with a jump, which no single lengthscale suits.
 
@@ -25,19 +26,22 @@ def report(models, X, y):
         dist = model.predict_dist(X)
         low, high = dist.interval(0.95)
         covered = np.mean((low < y) & (y < high))
-        print(f"{name:20} covers {covered:4.0%}, median log density {np.median(dist.log_prob(y)):6.2f}")
+        density = np.median(dist.log_prob(y))
+        print(f"{name:20} covers {covered:4.0%}, median log density {density:6.2f}")
 
 
 # %% [markdown]
 # ## The failure
 #
-# The textbook recipe puts a network inside the kernel and maximises the evidence. Here it gets 100 rows, and four
-# columns that are only noise. The network uses them to fit every row exactly, so the evidence finds no noise.
+# The textbook recipe puts a network inside the kernel and maximises the evidence. Here
+# it gets 100 rows, and four columns that are only noise. The network uses them to fit
+# every row exactly, so the evidence finds no noise.
 
 # %%
 torch.manual_seed(0)
 network = dkgp.models.residual_mlp(5, n_features=2, width=32, depth=2).double()
-textbook = dkgp.GPRegressor(dkgp.kernels.DeepKernel(network, dkgp.kernels.RBF()), max_iter=300)
+kernel = dkgp.kernels.DeepKernel(network, dkgp.kernels.RBF())
+textbook = dkgp.GPRegressor(kernel, max_iter=300)
 
 X, y = readings(100, 5)
 models = {
@@ -52,15 +56,18 @@ report(models, *readings(1000, 5))
 # %% [markdown]
 # ## The cure
 #
-# `DeepKernelRegressor` hides some rows from the network. They decide when training stops, how much noise there is,
-# and whether the network beats a plain GP at all. `network_share` is 0 where it does not.
+# `DeepKernelRegressor` hides some rows from the network. They decide when training
+# stops, how much noise there is, and whether the network beats a plain GP at all.
+# `network_share` is 0 where it does not.
 
 # %%
-print("with 100 rows, the network's share is", models["DeepKernelRegressor"].diagnostics_["network_share"])
+deep = models["DeepKernelRegressor"]
+print("with 100 rows, the network's share is", deep.diagnostics_["network_share"])
 
 X, y = readings(400, 1, noise=0.05)
-models = {"plain GP": dkgp.GPRegressor().fit(X, y), "DeepKernelRegressor": dkgp.DeepKernelRegressor().fit(X, y)}
-print("with 400 cleaner rows, it is", models["DeepKernelRegressor"].diagnostics_["network_share"])
+deep = dkgp.DeepKernelRegressor().fit(X, y)
+models = {"plain GP": dkgp.GPRegressor().fit(X, y), "DeepKernelRegressor": deep}
+print("with 400 cleaner rows, it is", deep.diagnostics_["network_share"])
 report(models, *readings(1000, 1, noise=0.05))
 
 # %%
@@ -76,5 +83,6 @@ panels[0].legend(loc="upper left")
 plt.show()
 
 # %% [markdown]
-# To follow the jump, the plain GP needs a short lengthscale everywhere, so it knows nothing a step beyond the
-# data. The network stretches the inputs at the jump alone, and its doubt grows gradually.
+# To follow the jump, the plain GP needs a short lengthscale everywhere, so it knows
+# nothing a step beyond the data. The network stretches the inputs at the jump alone,
+# and its doubt grows gradually.

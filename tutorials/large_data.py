@@ -1,10 +1,12 @@
 # %% [markdown]
 # # Large data
 #
-# What happens when there are too many rows for an exact GP, and how do I know what I have lost?
+# What happens when there are too many rows for an exact GP, and how do I know what I
+# have lost?
 #
-# The data is every pixel of a photograph (danielbuechele on Flickr, CC BY 2.0, through scikit-learn): 273,280
-# readings of brightness at a row and a column. An exact GP on them would need a terabyte of memory.
+# The data is every pixel of a photograph (danielbuechele on Flickr, CC BY 2.0, through
+# scikit-learn): 273,280 readings of brightness at a row and a column. An exact GP on
+# them would need a terabyte of memory.
 
 # %%
 import matplotlib.pyplot as plt
@@ -12,35 +14,40 @@ import numpy as np
 from sklearn.datasets import load_sample_image
 
 import dkgp
+from dkgp import metrics
 
 photograph = load_sample_image("china.jpg").mean(axis=2)
 X, y = np.indices(photograph.shape).reshape(2, -1).T, photograph.ravel()
 test = np.random.default_rng(0).random(len(y)) < 0.02
 
 # %% [markdown]
-# The call is the usual one. `max_time` is optional: with it, the model is as large as the seconds allow.
+# The call is the usual one. `max_time` is optional: with it, the model is as large as
+# the seconds allow.
 
 # %%
-models = {seconds: dkgp.GPRegressor(max_time=seconds).fit(X[~test], y[~test]) for seconds in (2, 12)}
+models = {s: dkgp.GPRegressor(max_time=s).fit(X[~test], y[~test]) for s in (2, 12)}
 for seconds, model in models.items():
     report, dist = model.diagnostics_, model.predict_dist(X[test])
-    low, high = dist.interval(0.95)
+    points, unexplained = report["n_inducing"], report["unexplained"]
+    rmse, inside = metrics.rmse(dist, y[test]), metrics.coverage(dist, y[test])
     print(f"{seconds} s: {report['inference']}, because {report['reason']}")
-    print(f"    {report['n_inducing']} inducing points leave {report['unexplained']:.1%} of the variance unexplained")
-    print(f"    held-out RMSE {np.sqrt(np.mean((dist.mean - y[test]) ** 2)):.1f},", end=" ")
-    print(f"95% coverage {np.mean((low < y[test]) & (y[test] < high)):.0%}")
+    print(f"    {points} inducing points leave {unexplained:.1%} of the variance")
+    print(f"    held-out RMSE {rmse:.1f}, 95% coverage {inside:.0%}")
 
 # %% [markdown]
-# A sparse GP sees all the rows, but only through a few hundred or thousand *inducing points*. Detail finer than
-# their spacing is lost from the mean, and goes into the error bars instead.
+# A sparse GP sees all the rows, but only through a few hundred or thousand *inducing
+# points*. Detail finer than their spacing is lost from the mean, and goes into the
+# error bars instead.
 
 # %%
 _, panels = plt.subplots(1, 3, figsize=(12, 3), layout="constrained")
 coarse = np.indices(photograph.shape)[:, ::3, ::3]
 pictures = {
-    f"mean after {s} s": m.predict(coarse.reshape(2, -1).T).reshape(coarse.shape[1:]) for s, m in models.items()
+    f"mean after {s} s": model.predict(coarse.reshape(2, -1).T).reshape(coarse[0].shape)
+    for s, model in models.items()
 }
-for axes, (title, picture) in zip(panels, (pictures | {"the data": photograph}).items(), strict=True):
+pictures["the data"] = photograph
+for axes, (title, picture) in zip(panels, pictures.items(), strict=True):
     axes.imshow(picture, cmap="gray", vmin=0, vmax=255)
     axes.set(title=title, xticks=[], yticks=[])
 plt.show()

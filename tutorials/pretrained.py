@@ -1,12 +1,15 @@
 # %% [markdown]
 # # A pretrained network
 #
-# Can a few hundred sentences train a classifier that knows when a question is none of its business?
+# Can a few hundred sentences train a classifier that knows when a question is none of
+# its business?
 #
-# The network is the sentence encoder `sentence-transformers/all-MiniLM-L6-v2`, which this script downloads from
-# Hugging Face (90 MB). It needs `pip install ".[pretrained]"`; dkgp itself does not.
+# The network is the sentence encoder `sentence-transformers/all-MiniLM-L6-v2`, which
+# this script downloads from Hugging Face (90 MB). It needs
+# `pip install ".[pretrained]"`; dkgp itself does not.
 #
-# The data is already on your machine: the first line of each docstring in four parts of Python's standard library.
+# The data is already on your machine: the first line of each docstring in four parts of
+# Python's standard library.
 
 # %%
 import importlib
@@ -36,8 +39,9 @@ labelled = {
 print(len(labelled), "sentences")
 
 # %% [markdown]
-# A network takes one tensor and gives one, so a small wrapper builds the attention mask and averages over the tokens.
-# Its weights are frozen, so dkgp computes each sentence's features once. Tokens are never scaled.
+# A network takes one tensor and gives one, so a small wrapper builds the attention mask
+# and averages over the tokens. Its weights are frozen, so dkgp computes each sentence's
+# features once. Tokens are never scaled.
 
 # %%
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
@@ -45,9 +49,8 @@ tokenizer = AutoTokenizer.from_pretrained(NAME)
 
 
 def tokens(sentences):
-    return tokenizer(
-        list(sentences), padding="max_length", max_length=24, truncation=True, return_tensors="np"
-    ).input_ids
+    options = {"padding": "max_length", "max_length": 24, "truncation": True}
+    return tokenizer(list(sentences), return_tensors="np", **options).input_ids
 
 
 class Encoder(torch.nn.Module):
@@ -61,7 +64,8 @@ class Encoder(torch.nn.Module):
         return torch.nn.functional.normalize((states * mask[..., None]).sum(1))
 
 
-X, X_test, y, y_test = train_test_split(tokens(labelled), list(labelled.values()), random_state=0)
+topics = list(labelled.values())
+X, X_test, y, y_test = train_test_split(tokens(labelled), topics, random_state=0)
 model = dkgp.DeepKernelClassifier(Encoder()).fit(X, y)
 print(f"accuracy on held-out docstrings: {model.score(X_test, y_test):.0%}")
 
@@ -77,7 +81,8 @@ questions = [
 probabilities = model.predict_proba(tokens(questions))
 
 figure, axes = plt.subplots(figsize=(9, 3.2), layout="constrained")
-for label, width, end in zip(model.classes_, probabilities.T, np.cumsum(probabilities, axis=1).T, strict=True):
+ends = np.cumsum(probabilities, axis=1)
+for label, width, end in zip(model.classes_, probabilities.T, ends.T, strict=True):
     axes.barh(questions, width, left=end - width, label=label)
 axes.set(xlabel="probability", xlim=(0, 1))
 axes.invert_yaxis()
@@ -85,5 +90,6 @@ figure.legend(loc="outside right center")
 plt.show()
 
 # %% [markdown]
-# Questions about Python get a clear answer, and the others do not. To fine-tune, leave the last layers unfrozen: dkgp
-# then holds rows out, as it does for any network that it trains.
+# Questions about Python get a clear answer, and the others do not. To fine-tune, leave
+# the last layers unfrozen: dkgp then holds rows out, as it does for any network that it
+# trains.
