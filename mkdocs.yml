@@ -17,7 +17,7 @@ nav:
       - Check a model:
           - Which model should I trust?: tutorials/choosing.md
           - Calibration under shift: tutorials/calibration.md
-      - Learn the features:
+      - Deep models:
           - Deep kernels: tutorials/deep_kernels.md
           - A function with a jump: tutorials/deep_processes.md
           - Networks of infinite width: tutorials/infinite_width.md

@@ -54,7 +54,7 @@ report("the 1990s", model, shifted)
 then, now = model.predict_dist(usual[columns]), model.predict_dist(shifted[columns])
 for name, dist in ("the 1960s", then), ("the 1990s", now):
     split = metrics.uncertainty(dist)
-    share = (split.ignorance / split.total).mean()
+    share = (split.epistemic / split.total).mean()
     print(f"{name}: {share:.0%} of the variance is epistemic")
 print(f"it tells the two apart with an AUROC of {metrics.shift_auroc(then, now):.2f}")
 

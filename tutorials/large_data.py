@@ -28,10 +28,10 @@ test = np.random.default_rng(0).random(len(y)) < 0.02
 models = {s: dkgp.GPRegressor(max_time=s).fit(X[~test], y[~test]) for s in (2, 12)}
 for seconds, model in models.items():
     report, dist = model.diagnostics_, model.predict_dist(X[test])
-    points, unexplained = report["n_inducing"], report["unexplained"]
+    points, share = report["n_inducing"], report["unexplained"]
     rmse, inside = metrics.rmse(dist, y[test]), metrics.coverage(dist, y[test])
     print(f"{seconds} s: {report['inference']}, because {report['reason']}")
-    print(f"    {points} inducing points leave {unexplained:.1%} of the variance")
+    print(f"    {points} inducing points leave {share:.1%} of the variance unexplained")
     print(f"    held-out RMSE {rmse:.1f}, 95% coverage {inside:.0%}")
 
 # %% [markdown]
