@@ -142,9 +142,8 @@ register_module("Standardized", Standardized, "base_kernel center scale variance
 register_module("Plane", Plane, "slopes")
 register_module("StandardizedMean", StandardizedMean, "base_mean center scale y_center y_scale")
 register_module("GaussianLikelihood", likelihoods.Gaussian, "learned", variance=lambda noise: noise.variance.item())
-register_module("StudentT", likelihoods.StudentT, "degrees_of_freedom")
-register_module("Poisson", likelihoods.Poisson)
-register_module("Heteroscedastic", likelihoods.Heteroscedastic)
+for _kind in set(likelihoods.NAMED.values()) - {likelihoods.Gaussian}:
+    register_module(_kind.__name__, _kind, _kind._saved_arguments)
 register_module("Bernoulli", likelihoods.Bernoulli)
 register_module("Softmax", likelihoods.Softmax, "n_classes")
 register_module("Coregional", Coregional, "base n_outputs")

@@ -1,24 +1,28 @@
-"""What inference needs to know of a likelihood."""
+"""The base class of likelihoods: what inference asks of one, with defaults that follow from its `distribution`."""
 
 import copy
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
+from dkgp._state import differentiating
+from dkgp.likelihoods import generic
 from dkgp.predictive import GaussianPredictive, Predictive
+from dkgp.predictive.integrated import IntegratedPredictive, support_of
 
-# The logarithms of the factors by which held-out rows may widen the noise.
+# The logarithms of the factors by which validation rows may widen the noise.
 _WIDENINGS = [step / 8 for step in range(-3, 17)]
 
 
 class Beliefs(NamedTuple):
-    """Observations, and independent Gaussian beliefs about the c latent values behind each.
+    """Observations, and the independent Gaussian marginals q(f) of the c latent values behind each.
 
     Attributes:
-        y: `(..., n)`.
-        mean: `(..., n, c)`.
-        variance: `(..., n, c)`.
+        y: The observations, `(..., n)`.
+        mean: The latent means, `(..., n, c)`.
+        variance: The latent variances, `(..., n, c)`.
         noise: The rows' noise variances `(..., n)`, for a Gaussian likelihood.
     """
 
@@ -29,86 +33,239 @@ class Beliefs(NamedTuple):
 
 
 class Likelihood(torch.nn.Module):
-    """The distribution of an observation, given the values of `n_latent` functions at its input."""
+    """The distribution p(y | f) of an observation, given the values of the latent functions at its input.
+
+    To write one, define `distribution`, and keep anything to be learned in an `nn.Parameter`. Training and
+    prediction then follow by quadrature over f. A subclass with closed forms, or with several latent functions,
+    defines `expected_log_prob`, `newton` and `predictive` instead.
+
+    Attributes:
+        n_latent: The number of latent functions.
+        n_shown: How many of them `latent=True` returns.
+        damping: The share of a natural-gradient step that is safe to take.
+        is_gaussian: Whether it is conjugate, so that the closed-form solvers serve it.
+        is_classifier: Whether observations are class labels.
+
+    Example:
+        >>> import numpy as np, torch, dkgp
+        >>> class Gamma(dkgp.likelihoods.Likelihood):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.log_shape = torch.nn.Parameter(torch.tensor(1.0))
+        ...
+        ...     def distribution(self, f):  # f is the logarithm of the mean
+        ...         shape = self.log_shape.exp()
+        ...         return torch.distributions.Gamma(shape, shape / f.exp())
+        >>> X = np.linspace(0, 3, 40)[:, None]
+        >>> y = np.random.default_rng(0).gamma(5, np.exp(X[:, 0]) / 5)
+        >>> model = dkgp.GPRegressor(likelihood=Gamma()).fit(X, y)
+        >>> bool(model.predict_dist(X).interval(0.99)[0].min() > 0)
+        True
+    """
 
     n_latent = 1
-    # How many of the functions `latent=True` shows.
     n_shown = 1
-    # Whether an observation's mean is the first function's.
-    is_centered = True
-    # The share of a natural-gradient step that is safe to take.
     damping = 0.6
-    # Whether it is conjugate, so that the closed-form solvers serve it.
     is_gaussian = False
-    # Whether observations are class labels.
     is_classifier = False
-    # Whether observations are whole numbers: counts or classes.
-    is_discrete = False
+    # For a class in `NAMED`: the constructor's arguments that files keep, separated by spaces.
+    _saved_arguments = ""
+
+    def distribution(self, f: Tensor) -> Distribution:
+        """Return the distribution of an observation at each value of the latent function.
+
+        It needs `log_prob`, `sample`, a finite `variance`, and a `mean` that rises with f. Its `support` is an
+        interval or a range of integers, and does not depend on f. It needs no `cdf`.
+
+        Args:
+            f: Latent values of any shape, in float64. Quadrature reaches far into the tails, so build the
+                distribution with `validate_args=False` if a parameter can round to its bound there.
+
+        Returns:
+            A `torch.distributions.Distribution` whose batch shape is f's.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not define distribution(f).")
+
+    def _overrides(self, name: str) -> bool:
+        return getattr(type(self), name) is not getattr(Likelihood, name)
+
+    def _probe(self) -> tuple[Tensor, Distribution]:
+        """Return three values of f, and the distribution there."""
+        device = next((tensor.device for tensor in (*self.parameters(), *self.buffers())), None)
+        f = torch.tensor([-1.0, 0.0, 1.0], dtype=torch.float64, device=device)
+        return f, self.distribution(f)
+
+    def _require_complete(self) -> None:
+        """Refuse a subclass that lacks something that training or prediction needs."""
+        name = type(self).__name__
+        if self._overrides("distribution") and self.n_latent == 1:
+            generic.check_distribution(self._probe()[1], name)
+        elif missing := [one for one in ("expected_log_prob", "newton", "predictive") if not self._overrides(one)]:
+            raise TypeError(
+                f"likelihood={name}() is incomplete. For one latent function, define distribution(self, f), which "
+                f"returns a torch.distributions.Distribution of y. Otherwise define {', '.join(missing)}."
+            )
 
     @property
-    def constant_variance(self) -> Tensor | None:
-        """The noise variance, where it is one number. Estimators report it as `noise_variance_`."""
-        return None
+    def is_centered(self) -> bool:
+        """Whether the mean of an observation is the first latent function, as with an identity link."""
+        if not self._overrides("distribution"):
+            return True
+        f, given = self._probe()
+        return torch.allclose(given.mean, f)
+
+    @property
+    def is_discrete(self) -> bool:
+        """Whether observations are whole numbers: counts or class indices."""
+        return self._overrides("distribution") and support_of(self._probe()[1]).is_discrete
 
     @property
     def is_learned(self) -> bool:
-        """Whether the noise is left to the fit. Only a Gaussian of given variance says no."""
+        """Whether the noise is left to the fit. It is false only for a Gaussian of given variance."""
         return True
 
+    @property
+    def constant_variance(self) -> Tensor | None:
+        """The noise variance where it is one number, or else `None`. Estimators report it as `noise_variance_`."""
+        if not (self._overrides("distribution") and self.is_centered):
+            return None
+        variance = self._probe()[1].variance
+        return variance[0] if (variance == variance[0]).all() else None
+
     def require_memory(self, rows: int, device: torch.device, draws: int | None = None) -> None:
-        """Raise `TooLargeError` if expectations over `rows` rows at once, with `draws` draws each, cannot fit."""
+        """Raise `TooLargeError` if Monte Carlo expectations over many rows cannot fit in memory.
+
+        Args:
+            rows: The number of rows that are evaluated at once.
+            device: Where they are evaluated.
+            draws: The number of draws for each row. The default is the number that calibration takes.
+        """
+
+    def limit_draws(self, count: int) -> None:
+        """Take at most `count` Monte Carlo draws for a prediction, if predictions take any."""
 
     def noise(self, x: Tensor) -> Tensor | None:
-        """The noise variance at each input, if the noise is Gaussian."""
+        """Return the noise variance `(..., m)` at inputs x `(..., m, d)` if the noise is Gaussian, or else `None`."""
         return None
 
     def check(self, y: Tensor) -> None:
-        """Refuse observations that this likelihood cannot produce."""
+        """Raise `ValueError` if y holds a value that this likelihood cannot produce."""
+        self._require_complete()
+        if self._overrides("distribution"):
+            given = self.distribution(y.new_zeros(()))
+            bad = ~support_of(given).check(y)
+            if bad.any() or (bad := ~given.log_prob(y).isfinite()).any():
+                raise ValueError(
+                    f"y has {y[bad][0].item():g}, where the {type(self).__name__} likelihood has no finite log density "
+                    f"(its support is {given.support}). Drop such rows, or choose another likelihood."
+                )
 
     def stand_in(self, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Targets for a Gaussian fit that starts the first function, and their noise variances if known."""
-        return y, None
+        """Return the targets of the Gaussian fit from which the first latent function starts.
 
+        By default they are the values of f at which the mean is y, such as log y under a log link.
+
+        Args:
+            y: The observations, `(n,)`.
+            weights: The rows' weights, `(n,)`.
+
+        Returns:
+            The targets `(n,)`, and their noise variances `(n,)`, or `None` to learn one.
+        """
+        return generic.link(self.distribution, y) if self._overrides(
+            "distribution"
+        ) and not self.is_centered else y, None
+
+    @differentiating()
     def start(self, noise_variance: Tensor) -> None:
-        """Set any parameter that was left open, given that Gaussian fit's noise."""
+        """Set the starting values of the parameters, given the scalar `noise_variance` of that Gaussian fit.
+
+        By default, noise of a constant variance starts with that variance, and other parameters stay as they are.
+        """
+        if self._overrides("distribution") and self.constant_variance is not None:
+            generic.match_variance(self.distribution, [p for p in self.parameters() if p.requires_grad], noise_variance)
+
+    def further_latents(self, noise_variance: Tensor) -> list[tuple[Tensor, float]]:
+        """Return the prior of each latent function after the first, which gets a kernel of its own.
+
+        Args:
+            noise_variance: The scalar noise variance of the starting Gaussian fit.
+
+        Returns:
+            For each function, its scalar constant mean and its typical prior variance.
+        """
+        return [(torch.zeros_like(noise_variance), 1.0)] * (self.n_latent - 1)
+
+    def base_rates(self, y: Tensor, weights: Tensor) -> Tensor:
+        """For a classifier, return the constant logits `(n_latent,)` that fit labels y `(n,)` with `weights` `(n,)`."""
+        raise NotImplementedError(f"{type(self).__name__} is not a classifier's likelihood.")
 
     def expected_log_prob(self, beliefs: Beliefs) -> Tensor:
-        """E log p(y | f), `(..., n)`."""
-        raise NotImplementedError
+        """Return the ELBO's data term E log p(y | f) of each row, `(..., n)`, under the marginals in `beliefs`."""
+        return generic.expected_log_prob(self.distribution, *beliefs[:3])
 
     def newton(self, beliefs: Beliefs) -> tuple[Tensor, Tensor]:
-        """The slope of `expected_log_prob` in the means, and a positive curvature, both `(..., n, c)`."""
-        raise NotImplementedError
+        """Return what a natural-gradient step needs at the marginals in `beliefs`.
+
+        Returns:
+            The slope of `expected_log_prob` in the means, and a positive curvature, both `(..., n, c)`.
+        """
+        return generic.newton(self.distribution, *beliefs[:3])
 
     def predictive(self, x: Tensor, latents: list[GaussianPredictive]) -> Predictive[Tensor]:
-        """The distribution of new observations at x, given each function's."""
-        raise NotImplementedError
+        """Return the distribution of new observations.
+
+        Args:
+            x: The inputs, `(..., m, d)`.
+            latents: The distribution of each latent function there.
+        """
+        return IntegratedPredictive(latents[0], self.distribution)
 
     def point_prediction(self, predictive: Predictive[Tensor]) -> Tensor:
-        """The mean, for a caller who has asked for no error bar."""
+        """Return what `predict` gives for `predictive` when no error bar is asked for: its mean."""
         return predictive.mean
 
     def copy(self) -> Self:
-        """One that shares nothing with this."""
+        """Return a copy that shares no parameter with this likelihood."""
         return copy.deepcopy(self)
 
     def misfit(self, y: Tensor, mean: Tensor, shares: Tensor) -> Tensor:
-        """How badly latent means `(n, c)` predict rows with these shares of the weight, whatever their confidence."""
+        """Return the scalar validation loss of the latent means alone, on which training stops early.
+
+        Args:
+            y: The observations, `(n,)`.
+            mean: The latent means, `(n, c)`.
+            shares: The rows' weights `(n,)`, which sum to 1.
+        """
         return -shares @ self.expected_log_prob(Beliefs(y, mean, torch.zeros_like(mean)))
 
     def log_densities(self, beliefs: Beliefs) -> Tensor:
-        """log E p(y | f), `(n,)`."""
+        """Return the log predictive density log E p(y | f) of each row, `(n,)`, under the marginals in `beliefs`."""
         latents = [GaussianPredictive(*pair) for pair in zip(beliefs.mean.T, beliefs.variance.T, strict=True)]
         return self.predictive(beliefs.mean, latents).log_prob(beliefs.y)
 
     @property
     def log_width(self) -> Tensor | None:
-        """The tensor to which `recalibrate` adds, if the noise has a width that is ours to choose."""
+        """The parameter that holds the logarithm of the noise's scale, if `recalibrate` may change it."""
         return None
+
+    def calibrate(self, beliefs: Beliefs, weights: Tensor, unexplained: Tensor) -> None:
+        """Calibrate on the training rows, by approximate leave-one-out. Only a classifier's likelihood does.
+
+        Args:
+            beliefs: The rows' observations and marginals.
+            weights: The rows' weights, `(n,)`.
+            unexplained: The prior variance `(n,)` that the inducing points miss.
+        """
 
     @torch.no_grad()
     def recalibrate(self, beliefs: Beliefs, weights: Tensor) -> None:
-        """Suit the confidence of predictions to held-out rows."""
+        """Calibrate on validation rows: move `log_width`, if there is one, to where they are likeliest.
+
+        Args:
+            beliefs: The rows' observations and marginals.
+            weights: The rows' weights, `(n,)`.
+        """
         if (width := self.log_width) is not None:
             start, totals = width.clone(), []
             for step in _WIDENINGS:

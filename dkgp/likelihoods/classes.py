@@ -36,9 +36,7 @@ class Classes(Likelihood):
     A network's logits can be too large as well, so `recalibrate` also chooses a factor for them, `sharpness`.
     """
 
-    is_centered = False
-    is_classifier = True
-    is_discrete = True
+    is_classifier, is_centered, is_discrete = True, False, True
     n_classes: int
     spread: Tensor
     sharpness: Tensor
@@ -177,6 +175,9 @@ class Softmax(Classes):
 
     def require_memory(self, rows: int, device: torch.device, draws: int | None = None) -> None:
         require_logits(rows, self.n_classes, device, draws or 2 * _FITTING_DRAWS)
+
+    def limit_draws(self, count: int) -> None:
+        self.draws = self.draws[:count]
 
     def _logits(self, mean: Tensor, variance: Tensor, count: int) -> Tensor:
         draws = self.draws[:count]

@@ -24,7 +24,7 @@ class Gaussian(Likelihood):
     """
 
     damping = 1.0
-    is_gaussian = True
+    is_gaussian, is_centered, is_discrete = True, True, False
     floor: Tensor
     gaps: Tensor
 

@@ -5,6 +5,7 @@ from dkgp.likelihoods.base import Likelihood
 from dkgp.likelihoods.gaussian import Gaussian
 from dkgp.likelihoods.regression import Heteroscedastic, Poisson, StudentT
 
+# A line here gives a class its name for `likelihood=`, and lets files hold it under its class name, which must stay.
 NAMED: dict[str, type[Likelihood]] = {
     "gaussian": Gaussian,
     "student_t": StudentT,
@@ -21,6 +22,7 @@ def resolve(option: str | Likelihood) -> Likelihood:
                 f"likelihood={type(option).__name__}() is for class labels, which a regressor cannot fit. "
                 "Use a classifier, such as dkgp.GPClassifier, which chooses its own likelihood."
             )
+        option._require_complete()
         return option
     if any(kind.__module__.startswith("gpytorch.") for kind in type(option).__mro__):
         raise ValueError(

@@ -20,6 +20,8 @@ _NODES = 32
 _LARGEST_EXPONENT = 50.0
 # With this standard deviation of its logarithm, a rate is below its own mean 95% of the time.
 _REMOTE_TAIL = 3.3
+# The typical prior variance of the logarithm of a noise variance.
+_LOG_NOISE_VARIANCE = 1.0
 
 
 def robust_spread(y: Tensor) -> tuple[Tensor, Tensor]:
@@ -35,6 +37,9 @@ class StudentT(Likelihood):
         degrees_of_freedom: Above 2, so that the variance is finite. Smaller values tolerate more.
         scale: The noise's scale, in the target's units. A given one stays fixed, and `None` learns it.
     """
+
+    is_centered, is_discrete = True, False
+    _saved_arguments = "degrees_of_freedom"
 
     def __init__(self, degrees_of_freedom: float = 4.0, scale: float | None = None) -> None:
         super().__init__()
@@ -97,8 +102,7 @@ class StudentT(Likelihood):
 class Poisson(Likelihood):
     """Counts. The latent function is the logarithm of their rate."""
 
-    is_centered = False
-    is_discrete = True
+    is_centered, is_discrete = False, True
 
     def check(self, y: Tensor) -> None:
         if (bad := (y < 0) | (y != y.round())).any():
@@ -139,7 +143,7 @@ class Poisson(Likelihood):
 class Heteroscedastic(Likelihood):
     """Gaussian noise whose log variance is a second function of x (Lázaro-Gredilla & Titsias 2011)."""
 
-    n_latent = 2
+    n_latent, is_centered, is_discrete = 2, True, False
     widening: Tensor
 
     def __init__(self) -> None:
@@ -149,6 +153,9 @@ class Heteroscedastic(Likelihood):
     @property
     def log_width(self) -> Tensor:
         return self.widening
+
+    def further_latents(self, noise_variance: Tensor) -> list[tuple[Tensor, float]]:
+        return [(noise_variance.log(), _LOG_NOISE_VARIANCE)]
 
     def _parts(self, beliefs: Beliefs) -> tuple[Tensor, Tensor, Tensor]:
         """The residual, the expected precision, and the expected squared residual times that precision."""

@@ -1,6 +1,5 @@
 """A network and a GP on its features, as one module to train (Wilson, Hu, Salakhutdinov & Xing 2016)."""
 
-import copy
 import math
 from typing import Any, Self
 
@@ -14,7 +13,6 @@ from dkgp.kernels.adaptation import adapt
 from dkgp.kernels.summary import DataSummary, location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
-from dkgp.likelihoods.classes import Classes
 from dkgp.models.deep import backbone
 from dkgp.models.deep.heads import ExactHead, InducingHead, Moments
 from dkgp.models.gp.priors import LogPrior
@@ -121,8 +119,8 @@ class DeepKernelGP(nn.Module):
         """
         y = y.double()
         weights = torch.ones_like(y) if weights is None else weights
-        likelihood, levels, unit = _scales(copy.deepcopy(likelihood or Gaussian()).to(y.device), y, weights)
-        if n_inducing is None and not isinstance(likelihood, Gaussian):
+        likelihood, levels, unit = _scales((likelihood or Gaussian()).copy().to(y), y, weights)
+        if n_inducing is None and not likelihood.is_gaussian:
             raise ValueError(
                 f"The exact evidence needs Gaussian noise, not {type(likelihood).__name__}. Set n_inducing."
             )
@@ -177,7 +175,7 @@ class DeepKernelGP(nn.Module):
         features, y = _as_rows(self.network(x)), y.double()
         if isinstance(self.head, ExactHead):
             loss = self.head(features, *self._in_units(y, weights, noise_variance)) / len(y) + math.log(self.head.unit)
-        elif isinstance(self.likelihood, Gaussian) and noise_variance is None and y.is_cpu:
+        elif self.likelihood.is_gaussian and noise_variance is None and y.is_cpu:
             loss = self._gaussian_loss(self.head(features), y, weights)
         else:
             found = self.head(features)
@@ -216,10 +214,9 @@ class DeepKernelGP(nn.Module):
 
     def _gaussian_loss(self, found: Moments, y: Tensor, weights: Tensor | None) -> Tensor:
         """The same bound in a third of the operations, for the usual case of one noise level."""
-        assert isinstance(self.likelihood, Gaussian)
         unit = self.head.unit
         targets = (y - self._levels).div_(unit).to(found.mean)
-        scalars = found.factor, self.shifts, self.likelihood.variance
+        scalars = found.factor, self.shifts, self.likelihood.constant_variance
         loss = _GaussianMisfit.apply(found.mean, found.variance, *scalars, targets, weights, unit)
         return loss.add(found.twice_divergence, alpha=0.5 / self.n_rows)
 
@@ -242,13 +239,14 @@ def _scales(likelihood: Likelihood, y: Tensor, weights: Tensor) -> tuple[Likelih
     """The likelihood with its open parameters started, the functions' levels, and their typical size."""
     likelihood.check(y)
     unit = function_size(likelihood, y, weights)
-    if isinstance(likelihood, Classes):
+    if likelihood.is_classifier:
         return likelihood, likelihood.base_rates(y, weights), unit
     center, noise = location_and_scale(likelihood.stand_in(y, weights)[0], weights)[0], _FIRST_NOISE * unit**2
-    if isinstance(likelihood, Gaussian) and likelihood.learned:
+    if likelihood.is_gaussian and likelihood.is_learned:
         likelihood = Gaussian(noise, learned=True).to(y.device)
     likelihood.start(y.new_tensor(noise))
-    return likelihood, torch.stack([center, y.new_tensor(math.log(noise))])[: likelihood.n_latent], unit
+    further = [level for level, _ in likelihood.further_latents(y.new_tensor(noise))]
+    return likelihood, torch.stack([center, *further]), unit
 
 
 def _as_rows(output: Tensor) -> Tensor:

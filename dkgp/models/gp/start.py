@@ -1,6 +1,5 @@
 """Where a variational GP starts: its kernels, means, inducing points and first sites."""
 
-import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,9 +13,9 @@ from dkgp._state import differentiating, frozen
 from dkgp.data import Dataset
 from dkgp.kernels.adaptation import WeakPrior, adapt
 from dkgp.kernels.summary import Column, DataSummary, location_and_scale
-from dkgp.likelihoods import Gaussian, Heteroscedastic, Likelihood
+from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
-from dkgp.likelihoods.classes import LOGIT_VARIANCE, Classes
+from dkgp.likelihoods.classes import LOGIT_VARIANCE
 from dkgp.models.gp.exact import ExactGP
 from dkgp.models.gp.means import constant, is_zero
 from dkgp.models.gp.variational import Latents, VariationalGP, require_sites
@@ -25,8 +24,6 @@ from dkgp.training import train
 
 _WARM_UP_ROWS = 1200
 _ROWS_PER_POINT = 6
-# The typical prior variance of the logarithm of a noise variance.
-_LOG_NOISE_VARIANCE = 1.0
 # Labels say too little to set each column's lengthscale freely, so their logarithms are held this close together.
 _LENGTHSCALE_SPREAD = 0.5
 
@@ -72,7 +69,7 @@ def variational_gp(
         seed: Chooses the subset and the points.
     """
     rows, generator = Dataset.of(x, y, weights, noise_variance).canonical(), torch.Generator().manual_seed(seed)
-    likelihood = copy.deepcopy(likelihood or Gaussian()).to(rows.x.device)
+    likelihood = (likelihood or Gaussian()).copy().to(rows.x.device, torch.float64)
     likelihood.check(rows.y)
     n_rows = n_rows or len(x)
     if isinstance(inducing, Tensor):
@@ -85,7 +82,7 @@ def variational_gp(
     def summary(intercept: bool) -> DataSummary:
         return DataSummary.of(rows.x, rows.y, rows.weights, columns, standardize, intercept)
 
-    if isinstance(likelihood, Classes):
+    if likelihood.is_classifier:
         # The lengthscales stay near their typical values, which a column's rare large values must not spoil.
         described = replace(summary(not is_zero(mean)), heavy_tails=True)
         adapted, hints = adapt(kernel or kernels.Matern(), described, rows.y.new_tensor(LOGIT_VARIANCE))
@@ -100,7 +97,7 @@ def variational_gp(
 
     targets, known = likelihood.stand_in(rows.y, rows.weights)
     known = rows.noise if known is None else known
-    fixed = likelihood.variance.item() if isinstance(likelihood, Gaussian) and not likelihood.learned else None
+    fixed = None if likelihood.is_learned or (given := likelihood.constant_variance) is None else given.item()
     first = ExactGP.for_data(
         rows.x,
         targets,
@@ -116,13 +113,13 @@ def variational_gp(
         data = (rows.x, targets, rows.weights, *(() if known is None else (known,)))
         train(first, data, max_iter=max_iter, max_time=max_time, random_state=seed, verbose=False)
     noise = first.likelihood.variance.detach()
-    likelihood = first.likelihood if isinstance(likelihood, Gaussian) else likelihood
+    likelihood = first.likelihood if likelihood.is_gaussian else likelihood
     likelihood.start(noise)
     groups = [latents(first.kernel, [first.mean])]
     priors: list[WeakPrior] = first.hints.priors
-    if isinstance(likelihood, Heteroscedastic):
-        adapted, hints = adapt(kernels.Matern(), summary(True), rows.y.new_tensor(_LOG_NOISE_VARIANCE))
-        groups.append(latents(adapted, [constant(noise.log())]))
+    for level, variance in likelihood.further_latents(noise):
+        adapted, hints = adapt(kernels.Matern(), summary(True), rows.y.new_tensor(variance))
+        groups.append(latents(adapted, [constant(level)]))
         priors = priors + hints.priors
 
     with torch.no_grad():
@@ -138,7 +135,7 @@ def variational_gp(
 
 @torch.no_grad()
 def _start_classes(
-    group: Latents, likelihood: Classes, rows: Dataset, repeats: float, generator: torch.Generator
+    group: Latents, likelihood: Likelihood, rows: Dataset, repeats: float, generator: torch.Generator
 ) -> None:
     """Take a Newton step from the prior mean. Under a wide prior the likelihood is flat, and a step would overshoot."""
     sample = rows.take(
@@ -153,6 +150,6 @@ def _start_classes(
 
 def function_size(likelihood: Likelihood, y: Tensor, weights: Tensor) -> float:
     """The typical standard deviation of the first latent function."""
-    if isinstance(likelihood, Classes):
+    if likelihood.is_classifier:
         return math.sqrt(LOGIT_VARIANCE)
     return location_and_scale(likelihood.stand_in(y, weights)[0], weights)[1].item()

@@ -18,9 +18,8 @@ from dkgp.data import Dataset, sharded
 from dkgp.data.stream import Batches
 from dkgp.kernels.adaptation import WeakPrior
 from dkgp.kernels.evaluation import cross, diagonal
-from dkgp.likelihoods import Gaussian, Likelihood
+from dkgp.likelihoods import Likelihood
 from dkgp.likelihoods.base import Beliefs
-from dkgp.likelihoods.classes import Classes
 from dkgp.models.gp.priors import LogPrior
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.inducing import ROWS_AT_ONCE, Inducing, factor_at
@@ -256,7 +255,7 @@ class VariationalGP(torch.nn.Module):
         data = Batches(data, lambda rows: linalg.blocks(rows, ROWS_AT_ONCE))
         for group in self.latents:
             group.move_to(factor_at(group.kernel, group.points))
-        if isinstance(self.likelihood, Gaussian):
+        if self.likelihood.is_gaussian:
             found, bound, converged = *self._optimum(data), True
         else:
             found, bound, converged = self._ascend(data, most_passes, Budget(deadline), guess)
@@ -265,8 +264,8 @@ class VariationalGP(torch.nn.Module):
             group.keep(sites)
             for mean, root, shift in zip(group.means, Weights.of(sites).root, sites.shift, strict=True):
                 processes.append(Inducing(Prior(group.kernel, mean), group.points, group.lower, root, shift))
-        if calibrate and isinstance(self.likelihood, Classes):
-            self._calibrate(self.likelihood, data)
+        if calibrate and self.likelihood.is_classifier:
+            self._calibrate(data)
         return Settled(GPPosterior(processes, self.likelihood), bound, converged)
 
     def _optimum(self, data: Batches) -> tuple[list[Sites], float]:
@@ -311,13 +310,13 @@ class VariationalGP(torch.nn.Module):
         jitter = 0.0 if noise is None else (group.least_noise - noise.min()).clamp_min(0).item()
         return missed.item(), diagonal(group.kernel, sample).mean().item(), jitter
 
-    def _calibrate(self, likelihood: Classes, data: Batches) -> None:
+    def _calibrate(self, data: Batches) -> None:
         stride = calibration_stride(self.n_rows)
         sample = [torch.cat(parts) for parts in zip(*([t[::stride] for t in batch] for batch in data), strict=True)]
         (x, y, weights, _), (group,) = self._batch(sample).gather(), self.latents
         phi = group.features(x, group.lower)
         beliefs = _joined(y, [group.marginals(x, phi, phi, Weights.of(group.sites))], None)
-        likelihood.calibrate(beliefs, weights, group.unexplained(x, phi))
+        self.likelihood.calibrate(beliefs, weights, group.unexplained(x, phi))
 
     def _pass(self, data: Batches, sites: list[Sites], guess: Guess | None = None) -> tuple[float, list[Sites]]:
         """The bound at some sites, and where a whole natural step would take them."""

@@ -14,7 +14,6 @@ from dkgp.data import Dataset
 from dkgp.kernels.gram_form import layer_kernel, leaves
 from dkgp.kernels.summary import Column, DataSummary, location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood
-from dkgp.likelihoods.classes import Classes
 from dkgp.models.gp.start import function_size, variational_gp
 from dkgp.models.machines.convolution import ConvLayer, PatchLayer, PoolLayer
 from dkgp.models.machines.kernel import LimitKernel
@@ -126,11 +125,11 @@ def resnet(
     layers += [KernelLayer(last), PoolLayer(), gram(before, regularizations[-1])]
 
     scale = function_size(likelihood, rows.y, rows.weights)
-    if isinstance(likelihood, Classes):
+    if likelihood.is_classifier:
         level = likelihood.base_rates(rows.y, rows.weights)
     else:
         level = location_and_scale(rows.y, rows.weights)[0]
-        if isinstance(likelihood, Gaussian) and likelihood.learned:
+        if likelihood.is_gaussian and likelihood.is_learned:
             likelihood = Gaussian(0.3 * scale**2, learned=True, floor=1e-8 * scale**2)
     output = FreeOutputLayer(before, likelihood.n_latent, kernels.Linear(), level, 2 * scale)
     inputs = _patches(rows.x, sizes[0], standardize)

@@ -152,10 +152,10 @@ class DeepKernelMachine(nn.Module):
         Too small a one would make the first gradients huge, and Adam would take tiny steps for long after.
         """
         rows, likelihood = self.rows(batch), self.likelihood
-        if isinstance(likelihood, Gaussian) and likelihood.learned and rows.noise is None:
+        if likelihood.is_gaussian and likelihood.is_learned and rows.noise is None:
             mean, variance = self.moments(rows.x)
             missed = rows.weights @ ((rows.y - mean[:, 0]).square() + variance[:, 0]) / rows.weights.sum()
-            likelihood.raw_variances[0] = torch.maximum(likelihood.raw_variances[0], missed.log())
+            likelihood.get_parameter("raw_variances")[0].clamp_(min=missed.log())
             self.start(*batch)
 
     def _step(self, rows: Dataset, share: float) -> Tensor:

@@ -6,9 +6,8 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp.data import Dataset
 from dkgp.kernels.gram_form import rescaled
-from dkgp.likelihoods import Likelihood, Softmax
+from dkgp.likelihoods import Likelihood
 from dkgp.likelihoods.base import Beliefs
-from dkgp.likelihoods.classes import Classes
 from dkgp.models.gp.means import constant
 from dkgp.models.processes.draws import HiddenDraws
 from dkgp.models.processes.layers import JITTER, HiddenLayer, InputLayer, identity, with_jitter
@@ -47,9 +46,8 @@ def build_posterior(
         processes: list[Updated] = [Conditioned.on(_priors(layer)[0], draws(rows.x), rows.y, noise, jitter)]
     else:
         processes = [one for layer in outputs for one in _processes(layer, points, JITTER[precision])]
-    if isinstance(likelihood, Softmax):
-        likelihood.draws = likelihood.draws[:_SOFTMAX_DRAWS]
-    if isinstance(likelihood, Classes):
+    likelihood.limit_draws(_SOFTMAX_DRAWS)
+    if likelihood.is_classifier:
         _calibrate(likelihood, processes, draws(rows.x), rows)
     return ProcessPosterior(draws, GPPosterior(processes, likelihood))
 
@@ -75,7 +73,7 @@ def _processes(layer: OutputLayer, points: Tensor, jitter: float) -> list[Update
     ]
 
 
-def _calibrate(likelihood: Classes, processes: list[Updated], features: Tensor, rows: Dataset) -> None:
+def _calibrate(likelihood: Likelihood, processes: list[Updated], features: Tensor, rows: Dataset) -> None:
     """Choose how much of the logits' spread to average over, by their mean moments over the draws."""
     first, moments = processes[0], [process.moments(features) for process in processes]
     mean, variance = (torch.stack(parts, -1).mean(0) for parts in zip(*moments, strict=True))

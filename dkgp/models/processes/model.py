@@ -108,7 +108,7 @@ class DeepKernelProcess(nn.Module):
         self._hidden, self._outputs = nn.ModuleList(hidden), nn.ModuleList(outputs)
         self.n_rows, self.n_samples = check_count("n_rows", n_rows), check_count("n_samples", n_samples)
         self.exact, self.precision, self.kl_weight = exact, dtype, 1.0
-        if exact and not isinstance(likelihood, Gaussian):
+        if exact and not likelihood.is_gaussian:
             raise ValueError(f"exact=True needs Gaussian noise, not {type(likelihood).__name__}. Leave it as False.")
         if dtype not in (torch.float32, torch.float64):
             raise ValueError(f"dtype={dtype!r} is not an option. Choose torch.float64 or torch.float32.")
@@ -221,7 +221,7 @@ class DeepKernelProcess(nn.Module):
     @torch.no_grad()
     def settle(self, *data: Any, passes: int | None = None, deadline: float = math.inf) -> None:
         """Take natural steps of the output layer on all rows: by default one for Gaussian noise, or else a few."""
-        gaussian, batches, budget = isinstance(self.likelihood, Gaussian), _batches(data), Budget(deadline)
+        gaussian, batches, budget = self.likelihood.is_gaussian, _batches(data), Budget(deadline)
         for made in range(0 if self.exact else passes or (1 if gaussian else max(1, min(8, 10**5 // self.n_rows)))):
             if made and budget.expired():
                 break
@@ -289,7 +289,7 @@ class DeepKernelProcess(nn.Module):
     def _exact_bound(self, rows: Dataset, n: int) -> Tensor:
         if len(rows.x) != self.n_rows:
             raise ValueError(f"With exact=True a batch is all {self.n_rows} rows, not {len(rows.x)}. Drop batch_size.")
-        learned = rows.noise is None and getattr(self.likelihood, "learned", False)
+        learned = rows.noise is None and self.likelihood.is_learned
         groups = Replicates.of(rows, None if learned else self._noise(rows))
         level = self._noise(Dataset(groups.x, groups.y, groups.weight, None)) if learned else torch.ones_like(groups.y)
         assert level is not None
