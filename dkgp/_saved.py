@@ -36,7 +36,6 @@ from dkgp.models.machines.kernel import InducingFeatures, LowRankPlusDiagonal, M
 from dkgp.models.processes.draws import FixedLayer, HiddenDraws, ProcessKernel
 from dkgp.models.processes.posterior import InducingDraws, ProcessPosterior, RowPrior
 from dkgp.networks import Residual
-from dkgp.posteriors import IndependentOutputs
 from dkgp.posteriors.correlated import CorrelatedOutputs
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.inducing import Inducing
@@ -64,7 +63,8 @@ register_object("GPPosterior", GPPosterior, "probe", arguments="processes likeli
 register_object(
     "ExactPosterior", ExactPosterior, "probe", arguments="kernel mean likelihood x y weights noise jitter alpha"
 )
-register_object("IndependentOutputs", IndependentOutputs, "probe", arguments="outputs")
+register_object("IndependentOutputs", posteriors.IndependentOutputs, "probe", arguments="outputs")
+register_object("Mixture", posteriors.Mixture, "probe", arguments="posteriors weights update evidence added")
 register_object("CorrelatedOutputs", CorrelatedOutputs, "probe", arguments="stacked center scale noise")
 register_object("DeepPosterior", DeepPosterior, "probe features", arguments="kernel sketch inner probes")
 register_object("ProcessPosterior", ProcessPosterior, "probe", arguments="draws given evidence added")

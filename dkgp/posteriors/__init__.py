@@ -3,7 +3,8 @@
 from dkgp.posteriors.calibration import Rescaled, Tempered
 from dkgp.posteriors.conformal import Conformal
 from dkgp.posteriors.independent import IndependentOutputs
-from dkgp.posteriors.transformed import Transformed, bare, layers
+from dkgp.posteriors.mixture import Mixture
+from dkgp.posteriors.transformed import bare, layers
 from dkgp.posteriors.warp import Warp, Warped
 
-__all__ = ["Conformal", "IndependentOutputs", "Rescaled", "Tempered", "Transformed", "Warp", "Warped", "bare", "layers"]
+__all__ = ["Conformal", "IndependentOutputs", "Mixture", "Rescaled", "Tempered", "Warp", "Warped", "bare", "layers"]

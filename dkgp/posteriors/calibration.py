@@ -40,9 +40,8 @@ class Rescaled(Adjusted):
 
         def best(output: int) -> float:
             def score(factor: float) -> Tensor:
-                return (
-                    stretched(base, y.new_tensor(factor)).log_prob(y).reshape(seen.shape)[seen[:, output], output].sum()
-                )
+                densities = stretched(base, y.new_tensor(factor)).log_prob(y).reshape(seen.shape)
+                return densities[seen[:, output], output].sum()
 
             gaussian = squares[seen[:, output], output].mean().sqrt().item()
             return _best_factor(score, gaussian) if gaussian > 0 else 1.0

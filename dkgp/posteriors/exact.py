@@ -12,7 +12,7 @@ from dkgp.likelihoods import Gaussian
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.process import Conditioned, Prior, floored, prior_of
 from dkgp.predictive import GaussianPredictive
-from dkgp.predictive.gaussian import gaussian_log_density
+from dkgp.predictive.gaussian import gaussian_log_density, weighting_constant
 
 _RESIDUAL_ROWS = 128
 
@@ -111,8 +111,3 @@ class ExactPosterior(GPPosterior):
         process = Conditioned.restored(Prior(saved["kernel"], saved["mean"]), *rows, saved["jitter"], saved["alpha"])
         GPPosterior.__init__(posterior, [process], saved["likelihood"])
         return posterior
-
-
-def weighting_constant(noise: Tensor, weights: Tensor) -> Tensor:
-    """Σ log of the constant c in N(y; f, v)^w = c N(y; f, v / w), given the rows' v / w."""
-    return (torch.xlogy(1 - weights, 2 * math.pi * noise * weights) - weights.log()).sum(-1) / 2

@@ -37,6 +37,7 @@ class GPPosterior(Posterior):
     @torch.inference_mode(False)
     def __init__(self, processes: Sequence[Updated], likelihood: Likelihood) -> None:
         self._likelihood, self._functions = copy.deepcopy(likelihood).requires_grad_(False), likelihood.n_shown
+        self._link = None if likelihood.is_centered or likelihood.is_classifier else type(likelihood)
         self._hold(processes)
 
     def _hold(self, processes: Sequence[Updated]) -> None:

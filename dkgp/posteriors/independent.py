@@ -22,7 +22,7 @@ class IndependentOutputs(Posterior):
         self.outputs = tuple(outputs)
         first = self.outputs[0]
         self.input_shape, self.batch_shape, self.device = first.input_shape, first.batch_shape, first.device
-        self.output_shape = torch.Size([len(self.outputs)])
+        self.output_shape, self._link = torch.Size([len(self.outputs)]), first._link
 
     def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
         parts = for_each(lambda output: output._predict(x, joint, latent), self.outputs)
@@ -32,18 +32,14 @@ class IndependentOutputs(Posterior):
         return torch.stack(for_each(lambda output: output._mean(x), self.outputs), -1)
 
     def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
-        return type(self)(
-            [
-                output._condition_on(x, y[..., i], None if noise is None else noise[..., i], weights)
-                for i, output in enumerate(self.outputs)
-            ]
-        )
+        noises = [None] * len(self.outputs) if noise is None else noise.unbind(-1)
+        each = zip(self.outputs, y.unbind(-1), noises, strict=True)
+        return type(self)([output._condition_on(x, values, own, weights) for output, values, own in each])
 
     def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
         each = for_each(lambda output: output._sample_paths(n, generator), self.outputs)
-        return SamplePaths(
-            lambda x: torch.stack(for_each(lambda paths: paths(x), each), -1), max(p.error for p in each)
-        )
+        error = max(paths.error for paths in each)
+        return SamplePaths(lambda x: torch.stack(for_each(lambda paths: paths(x), each), -1), error)
 
     def _arguments(self) -> dict[str, Any]:
         return {"outputs": list(self.outputs)}

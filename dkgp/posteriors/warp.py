@@ -70,10 +70,9 @@ class Warped(Adjusted):
         self.warp, self.log_jacobian = Warp(knee), log_jacobian
 
     def describe(self) -> str:
-        knee = self.warp.knee
-        return (
-            "warp: logarithm" if knee.isinf().all() else f"warp: logarithmic below about {numbers(knee)}, then linear"
-        )
+        if self.warp.knee.isinf().all():
+            return "warp: logarithm"
+        return f"warp: logarithmic below about {numbers(self.warp.knee)}, then linear"
 
     def changed(self, base: Any, latent: bool) -> Predictive[Tensor]:
         return Mapped(base, self.warp)

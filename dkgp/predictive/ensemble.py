@@ -35,17 +35,22 @@ def pick(weights: Tensor, n: int, shape: tuple[int, ...], generator: torch.Gener
     return picks.movedim(-1, 0), places.movedim(-1, 0)
 
 
-def take(draws: Tensor, axis: int, picks: Tensor, places: Tensor) -> Tensor:
-    """From draws with a first axis of places and an `axis` of components, those that were picked."""
-    flat = draws.movedim(axis, 1).flatten(0, 1)
-    return flat.gather(0, (places * draws.shape[axis] + picks).expand(-1, *flat.shape[1:]))
+def take(draws: Tensor, axis: int, picks: Tensor, places: Tensor, outer: int = 0) -> Tensor:
+    """Return the n draws that `pick` chose, from `draws` with a first axis of places and an `axis` of components.
+
+    The shape that was given to `pick` follows `outer` other axes of the draws, and any later axes share its picks.
+    """
+    flat, index = draws.movedim(axis, 1).flatten(0, 1), places * draws.shape[axis] + picks
+    index = index.reshape(len(index), *[1] * outer, *index.shape[1:], *[1] * (flat.ndim - outer - index.ndim))
+    return flat.gather(0, index.expand(-1, *flat.shape[1:]))
 
 
 class Ensemble(TensorPredictive):
     """A mixture of k distributions. A joint one takes the same component at all its points.
 
     Args:
-        parts: Makes the components, as one distribution whose last batch dimension is k. It is called on first need.
+        parts: The components: a list of k distributions of any kinds, or a function that is called on first need, and
+            returns them as one distribution whose last batch dimension is k.
         part: Makes one component by itself.
         log_weights: `(..., k)`, normalised.
         event_dims: 1 for one output, and 2 if the values have an axis of outputs.
@@ -55,7 +60,7 @@ class Ensemble(TensorPredictive):
 
     def __init__(
         self,
-        parts: Callable[[], Predictive[Tensor]],
+        parts: list[Predictive[Tensor]] | Callable[[], Predictive[Tensor]],
         part: Callable[[int], Predictive[Tensor]],
         log_weights: Tensor,
         event_dims: int,
@@ -63,29 +68,39 @@ class Ensemble(TensorPredictive):
         moments: tuple[Tensor, Tensor] | None = None,
     ) -> None:
         self._make, self._part, self._log_weights, self.joint = parts, part, log_weights, joint
-        self._event_dims, self._axis = event_dims, -1 - event_dims
+        self._event_dims, self._axis, self._batched = event_dims, -1 - event_dims, callable(parts)
         self._logs = log_weights.reshape(*log_weights.shape, *[1] * event_dims)
         if moments is None:
-            mean = self._average(self._parts.mean)
-            moments = mean, self._average(self._parts.variance + (self._parts.mean - self._beside(mean)).square())
+            self._mean = self._average(self._each(lambda part: part.mean))
+            moments = self._mean, self._average(self._each(lambda part: part.variance) + self._offsets.square())
         self._mean, self._variance = moments
         self._copies = 2 * log_weights.shape[-1]
 
     @cached_property
-    def _parts(self) -> Predictive[Tensor]:
-        return self._make()
+    def _parts(self) -> list[Any]:
+        return [self._make()] if callable(self._make) else self._make
+
+    def _each(self, get: Callable[[Any], Tensor], axis: int | None = None) -> Tensor:
+        """Return `get(component)` for all components, along `axis`, which by default precedes that of the points."""
+        values = [get(part) for part in self._parts]
+        return values[0] if self._batched else torch.stack(values, axis or self._axis)
+
+    def _at(self, method: str, values: Tensor, axis: int | None = None) -> Tensor:
+        """Return `_each` of a method, at values that broadcast against the mixture's mean."""
+        values = self._whole(values).unsqueeze(self._axis) if self._batched else self._whole(values)
+        return self._each(lambda part: getattr(part, method)(values), axis)
+
+    @property
+    def _offsets(self) -> Tensor:
+        return self._each(lambda part: part.mean) - self._mean.unsqueeze(self._axis)
 
     @property
     def whole(self) -> bool:
         """Whether its values are counts."""
-        return is_counts(self._parts)
+        return all(map(is_counts, self._parts))
 
     def _average(self, values: Tensor) -> Tensor:
         return (self._logs.exp() * values).sum(self._axis)
-
-    def _beside(self, values: Tensor) -> Tensor:
-        """Values of the mixture's shape, ready to broadcast against the components."""
-        return values.unsqueeze(self._axis)
 
     def _whole(self, values: Tensor) -> Tensor:
         return values.expand(linalg.broadcast(values.shape, self._mean.shape))
@@ -108,49 +123,49 @@ class Ensemble(TensorPredictive):
 
     @property
     def epistemic_variance(self) -> Tensor:
-        return self._average(self._parts.epistemic_variance + (self._parts.mean - self._beside(self._mean)).square())
+        return self._average(self._each(lambda part: part.epistemic_variance) + self._offsets.square())
 
     @property
     def covariance(self) -> Tensor:
-        within, weights = self._parts.covariance, self.weights[..., None]
-        offsets = (self._parts.mean - self._beside(self._mean)).flatten(-self._event_dims)
+        within, weights = self._each(lambda part: part.covariance, -3), self.weights[..., None]
+        offsets = self._offsets.flatten(-self._event_dims)
         return (weights[..., None] * within).sum(-3) + (weights * offsets).mT @ offsets
 
     def log_prob(self, y: Any) -> Tensor:
-        each = self._parts.log_prob(self._beside(self._whole(self._aligned("y", y))))
-        return (each + self._log_weights).logsumexp(-1) if self.joint else (each + self._logs).logsumexp(self._axis)
+        if any(map(is_counts, self._parts)) and not self.whole:
+            raise ValueError("A mixture of counts and real numbers has no density. Mix one kind, or use crps or cdf.")
+        logs, axis = (self._log_weights, -1) if self.joint else (self._logs, self._axis)
+        return (self._at("log_prob", self._aligned("y", y), axis) + logs).logsumexp(axis)
 
     def cdf(self, y: Any) -> Tensor:
-        return self._average(self._parts.cdf(self._beside(self._whole(self._aligned("y", y)))))
+        return self._average(self._at("cdf", self._aligned("y", y)))
 
     def quantile(self, q: Any) -> Tensor:
         q = self._whole(self._levels(q))
         inner, whole = q.clamp(1e-15, 1 - 1e-15), is_counts(self)
-        ends = self._parts.quantile(self._beside(inner)).detach()
+        ends = self._at("quantile", inner).detach()
         root = bisect(self.cdf, inner, ends.amin(self._axis) - int(whole), ends.amax(self._axis), whole)
         if not whole and (miss := self.cdf(root)).requires_grad:
-            # A Newton step of length zero carries the gradient.
+            # A Newton step of length zero carries the gradient. There is none where the cdf jumps past q.
             density = torch.autograd.grad(self.cdf(root.requires_grad_()).sum(), root, retain_graph=True)[0]
-            root = root.detach() - (miss - miss.detach()) / density
+            root = root.detach() - (miss - miss.detach()) / density.where(miss - inner < 1e-9, math.inf)
         return torch.where(q == 0, 0.0 if whole else -math.inf, torch.where(q == 1, math.inf, root))
 
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
         generator, (*batch, count) = generator_or_fresh(generator), self._mean.shape[: self._mean.ndim + self._axis + 2]
         shape = (*batch, 1 if self.joint else count)
-        self._require_draws(check_count("n", n), math.prod(shape))
+        labels = isinstance(self._parts[0], ClassPredictive)
+        self._require_draws(check_count("n", n), math.prod(shape), labels and not self.joint)
         picks, places = pick(self.weights[..., None, :], n, shape, generator)
-        draws = self._parts.sample(1 + int(places.max()) if places.numel() else 1, generator)
-        if draws.ndim > picks.ndim + 1:  # they have an axis of outputs
-            return take(draws, -3, picks[..., None], places[..., None])
-        return take(draws, -2, picks, places)
+        most, axis = 1 + int(places.max()) if places.numel() else 1, -2 if labels else self._axis
+        return take(self._each(lambda part: part.sample(most, generator), axis), axis, picks, places)
 
-    def _require_draws(self, n: int, picks: int) -> None:
+    def _require_draws(self, n: int, picks: int, labels: bool) -> None:
         """Every component makes as many draws as the likeliest one is picked for."""
         if not picks:
             return
         require_draws(n, picks, _PICK_COPIES, self._mean.device)
         excess = self.weights.shape[-1] * self.weights.max().item()
-        labels = isinstance(self._parts, ClassPredictive) and not self.joint
         each = self._mean.shape[:-1].numel() if labels else self._mean.numel()
         require_draws(n, each, 2 * excess if labels else 3 * excess, self._mean.device)
 
@@ -185,14 +200,14 @@ class ClassEnsemble(ClassPredictive):
 
     @property
     def mutual_information(self) -> Tensor:
-        parts = self._indicators._parts
-        noise = (self.weights[..., None] * (entropy(parts.probs) - parts.mutual_information)).sum(-2)
+        each = self._indicators._each(lambda part: entropy(part.probs) - part.mutual_information, -2)
+        noise = (self.weights[..., None] * each).sum(-2)
         return (entropy(self._probs) - noise).clamp_min(0)
 
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
         return self._indicators.sample(n, generator)
 
     def sample_probs(self, n: int, generator: torch.Generator) -> Tensor:
-        parts: Any = self._indicators._parts
         picks, places = pick(self.weights[..., None, :], n, (*self._probs.shape[:-2], 1), generator)
-        return take(parts.sample_probs(1 + int(places.max()), generator), -3, picks[..., None], places[..., None])
+        draws = self._indicators._each(lambda part: part.sample_probs(1 + int(places.max()), generator))
+        return take(draws, -3, picks, places)

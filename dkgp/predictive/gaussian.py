@@ -72,12 +72,6 @@ class GaussianPredictive(TensorPredictive):
         shape = (self._draw_count(n, copies=3), *self.mean.shape)
         return self.from_normal(standard_normal(*shape, like=self.mean, generator=generator_or_fresh(generator)))
 
-    def from_normal(self, normal: Tensor) -> Tensor:
-        if self._covariance is None:
-            return super().from_normal(normal)
-        columns = normal.flatten(-self._event_dims).movedim(0, -1)  # a covariance that a batch shares has one root
-        return self.mean + (linalg.root(self._covariance) @ columns).movedim(-1, 0).reshape(normal.shape)
-
     def entry(self, index: int) -> "GaussianPredictive":
         """One entry of the last batch dimension."""
         axis, covariance = -1 - self._event_dims, self.covariance.select(-3, index) if self.joint else None
@@ -88,10 +82,16 @@ class GaussianPredictive(TensorPredictive):
         """This distribution plus independent noise, with variances shaped like the mean."""
         variance, covariance = self.variance + noise, self._covariance
         if covariance is not None:
-            covariance = self.covariance.diagonal_scatter(variance.flatten(-self._event_dims), 0, -2, -1)
+            flat = variance.flatten(-self._event_dims)  # the noise may bring a batch of its own
+            covariance = covariance.expand(*flat.shape, -1).diagonal_scatter(flat, 0, -2, -1)
         return GaussianPredictive(self.mean, variance, covariance, self._event_dims, self._epistemic)
 
 
 def gaussian_log_density(whitened: Tensor, pivots: Tensor) -> Tensor:
     """log N(r; 0, L Lᵀ), from L⁻¹ r and the diagonal of L, both `(..., n)`."""
     return -whitened.square().sum(-1) / 2 - pivots.log().sum(-1) - whitened.shape[-1] * math.log(2 * math.pi) / 2
+
+
+def weighting_constant(noise: Tensor, weights: Tensor) -> Tensor:
+    """Σ log of the constant c in N(y; f, v)^w = c N(y; f, v / w), given the rows' v / w."""
+    return (torch.xlogy(1 - weights, 2 * math.pi * noise * weights) - weights.log()).sum(-1) / 2

@@ -30,10 +30,8 @@ class Stacked(TensorPredictive):
         self.parts, self.joint, self.whole = parts, joint, is_counts(parts[0])
 
     def _each(self, method: str, values: Tensor) -> Tensor:
-        columns = values.expand(*values.shape[:-1], len(self.parts)).unbind(-1)
-        return torch.stack(
-            [getattr(part, method)(column) for part, column in zip(self.parts, columns, strict=True)], -1
-        )
+        each = zip(self.parts, values.expand(*values.shape[:-1], len(self.parts)).unbind(-1), strict=True)
+        return torch.stack([getattr(part, method)(column) for part, column in each], -1)
 
     @property
     def mean(self) -> Tensor:

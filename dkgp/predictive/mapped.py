@@ -88,14 +88,13 @@ class Mapped(TensorPredictive):
         y = self._aligned("y", y)
         y = y.expand(linalg.broadcast(y.shape, self.base.mean.shape))
         z = self.map.inward(y)
-        slope, density = (
-            self.map.log_slope(y).where(z != -math.inf, -math.inf),
-            self.base.log_prob(z.where(z != -math.inf, 0)),
-        )
+        slope = self.map.log_slope(y).where(z != -math.inf, -math.inf)
+        density = self.base.log_prob(z.where(z != -math.inf, 0))
         return density + slope.reshape(*density.shape, -1).sum(-1) if self.joint else density + slope
 
     def cdf(self, y: Any) -> Tensor:
-        return self.base.cdf(self.map.inward(self._aligned("y", y)))
+        z = self.map.inward(self._aligned("y", y))
+        return self.base.cdf(z.where(z != -math.inf, 0)) * (z != -math.inf)  # at −∞ the gradient would be NaN
 
     def quantile(self, q: Any) -> Tensor:
         return self.map.outward(self.base.quantile(q))

@@ -55,6 +55,8 @@ class Posterior(ABC):
     _functions = 1
     # Whether NaN in y means that an output was not observed.
     _takes_gaps = False
+    # The likelihood whose link the latent function is behind, unless that function is the targets' centre or logits.
+    _link: type | None = None
 
     @linalg.within_memory("The prediction", "Pass fewer points at a time.")
     def __call__(self, x: Any, joint: bool = False, latent: bool = False) -> Predictive[Tensor]:
@@ -176,7 +178,7 @@ class Posterior(ABC):
 
     def _describe_as(self, other: "Posterior") -> None:
         """Take over the shapes, device and traits of a posterior to which this one passes its work."""
-        for name in "input_shape", "output_shape", "batch_shape", "device", "_functions", "_takes_gaps":
+        for name in "input_shape", "output_shape", "batch_shape", "device", "_functions", "_takes_gaps", "_link":
             setattr(self, name, getattr(other, name))
 
     def _tensor(self, x: Any) -> Tensor:

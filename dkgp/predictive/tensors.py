@@ -24,6 +24,8 @@ class TensorPredictive(Predictive[Tensor]):
     threshold: Callable[[float], Tensor] | None = None
     # How many tensors of its result's size `log_prob`, `cdf` or `quantile` holds at once, at the least.
     _copies = 2
+    # The joint covariance, if it is stored. A batch may share one, which then has a single root.
+    _covariance: Tensor | None = None
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         if self.threshold is None:
@@ -43,8 +45,9 @@ class TensorPredictive(Predictive[Tensor]):
         mean = self.mean
         if not self.joint:
             return mean + self.std * normal
-        root = linalg.root(self.covariance)
-        columns = normal.flatten(root.ndim - 1).movedim(0, -1)
+        covariance = self.covariance
+        root = linalg.root(covariance if self._covariance is None else self._covariance)
+        columns = normal.flatten(covariance.ndim - 1).movedim(0, -1)
         return mean + (root @ columns).movedim(-1, 0).reshape(normal.shape)
 
     def _aligned(self, name: str, values: Any, remedy: str = " Give one value for each prediction.") -> Tensor:

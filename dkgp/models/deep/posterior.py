@@ -9,7 +9,7 @@ from torch import Tensor
 from dkgp.kernels import DeepKernel
 from dkgp.models.deep import backbone
 from dkgp.networks.inputs import require_finite
-from dkgp.posteriors import Transformed
+from dkgp.posteriors.transformed import Transformed
 from dkgp.predictive import Posterior
 from dkgp.storage import Tolerance
 

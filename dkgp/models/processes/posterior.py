@@ -14,16 +14,13 @@ from dkgp.kernels.gram_form import between
 from dkgp.models.processes.draws import HiddenDraws
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.inducing import Inducing
+from dkgp.posteriors.mixture import ROWS_AT_ONCE, Reweighted, log_evidence
 from dkgp.posteriors.paths import draw
 from dkgp.posteriors.process import Conditioned, Prior, prior_of
-from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
+from dkgp.predictive import GaussianPredictive, Predictive, SamplePaths
 from dkgp.predictive.ensemble import ClassEnsemble, Ensemble, pick, take
 from dkgp.predictive.limits import for_each, require_path_values, require_paths, require_prediction
 
-# Up to this many added rows reweight the draws by Bayes' rule. More would leave one draw with all the weight,
-# so together they count as this many, and the logarithms of the weights get at most this standard deviation.
-_EVIDENT_ROWS, _WIDEST = 8, 1.5
-_ROWS_AT_ONCE = 256
 _CHUNK_ENTRIES, _LEAST_CHUNK = 2**20, 4096
 # The components of a larger prediction are not kept, but worked out again if they are needed.
 _MOST_KEPT = 2**21
@@ -48,7 +45,7 @@ class InducingDraws(Inducing):
         return InducingDraws(self.parent, self.points, self._lower.corner, root, shift)
 
 
-class ProcessPosterior(Posterior):
+class ProcessPosterior(Reweighted):
     """A mixture with a component for each of some fixed draws of the hidden layers.
 
     `condition_on` updates each component's GP and the weights. It draws no new hidden layers.
@@ -61,15 +58,10 @@ class ProcessPosterior(Posterior):
 
     @torch.inference_mode(False)
     def __init__(self, draws: HiddenDraws, given: GPPosterior, evidence: Tensor | None = None, added: float = 0.0):
-        self.draws, self._given, self._added = draws, given, added
+        self.draws, self._given, self._added, self._link = draws, given, added, given._link
         self.input_shape, self.batch_shape, self.device = draws.inputs.unit.shape, given.batch_shape[:-1], given.device
         self._evidence = draws.inputs.unit.new_zeros(draws.count) if evidence is None else evidence
         self._functions = math.ceil(given._functions * math.sqrt(draws.count))  # each draw has a covariance
-
-    @property
-    def weights(self) -> Tensor:
-        """The draws' probabilities, `(*batch_shape, n)`. They are equal until rows are added."""
-        return self._log_weights.exp()
 
     @property
     def effective_draws(self) -> float:
@@ -86,13 +78,6 @@ class ProcessPosterior(Posterior):
         """The most that was added to any row's noise variance so that an exact factorisation would succeed."""
         process = self._given._processes[0]
         return process.jitter.max().item() if isinstance(process, Conditioned) else 0.0
-
-    @property
-    def _log_weights(self) -> Tensor:
-        if self._added <= _EVIDENT_ROWS:
-            return self._evidence.log_softmax(-1)
-        logs = self._evidence * (_EVIDENT_ROWS / self._added)
-        return (logs * (logs.var(-1, correction=0, keepdim=True) / _WIDEST**2).clamp_min(1).rsqrt()).log_softmax(-1)
 
     def gram_matrices(self, x: Any) -> Tensor:
         """Each hidden layer's Gram matrix at points `(m, d)` under each draw: `(layers, n, m, m)`."""
@@ -168,15 +153,11 @@ class ProcessPosterior(Posterior):
         self._require_room(x)
         likelihood.check(y)
         noise = likelihood.noise(x) if noise is None else noise
-        for part in linalg.blocks(x.shape[-2], _ROWS_AT_ONCE):
+        for part in linalg.blocks(x.shape[-2], ROWS_AT_ONCE):
             rows, values, counts = self.draws(x[..., part, :]), y[..., None, part], weights[part]
             own = None if noise is None else noise[..., None, part]
             before, given = given, given._condition_on(rows, values, own, counts)
-            if likelihood.is_gaussian and own is not None:
-                (f,) = before._latents(rows, True, True)
-                evidence = evidence + f.plus_noise(own / counts + 1e-9 * f.variance).log_prob(values)
-            else:
-                evidence = evidence + before._predict(rows, False, False).log_prob(values) @ counts
+            evidence = evidence + log_evidence(before, rows, values, own, counts)
         return type(self)(self.draws, given, evidence, self._added + weights.sum().item())
 
     def _require_room(self, x: Tensor) -> None:
@@ -184,7 +165,7 @@ class ProcessPosterior(Posterior):
         if isinstance(process, Conditioned) and isinstance(process.parent, Prior):
             size = process.size + count
             linalg.require_memory(
-                8 * self.draws.count * size * (3 * size + 3 * min(count, _ROWS_AT_ONCE) * batch.numel()),
+                8 * self.draws.count * size * (3 * size + 3 * min(count, ROWS_AT_ONCE) * batch.numel()),
                 self.device,
                 f"{self.draws.count} exact GPs on {size:,} rows",
                 "Add fewer rows, or refit with inference='variational'.",
@@ -199,11 +180,7 @@ class ProcessPosterior(Posterior):
         def chosen(points: Tensor) -> Tensor:
             rows = self.draws(points)
             values = torch.stack([one.values(rows).movedim(-1, 0) for one in each], -1)
-            index = (
-                part.reshape(n, *[1] * (values.ndim - 4 - len(self.batch_shape)), *self.batch_shape, 1, 1)
-                for part in (picks, places)
-            )
-            return take(values, -3, *index).movedim(0, -2).flatten(-2)
+            return take(values, -3, picks, places, values.ndim - 4 - len(self.batch_shape)).movedim(0, -2).flatten(-2)
 
         def values(x: Tensor) -> Tensor:
             batch, count = self._batch_and_count(x)
