@@ -20,7 +20,7 @@ from dkgp.estimators import (
 from dkgp.estimators.repair import calibrate, conformalize
 from dkgp.laplace import linearize
 from dkgp.predictive import Posterior, Predictive
-from dkgp.storage import load, save
+from dkgp.storage import load, register, save
 from dkgp.tables.files import read_csv
 from dkgp.training import train
 
@@ -52,6 +52,7 @@ __all__ = [
     "models",
     "plot",
     "read_csv",
+    "register",
     "save",
     "train",
 ]

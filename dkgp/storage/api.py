@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
 from dkgp._checks import listing, trusting
 from dkgp._state import lock_of, seeded
@@ -18,14 +17,23 @@ from dkgp.storage.registry import BY_CLASS
 from dkgp.storage.writer import Writer
 
 _ALTERED = "It is not as dkgp wrote it. Restore it from a copy"
+_CHANGED = "Check that your own classes and modules are as they were when it was saved"
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Write an estimator, a posterior or an optimiser to one file. If that fails, any earlier file stays whole.
 
-    The file holds the training rows, since a GP predicts from them. dkgp's classes, and the usual ones
-    of GPyTorch and `torch.nn`, are saved completely. Of any other module only the weights are saved,
-    and a warning says how to supply it to `load`.
+    The file holds the training rows, since a GP predicts from them. dkgp's classes, the usual ones of GPyTorch and
+    `torch.nn`, and those decorated with `dkgp.register` are saved completely. Of any other module only the weights are
+    saved, and of any other solver nothing. A warning then says how to supply it to `load`.
+
+    Args:
+        model: The estimator (fitted or not), posterior or `bo.Optimizer`.
+        path: The file to write, in a folder that exists. An existing file is replaced.
+
+    Raises:
+        TypeError: The model holds a value that a file cannot, such as a lambda.
+        ValueError: The model is beyond the limits of the format.
     """
     if not _is_model(type(model)):
         swapped = isinstance(model, str | os.PathLike)
@@ -42,34 +50,36 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
             # One keyword also serves every path that ends with it.
             own = {k: v for k, v in writer.foreign.items() if not any(k.endswith(f"__{end}") for end in writer.foreign)}
             wanted = ", ".join(f"{key}={name}(...)" for key, name in own.items())
-            message = f"The file holds only the weights of your own modules. Open it with dkgp.load(path, {wanted})."
-            warn(message, UserWarning)
+            message = "The file holds only the weights of your own modules, and no code (see dkgp.register)."
+            warn(f"{message} Open it with dkgp.load(path, {wanted}).", UserWarning)
         file.write(path, document, writer.tensors)
 
 
-def load(path: str | os.PathLike[str], **supplied: nn.Module) -> Any:
+def load(path: str | os.PathLike[str], **supplied: Any) -> Any:
     """Read a file that `save` wrote, onto the CPU. No code in the file is run.
 
     Args:
         path: The file.
-        **supplied: Your own modules, by their parameter's path: `kernel=MyKernel()`, or
-            `kernel__network=MyNet()`, which `network=` abbreviates. They are copied, and the copies get
-            their weights from the file.
+        **supplied: Objects of your own unregistered classes, by their parameter's path: `kernel=MyKernel()`,
+            `likelihood=MyLikelihood()`, `inference=MySolver()`, or `kernel__network=MyNet()`, which `network=`
+            abbreviates. They are copied, and the copies of modules get their weights from the file.
+
+    Returns:
+        The estimator, posterior or optimiser that was saved.
 
     Raises:
         ModelFileError: The file is truncated, altered, not dkgp's, from a newer format, or too large for this
-            machine; or a supplied module does not reproduce the predictions that were saved with it.
+            machine; or a class of yours is neither imported nor supplied, or does not reproduce the saved predictions.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a file name, not a {type(path).__name__}.")
     with torch.inference_mode(False), torch.no_grad(), seeded(0):  # constructors draw their first weights
         document, tensors = file.read(path)
-        with _rebuilding(path, "Check the modules that you supplied" if supplied else _ALTERED):
+        with _rebuilding(path, reader := Reader(tensors, supplied)):
             if document["type"] == "checkpoint":
                 raise ModelFileError(
                     f"{path} is a checkpoint, not a model. To go on from it, fit again with the option checkpoint=path."
                 )
-            reader = Reader(tensors, supplied)
             with trusting():  # the probe of a file from 0.1.0 may lie between two task codes
                 model = reader.decode(document)
             if not _is_model(type(model)):
@@ -89,10 +99,10 @@ def write_checkpoint(path: str | os.PathLike[str], state: dict[str, Any]) -> Non
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Read what `write_checkpoint` wrote, onto the CPU."""
     document, tensors = file.read(path)
-    with _rebuilding(path, _ALTERED):
+    with _rebuilding(path, reader := Reader(tensors, {})):
         if document["type"] != "checkpoint":
             raise ModelFileError(f"{path} is a saved model, not a checkpoint.")
-        return dict(Reader(tensors, {}).decode(document["state"]))
+        return dict(reader.decode(document["state"]))
 
 
 def _is_model(cls: type) -> bool:
@@ -100,7 +110,7 @@ def _is_model(cls: type) -> bool:
 
 
 @contextmanager
-def _rebuilding(path: object, cause: str) -> Iterator[None]:
+def _rebuilding(path: object, reader: Reader) -> Iterator[None]:
     """Turn any failure into a `ModelFileError`. An edited file can pass any value to any registered constructor."""
     try:
         yield
@@ -109,4 +119,5 @@ def _rebuilding(path: object, cause: str) -> Iterator[None]:
     except (TooLargeError, ImportError) as error:
         raise ModelFileError(f"The model in {path} cannot be opened here. {error}") from error
     except Exception as error:
+        cause = _CHANGED if reader.has_own_code else _ALTERED
         raise ModelFileError(f"The model in {path} cannot be rebuilt ({limits.brief(error)}). {cause}.") from error

@@ -1,4 +1,4 @@
-"""Short labels by which data and settings are known again."""
+"""Hashes that tell whether data and settings are the same as before."""
 
 import hashlib
 import re
@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def digest(parts: Iterable[Any]) -> str:
-    """That of tensors, tables and plain values. Of a module it takes the layers, and none of the weights."""
+    """Return the SHA-256 hash of tensors, tables and plain values. A module counts by its layers, not its weights."""
     found = hashlib.sha256()
     for part in parts:
         if isinstance(part, Tensor):

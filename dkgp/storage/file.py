@@ -67,7 +67,7 @@ def write(path: str | os.PathLike[str], document: Any, tensors: dict[str, Tensor
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Tensor]]:
-    """The document, in the current format, and the tensors of a file that is whole and ours."""
+    """Check a file, and return its document, migrated to the current format, and its tensors."""
     with open(Path(path).expanduser(), "rb") as file:
         start = file.read(9)
         length = int.from_bytes(start[:8], "little")
@@ -94,7 +94,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Tensor]]:
 
 
 def _metadata(path: object, header: bytes) -> tuple[int, str, str]:
-    """The format version, the checksum and the document's text."""
+    """Return the format version, the checksum and the document's text."""
     try:
         metadata = json.loads(header).get("__metadata__", {})
         if metadata.get("format") != "dkgp":

@@ -72,7 +72,7 @@ def check_arguments(name: str, arguments: dict[str, Any]) -> None:
 
 
 class Allowance(TorchFunctionMode):
-    """The bytes that constructors may allocate. It counts the torch calls inside `with`.
+    """A budget for the bytes that constructors allocate. It counts the torch calls inside `with`.
 
     A sound module's weights are in the file, so a constructor needs no more than a few times their size.
     """
@@ -82,7 +82,7 @@ class Allowance(TorchFunctionMode):
         self._left: float = _SPARE
 
     def earn(self, tensors: Iterable[Tensor]) -> None:
-        """Allow for a module's saved tensors."""
+        """Raise the budget in proportion to a module's saved tensors."""
         self._left += 8 * 8 * sum(tensor.numel() for tensor in tensors)
 
     def spend(self, size: float) -> None:
@@ -101,6 +101,6 @@ class Allowance(TorchFunctionMode):
 
 
 def brief(error: Exception) -> str:
-    """An error's type and the start of its message, which may quote much of a file."""
+    """Return an error's type and the start of its message, which may quote much of a file."""
     text = f"{type(error).__name__}: {error}"
     return text if len(text) <= 300 else f"{text[:300]}..."

@@ -12,12 +12,20 @@ from dkgp.exceptions import ModelFileError
 from dkgp.storage.registry import BY_CLASS, BY_NAME
 from dkgp.storage.third_party import FUNCTIONS
 
+# The options of the kernels' base classes, which a subclass may pass on without naming them.
+KERNEL_OPTIONS = "columns", "ard_num_dims"
+
+
+def can_be_supplied(value: object) -> bool:
+    """Return whether `load` may be given this object again, though it is no module. Its class opts in."""
+    return getattr(type(value), "_can_be_supplied", False)
+
 
 def can_rebuild(module: nn.Module) -> bool:
-    """Whether the registry alone can rebuild this module. If not, the caller supplies it again on loading.
+    """Return whether the registry alone can rebuild this module. If not, the caller supplies it again on loading.
 
-    A kernel that holds the caller's network can be rebuilt around it. A `torch.nn` container, or a
-    kernel with an unknown prior or constraint, is supplied again as a whole.
+    A kernel that holds the caller's network can be rebuilt around it, and so can a model around the caller's
+    likelihood. A `torch.nn` container, or a kernel with an unknown prior or constraint, is supplied again as a whole.
     """
     if type(module) not in BY_CLASS or module._forward_hooks or module._forward_pre_hooks:
         return False
@@ -29,11 +37,12 @@ def can_rebuild(module: nn.Module) -> bool:
     holds_kernels = isinstance(module, nn.ModuleList) and all(isinstance(c, gpytorch.kernels.Kernel) for c in module)
     accessories = gpytorch.priors.Prior | gpytorch.constraints.Interval
     whole = not (isinstance(module, gpytorch.Module) or holds_kernels)
-    return all(can_rebuild(child) for child in module.children() if whole or isinstance(child, accessories))
+    children = (child for name, child in module.named_children() if name != "likelihood")
+    return all(can_rebuild(child) for child in children if whole or isinstance(child, accessories))
 
 
 def prior_target(module: Any, name: str) -> str | None:
-    """The attribute that a GPyTorch prior is on, or `None` if it is on some other function of the module."""
+    """Return the attribute that a GPyTorch prior is on, or `None` if it is on some other function of the module."""
     value = module._priors[name][1](module)
     candidates = [
         name.removesuffix("_prior"),
@@ -45,12 +54,12 @@ def prior_target(module: Any, name: str) -> str | None:
 
 
 def read_attribute(name: str, module: nn.Module) -> Tensor:
-    """A prior's closure which, unlike a lambda, can be pickled."""
+    """Return a module's attribute. It is a prior's closure which, unlike a lambda, can be pickled."""
     return getattr(module, name)
 
 
 def write_attribute(name: str, module: nn.Module, value: Tensor) -> None:
-    """The closure by which a prior sets its parameter."""
+    """Set a module's parameter. It is a prior's setting closure."""
     module.initialize(**{name: value})  # type: ignore[operator]
 
 
@@ -60,18 +69,18 @@ def attach_prior(module: gpytorch.Module, name: str, prior: gpytorch.priors.Prio
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """The module's own parameters and buffers."""
+    """Return a module's parameters and buffers, without those of its children."""
     return {name: value for name, value in (module._parameters | module._buffers).items() if value is not None}
 
 
 def all_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """The parameters and buffers of a module and its children, by dotted name. A lazy layer has none until it runs."""
+    """Return the parameters and buffers of a module and its children by dotted name, except uninitialised lazy ones."""
     named = dict(module.named_parameters()) | dict(module.named_buffers())
     return {name: value for name, value in named.items() if not nn.parameter.is_lazy(value)}
 
 
 def network_precisions(module: nn.Module) -> set[torch.dtype]:
-    """The dtypes of the weights in a module, leaving out hyperparameters, which are computed with in float64."""
+    """Return the dtypes of a module's weights, leaving out hyperparameters, which are computed with in float64."""
     layers = (part for part in module.modules() if not isinstance(part, gpytorch.Module))
     return {weight.dtype for part in layers for weight in part.parameters(False) if weight.is_floating_point()}
 
@@ -88,8 +97,8 @@ def set_tensor(module: nn.Module, name: str, value: Tensor) -> None:
         module.register_buffer(name, value)
 
 
-def find_supplied(path: list[str], supplied: dict[str, Any], class_name: str) -> tuple[str, nn.Module]:
-    """The keyword of `load` that holds the object at a path, and that object.
+def find_supplied(path: list[str], supplied: dict[str, Any], class_name: str, is_module: bool) -> tuple[str, Any]:
+    """Return the keyword of `load` that holds the object at a path, and that object.
 
     The keyword may be the whole path, its ending (`network` for `kernel__network`), or its beginning.
     """
@@ -97,6 +106,10 @@ def find_supplied(path: list[str], supplied: dict[str, Any], class_name: str) ->
     keys += [("__".join(path[:stop]), path[stop:]) for stop in range(len(path) - 1, 0, -1)]
     for key, rest in keys:
         if key in supplied:
+            if not is_module and can_be_supplied(supplied[key]):
+                return key, supplied[key]
+            if not is_module:
+                raise ModelFileError(f"{key}= must be an instance of {class_name}, not {supplied[key]!r}.")
             try:
                 return key, supplied[key].get_submodule(".".join(rest))
             except (AttributeError, TypeError):
@@ -106,7 +119,7 @@ def find_supplied(path: list[str], supplied: dict[str, Any], class_name: str) ->
                 ) from None
     raise ModelFileError(
         f"This model holds a {class_name} with code that a file cannot hold. Supply one like it, and it will get "
-        f"its weights from the file: dkgp.load(path, {'__'.join(path)}={class_name}(...))."
+        f"any weights from the file: dkgp.load(path, {'__'.join(path)}={class_name}(...))."
     )
 
 
@@ -121,7 +134,7 @@ def _wrapped_as_fitted(module: nn.Module, tensors: dict[str, Tensor]) -> nn.Modu
 
 
 def refill(template: nn.Module, tensors: dict[str, Tensor], training: bool, key: str) -> nn.Module:
-    """A copy of the caller's module with the saved tensors in it."""
+    """Return a copy of the caller's module with the saved tensors in it."""
     module = _wrapped_as_fitted(copy.deepcopy(template), tensors).train(training)
     present = all_tensors(module)
     for name in sorted(present.keys() | tensors.keys()):

@@ -6,6 +6,9 @@ from typing import Any
 
 from dkgp._checks import listing
 
+# Files put this before the names of the caller's classes, so that no later class of dkgp's can clash with one.
+CUSTOM = "custom:"
+
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
@@ -24,8 +27,15 @@ class Entry:
     fields: frozenset[str]
     state: Callable[[Any], dict[str, Any]]
 
+    @property
+    def is_custom(self) -> bool:
+        """Whether the class is the caller's. Its constructor then stands in for a schema."""
+        return self.name.startswith(CUSTOM)
+
     def mismatch(self, state: dict[str, Any]) -> str:
         """Return how the fields of a state differ from the schema, or an empty string if they do not."""
+        if self.is_custom:
+            return ""
         nested = {field.partition(".")[0] for field in self.fields if "." in field} & state.keys()
         found = state.keys() - nested | {f"{outer}.{key}" for outer in nested for key in state[outer]}
         problems = {"lacks": self.fields - found, "has the unknown": found - self.fields}
@@ -37,7 +47,9 @@ BY_CLASS: dict[type, Entry] = {}
 
 
 def register_object(name: str, cls: Any, fields: str, **dicts: str) -> None:
-    """Declare the schema of a class that has `_to_state` and `_from_state`, or else is a dataclass.
+    """Declare the schema of a class that has `_to_state`, or else is a dataclass.
+
+    Its `_from_state` rebuilds it from the fields. If it has none, they are passed to its constructor by name.
 
     Args:
         name: Its name in files.

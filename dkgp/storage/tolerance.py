@@ -17,12 +17,12 @@ _LOOSEST = 1.0, 0.1
 
 @dataclass(frozen=True)
 class Tolerance:
-    """What other arithmetic can explain. A difference may be the sum of both shares.
+    """The difference in a prediction that another machine's rounding can explain: the sum of two shares.
 
     Attributes:
         of_std: A share of the saved predictive standard deviation.
         of_scale: A share of the scale of the values.
-        supplied: Whether the caller has supplied any module.
+        supplied: Whether the model has any of the caller's code: a supplied module or a registered class.
         rounded: Whether any network has weights of less than double precision.
     """
 
@@ -33,7 +33,7 @@ class Tolerance:
 
     @classmethod
     def of(cls, precisions: Iterable[torch.dtype], supplied: bool) -> Self:
-        """The tolerance for a model whose networks have weights of these dtypes."""
+        """Return the tolerance for a model whose networks have weights of these dtypes."""
         shares = max(_SHARES.get(one, _LOOSEST) for one in precisions)
         return cls(*(shares if supplied else _LOOSEST), supplied, shares != _SHARES[torch.float64])
 
@@ -43,9 +43,9 @@ class Tolerance:
         return replace(self, of_std=_SHARES[torch.float64][0], of_scale=_SHARES[torch.float64][1])
 
     def refusal(self, problem: str) -> ModelFileError:
-        """The error for a model that is beyond the tolerance."""
+        """Return the error for a model that is beyond the tolerance."""
         remedy = (
-            "Pass load the same kind of kernel, mean or network that the model was fitted with."
+            "Pass load the same kind of modules that the model was fitted with, and keep registered ones as they were."
             if self.supplied
             else "The file is not as dkgp wrote it. Restore it from a copy."
         )

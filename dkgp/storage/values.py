@@ -20,7 +20,7 @@ _FRAME_LIBRARIES = "pandas", "polars"
 
 
 def describe(value: Any) -> tuple[str, dict[str, Any]] | None:
-    """The key in `BUILDERS` and the arguments that make the value again, or `None` if it is of no such kind."""
+    """Return the key in `BUILDERS` and the arguments that rebuild a value, or `None` if no builder suits it."""
     library, kind = type(value).__module__.partition(".")[0], type(value).__name__
     if library in _FRAME_LIBRARIES and kind == "DataFrame":
         return "frame", _frame_parts(value, library)
@@ -69,7 +69,7 @@ def _frame_parts(frame: Any, library: str) -> dict[str, Any]:
 
 
 def _frame(library: str, names: list[Any], columns: list[Any], index: Any = None, categorical: Any = ()) -> Any:
-    """The library infers the dtypes from the cells. Where it is not installed, the cells come as an array."""
+    """Rebuild a data frame, with dtypes inferred from its cells, or an array if its library is not installed."""
     if library not in _FRAME_LIBRARIES or importlib.util.find_spec(library) is None:
         return np.array(columns, dtype=object).T
     build, cells = importlib.import_module(library).DataFrame, dict(zip(names, columns, strict=True))
@@ -85,7 +85,7 @@ def _numpy_bits(state: dict[str, Any]) -> Any:
 
 
 def _torch_generator(state: Tensor) -> torch.Generator:
-    """A GPU's generator, whose state is short and starts with its seed, becomes a CPU's with that seed."""
+    """Rebuild a generator on the CPU. Of a GPU's, whose state is shorter, only the seed is kept."""
     generator = torch.Generator()
     if len(state) == len(generator.get_state()):
         return generator.set_state(state)

@@ -1,4 +1,4 @@
-"""From objects to a JSON document and tensors."""
+"""The encoder, which turns objects into a JSON document and tensors."""
 
 import hashlib
 import math
@@ -20,22 +20,28 @@ class Writer:
 
     Attributes:
         tensors: The tensors that the nodes refer to, by key.
-        foreign: The class names of the modules that `load` must be given again, by parameter path.
+        foreign: The class names of the modules and other objects that `load` must be given again, by parameter path.
     """
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.foreign: dict[str, str] = {}
         self._seen: list[nn.Module] = []
+        self._paths: dict[type, list[str]] = {}
         self._keys: dict[Any, str] = {}
 
     def encode(self, value: Any, path: list[str]) -> Any:
+        """Return the node of a value. `path` is the chain of parameter names by which `load` would be given it."""
         if isinstance(value, np.generic) and value.dtype.kind not in "Mm":
             value = value.item()
         if isinstance(value, nn.Module):
             return self._module(value, path)
         if type(value) in BY_CLASS:
             return self._object(value, path)
+        if modules.can_be_supplied(value):
+            path = self._paths.setdefault(type(value), path)  # one keyword also serves the copies that a fit keeps
+            self.foreign["__".join(path)] = name = type(value).__name__
+            return {"type": "supplied object", "class": name, "path": path}
         if isinstance(value, float) and not math.isfinite(value):
             return {"type": "float", "value": repr(value)}
         if value is None or isinstance(value, bool | int | float | str):
@@ -58,7 +64,7 @@ class Writer:
         return {"type": "object", "class": entry.name, "state": self.encode(state, path)}
 
     def _store(self, tensor: Tensor) -> str:
-        """The key of a tensor. Equal ones share it, since a model holds several copies of a network."""
+        """Store a tensor and return its key. Equal ones share it, since a model holds several copies of a network."""
         content = hashlib.sha256(tensor.reshape(-1).view(torch.uint8).numpy().data).digest()
         key = self._keys.setdefault((tensor.shape, tensor.dtype, content), str(len(self.tensors)))
         self.tensors.setdefault(key, tensor)
@@ -80,7 +86,11 @@ class Writer:
                 return {"type": "function", "name": name}
         if hasattr(value, "__array__"):
             return self.encode(np.asarray(value), path)
-        remedy = "Use a torch.nn.Module in its place." if callable(value) else "Remove or replace it."
+        remedy = (
+            "Use a torch.nn.Module in its place."
+            if callable(value)
+            else "Replace it, or decorate its class with dkgp.register."
+        )
         raise TypeError(f"{'__'.join(path)} is a {type(value).__name__}, which cannot be saved. {remedy}")
 
     def _module(self, module: nn.Module, path: list[str]) -> Any:
@@ -103,4 +113,6 @@ class Writer:
             node["tensors"], node["children"] = parts(modules.own_tensors(module)), parts(module._modules)
             node["priors"] = {name: modules.prior_target(module, name) for name in getattr(module, "_priors", {})}
             node["unset"] = getattr(module, "unset", None)
+        if entry.is_custom and isinstance(module, gpytorch.kernels.Kernel):
+            node |= parts({key: getattr(module, key, None) for key in modules.KERNEL_OPTIONS})
         return node

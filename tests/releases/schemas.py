@@ -28,10 +28,9 @@ def describe(documents):
     documents = [*documents, document(SearchKernel())]  # which no example holds
     found = {}
     for name, entry in sorted(BY_NAME.items()):
-        package = entry.cls.__module__.partition(".")[0]
-        if package in ("dkgp", "torch", "gpytorch"):
+        if not entry.is_custom:
             found[name] = {"fields": sorted(entry.fields)}
-        if package == "dkgp" and issubclass(entry.cls, torch.nn.Module):
+        if entry.cls.__module__.startswith("dkgp.") and issubclass(entry.cls, torch.nn.Module):
             found[name] |= {"tensors": [], "children": []}
     for node in nodes(documents, *(name for name in found if "tensors" in found[name])):
         for part in "tensors", "children":
