@@ -12,10 +12,10 @@ from dkgp.predictive.limits import for_each
 
 
 class IndependentOutputs(Posterior):
-    """A posterior over c outputs, each with its own posterior and so its own scale and noise.
+    """A posterior over c independent outputs, each with its own posterior and so its own scale and noise.
 
-    Attributes:
-        outputs: The c posteriors.
+    Args:
+        outputs: The c posteriors, of one output each. They are kept as `outputs`.
     """
 
     def __init__(self, outputs: Sequence[Posterior]) -> None:
@@ -26,7 +26,7 @@ class IndependentOutputs(Posterior):
 
     def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
         parts = for_each(lambda output: output._predict(x, joint, latent), self.outputs)
-        return stack_outputs(parts, joint) if isinstance(parts[0], GaussianPredictive) else Stacked(parts, joint)
+        return (stack_outputs if all(isinstance(p, GaussianPredictive) for p in parts) else Stacked)(parts, joint)
 
     def _mean(self, x: Tensor) -> Tensor:
         return torch.stack(for_each(lambda output: output._mean(x), self.outputs), -1)

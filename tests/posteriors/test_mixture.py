@@ -265,6 +265,11 @@ def test_mixtures_nest_and_a_member_of_weight_zero_has_no_say():
     assert inner(QUERY[:0]).sample(2).shape == (2, 0)
 
 
+def test_one_of_several_outputs_may_be_a_mixture():
+    both = dkgp.posteriors.IndependentOutputs([member("exact"), second := mixed("warped", "student")])
+    assert_close(both(QUERY).quantile(0.01)[:, 1], second(QUERY).quantile(0.01))
+
+
 def test_it_can_be_calibrated_and_warns_for_a_conformal_member():
     conformal = dkgp.posteriors.Conformal.fit(mixed("exact", "warped"), X_TEST[:99], Y_TEST[:99])
     assert dkgp.metrics.coverage(conformal(X_TEST[:99]), Y_TEST[:99], 0.8) == pytest.approx(80 / 99, abs=0.011)
