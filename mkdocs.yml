@@ -43,7 +43,7 @@ nav:
       - Linearised Laplace: laplace.md
   - Using them:
       - Tables: tables.md
-      - Scores, repairs and pictures: evaluation.md
+      - Metrics, calibration and plots: evaluation.md
       - Bayesian optimisation: optimization.md
       - Posteriors and training: posterior.md
       - Scaling: scaling.md

@@ -1,4 +1,4 @@
-"""Which model suits a data set, by cross-validation."""
+"""The comparison of models on a data set, by cross-validation."""
 
 import math
 import time
@@ -47,32 +47,36 @@ def compare(
     random_state: Any = 0,
     verbose: Verbose = "auto",
 ) -> Any:
-    """Cross-validate models on the same folds, and give a data frame with a row for each.
-
-    Each score has its standard error over the folds, in a column that ends with `_se`. A model that fails has NaN
-    scores and the reason in `error`; the others go on. `warning` has the first warning of any of its fits.
+    """Cross-validate models on the same folds, and tabulate their scores.
 
     Args:
         models: Estimators by name: dkgp's, pipelines, or any of scikit-learn's. They are copied. `None` takes one of
             every family.
-        X: The rows.
-        y: Their targets.
+        X: The n rows: a table, an array or images.
+        y: Their targets or labels `(n,)`, or `(n, c)` for c outputs.
         cv: A number of shuffled folds, which are stratified for classes; or any scikit-learn splitter, or a list of
             splits. For rows in groups or in time order, use a splitter that respects that.
         max_time: The seconds for each fit of a dkgp model. With `models=None` it defaults to a second for each hundred
             rows, from 3 to 120, since the deep families' own schedules take minutes.
-        groups: For the splitter.
+        groups: Each row's group `(n,)`, for a splitter such as `GroupKFold`.
         task: `"regression"` or `"classification"`. `"auto"` goes by the models; or else takes text, and whole numbers
             with at most ten different values, for classes.
-        level: That of `coverage`.
+        level: The nominal probability of the intervals or class sets whose `coverage` is reported.
         n_jobs: How many fits joblib runs at once. They then share the cores, which shows in `seconds`.
         random_state: Seeds the folds.
         verbose: Show a progress bar. `"auto"` shows one for long work at a terminal or in a notebook.
 
+    Returns:
+        A data frame with a row for each model. Its columns are `rmse` and `crps`, or `accuracy` and
+            `calibration_error`; and `log_density`, `coverage` and `seconds`. Each has its standard error over the folds
+            in a column that ends with `_se`. A model that fails has NaN scores and the reason in `error`, and the
+            others go on. `warning` has the first warning of any of a model's fits.
+
     Example:
         >>> import numpy as np, dkgp
         >>> X = np.linspace(0, 6, 40)[:, None]
-        >>> models = {"gp": dkgp.GPRegressor(), "line": dkgp.GPRegressor(dkgp.kernels.Linear())}
+        >>> line = dkgp.GPRegressor(dkgp.kernels.Linear())
+        >>> models = {"gp": dkgp.GPRegressor(), "line": line}
         >>> dkgp.compare(models, X, np.sin(X[:, 0]), cv=3).log_density.idxmax()
         'gp'
     """
@@ -163,7 +167,7 @@ def _folds(cv: Any, task: str, y: Any, groups: Any, seed: int) -> list[tuple[np.
 def _trial(
     model: Any, X: Any, y: Any, train: Any, test: Any, task: str, max_time: float | None, level: float
 ) -> dict[str, Any]:
-    """One fit's scores, or what went wrong."""
+    """Fit a model on one fold, and return its scores or its error."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:

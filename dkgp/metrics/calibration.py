@@ -1,4 +1,4 @@
-"""Whether predictions are as sure as they should be."""
+"""Metrics of calibration: whether predictions are as confident as they should be."""
 
 from typing import Any
 
@@ -16,7 +16,17 @@ from dkgp.predictive.counts import is_counts
 
 @torch.no_grad()
 def coverage(dist: Any, y: Any, level: float = 0.95, per_row: bool = False) -> Any:
-    """The share of targets inside the central interval at that level, or for classes inside the class set."""
+    """Return the share of targets inside their prediction interval, or of labels inside their class set.
+
+    Args:
+        dist: The predictions at n rows, from `model.predict_dist(X)`.
+        y: Their targets or labels `(n,)`, or `(n, c)` for c outputs, where NaN marks an unobserved value.
+        level: The nominal probability of the intervals or class sets.
+        per_row: Return 1 or 0 for each row, and not the mean.
+
+    Returns:
+        The mean as a float; or with `per_row` an array `(n,)` or `(n, c)`.
+    """
     tensors, y = with_targets(dist, y, "coverage")
     return result(_inside(tensors, y, level), y, per_row)
 
@@ -30,7 +40,16 @@ def _inside(tensors: Any, y: Tensor, level: float) -> Tensor:
 
 @torch.no_grad()
 def interval_width(dist: Any, level: float = 0.95, per_row: bool = False) -> Any:
-    """The mean width of those intervals, in the target's units, or the mean number of classes in those sets."""
+    """Return the mean width of the prediction intervals, in the target's units, or the mean size of the class sets.
+
+    Args:
+        dist: The predictions at n rows, from `model.predict_dist(X)`.
+        level: The nominal probability of the intervals or class sets.
+        per_row: Return each row's value, and not the mean.
+
+    Returns:
+        The mean as a float; or with `per_row` an array `(n,)` or `(n, c)`.
+    """
     tensors = tensors_of(dist, "interval_width")
     if isinstance(tensors, ClassPredictive):
         return result(tensors.class_set(level).sum(-1), None, per_row)
@@ -40,14 +59,23 @@ def interval_width(dist: Any, level: float = 0.95, per_row: bool = False) -> Any
 
 @torch.no_grad()
 def calibration_curve(dist: Any, y: Any, n_bins: int = 15) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """What was claimed, what was observed, and the number of targets behind each pair.
+    """Return the points of a reliability diagram: claimed probabilities against observed frequencies.
 
-    For numbers, the claims are `n_bins` evenly spaced levels of the central interval. A count is spread evenly over its
-    step of the distribution function (Czado, Gneiting & Held 2009). With several outputs, each has a column. A
-    conformal model leaves out the levels that it has too few rows for.
+    For numbers, the claims are evenly spaced levels of the central interval. A count is spread evenly over its step of
+    the distribution function (Czado, Gneiting & Held 2009). A conformal model leaves out the levels that it has too few
+    rows for.
 
-    For classes, rows are put into `n_bins` bins of equal width by the probability of their likeliest class, and empty
-    bins are left out.
+    For classes, rows are put into bins of equal width by the probability of their likeliest class, and empty bins are
+    left out.
+
+    Args:
+        dist: The predictions at n rows, from `model.predict_dist(X)`.
+        y: Their targets or labels `(n,)`, or `(n, c)` for c outputs, where NaN marks an unobserved value.
+        n_bins: The number of levels or bins.
+
+    Returns:
+        The claimed probabilities, the observed frequencies, and the number of targets behind each pair. Each is `(b,)`,
+            or `(b, c)` for c outputs, where b is at most `n_bins`.
     """
     (tensors, y), count = with_targets(dist, y, "calibration_curve"), check_count("n_bins", n_bins)
     if isinstance(tensors, ClassPredictive):
@@ -84,9 +112,18 @@ def _is_offered(tensors: Any, level: float) -> bool:
 
 
 def calibration_error(dist: Any, y: Any, n_bins: int = 15) -> float:
-    """The mean gap between what `calibration_curve` claims and observes. For classes this is the usual ECE.
+    """Return the mean gap between the claimed and the observed in `calibration_curve`. Lower is better.
 
-    Lower is better. Chance alone gives about 0.3 / √rows for numbers, and more for classes.
+    For classes this is the expected calibration error (ECE). Chance alone gives about 0.3 / √rows for numbers, and more
+    for classes.
+
+    Args:
+        dist: The predictions at n rows, from `model.predict_dist(X)`.
+        y: Their targets or labels `(n,)`, or `(n, c)` for c outputs, where NaN marks an unobserved value.
+        n_bins: The number of levels or bins.
+
+    Returns:
+        The mean absolute gap, from 0 to 1, weighted by the number of targets.
     """
     claimed, observed, sizes = calibration_curve(dist, y, n_bins)
     return float(np.average(np.abs(claimed - observed), weights=sizes))

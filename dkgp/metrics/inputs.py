@@ -1,4 +1,4 @@
-"""A prediction and its targets, checked against each other."""
+"""The checks of a metric's arguments: a prediction, and its targets."""
 
 import inspect
 from typing import Any, Literal
@@ -19,7 +19,7 @@ Task = Literal["numbers", "classes"] | None
 
 
 def tensors_of(dist: Any, metric: str, task: Task = None) -> Any:
-    """The distribution of tensors behind a prediction, if the metric suits it."""
+    """Return the distribution of tensors behind `dist`, after checking that it suits the `task` of `metric`."""
     if not isinstance(dist, Predictive):
         raise TypeError(
             f"dist must be a prediction from model.predict_dist(X), not a {type(dist).__name__}. "
@@ -36,7 +36,7 @@ def tensors_of(dist: Any, metric: str, task: Task = None) -> Any:
 
 
 def with_targets(dist: Any, y: Any, metric: str, task: Task = None) -> tuple[Any, Tensor]:
-    """That distribution, and targets or class indices of its shape. An output that was not observed is NaN."""
+    """Return `tensors_of(dist)`, and y as targets or class indices of its shape. An unobserved output is NaN."""
     tensors = tensors_of(dist, metric, task)
     like = tensors.mean[..., 0] if isinstance(tensors, ClassPredictive) else tensors.mean
     if (rows := len(y) if hasattr(y, "__len__") else 0) != len(like):
@@ -61,20 +61,20 @@ def with_targets(dist: Any, y: Any, metric: str, task: Task = None) -> tuple[Any
 
 
 def result(values: Tensor, y: Tensor | None, per_row: bool) -> Any:
-    """The values themselves, or their mean wherever there is a target."""
+    """Return `values` as an array if `per_row` is set, or else their mean wherever y is not NaN."""
     values = values.double() if y is None else values.double().where(~y.isnan(), torch.nan)
     return to_array(values) if per_row else (values if y is None else values[~y.isnan()]).mean().item()
 
 
 def last_step(model: Any, X: Any) -> tuple[Any, Any]:
-    """The estimator inside any pipelines and searches, and the rows as it sees them."""
+    """Return the estimator inside any pipelines and searches of `model`, and the rows X as it sees them."""
     if isinstance(model, Pipeline):
         return last_step(model[-1], model[:-1].transform(X) if len(model) > 1 else X)
     return last_step(model.best_estimator_, X) if hasattr(model, "best_estimator_") else (model, X)
 
 
 def predictive_of(model: Any, X: Any) -> ArrayPredictive | None:
-    """That of a dkgp model, or of any other that gives probabilities or standard deviations."""
+    """Return the predictions at X of a dkgp model, or of any with probabilities or standard deviations; else None."""
     model, X = last_step(model, X)
     if hasattr(model, "predict_dist"):
         return model.predict_dist(X)

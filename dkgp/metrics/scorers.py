@@ -34,12 +34,15 @@ class _Scorer:
 
 
 def scorer(name: str = "log_density", level: float = 0.95) -> Any:
-    """A value for scikit-learn's `scoring=`. It serves pipelines too, and any model with error bars.
+    """Make a scorer for scikit-learn's `scoring=`. It serves pipelines too, and any model with error bars.
 
     Args:
         name: `"log_density"`, `"pair_log_density"`, `"neg_crps"`, `"neg_brier_score"`, `"neg_calibration_error"`,
             `"neg_coverage_error"` or `"neg_interval_width"`, for which higher is better; or `"coverage"`, to report.
-        level: That of the intervals or class sets.
+        level: The nominal probability of the intervals or class sets.
+
+    Returns:
+        A callable that maps `(estimator, X, y)` to a float.
     """
     check_choice("name", name, [*_SCORES, "pair_log_density"])
     return _Scorer(name, check_level(level))

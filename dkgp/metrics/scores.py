@@ -1,4 +1,4 @@
-"""How well predictions fit their targets. All but the first two are proper scores (Gneiting & Raftery 2007)."""
+"""Scores of predictions. All but `rmse` and `accuracy` are proper scoring rules (Gneiting & Raftery 2007)."""
 
 import math
 from typing import Any
@@ -20,21 +20,45 @@ _CELLS_AT_ONCE, _VALUES_AT_ONCE, _DISTANCES_AT_ONCE = 16, 2**17, 2**24
 
 
 def rmse(dist: Any, y: Any) -> float:
-    """The root of the mean squared error of a regressor's means."""
+    """Return the root mean squared error of a regressor's means. Lower is better.
+
+    Args:
+        dist: The predictions at n rows, from `model.predict_dist(X)`.
+        y: Their targets `(n,)`, or `(n, c)` for c outputs, where NaN marks an unobserved value.
+
+    Returns:
+        The error in the target's units, pooled over any outputs.
+    """
     tensors, y = with_targets(dist, y, "rmse", "numbers")
     return math.sqrt(result((tensors.mean - y).square(), y, False))
 
 
 def accuracy(dist: Any, y: Any) -> float:
-    """The share of rows whose likeliest class is right."""
+    """Return the share of rows whose likeliest class is right.
+
+    Args:
+        dist: The predictions at n rows, from `model.predict_dist(X)`.
+        y: Their labels, `(n,)`.
+
+    Returns:
+        The share, from 0 to 1.
+    """
     tensors, y = with_targets(dist, y, "accuracy", "classes")
     return result(tensors.probs.argmax(-1) == y, y, False)
 
 
 def log_density(dist: Any, y: Any, per_row: bool = False) -> Any:
-    """The mean log density, or log probability, of the targets, in their own units. Higher is better.
+    """Return the mean log predictive density of the targets, in their own units. Higher is better.
 
-    With `per_row`, this and the other means over rows give an array with a value for each row and output.
+    It is the negative of the NLPD. For counts and classes it is the log probability.
+
+    Args:
+        dist: The predictions at n rows, from `model.predict_dist(X)`. They must not be joint.
+        y: Their targets or labels `(n,)`, or `(n, c)` for c outputs, where NaN marks an unobserved value.
+        per_row: Return each row's value, and not the mean.
+
+    Returns:
+        The mean as a float; or with `per_row` an array `(n,)` or `(n, c)`.
 
     Example:
         >>> import numpy as np, dkgp
@@ -51,9 +75,17 @@ def log_density(dist: Any, y: Any, per_row: bool = False) -> Any:
 
 
 def brier_score(dist: Any, y: Any, per_row: bool = False) -> Any:
-    """The squared error of the probabilities, summed over the classes, and so from 0 to 2. Lower is better.
+    """Return the squared error of the probabilities, summed over the classes, and so from 0 to 2. Lower is better.
 
     For two classes this is twice scikit-learn's default.
+
+    Args:
+        dist: The predictions at n rows, from `model.predict_dist(X)`.
+        y: Their labels, `(n,)`.
+        per_row: Return each row's value, and not the mean.
+
+    Returns:
+        The mean as a float; or with `per_row` an array `(n,)`.
     """
     tensors, y = with_targets(dist, y, "brier_score", "classes")
     truth = torch.nn.functional.one_hot(y.long(), tensors.probs.shape[-1])
@@ -62,10 +94,18 @@ def brier_score(dist: Any, y: Any, per_row: bool = False) -> Any:
 
 @torch.no_grad()
 def crps(dist: Any, y: Any, per_row: bool = False) -> Any:
-    """The continuous ranked probability score, ∫ (F(t) − [t ≥ y])² dt, in the target's units. Lower is better.
+    """Return the continuous ranked probability score, ∫ (F(t) − [t ≥ y])² dt, in the target's units. Lower is better.
 
-    It is the absolute error of a prediction with no spread, and one wild row sways it less than the log density. For
+    For a prediction with no spread it is the absolute error, and one wild row sways it less than the log density. For
     predictions that are not Gaussian it comes from quadrature, to about 0.1%.
+
+    Args:
+        dist: The predictions at n rows, from `model.predict_dist(X)`.
+        y: Their targets `(n,)`, or `(n, c)` for c outputs, where NaN marks an unobserved value.
+        per_row: Return each row's value, and not the mean.
+
+    Returns:
+        The mean as a float; or with `per_row` an array `(n,)` or `(n, c)`.
     """
     tensors, y = with_targets(dist, y, "crps", "numbers")
     if not isinstance(tensors, GaussianPredictive):
@@ -76,7 +116,7 @@ def crps(dist: Any, y: Any, per_row: bool = False) -> Any:
 
 
 def _integrated(tensors: Any, y: Tensor) -> Tensor:
-    """The midpoint rule on each side of y, in cells that widen away from the median. For counts they end at steps."""
+    """Return the CRPS by the midpoint rule, in cells that widen away from the median. For counts they end at steps."""
     levels = y.new_tensor([_TAIL, 0.25, 0.5, 0.75, 1 - _TAIL]).view(-1, *[1] * y.ndim)
     (low, first, middle, third, high), whole = tensors.quantile(levels), is_counts(tensors)
     unit, total = (third - first).clamp_min(float(whole) or 1e-300), torch.zeros_like(y)
@@ -93,7 +133,7 @@ def _integrated(tensors: Any, y: Tensor) -> Tensor:
 
 @torch.no_grad()
 def pair_log_density(model: Any, X: Any, y: Any, pairs: str = "nearest", random_state: Any = 0) -> float:
-    """The joint log density of pairs of rows, for each row and output. Higher is better.
+    """Return the joint log density of pairs of rows, per row and output. Higher is better.
 
     It exceeds `log_density` as far as the model knows which errors go together, which is what choosing a batch of
     experiments relies on (Wang, Sun & Grosse 2021; Osband et al. 2022). Classes use 2,000 joint draws.
@@ -101,9 +141,12 @@ def pair_log_density(model: Any, X: Any, y: Any, pairs: str = "nearest", random_
     Args:
         model: A fitted dkgp estimator, with Gaussian noise or classes.
         X: At least two held-out rows.
-        y: Their targets.
+        y: Their targets or labels `(n,)`, or `(n, c)` for c outputs.
         pairs: Pair each row with the `"nearest"` other, in standardised columns, or with a `"random"` one.
         random_state: Seeds the pairs and the draws.
+
+    Returns:
+        The mean over the pairs, divided by the number of values in a pair, so that it compares with `log_density`.
     """
     check_choice("pairs", pairs, ["nearest", "random"])
     model, X = last_step(model, X)
@@ -134,7 +177,7 @@ def _nearest(x: Tensor) -> Tensor:
 
 
 def _class_pairs(both: Any, y: Tensor, generator: torch.Generator) -> Tensor:
-    """Each row's own log probability, which is exact, plus how much likelier the draws make the two labels together."""
+    """Return each pair's log probability: its rows' exact marginals, plus a Monte Carlo estimate of the dependence."""
     index = y.long()[..., None]
     chances = (
         both.sample_probs(_DRAWS, generator).gather(-1, index.expand(_DRAWS, -1, -1, -1))[..., 0].clamp_min(1e-150)

@@ -1,4 +1,4 @@
-"""Pictures. Each function takes and returns matplotlib axes, and matplotlib loads on first use."""
+"""Plots. Each function takes and returns matplotlib axes, and matplotlib is imported on first use."""
 
 from dkgp.plot.checks import calibration, comparison, residuals
 from dkgp.plot.optimization import convergence, front, surrogate

@@ -10,12 +10,15 @@ from dkgp._extras import require
 
 
 def pyplot() -> Any:
-    """matplotlib, which loads on first use."""
+    """Import and return `matplotlib.pyplot`, or say which extra to install."""
     return require("matplotlib.pyplot", "plot", "dkgp.plot")
 
 
 def panels(ax: Any, count: int, size: tuple[float, float] = (3.2, 2.7), share: bool = False) -> np.ndarray:
-    """That many axes in a flat array: the caller's, or a new figure's."""
+    """Return a flat array of `count` axes: the caller's `ax`, or a new figure's.
+
+    New panels are `size` inches each, and have a common vertical scale if `share` is set.
+    """
     plt = pyplot()
     if ax is None:
         rows = math.ceil(count / 4)
@@ -34,12 +37,12 @@ def panels(ax: Any, count: int, size: tuple[float, float] = (3.2, 2.7), share: b
 
 
 def single(ax: Any, size: tuple[float, float] = (6.0, 3.8)) -> Any:
-    """The caller's axes, or a new figure's."""
+    """Return one set of axes: the caller's `ax`, or that of a new figure of `size` inches."""
     return panels(ax, 1, size)[0]
 
 
 def label(ax: Any, x: str | None = None, y: str | None = None, title: str | None = None, legend: bool = False) -> Any:
-    """Set texts, in which a `$` is not the start of a formula."""
+    """Set the axis labels, title and legend of `ax`, and return it. A `$` in them does not start a formula."""
     for setter, text in (ax.set_xlabel, x), (ax.set_ylabel, y), (ax.set_title, title):
         if text is not None:
             setter(text, parse_math=False)
@@ -60,14 +63,14 @@ def name_ticks(axis: Any, names: Sequence[Any]) -> None:
 
 
 def date_ticks(axis: Any) -> None:
-    """Few and short ones."""
+    """Give an axis of dates a few ticks with short labels."""
     dates = require("matplotlib.dates", "plot", "dkgp.plot")
     axis.set_major_locator(locator := dates.AutoDateLocator(minticks=2, maxticks=6))
     axis.set_major_formatter(dates.ConciseDateFormatter(locator))
 
 
 def band(ax: Any, x: Any, center: Any, low: Any, high: Any, name: str, levels: Sequence[Any] | None = None) -> None:
-    """A curve in its interval, or for the levels of a category a dot with a bar for each."""
+    """Draw the curve `center` in a band from `low` to `high`; or for a category's `levels`, dots with bars."""
     if levels is None:
         ax.fill_between(x, low, high, color="C0", alpha=0.22, linewidth=0, label=name)
         ax.plot(x, center, color="C0", label="mean")

@@ -1,4 +1,4 @@
-"""Pictures of whether the error bars hold."""
+"""Plots that check predictions against held-out rows."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,16 +19,20 @@ from dkgp.predictive.tensors import TensorPredictive
 
 
 def calibration(model: Any, X: Any, y: Any, *, n_bins: int = 15, ax: Any = None) -> Any:
-    """What the error bars claim against what held-out rows show. Below the diagonal, the model is too sure.
+    """Draw a reliability diagram: claimed probabilities against the frequencies in held-out rows.
 
-    Each output has a curve. The grey band is where chance alone would leave a perfect model, 95% of the time.
+    Below the diagonal, the model is overconfident. Each output has a curve. The grey band is where chance alone would
+    leave a perfect model, 95% of the time.
 
     Args:
         model: A fitted model with error bars, or a dict of them by name. A prediction of X may stand in for one.
-        X: Rows that it has never seen.
-        y: Their targets.
-        n_bins: As for `metrics.calibration_curve`.
-        ax: Where to draw.
+        X: Held-out rows.
+        y: Their targets or labels.
+        n_bins: The number of levels or bins, as in `metrics.calibration_curve`.
+        ax: The matplotlib axes to draw on. By default a new figure's.
+
+    Returns:
+        The axes.
     """
     canvas.pyplot()
     curves = {}
@@ -53,17 +57,20 @@ def calibration(model: Any, X: Any, y: Any, *, n_bins: int = 15, ax: Any = None)
 
 
 def residuals(model: Any, X: Any, y: Any, column: Any = None, *, output: Any = 0, ax: Any = None) -> Any:
-    """A regressor's errors in standard deviations. They should show no pattern, and 95% should lie inside the band.
+    """Draw a regressor's standardised residuals. They should show no pattern, and 95% should lie inside the band.
 
     For predictions that are not Gaussian, each is the normal score of its target's quantile, up to ±8.
 
     Args:
         model: A fitted regressor.
-        X: Rows that it has never seen.
+        X: Held-out rows.
         y: Their targets.
-        column: What to draw them against, by name or position. By default the prediction.
-        output: Which of several, by name or position.
-        ax: Where to draw.
+        column: The column to draw them against, by name or position. By default the predicted mean.
+        output: Which output to show, by name or position, if there are several.
+        ax: The matplotlib axes to draw on. By default a new figure's.
+
+    Returns:
+        The axes.
     """
     model, X = fitted(model, X)
     dist, shown = model.predict_dist(X), Output(model, output)
@@ -94,13 +101,15 @@ def _normal_scores(dist: TensorPredictive, y: Any) -> np.ndarray:
 
 
 def comparison(table: Any, metric: str | None = None, *, ax: Any = None) -> Any:
-    """The result of `dkgp.compare`, with bars of two standard errors.
+    """Draw each model's cross-validated scores, with bars of two standard errors.
 
     Args:
-        table: That result.
-        metric: One of its columns. By default accuracy, log density, coverage and time get a panel each, and an array
-            of axes is returned.
-        ax: Where to draw: axes for each panel.
+        table: The data frame that `dkgp.compare` returned.
+        metric: The one score to draw. By default the RMSE or accuracy, log density, coverage and time get a panel each.
+        ax: Matplotlib axes, one for each panel. By default a new figure's.
+
+    Returns:
+        The axes if `metric` is given, and otherwise an array of them.
     """
     canvas.pyplot()
     known = [name for name in getattr(table, "columns", ()) if f"{name}_se" in table.columns]

@@ -1,4 +1,4 @@
-"""What the pictures of a fitted model need to know of it."""
+"""What the plots need to know of a fitted model: its estimator, its columns and its outputs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from dkgp.tables.variables import Variable, variables
 
 
 def fitted(model: Any, X: Any) -> tuple[Any, Any]:
-    """The estimator itself, and the rows as it sees them."""
+    """Return the fitted dkgp estimator inside `model`, and the rows X as it sees them."""
     canvas.pyplot()
     model, X = last_step(model, X)
     if not isinstance(model, Estimator):
@@ -25,7 +25,7 @@ def fitted(model: Any, X: Any) -> tuple[Any, Any]:
 
 
 def columns_of(model: Any, X: Any) -> list[Variable]:
-    """Those of a table."""
+    """Return the columns of the table X, as the estimator `model` reads them."""
     if not isinstance(model._encoder, Encoder):
         raise TypeError("This plot goes by columns, but model was fitted to images. Use plot.calibration.")
     if not (table := read_table(X)).rows:
@@ -34,7 +34,7 @@ def columns_of(model: Any, X: Any) -> list[Variable]:
 
 
 def position(argument: str, key: Any, names: Sequence[Any]) -> int:
-    """That of something given by name or by position."""
+    """Return the index among `names` of a `key` that is a name or a position. An error names `argument`."""
     if key in names:
         return list(names).index(key)
     check_choice(argument, key, list(names) if isinstance(key, str) else range(len(names)))
@@ -42,10 +42,14 @@ def position(argument: str, key: Any, names: Sequence[Any]) -> int:
 
 
 class Output:
-    """One of a regressor's.
+    """The one output of a model that a plot shows.
+
+    Args:
+        model: A fitted estimator.
+        key: The output's name or position.
 
     Attributes:
-        name: The caller's, or `"y"`.
+        name: The caller's name for it, or `"y"`.
         index: Its position.
     """
 
@@ -56,9 +60,9 @@ class Output:
         self.name = names[self.index]
 
     def of(self, values: np.ndarray) -> np.ndarray:
-        """Its part of values `(m,)` or `(m, c)`."""
+        """Return this output's column `(m,)` of `values` `(m,)` or `(m, c)`."""
         return values.reshape(len(values), -1)[:, self.index]
 
     def targets(self, dist: Any, y: Any, plot: str) -> np.ndarray:
-        """Its part of y, checked against the predictions."""
+        """Return this output's column `(m,)` of y, after checking y against the predictions `dist`."""
         return self.of(to_array(with_targets(dist, y, plot, "numbers")[1]))

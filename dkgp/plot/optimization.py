@@ -1,4 +1,4 @@
-"""Pictures of a search."""
+"""Plots of a Bayesian optimisation."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,13 +22,16 @@ def _optimizer(search: Any) -> Optimizer:
 
 
 def convergence(search: Any, optimum: float | None = None, *, objective: int = 0, ax: Any = None) -> Any:
-    """The best feasible value after each evaluation.
+    """Draw the best feasible value after each evaluation.
 
     Args:
         search: An `Optimizer` or a result of `minimize`; or a dict of them, by name.
-        optimum: The best possible value, if it is known. The distance to it is then drawn on a log scale.
-        objective: Which of several objectives.
-        ax: Where to draw.
+        optimum: The best possible value, if it is known. The simple regret is then drawn, on a log scale.
+        objective: The position of the objective to draw, if there are several.
+        ax: The matplotlib axes to draw on. By default a new figure's.
+
+    Returns:
+        The axes.
     """
     canvas.pyplot()
     several = isinstance(search, Mapping) and not hasattr(search, "optimizer")  # SciPy's results are dicts too
@@ -62,7 +65,16 @@ def convergence(search: Any, optimum: float | None = None, *, objective: int = 0
 
 
 def front(search: Any, objectives: tuple[int, int] = (0, 1), *, ax: Any = None) -> Any:
-    """Two objectives against each other, with the evaluations that no other dominates."""
+    """Draw two objectives against each other, and mark the evaluations on the Pareto front.
+
+    Args:
+        search: An `Optimizer` or a result of `minimize`, with at least two objectives.
+        objectives: The positions of the objectives on the horizontal and the vertical axis.
+        ax: The matplotlib axes to draw on. By default a new figure's.
+
+    Returns:
+        The axes.
+    """
     canvas.pyplot()
     optimizer = _optimizer(search)
     if len(optimizer.directions) < 2:
@@ -87,16 +99,19 @@ def front(search: Any, objectives: tuple[int, int] = (0, 1), *, ax: Any = None) 
 
 
 def surrogate(search: Any, dimensions: str | Sequence[str] | None = None, *, outcome: int = 0, ax: Any = None) -> Any:
-    """What the surrogate believes, with the other dimensions held at the best point.
+    """Draw the surrogate's posterior along some dimensions, with the others held at the best point.
 
-    Two numeric dimensions give a map of the mean. Otherwise each dimension gets a panel with the function's 95% band,
-    and an array of axes is returned. Evaluations are drawn wherever their other dimensions lie.
+    Two numeric dimensions give a map of the mean. Otherwise each dimension gets a panel with the function's 95% band.
+    Evaluations are drawn wherever their other dimensions lie.
 
     Args:
         search: An `Optimizer` or a result of `minimize`.
-        dimensions: Which to vary; all by default.
-        outcome: Which of the objectives, and then the constraints.
-        ax: Where to draw: axes for each panel.
+        dimensions: The name or names of the dimensions to vary. By default all.
+        outcome: The position of the outcome to draw, counting the objectives and then the constraints.
+        ax: Matplotlib axes, one for each panel. By default a new figure's.
+
+    Returns:
+        The axes, or an array of them if there are several panels.
     """
     canvas.pyplot()
     optimizer = _optimizer(search)

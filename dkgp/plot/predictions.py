@@ -1,4 +1,4 @@
-"""Pictures of what a model predicts."""
+"""Plots of what a model predicts."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,18 +21,22 @@ _SHUFFLED_ROWS, _MOST_BARRED = 500, 400
 def fit(
     model: Any, X: Any, y: Any = None, *, level: float = 0.95, margin: float = 0.1, output: Any = 0, ax: Any = None
 ) -> Any:
-    """For one column, the mean and the band that should hold new observations; for classes, their probabilities.
+    """Draw a model's predictions beside the data.
 
-    For more columns, each row's prediction and interval against its target.
+    For one column it draws the mean and the prediction band, or a classifier's probabilities. For more columns it draws
+    a regressor's prediction and interval for each row against its target.
 
     Args:
         model: A fitted estimator.
-        X: Dataset, whose range is drawn.
-        y: Their targets, to draw as points.
-        level: That of the band.
+        X: The rows. With one column, their range is drawn.
+        y: Their targets or labels, to draw as points. With several columns they are required.
+        level: The probability that the band holds a new observation.
         margin: How far to draw beyond each end, as a share of the range.
-        output: Which of several, by name or position.
-        ax: Where to draw.
+        output: Which output to show, by name or position, if there are several.
+        ax: The matplotlib axes to draw on. By default a new figure's.
+
+    Returns:
+        The axes.
     """
     (model, X), level = fitted(model, X), check_level(level)
     if model.n_features_in_ > 1 or not hasattr(model._encoder, "fields"):
@@ -69,7 +73,7 @@ def _against_targets(model: Any, X: Any, y: Any, level: float, shown: Output, ax
 
 
 def _draw(ax: Any, model: Any, at: list[Variable], index: int, grid: np.ndarray, level: float, shown: Output) -> None:
-    """Predictions along one column, with the others at their first values."""
+    """Draw predictions along one column, with the others at their first values."""
     rows = [one.holding(grid if i == index else [one.cells.values[0]] * len(grid)) for i, one in enumerate(at)]
     with quietly():
         dist, places = model.predict_dist(table_of(rows)), rows[index].places()
@@ -97,19 +101,22 @@ def slices(
     output: Any = 0,
     ax: Any = None,
 ) -> Any:
-    """A panel for each column: the prediction as that one varies and the others stay put. It returns an array of axes.
+    """Draw the prediction along each column, with the other columns held fixed.
 
     A dotted line marks where each column is held in the other panels.
 
     Args:
         model: A fitted estimator.
-        X: Dataset, which give the ranges.
-        columns: Which to vary, by name or position. By default all, or the twelve most relevant.
-        at: Where the others stay: a table of one row, or a dict with some of them. By default at their medians and
+        X: Rows that give the columns' ranges.
+        columns: The columns to vary, by name or position. By default all, or the twelve most relevant.
+        at: Where the others are held: a table of one row, or a dict with some of them. By default at their medians and
             commonest levels.
-        level: That of the bands.
-        output: Which of several, by name or position.
-        ax: Axes for each panel.
+        level: The probability that a band holds a new observation.
+        output: Which output to show, by name or position, if there are several.
+        ax: Matplotlib axes, one for each panel. By default a new figure's.
+
+    Returns:
+        An array of axes, one for each column drawn.
     """
     (model, X), level = fitted(model, X), check_level(level)
     every, shown = columns_of(model, X), Output(model, output)
@@ -142,16 +149,19 @@ def slices(
 
 
 def relevance(model: Any, X: Any, *, output: Any = 0, ax: Any = None) -> Any:
-    """How far predictions move when each column is shuffled, which serves every family.
+    """Draw each column's permutation importance: how far predictions move when that column is shuffled.
 
     That is the root mean square change of the mean, in the target's units, or for classes the probability that moves.
     It shows what the model uses, not what causes y; columns that say the same thing share their relevance.
 
     Args:
-        model: A fitted estimator.
+        model: A fitted estimator of any family.
         X: Rows like those of training. Up to 500 are used.
-        output: Which of several, by name or position.
-        ax: Where to draw.
+        output: Which output to show, by name or position, if there are several.
+        ax: The matplotlib axes to draw on. By default a new figure's.
+
+    Returns:
+        The axes.
     """
     model, X = fitted(model, X)
     every, shown = columns_of(model, X), Output(model, output)

@@ -1,4 +1,4 @@
-"""Pictures of how a model trained, and of what its layers became."""
+"""Plots of how a model trained, and of what its layers learned."""
 
 from typing import Any
 
@@ -12,13 +12,16 @@ from dkgp.training import History
 
 
 def history(model: Any, *, ax: Any = None) -> Any:
-    """The loss at each step, for each stage of training. Held-out scores, which have other units, get a second scale.
+    """Draw the loss at each step, for each stage of training. Validation losses get a second scale.
 
     A GP tries a few starting values, as `start 1` and so on, before its `main` search.
 
     Args:
         model: A fitted estimator, or the result of `dkgp.train`.
-        ax: Where to draw.
+        ax: The matplotlib axes to draw on. By default a new figure's.
+
+    Returns:
+        The axes.
     """
     canvas.pyplot()
     records = model if isinstance(model, History) else fitted(model, None)[0].history_
@@ -44,16 +47,19 @@ def history(model: Any, *, ax: Any = None) -> Any:
 
 
 def gram_matrices(model: Any, X: Any, y: Any = None, *, output: Any = 0, ax: Any = None) -> Any:
-    """Each hidden layer's Gram matrix, centred and scaled to correlations. It returns an array of axes.
+    """Draw each hidden layer's Gram matrix, centred and scaled to correlations.
 
-    A process's are averaged over its draws. A model with no such layers gets one panel, for its kernel.
+    A deep kernel process's are averaged over its draws. A model with no such layers gets one panel, for its kernel.
 
     Args:
         model: A fitted estimator.
         X: A few hundred rows at most.
         y: Labels or targets by which to sort the rows, so that classes show as blocks.
-        output: Which of several, by name or position.
-        ax: Axes for each panel.
+        output: Which output to show, by name or position, if there are several.
+        ax: Matplotlib axes, one for each panel. By default a new figure's.
+
+    Returns:
+        An array of axes, one for each layer.
     """
     model, X = fitted(model, X)
     shown, x, several = Output(model, output), model.encode(X), bool(model.posterior_.output_shape)

@@ -1,4 +1,4 @@
-"""Posteriors that stand in front of any other: a warp of the targets, a rescaling, and conformal intervals."""
+"""Internal: the posteriors of GPs, and those built from other posteriors: transformations, calibrations, mixtures."""
 
 from dkgp.posteriors.calibration import Rescaled, Tempered
 from dkgp.posteriors.conformal import Conformal

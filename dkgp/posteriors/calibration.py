@@ -1,4 +1,4 @@
-"""Confidence that is set by held-out rows: one factor on the spread, or for classes a temperature (Guo et al. 2017)."""
+"""Calibration on held-out rows: a factor on the standard deviation, or temperature scaling (Guo et al. 2017)."""
 
 import math
 from collections.abc import Callable
@@ -25,7 +25,12 @@ def _best_factor(score: Callable[[float], Tensor], near: float) -> float:
 
 
 class Rescaled(Adjusted):
-    """The same means, with every standard deviation `factor` times as large: `()`, or `(c,)` for c outputs."""
+    """A regressor's posterior with the same means and rescaled standard deviations.
+
+    Args:
+        inner: The posterior before calibration.
+        factor: The multiplier of every standard deviation: `()`, or `(c,)` for c outputs.
+    """
 
     def __init__(self, inner: Posterior, factor: Tensor) -> None:
         super().__init__(inner)
@@ -33,7 +38,7 @@ class Rescaled(Adjusted):
 
     @classmethod
     def fit(cls, inner: Posterior, x: Tensor, y: Tensor) -> Self:
-        """The factors under which these rows are likeliest."""
+        """Return `inner` with the factors that maximise the likelihood of held-out rows x and y, skipping NaN."""
         base, seen = inner(x), ~y.isnan().reshape(len(y), -1)
         y = y.where(~y.isnan(), base.mean)
         squares = ((y - base.mean).square() / base.variance).reshape(seen.shape)
@@ -66,7 +71,12 @@ class Rescaled(Adjusted):
 
 
 class Tempered(Adjusted):
-    """Class probabilities raised to the power 1 / `temperature`, and normalised. The logits are left as they are."""
+    """A classifier's posterior under temperature scaling. The latent logits are left as they are.
+
+    Args:
+        inner: The posterior before calibration.
+        temperature: The class probabilities are raised to the power 1 / `temperature`, and normalised.
+    """
 
     def __init__(self, inner: Posterior, temperature: float) -> None:
         super().__init__(inner)
@@ -74,12 +84,12 @@ class Tempered(Adjusted):
 
     @classmethod
     def fit(cls, inner: Posterior, x: Tensor, y: Tensor) -> Self:
-        """The temperature under which these rows are likeliest."""
+        """Return `inner` with the most probable temperature, given held-out rows x and their class indices y."""
         base = inner(x)
 
         def score(temperature: float) -> Tensor:
-            doubt = (math.log(temperature) / _TEMPERATURE_WIDTH) ** 2 / 2
-            return _TemperedClasses(base, temperature).log_prob(y).clamp_min(-700).sum() - doubt
+            penalty = (math.log(temperature) / _TEMPERATURE_WIDTH) ** 2 / 2
+            return _TemperedClasses(base, temperature).log_prob(y).clamp_min(-700).sum() - penalty
 
         return cls(inner, _best_factor(score, 1.0))
 
@@ -103,15 +113,15 @@ class _TemperedClasses(ClassPredictive):
 
     @property
     def mutual_information(self) -> Tensor:
-        """The same share of the entropy as before."""
+        """The entropy times the epistemic share of the entropy before tempering."""
         return entropy(self._probs) * self._base.mutual_information / entropy(self._base.probs).clamp_min(1e-300)
 
     def sample_probs(self, n: int, generator: torch.Generator) -> Tensor:
-        """Those before the tempering, which still say which labels go together."""
+        """Return draws of the untempered probabilities, which still say which labels go together."""
         return self._base.sample_probs(n, generator)
 
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
-        """The untempered draws, of which as few as possible are changed, so that they keep their ties."""
+        """Return untempered draws with as few labels changed as possible, which keeps the dependence between points."""
         generator, before = generator_or_fresh(generator), self._base.probs
         labels = self._base.sample(n, generator)
         keep, pick = normal_cdf(standard_normal(2, *labels.shape, 1, like=before, generator=generator))

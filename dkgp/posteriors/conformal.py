@@ -14,11 +14,12 @@ from dkgp.predictive.classes import ClassPredictive
 
 
 class Conformal(Adjusted):
-    """Only `interval` and `class_set` change, and only for new observations.
+    """A posterior with split-conformal `interval` and `class_set` for new observations. Nothing else changes.
 
-    Attributes:
-        scores: How strange each held-out row was, sorted: its error in standard deviations, or 1 less its label's
-            probability. They are `(n,)`, or `(n, c)` for c outputs, with NaN last where one was not observed.
+    Args:
+        inner: The posterior before.
+        scores: The held-out rows' sorted nonconformity scores: the absolute error in standard deviations, or 1 less the
+            label's probability. They are `(n,)`, or `(n, c)` for c outputs, with NaN last where one was not observed.
     """
 
     def __init__(self, inner: Posterior, scores: Tensor) -> None:
@@ -27,14 +28,14 @@ class Conformal(Adjusted):
 
     @classmethod
     def fit(cls, inner: Posterior, x: Tensor, y: Tensor) -> Self:
-        """Score these rows."""
+        """Return `inner` with the nonconformity scores of held-out rows x and y."""
         base = inner(x)
         if isinstance(base, ClassPredictive):
             return cls(inner, (1 - base.probs.gather(1, y.long()[:, None])[:, 0]).sort(0).values)
         return cls(inner, ((y - base.mean).abs() / base.std).sort(0).values)
 
     def threshold(self, level: float) -> Tensor:
-        """The score that a new row stays within, with at least that probability."""
+        """Return the score, `()` or `(c,)`, that a new row stays within with a probability of at least `level`."""
         counts = (~self.scores.isnan()).sum(0)
         places = ((counts + 1).double() * check_level(level) - 1e-9).ceil().long().clamp_min(1)
         if (places > counts).any():

@@ -11,14 +11,14 @@ from dkgp.predictive import GaussianPredictive, Posterior, Predictive
 
 
 def require_pairs(x: Tensor, count: int) -> None:
-    """Refuse points and outputs whose `pairs` cannot fit."""
+    """Refuse points x if their `pairs` with `count` outputs cannot fit in memory."""
     what = f"Pairing {x.shape[:-1].numel():,} rows with {count:,} correlated outputs"
     size = 8 * count * (x.shape[:-1].numel() * (2 * x.shape[-1] + count) + x.shape[-2] * count)
     linalg.require_memory(size, x.device, what, "Pass fewer rows or outputs, or unset correlated_outputs.")
 
 
 def pairs(x: Tensor, count: int) -> Tensor:
-    """Each point of `(..., m, d)` with each output's indicator, `(..., m * count, d + count)`."""
+    """Join each point of x `(..., m, d)` to each output's one-hot code, which gives `(..., m * count, d + count)`."""
     require_pairs(x, count)
     which = torch.eye(count, dtype=x.dtype, device=x.device).repeat(x.shape[-2], 1)
     return torch.cat([x.repeat_interleave(count, -2), which.expand(*x.shape[:-2], -1, -1)], -1)
@@ -28,10 +28,10 @@ class CorrelatedOutputs(Transformed):
     """A posterior over c outputs that inform each other. In `condition_on`, NaN marks an unobserved value.
 
     Args:
-        stacked: The posterior over pairs, on standardised outputs.
-        center: The outputs' means `(c,)`.
-        scale: Their standard deviations.
-        noise: Their noise variances, if those are fixed and not the stacked posterior's own.
+        stacked: The posterior over `pairs`, on standardised outputs.
+        center: The outputs' means, `(c,)`.
+        scale: Their standard deviations, `(c,)`.
+        noise: Their noise variances `(c,)`, if those are fixed and not the stacked posterior's own.
     """
 
     def __init__(self, stacked: Posterior, center: Tensor, scale: Tensor, noise: Tensor | None) -> None:

@@ -18,9 +18,19 @@ _RESIDUAL_ROWS = 128
 
 
 class ExactPosterior(GPPosterior):
-    """Gaussian conditioning through one Cholesky factor, in float64.
+    """The posterior of an exact GP with Gaussian noise, through one Cholesky factor in float64.
 
-    Get one from `ExactGP.posterior` or from a fitted estimator.
+    Get one from `ExactGP.posterior`, or as a fitted estimator's `posterior_`.
+
+    Args:
+        kernel: The prior's kernel. It is copied, as are the mean and the likelihood.
+        mean: The prior's mean function.
+        likelihood: The Gaussian noise.
+        x: The training inputs, `(n, d)`.
+        y: Their targets, `(n,)`.
+        weights: Positive multipliers `(n,)` of the rows' log likelihoods.
+        noise: The rows' noise variances `(n,)`. By default the likelihood's.
+        jitter: An addition `(n,)` to the diagonal to start from. More is added if the factorisation needs it.
     """
 
     _processes: tuple[Conditioned]
@@ -43,12 +53,12 @@ class ExactPosterior(GPPosterior):
 
     @property
     def n_rows(self) -> int:
-        """How many rows it has seen."""
+        """The number of rows that it is conditioned on."""
         return len(self._weights)
 
     @property
     def jitter(self) -> float:
-        """The most that was added to any row's noise variance so that the factorisation would succeed."""
+        """The largest jitter that was added to any row's noise variance so that the factorisation would succeed."""
         return self._processes[0].jitter.max().item()
 
     @property
@@ -67,10 +77,15 @@ class ExactPosterior(GPPosterior):
         return (explained + (process.noise * process.alpha[..., 0] - y)[..., rows]).abs().max().item() / span
 
     def leave_one_out(self, latent: bool = False) -> GaussianPredictive:
-        """The prediction for each training row from all the others, with the same hyperparameters.
+        """Predict each training row from all the others, with the same hyperparameters.
 
-        It comes from the factor (Rasmussen & Williams 2006, eq. 5.12), with no refit. Unless `latent`
-        is set, it includes the row's own noise variance divided by its weight.
+        It comes from the Cholesky factor (Rasmussen & Williams 2006, eq. 5.12), with no refit.
+
+        Args:
+            latent: Predict the function. Otherwise each row's noise variance, divided by its weight, is included.
+
+        Returns:
+            The marginal predictions, whose values are `(*batch_shape, n_rows)`.
         """
         (process,), pieces = self._processes, []
         for part in linalg.blocks(self.n_rows, self._chunk(self.batch_shape)):

@@ -26,10 +26,14 @@ _SITE_STEPS = 25
 
 
 class GPPosterior(Posterior):
-    """A process for each of a likelihood's latent functions.
+    """The posterior of a GP with any likelihood.
 
-    `condition_on` is exact given these processes if the noise is Gaussian. Otherwise each new row is
-    replaced by the Gaussian observation that variational inference finds for it.
+    `condition_on` is exact given the processes if the noise is Gaussian. Otherwise each new row is
+    replaced by the Gaussian pseudo-observation that variational inference finds for it.
+
+    Args:
+        processes: The posterior process of each of the likelihood's latent functions.
+        likelihood: The distribution of observations given those functions. It is copied.
     """
 
     output_shape = torch.Size()
@@ -62,7 +66,14 @@ class GPPosterior(Posterior):
         return GaussianPredictive(both[..., 0], both[..., 1])
 
     def latent_moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The means and variances `(..., m, c)` of all the likelihood's functions."""
+        """Return the marginal moments of all c of the likelihood's latent functions.
+
+        Args:
+            x: The points, `(..., m, d)`.
+
+        Returns:
+            The means and the variances, each `(..., m, c)`.
+        """
         latents = stack_outputs(self._marginals(process, x) for process in self._processes)
         return latents.mean, latents.variance
 
@@ -79,13 +90,13 @@ class GPPosterior(Posterior):
         return self._seen(x, self._latents(x, joint, latent), latent)
 
     def _latents(self, x: Tensor, joint: bool, latent: bool) -> list[GaussianPredictive]:
-        """Each function that a prediction needs. Only those that `latent=True` shows can be joint."""
+        """Return the distribution of each latent function that is needed. Only those of `latent=True` can be joint."""
         shown = self._likelihood.n_shown
         latents = [GaussianPredictive(*p.joint(x)) if joint else self._marginals(p, x) for p in self._processes[:shown]]
         return latents if latent else latents + [self._marginals(p, x) for p in self._processes[shown:]]
 
     def _seen(self, x: Tensor, latents: list[GaussianPredictive], latent: bool) -> Predictive[Tensor]:
-        """Those functions as one distribution, or that of new observations."""
+        """Return the latent functions as one distribution if `latent` is set, or else that of new observations."""
         if latent:
             return latents[0] if len(latents) == 1 else stack_outputs(latents, latents[0].joint)
         return self._likelihood.predictive(x, latents)
@@ -109,7 +120,7 @@ class GPPosterior(Posterior):
         return updated
 
     def _require_room(self, x: Tensor, y: Tensor) -> None:
-        """Rows that come with a batch or a gradient are added exactly, however many they are."""
+        """Refuse rows that cannot fit. Those with a batch or a gradient are added exactly, however many they are."""
         count, process = x.shape[-2], self._processes[0]
         batch, bulk = linalg.broadcast(x.shape[:-2], process.points.shape[:-2]), process.is_bulk(x, y, y)
         rows = min(count, _SITE_ROWS) if bulk else count
@@ -140,7 +151,7 @@ class GPPosterior(Posterior):
         return torch.cat([known[:2], nearby(known, 6, 0.0, torch.Generator().manual_seed(0))])
 
     def _probe_scale(self, saved: dict[str, Any]) -> Tensor:
-        """The range of the targets, and a little of the prior's spread, since variances are cut from that."""
+        """Return the range of the targets, plus a little of the prior's spread, from which variances are subtracted."""
         process = self._processes[0]
         values = getattr(process, "y", saved["mean"]) if self._likelihood.is_centered else saved["mean"]
         prior = prior_of(process).moments(saved["x"])[1]
@@ -166,7 +177,7 @@ def _range(values: Tensor) -> Tensor:
 def _gaussian_sites(
     likelihood: Likelihood, processes: list[Updated], x: Tensor, y: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Values and noise variances `(..., c, k)` that stand in for observations, by natural-gradient steps."""
+    """Return values and noise variances `(..., c, k)` of Gaussian pseudo-observations, by natural-gradient steps."""
     joints = [process.joint(x) for process in processes]
     prior_mean, covariance = torch.stack([j[0] for j in joints], -2), torch.stack([j[2] for j in joints], -3)
     prior_variance = covariance.diagonal(dim1=-2, dim2=-1)

@@ -1,4 +1,4 @@
-"""A process that knows the data only through inducing points.
+"""The posterior process of SGPR and SVGP, which knows the data only through m inducing points Z.
 
 With L Lᵀ = k(Z, Z), the features φ(x) = L⁻¹ k(Z, x) have weights that are standard normal under the prior.
 Rows with precisions β and targets r add Σ β φφᵀ to those weights' precision, and Σ β r φ to their shift.
@@ -24,7 +24,18 @@ _PANEL = 384
 def choose_points(
     kernel: gpytorch.kernels.Kernel, data: Dataset, count: int, generator: torch.Generator, enough: float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """Up to `count` distinct inputs that explain the rest, and their Cholesky factor."""
+    """Choose inducing points among a sample of the rows. Every rank gets the same ones.
+
+    Args:
+        kernel: The kernel whose variance the points should explain.
+        data: The rows.
+        count: The most points to choose.
+        generator: The source of randomness.
+        enough: Stop early once the mean variance that is left unexplained falls below this.
+
+    Returns:
+        The distinct points `(m, d)`, and the Cholesky factor `(m, m)` of their kernel matrix.
+    """
     most = max(4096, int(_CANDIDATES_PER_POINT * count))
     x = data.sample(most).x
     size, candidates = min(count, len(x)), min(most, len(x))
@@ -41,14 +52,17 @@ def choose_points(
 
 @torch.no_grad()
 def factor_at(kernel: gpytorch.kernels.Kernel, points: Tensor) -> Tensor:
-    """The Cholesky factor of k(points, points), with jitter only on need."""
+    """Return the Cholesky factor `(m, m)` of the kernel matrix of `points` `(m, d)`, with jitter only on need."""
     lower = points.new_empty(len(points), len(points))
     linalg.factorize_in_place(lambda out: fill_lower(kernel, points, out), lower)
     return lower
 
 
 def project(kernel: gpytorch.kernels.Kernel, points: Tensor, lower: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The features `(m, n)` of rows, and the prior variance `(n,)` that they leave unexplained."""
+    """Return the features φ `(m, n)` of rows x `(n, d)`, and the prior variance `(n,)` that they leave unexplained.
+
+    `points` are the inducing points Z, and `lower` is their Cholesky factor L.
+    """
     phi = torch.linalg.solve_triangular(lower, cross(kernel, points, x), upper=False)
     return phi, (diagonal(kernel, x) - phi.square().sum(0)).clamp_min(0)
 
@@ -60,14 +74,14 @@ def add_outer(total: Tensor, columns: Tensor) -> None:
 
 
 class Inducing(Updated):
-    """The weights have precision R Rᵀ, and mean (R Rᵀ)⁻¹ shift.
+    """A process whose whitened inducing values have precision R Rᵀ and mean (R Rᵀ)⁻¹ shift.
 
     Args:
         parent: The prior.
-        points: Z.
-        lower: L.
-        root: R, lower triangular.
-        shift: `(m,)`.
+        points: The inducing points Z, `(m, d)`.
+        lower: The Cholesky factor L of k(Z, Z), `(m, m)`.
+        root: The Cholesky factor R of the precision, `(m, m)`.
+        shift: The precision times the mean, `(m,)`.
     """
 
     parent: Prior
@@ -108,7 +122,7 @@ class Inducing(Updated):
         )
 
     def _to_state(self) -> dict[str, Any]:
-        """Both triangles share one square."""
+        """Return the saved fields, with the two triangular factors packed into one square."""
         lower, root = self._lower.corner, self._root.corner
         packed = {"triangles": lower + root.mT.triu(1), "root_diagonal": root.diagonal(dim1=-2, dim2=-1)}
         return {"parent": self.parent, "points": self.points, "shift": self.shift} | packed
@@ -121,7 +135,7 @@ class Inducing(Updated):
 
 
 def root_of(precision: Tensor, plus: float = 0.0) -> Tensor:
-    """The Cholesky factor of `precision + plus · I`, from its lower triangle."""
+    """Return the Cholesky factor of `precision + plus · I`, reading only the lower triangle of `precision`."""
     root = precision.new_empty(precision.shape)
     linalg.factorize_in_place(lambda out: out.copy_(precision).diagonal().add_(plus), root)
     return root

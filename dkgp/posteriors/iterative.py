@@ -32,16 +32,16 @@ _PROBES = 8
 
 
 class Estimate(NamedTuple):
-    """A solve for the targets, and what random probes tell of C.
+    """The solution for the centred targets r, and stochastic estimates from random probe vectors.
 
     Attributes:
         alpha: C⁻¹ r, `(n, 1)`.
         log_density: An estimate of log N(r; 0, C).
-        standard_error: That estimate's.
+        standard_error: The standard error of `log_density`.
         probes: C⁻¹z and P⁻¹z for probes z drawn from N(0, P). Their outer product has mean C⁻¹.
-        residual: ‖r − Cα‖ / ‖r‖.
+        residual: The relative residual ‖r − Cα‖ / ‖r‖.
         mean_error: A bound on the error of any predicted mean, as a share of the targets' spread.
-        iterations: How many were made.
+        iterations: The number of conjugate-gradient iterations.
     """
 
     alpha: Tensor
@@ -54,10 +54,13 @@ class Estimate(NamedTuple):
 
 
 class System:
-    """C = k(x, x) + diag(noise), and its preconditioner.
+    """The matrix C = k(x, x) + diag(noise), which is never formed, and its preconditioner P.
 
-    Attributes:
-        noise: The noise, raised if need be to a tiny share of the kernel's variance.
+    Args:
+        kernel: The kernel k.
+        x: The inputs, `(n, d)`.
+        noise: The noise variances `(n,)`. They are raised if need be to a tiny share of the kernel's variance.
+        backend: How `kernels.matrix_free` computes products.
     """
 
     def __init__(self, kernel: gpytorch.kernels.Kernel, x: Tensor, noise: Tensor, backend: str) -> None:
@@ -67,22 +70,22 @@ class System:
         self.noise = noise.detach().clamp_min(LEAST_NOISE * self._variance)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The preconditioner is far larger than the rest, and is made again on need."""
+        """Leave the preconditioner out of pickles. It is far larger than the rest, and is made again on need."""
         return {name: value for name, value in vars(self).items() if name != "preconditioner"}
 
     @cached_property
     @torch.inference_mode(False)
     @torch.no_grad()
     def preconditioner(self) -> LowRankPlusDiagonal:
-        """Its rank grows with the rows, up to a fixed amount of memory."""
+        """The Nyström preconditioner. Its rank grows with the rows, up to a fixed amount of memory."""
         rank = int(min(max(1000, len(self.x) / 20), _PRECONDITIONER_ENTRIES / len(self.x)))
         chosen = choose_landmarks(self.kernel, self.x, rank, torch.Generator().manual_seed(0))
         return LowRankPlusDiagonal(chosen.rows, self.noise)
 
     def solve(self, rhs: Tensor, goal: Callable[[Tensor], Tensor], budget: Budget, distributed: bool = False) -> Solve:
-        """Conjugate gradients, until each column meets its goal or the budget is spent.
+        """Solve C v = `rhs` `(n, k)` by conjugate gradients, until each column meets its `goal` or `budget` is spent.
 
-        If `distributed`, every process holds all of x, and they share the products.
+        If `distributed`, every rank holds all of x, and they share the products.
         """
         operator = matrix_free(self.kernel, self.x, backend=self.backend, distributed=distributed)
         preconditioner, budget = self.preconditioner, budget.share()
@@ -132,7 +135,16 @@ class _Solved(torch.autograd.Function):
 
 
 class Iterative(Updated):
-    """Conditioning by conjugate gradients. Each variance takes a solve, and errs only upwards."""
+    """A process conditioned by conjugate gradients. Each variance takes a solve, and errs only upwards.
+
+    Args:
+        parent: The prior.
+        x: The training inputs, `(n, d)`.
+        y: Their targets, `(n,)`.
+        noise: Their noise variances, `(n,)`.
+        backend: How `kernels.matrix_free` computes products.
+        alpha: The solution `(n, 1)`, if it is known. Otherwise call `fit`.
+    """
 
     parent: Prior
 
@@ -156,7 +168,7 @@ class Iterative(Updated):
         return estimate
 
     def _solve(self, rhs: Tensor, goal: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor, Solve]:
-        """The solution and the residual, shaped like `rhs` `(..., n, k)`."""
+        """Return the solution and the residual, shaped like `rhs` `(..., n, k)`, and the solver's report."""
         columns = rhs.movedim(-2, 0)
         found = self.system.solve(columns.detach().flatten(1), goal, Budget())
         solution, residual = (part.reshape(columns.shape).movedim(0, -2) for part in found[:2])

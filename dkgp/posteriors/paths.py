@@ -34,7 +34,14 @@ class Draws(NamedTuple):
 
 
 def draw(process: Updated, n: int, generator: torch.Generator, batch: tuple[int, ...] = ()) -> Draws:
-    """n functions from the process, which are independent along `batch`. It warns if their spread is poor."""
+    """Draw functions from a process, and warn if their standard deviation is far from the process's.
+
+    Args:
+        process: The posterior process.
+        n: The number of functions.
+        generator: The source of randomness.
+        batch: Leading dimensions along which the functions are independent.
+    """
     parent, points = process.parent, process.points
     if isinstance(parent, Updated):
         _require_room(process, 0, n, batch)
@@ -55,7 +62,7 @@ def draw(process: Updated, n: int, generator: torch.Generator, batch: tuple[int,
 
 
 def _require_room(process: Updated, features: int, n: int, batch: tuple[int, ...]) -> None:
-    """A path keeps a weight for each feature and each point, and its correction needs three more for each point."""
+    """Refuse paths that cannot fit. Each keeps a weight for each feature and point, and needs three more a point."""
     values = math.prod(linalg.broadcast(process.alpha.shape[:-2], batch)) * process.points.shape[-2]
     require_paths(n, 8 * (math.prod(batch) * features + values), 24 * values, process.points.device)
 
@@ -80,7 +87,7 @@ def _pieces(x: Tensor) -> list[slice]:
 
 @torch.no_grad()
 def _error(process: Updated, basis: Features, generator: torch.Generator) -> float:
-    """The paths' variance is known in closed form, so it can be compared with the exact one at probe points."""
+    """Return the relative error of the paths' standard deviation, which has a closed form, at probe points."""
     points, probes = process.points, nearby(process.known_inputs, _PROBES, 0.05, generator)
     influence, missed = process.solve(process.parent.covariance(points, probes)), basis.map(probes)
     for part in _pieces(points):
@@ -92,7 +99,7 @@ def _error(process: Updated, basis: Features, generator: torch.Generator) -> flo
 
 
 def _check_reach(phi: Tensor, prior_variance: Tensor) -> None:
-    """A Nyström basis fades away from its landmarks, where paths would look more certain than they are."""
+    """Warn at points where a Nyström basis has faded, so that paths would look more certain than they are."""
     missing = 1 - phi.detach().square().sum(-1) / prior_variance.detach()
     if (missing > _POOR).any():
         warn(

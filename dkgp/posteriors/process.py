@@ -1,4 +1,4 @@
-"""Gaussian random functions that never change: a prior, and what observing one leaves.
+"""Immutable Gaussian processes: a prior, and the posteriors that conditioning gives.
 
 Every solver's result has one form. Its mean is `parent mean + k(x, P) α` for some points P, and its
 covariance is the parent's less a reduction. Solvers differ only in how they apply an inverse to k(P, x).
@@ -26,19 +26,19 @@ _SAME_SOLUTION = 1e-5
 
 
 class Process(ABC):
-    """One Gaussian random function. Points are `(..., m, d)`."""
+    """A Gaussian process with one output. Points are `(..., m, d)`."""
 
     @abstractmethod
     def mean(self, x: Tensor) -> Tensor:
-        """The mean `(..., m)`."""
+        """Return the mean `(..., m)` at x."""
 
     @abstractmethod
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and the variance, which broadcast against each other."""
+        """Return the mean and the variance at x, which broadcast to `(..., m)`."""
 
     @abstractmethod
     def covariance(self, known: Tensor, query: Tensor) -> Tensor:
-        """The covariance `(..., n, m)`."""
+        """Return the covariance `(..., n, m)` between n points `known` and m points `query`."""
 
     @abstractmethod
     def _to_state(self) -> dict[str, Any]: ...
@@ -49,7 +49,12 @@ class Process(ABC):
 
 
 class Prior(Process):
-    """A kernel and a mean. It keeps frozen copies of them."""
+    """A GP prior. It keeps frozen copies of its arguments.
+
+    Args:
+        kernel: The covariance function.
+        mean: The mean function.
+    """
 
     @torch.inference_mode(False)
     def __init__(self, kernel: gpytorch.kernels.Kernel, mean: gpytorch.means.Mean) -> None:
@@ -73,9 +78,9 @@ class Updated(Process):
     """A parent process, updated through what is known of its values at some points.
 
     Attributes:
-        parent: The process before.
-        points: P, `(..., n, d)`.
-        alpha: α, `(..., n, 1)`.
+        parent: The process before the update.
+        points: Those points P, `(..., n, d)`: training inputs or inducing points.
+        alpha: The weights α of their covariances in the mean, `(..., n, 1)`.
     """
 
     parent: Process
@@ -84,19 +89,19 @@ class Updated(Process):
 
     @abstractmethod
     def solve(self, rhs: Tensor) -> Tensor:
-        """The inverse that turns covariances with P, `(..., n, k)`, into weights on the values there."""
+        """Apply the inverse that turns covariances with P, `rhs` `(..., n, k)`, into weights on the values at P."""
 
     @abstractmethod
     def reduction(self, covariance: Tensor, prior_variance: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Pairs (a, b) from k(P, x), such that the covariance falls by Σ a(x)ᵀ b(x′)."""
+        """Return pairs (a, b), from `covariance` = k(P, x), such that the update lowers it by Σ a(x)ᵀ b(x′)."""
 
     @abstractmethod
     def disturbance(self, normal: Tensor, transposed: bool = False) -> Tensor:
-        """A linear map from standard normal columns to the uncertainty of the values at P, or its transpose."""
+        """Map standard normal columns `(..., n, k)` to errors of the values at P, or apply the transpose."""
 
     @property
     def size(self) -> int:
-        """How many points a prediction is compared with."""
+        """The number of points whose covariance with x a prediction needs, over this update and earlier ones."""
         return self.points.shape[-2] + (self.parent.size if isinstance(self.parent, Updated) else 0)
 
     @property
@@ -113,7 +118,7 @@ class Updated(Process):
         return self._moments(x)[:2]
 
     def joint(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The mean, the variance, and a symmetric covariance with that variance on its diagonal."""
+        """Return the mean and variance `(..., m)`, and a symmetric covariance `(..., m, m)` with that diagonal."""
         mean, variance, pairs = self._moments(x)
         covariance = self.parent.covariance(x, x)
         for a, b in pairs:
@@ -137,26 +142,35 @@ class Updated(Process):
         return mean + self._shift(covariance), floored(prior - sum((a * b).sum(-2) for a, b in pairs), prior), pairs
 
     def condition(self, x: Tensor, y: Tensor, noise: Tensor) -> "Updated":
-        """The process after observing y with Gaussian noise."""
+        """Return the process after observing y `(..., k)` at x `(..., k, d)`, with Gaussian `noise` variances."""
         return self.absorb(x, y, noise) if self.is_bulk(x, y, noise) else Conditioned.on(self, x, y, noise)
 
     def is_bulk(self, x: Tensor, y: Tensor, noise: Tensor) -> bool:
-        """Whether rows are too many to add exactly, and have no gradient and no batch but the process's own."""
+        """Return whether rows are too many to add exactly, and have no gradient and no batch but the process's own."""
         own = x.ndim == self.points.ndim > max(y.ndim, noise.ndim)
         plain = own and not any(part.requires_grad for part in (x, y, noise))
         return plain and x.shape[-2] * x.shape[:-2].numel() ** 0.25 > _MOST_EXACT_ADDITIONS
 
     def absorb(self, x: Tensor, y: Tensor, noise: Tensor) -> "Updated":
-        """`condition` for many rows with no batch, in the process's own approximation if it has one."""
+        """Condition on many rows with no batch, within the process's own approximation if it has one."""
         return Conditioned.on(self, x, y, noise)
 
     @abstractmethod
     def solved_again(self) -> "Updated":
-        """The same process, with whatever a file kept of its solve worked out from the kernel's present values."""
+        """Return the same process, with whatever a file kept of its solve recomputed from the present kernel."""
 
 
 class Conditioned(Updated):
-    """Exact conditioning on noisy values, through a Cholesky factor of C = covariance + diag(noise + jitter)."""
+    """Exact conditioning on noisy values, through a Cholesky factor of C = covariance + diag(noise + jitter).
+
+    Args:
+        parent: The process before.
+        x: The observed points, `(..., n, d)`.
+        y: The observed values, `(..., n)`.
+        noise: Their noise variances, `(..., n)`.
+        jitter: What the factorisation added to those, `(..., n)`.
+        factor: The Cholesky factor of C. `on` computes it.
+    """
 
     def __init__(
         self, parent: Process, x: Tensor, y: Tensor, noise: Tensor, jitter: Tensor, factor: linalg.Factor
@@ -196,7 +210,7 @@ class Conditioned(Updated):
         return (self.noise + self.jitter).sqrt()[..., None] * normal
 
     def condition(self, x: Tensor, y: Tensor, noise: Tensor) -> Updated:
-        """Extend the factor."""
+        """Return the process after observing more rows, by extending the Cholesky factor."""
         points = linalg.concatenate([self.points, x], -2, core=2)
         values, noises = (linalg.concatenate(pair, -1, core=1) for pair in ((self.y, y), (self.noise, noise)))
         if isinstance(self.parent, Updated) and self.parent.is_bulk(points, values, noises):
@@ -250,16 +264,16 @@ class Conditioned(Updated):
 
 
 def prior_of(process: Process) -> Prior:
-    """The prior beneath any updates."""
+    """Return the prior beneath any updates of a process."""
     return process if isinstance(process, Prior) else prior_of(process.parent)  # type: ignore[attr-defined]
 
 
 def _scale(process: Process, x: Tensor, noise: Tensor) -> Tensor:
-    """The size of the covariances from which rounding errors come."""
+    """Return the prior variances plus the noise, to which rounding errors are proportional."""
     return diagonal(prior_of(process).kernel, x.detach()) + noise
 
 
 def floored(variance: Tensor, before: Tensor) -> Tensor:
-    """A variance that came from a subtraction, kept above that subtraction's rounding error."""
+    """Return a `variance` that was subtracted from `before`, kept above the rounding error of that subtraction."""
     limits = torch.finfo(variance.dtype)
     return torch.maximum(variance, limits.eps * before.detach() + limits.tiny)

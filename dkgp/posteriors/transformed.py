@@ -89,5 +89,5 @@ def bare(posterior: Posterior) -> Posterior:
 
 
 def numbers(values: Tensor) -> str:
-    """A few, briefly."""
+    """Format a few numbers to three digits, separated by commas."""
     return ", ".join(f"{value:.3g}" for value in values.reshape(-1).tolist())

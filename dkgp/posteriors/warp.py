@@ -1,4 +1,4 @@
-"""Skewed positive targets, modelled on another scale (Snelson, Rasmussen & Ghahramani 2004)."""
+"""Warped GPs: skewed positive targets, modelled on another scale (Snelson, Rasmussen & Ghahramani 2004)."""
 
 import math
 from dataclasses import dataclass
@@ -29,23 +29,23 @@ class Warp:
         return self.knee.where(self.knee.isfinite(), 1.0)
 
     def inward(self, y: Tensor) -> Tensor:
-        """z, which is −∞ for y at or below 0."""
+        """Return the warped values z of targets y, which are −∞ for y at or below 0."""
         positive = y.where(~(y <= 0), 1.0)
         ratio = positive / self._knee
         bent = ratio + (-(-ratio).expm1()).log() + self._knee.log()
         return torch.where(self.knee.isfinite(), bent, positive.log()).where(~(y <= 0), -math.inf)
 
     def outward(self, z: Tensor) -> Tensor:
-        """y."""
+        """Return the targets y of warped values z."""
         bent = self._knee * torch.logaddexp(z - self._knee.log(), z.new_zeros(()))
         return torch.where(self.knee.isfinite(), bent, z.where(self.knee.isinf(), 0.0).exp())
 
     def log_slope(self, y: Tensor) -> Tensor:
-        """log dz/dy, for positive y."""
+        """Return log dz/dy at positive y."""
         return -torch.where(self.knee.isfinite(), -self._knee * (-y / self._knee).expm1(), y).log()
 
     def checked(self, y: Tensor, noise: Tensor | None) -> Tensor:
-        """The z of targets, or an error."""
+        """Return the warped values of y, or raise `ValueError` if y is not positive or `noise` variances are given."""
         if noise is not None:
             raise ValueError(
                 "noise_variance cannot be combined with warp, which makes the noise depend on y. Drop one."
@@ -59,10 +59,12 @@ class Warp:
 
 
 class Warped(Adjusted):
-    """A posterior over warped targets, in the caller's units.
+    """A posterior over warped targets, seen in the caller's units.
 
-    Attributes:
-        log_jacobian: What turns the log evidence of its warped rows into that of the caller's.
+    Args:
+        inner: The posterior over the warped values z.
+        knee: The knee of the `Warp`, `()` or `(c,)`.
+        log_jacobian: Σ log dz/dy over the training rows, which turns the log evidence of z into that of y.
     """
 
     def __init__(self, inner: Posterior, knee: Tensor, log_jacobian: float) -> None:

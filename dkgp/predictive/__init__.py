@@ -1,4 +1,4 @@
-"""What every model gives back: a `Posterior`, and the `Predictive` distributions that it makes."""
+"""Internal: the interfaces `Posterior` and `Predictive`, and the predictive distributions that posteriors return."""
 
 from dkgp.predictive.arrays import ArrayPredictive
 from dkgp.predictive.base import Predictive

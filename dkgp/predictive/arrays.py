@@ -1,4 +1,4 @@
-"""Any predictive distribution, speaking NumPy."""
+"""Predictive distributions that take array-likes and return NumPy arrays."""
 
 from typing import Any
 
@@ -16,12 +16,12 @@ _within_memory = linalg.within_memory("Working on this prediction", "Predict few
 
 
 def to_array(tensor: Tensor) -> np.ndarray:
-    """A NumPy array that shares no memory with the tensor."""
+    """Return a tensor's values as a NumPy array that shares no memory with it."""
     return tensor.detach().cpu().numpy().copy()
 
 
 def in_order(y: Any, names: list[str] | None) -> Any:
-    """A data frame of targets as an array in the training order, if it has the same columns. Otherwise y."""
+    """Return a data frame `y` as an array with its columns in the order of `names`, or y itself if they differ."""
     given = [str(name) for name in getattr(y, "columns", [])]
     if names is None or sorted(given) != sorted(names):
         return y
@@ -29,7 +29,12 @@ def in_order(y: Any, names: list[str] | None) -> Any:
 
 
 class ArrayPredictive(Predictive[np.ndarray]):
-    """A view of a `Predictive` of tensors that takes array-likes and returns NumPy arrays."""
+    """A view of a `Predictive` of tensors that takes array-likes and returns NumPy arrays.
+
+    Args:
+        tensors: The distribution of tensors.
+        names: The names of the outputs, by which the columns of a data frame of targets are matched.
+    """
 
     def __init__(self, tensors: Predictive[Tensor], names: list[str] | None = None) -> None:
         self.tensors, self.names = tensors, names
@@ -91,18 +96,23 @@ class ArrayPredictive(Predictive[np.ndarray]):
 
     @linalg.within_memory("sample", "Lower n (in sample_y, n_samples), or ask for fewer points.")
     def sample(self, n: int = 1, generator: Any = None) -> np.ndarray:
-        """n draws, along a new first axis. `generator` may be a seed, or NumPy's or torch's generator."""
+        """Return `n` draws along a new first axis. `generator` may be a seed, or NumPy's or torch's generator."""
         keep = generator is None or isinstance(generator, torch.Generator)
         return to_array(self.tensors.sample(n, generator if keep else generator_from("generator", generator)))
 
     def _targets(self, y: Any) -> Tensor:
-        """A single column of targets is one value for each point, and must not broadcast into a square."""
+        """Return targets as a tensor. A single column is flattened, so that it does not broadcast into a square."""
         values = as_float64("y", in_order(y, self.names))
         return values[:, 0] if values.shape == (*self.tensors.mean.shape, 1) and values.ndim == 2 else values
 
 
 class LabelPredictive(ArrayPredictive):
-    """A classifier's predictions, which take and give the caller's labels in place of class indices."""
+    """A classifier's predictions, which take and return the caller's labels in place of class indices.
+
+    Args:
+        tensors: The distribution over class indices.
+        classes: The label of each index.
+    """
 
     def __init__(self, tensors: Predictive[Tensor], classes: np.ndarray) -> None:
         super().__init__(tensors)
@@ -118,7 +128,7 @@ class LabelPredictive(ArrayPredictive):
 
 
 def class_indices(labels: np.ndarray, classes: np.ndarray) -> Tensor:
-    """The position of each label among the classes, as float64."""
+    """Return the position `(n,)` of each of n `labels` among `classes`, as float64."""
     place = {label: i for i, label in enumerate(classes.tolist())}
     try:
         return torch.tensor([place[label] for label in labels.tolist()], dtype=torch.float64)

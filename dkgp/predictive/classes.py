@@ -1,4 +1,4 @@
-"""Class labels."""
+"""The predictive distribution of class labels."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -18,17 +18,17 @@ _DRAWS, _DRAWS_AT_ONCE = 256, 16
 
 
 def entropy(probs: Tensor) -> Tensor:
-    """That of probabilities `(..., classes)`, in nats."""
+    """Return the entropy `(...)`, in nats, of probabilities `(..., classes)`."""
     return torch.special.entr(probs).sum(-1)
 
 
 class ClassPredictive(TensorPredictive):
-    """A distribution over class indices. Its mean and variance are those of the classes' indicators.
+    """A distribution over class indices. Its mean and variance are those of the one-hot labels.
 
     Args:
-        latent: The logits.
+        latent: The distribution of the logits.
         probs: The class probabilities `(..., m, classes)`, averaged over the logits.
-        link: Turns draws of the logits into such probabilities.
+        link: Maps draws of the logits to class probabilities.
     """
 
     def __init__(self, latent: GaussianPredictive, probs: Tensor, link: Callable[[Tensor], Tensor]) -> None:
@@ -36,7 +36,7 @@ class ClassPredictive(TensorPredictive):
 
     @property
     def mutual_information(self) -> Tensor:
-        """From fixed, evenly spread draws of each point's logits, which are taken as independent."""
+        """The mutual information, estimated from fixed Sobol draws of each point's logits, taken as independent."""
         mean, std = self.latent.mean, self.latent.std
         width = mean.shape[-1] if mean.ndim == self._probs.ndim else 1
         uniform = torch.quasirandom.SobolEngine(width, scramble=True, seed=0).draw(_DRAWS, dtype=torch.float64)
@@ -92,11 +92,11 @@ class ClassPredictive(TensorPredictive):
         return linalg.pointwise(labels, probs, normal, width=probs.shape[-1], core=1)
 
     def sample_probs(self, n: int, generator: torch.Generator) -> Tensor:
-        """The class probabilities under n draws of the function."""
+        """Return the class probabilities `(n, ..., m, classes)` under `n` draws of the logits from `generator`."""
         return self._link(self.latent.sample(n, generator))
 
     def class_set(self, level: float = 0.95) -> Tensor:
-        """It always has the likeliest class."""
+        """Return the mask `(..., m, classes)` of the prediction sets at `level`. Each holds the likeliest class."""
         probs = self._probs
         if self.threshold is not None:
             return (1 - probs <= self.threshold(level)) | (probs == probs.amax(-1, keepdim=True))

@@ -1,4 +1,4 @@
-"""Counts whose log rate is Gaussian."""
+"""The predictive distribution of counts whose log rate is Gaussian."""
 
 import math
 from typing import Any
@@ -17,12 +17,16 @@ _NODES = 48
 
 
 def is_counts(predictive: Any) -> bool:
-    """Whether a prediction's values are whole numbers."""
+    """Return whether the values of a predictive distribution are whole numbers."""
     return getattr(predictive, "whole", False)
 
 
 class CountPredictive(TensorPredictive):
-    """The Poisson-lognormal distribution. Its quantiles are whole numbers."""
+    """The Poisson-lognormal distribution. Its quantiles are whole numbers.
+
+    Args:
+        latent: The distribution of the log rate, `(..., m)`.
+    """
 
     whole = True
 
@@ -71,7 +75,10 @@ class CountPredictive(TensorPredictive):
 
     @staticmethod
     def _cdf(y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        """A count is at most y when a Gamma(y + 1) variable exceeds the rate. The narrower of the two is integrated."""
+        """Return P(count ≤ y), which is the probability that a Gamma(y + 1) variable exceeds the rate.
+
+        The quadrature is over whichever of the two is narrower.
+        """
         y, center, std = y.floor(), mean[..., None], variance[..., None] ** 0.5
         shape = y.clamp(0, _LARGEST_COUNT) + 1
         nodes, weights = normal_rule(_NODES, center)

@@ -1,4 +1,4 @@
-"""A mixture of whole predictions, such as one for each draw of a deep model's hidden layers."""
+"""The predictive distribution of a mixture of posteriors, such as one for each draw of a model's hidden layers."""
 
 import math
 from collections.abc import Callable
@@ -23,9 +23,17 @@ _PICK_COPIES = 5
 
 
 def pick(weights: Tensor, n: int, shape: tuple[int, ...], generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """n random components `(n, *shape)`, by weights that broadcast to `(*shape, k)`, and a place for each.
+    """Draw n components of a mixture, for each entry of `shape`.
 
-    Picks of one component have different places, so each can take its own of that component's draws.
+    Args:
+        weights: The components' probabilities, which broadcast to `(*shape, k)`.
+        n: The number of draws.
+        shape: The shape of the independent picks in one draw.
+        generator: The source of randomness.
+
+    Returns:
+        The picked components, and a place for each among its component's own draws, both `(n, *shape)`. Picks of one
+        component have different places, so that they are independent.
     """
     uniform = normal_cdf(standard_normal(*shape, n, like=weights, generator=generator))
     totals = weights.detach().cumsum(-1).expand(*shape, -1).contiguous()
@@ -51,10 +59,10 @@ class Ensemble(TensorPredictive):
     Args:
         parts: The components: a list of k distributions of any kinds, or a function that is called on first need, and
             returns them as one distribution whose last batch dimension is k.
-        part: Makes one component by itself.
-        log_weights: `(..., k)`, normalised.
+        part: Returns the component at an index.
+        log_weights: The components' normalised log probabilities, `(..., k)`.
         event_dims: 1 for one output, and 2 if the values have an axis of outputs.
-        joint: Whether the components are.
+        joint: Whether the components are joint over the points.
         moments: The mean and the variance, if they were worked out in less memory than the components need.
     """
 
@@ -161,7 +169,7 @@ class Ensemble(TensorPredictive):
         return take(self._each(lambda part: part.sample(most, generator), axis), axis, picks, places)
 
     def _require_draws(self, n: int, picks: int, labels: bool) -> None:
-        """Every component makes as many draws as the likeliest one is picked for."""
+        """Refuse draws that cannot fit. Every component makes as many as the likeliest one is picked for."""
         if not picks:
             return
         require_draws(n, picks, _PICK_COPIES, self._mean.device)
@@ -170,7 +178,7 @@ class Ensemble(TensorPredictive):
         require_draws(n, each, 2 * excess if labels else 3 * excess, self._mean.device)
 
     def from_normal(self, normal: Tensor) -> Tensor:
-        """The draws are shared out among the components in proportion, from an offset that the first number gives."""
+        """Return draws that are stratified over the components, from an offset that the first normal number sets."""
         count, totals = len(normal), self.weights.detach().cumsum(-1)
         marks = (torch.arange(count).to(normal) + normal_cdf(normal[(0,) * normal.ndim])) / count
         picks = torch.searchsorted(totals, marks.expand(*totals.shape[:-1], -1).contiguous()).movedim(-1, 0)
@@ -185,7 +193,11 @@ class Ensemble(TensorPredictive):
 
 
 class ClassEnsemble(ClassPredictive):
-    """A mixture of distributions over classes, from the mixture of their indicators."""
+    """A mixture of distributions over classes.
+
+    Args:
+        indicators: The mixture of the components, seen as distributions of one-hot labels.
+    """
 
     def __init__(self, indicators: Ensemble) -> None:
         self._indicators, self._probs, self.joint = indicators, indicators.mean, indicators.joint

@@ -13,14 +13,14 @@ from dkgp.predictive.tensors import TensorPredictive
 
 
 class GaussianPredictive(TensorPredictive):
-    """Normal predictions.
+    """A normal distribution over the values at m points.
 
     Args:
-        mean: `(..., m)`, or `(..., m, c)`.
-        variance: Shaped like the mean.
+        mean: The means, `(..., m)` or `(..., m, c)`.
+        variance: The variances, which broadcast against the means.
         covariance: The joint covariance, if there is one; see `Predictive.covariance`.
         event_dims: 1 for one output, and 2 if the mean has an axis of outputs.
-        epistemic_variance: The variance less the noise's, if there is noise in it.
+        epistemic_variance: The variances less the noise's. By default there is no noise in them.
     """
 
     def __init__(
@@ -73,13 +73,13 @@ class GaussianPredictive(TensorPredictive):
         return self.from_normal(standard_normal(*shape, like=self.mean, generator=generator_or_fresh(generator)))
 
     def entry(self, index: int) -> "GaussianPredictive":
-        """One entry of the last batch dimension."""
+        """Return the distribution at position `index` of the last batch dimension."""
         axis, covariance = -1 - self._event_dims, self.covariance.select(-3, index) if self.joint else None
         mean, variance, epistemic = (p.select(axis, index) for p in (self.mean, self.variance, self.epistemic_variance))
         return type(self)(mean, variance, covariance, self._event_dims, epistemic)
 
     def plus_noise(self, noise: Tensor) -> "GaussianPredictive":
-        """This distribution plus independent noise, with variances shaped like the mean."""
+        """Return this distribution plus independent noise, whose variances `noise` broadcast against the mean."""
         variance, covariance = self.variance + noise, self._covariance
         if covariance is not None:
             flat = variance.flatten(-self._event_dims)  # the noise may bring a batch of its own
@@ -88,10 +88,10 @@ class GaussianPredictive(TensorPredictive):
 
 
 def gaussian_log_density(whitened: Tensor, pivots: Tensor) -> Tensor:
-    """log N(r; 0, L Lᵀ), from L⁻¹ r and the diagonal of L, both `(..., n)`."""
+    """Return log N(r; 0, L Lᵀ), `(...)`, from `whitened` = L⁻¹ r and L's diagonal `pivots`, both `(..., n)`."""
     return -whitened.square().sum(-1) / 2 - pivots.log().sum(-1) - whitened.shape[-1] * math.log(2 * math.pi) / 2
 
 
 def weighting_constant(noise: Tensor, weights: Tensor) -> Tensor:
-    """Σ log of the constant c in N(y; f, v)^w = c N(y; f, v / w), given the rows' v / w."""
+    """Return Σ log c over rows, where N(y; f, v)^w = c N(y; f, v / w), from `noise` = v / w and `weights` = w."""
     return (torch.xlogy(1 - weights, 2 * math.pi * noise * weights) - weights.log()).sum(-1) / 2

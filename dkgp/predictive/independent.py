@@ -1,4 +1,4 @@
-"""Several outputs that are modelled one by one."""
+"""The predictive distribution of several independent outputs."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from dkgp.predictive.tensors import TensorPredictive
 
 
 def stack_outputs(predictions: Iterable[Predictive[Tensor]], joint: bool = False) -> GaussianPredictive:
-    """One distribution with an axis of outputs, from independent Gaussian ones."""
+    """Join c independent Gaussian `predictions` `(..., m)` into one `(..., m, c)`, with a covariance if `joint`."""
     parts = list(predictions)
     covariance = None
     if joint:
@@ -24,7 +24,12 @@ def stack_outputs(predictions: Iterable[Predictive[Tensor]], joint: bool = False
 
 
 class Stacked(TensorPredictive):
-    """Independent distributions of any kind, along a last axis of outputs."""
+    """Independent distributions of any kind, along a last axis of outputs.
+
+    Args:
+        parts: One distribution `(..., m)` for each output.
+        joint: Whether they are joint over the points.
+    """
 
     def __init__(self, parts: Sequence[Predictive[Tensor]], joint: bool) -> None:
         self.parts, self.joint, self.whole = parts, joint, is_counts(parts[0])

@@ -25,7 +25,7 @@ def for_each(function: Callable[[Part], Result], parts: Sequence[Part]) -> list[
 
 
 def require_draws(n: int, each: int, copies: float, device: torch.device) -> None:
-    """Refuse n draws of `each` float64 values, if that many copies of them cannot fit."""
+    """Refuse `n` draws of `each` float64 values, if `copies` copies of them cannot fit on the device."""
     linalg.require_memory(
         int(8 * copies * each) * n,
         device,
@@ -46,7 +46,7 @@ def require_paths(n: int, kept: int, working: int, device: torch.device) -> None
 
 
 def require_path_values(n: int, values: int, device: torch.device) -> None:
-    """Refuse to evaluate n paths, each at that many values, unless the result and one copy of it fit."""
+    """Refuse to evaluate `n` paths at `values` values each, unless the result and one copy of it fit."""
     linalg.require_memory(
         16 * n * values * _parts_left.get(),
         device,
@@ -56,7 +56,7 @@ def require_path_values(n: int, values: int, device: torch.device) -> None:
 
 
 def require_prediction(points: int, numbers: int, device: torch.device) -> None:
-    """Refuse a prediction that holds that many float64 numbers for each point, if they cannot fit."""
+    """Refuse a prediction that holds `numbers` float64 numbers for each of `points` points, if they cannot fit."""
     linalg.require_memory(
         8 * points * numbers * _parts_left.get(),
         device,

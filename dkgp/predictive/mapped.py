@@ -1,4 +1,4 @@
-"""Predictions seen through a rising function, such as the inverse of a warp, or a stretch about the mean."""
+"""Predictive distributions seen through an increasing function: the inverse of a warp, or a stretch about the mean."""
 
 import math
 from functools import cached_property
@@ -18,20 +18,25 @@ _NODES, _ORDERS = 32, 16
 
 
 class Map(Protocol):
-    """A smooth rising function between the caller's values y and a model's values z."""
+    """A smooth, increasing, elementwise map between the caller's values y and a model's values z."""
 
     def inward(self, y: Tensor) -> Tensor:
-        """z. It is −∞ for a y below the function's range."""
+        """Return z, which is −∞ for a y below the range of `outward`."""
 
     def outward(self, z: Tensor) -> Tensor:
-        """y."""
+        """Return the y that corresponds to z."""
 
     def log_slope(self, y: Tensor) -> Tensor:
-        """log dz/dy."""
+        """Return log dz/dy at y."""
 
 
 class Mapped(TensorPredictive):
-    """The distribution of `map.outward(z)`. Its moments come from quadrature, and all else is exact."""
+    """The distribution of `map.outward(z)`. Its moments come from quadrature, and all else is exact.
+
+    Args:
+        base: The distribution of z.
+        map: The map from z to the caller's values.
+    """
 
     def __init__(self, base: Any, map: Map) -> None:
         self.base, self.map, self.joint = base, map, base.joint
@@ -56,12 +61,12 @@ class Mapped(TensorPredictive):
 
     @property
     def epistemic_variance(self) -> Tensor:
-        """The same share of the variance as before the map, which is right to first order."""
+        """The variance times the epistemic share of the variance before the map, which is right to first order."""
         return self.variance * self.base.epistemic_variance / self.base.variance
 
     @property
     def covariance(self) -> Tensor:
-        """Mehler's series in the correlation before the map, which is exact for Gaussian predictions."""
+        """The covariance, by Mehler's series in the correlation before the map, which holds for a Gaussian base."""
         (nodes, weights, values), before = self._rule, self.base.covariance
         _require_covariances(before, 4)
         std, shape = before.diagonal(dim1=-2, dim2=-1).sqrt(), before.shape[:-1]
@@ -132,7 +137,12 @@ class _Stretch:
 
 
 class Stretched(Mapped):
-    """The same shape about the same mean, `factor` times as wide. The factor is `()`, or `(c,)` for c outputs."""
+    """A distribution stretched about its mean.
+
+    Args:
+        base: The distribution before.
+        factor: The multiplier of its standard deviation: `()`, or `(c,)` for c outputs.
+    """
 
     def __init__(self, base: Any, factor: Tensor) -> None:
         super().__init__(base, _Stretch(base.mean, factor))
@@ -154,7 +164,7 @@ class Stretched(Mapped):
 
 
 def stretched(base: Any, factor: Tensor) -> TensorPredictive:
-    """`Stretched`, which leaves a Gaussian a Gaussian."""
+    """Return `base` with its standard deviations multiplied by `factor`. A Gaussian stays a `GaussianPredictive`."""
     wide = Stretched(base, factor)
     if not isinstance(base, GaussianPredictive):
         return wide

@@ -1,4 +1,4 @@
-"""A Gaussian function plus noise whose variance is itself uncertain."""
+"""The predictive distribution of a Gaussian function plus noise whose variance is itself uncertain."""
 
 import math
 from collections.abc import Callable
@@ -16,12 +16,12 @@ from dkgp.predictive.tensors import TensorPredictive
 
 
 class NoiseMixture(TensorPredictive):
-    """A mixture of Gaussians with one mean, which is what Student-t and input-dependent noise give.
+    """A scale mixture of Gaussians, which is what Student-t and heteroscedastic noise give.
 
-    Each point takes its component by itself.
+    Each point takes its component independently.
 
     Args:
-        latent: The function.
+        latent: The distribution of the function, `(..., m)`.
         noises: The noise variance of each component, `(..., m, k)`.
         weights: The components' probabilities, `(k,)`.
         noise_variance: The mean noise variance `(..., m)`.

@@ -18,13 +18,13 @@ from dkgp.storage import Tolerance
 
 @dataclass(frozen=True)
 class SamplePaths:
-    """n whole functions drawn from a posterior. `paths(x)` is `(n, ..., m)`, or `(n, ..., m, c)`.
+    """n functions drawn from a posterior, as `Posterior.sample_paths` returns them.
 
     They are the same functions at every call, are differentiable in x, and have no observation noise.
 
     Attributes:
-        error: How far the paths' standard deviation is from the posterior's, as a share of it:
-            the root mean square over points spread around the data.
+        error: The relative error of the paths' standard deviation against the posterior's, as a root mean square over
+            points spread around the data.
     """
 
     _function: Callable[[Any], Tensor]
@@ -32,19 +32,21 @@ class SamplePaths:
 
     @linalg.within_memory("Evaluating the paths", "Pass x a few points at a time.")
     def __call__(self, x: Any) -> Tensor:
+        """Evaluate the paths at `x`, `(..., m, *input_shape)`. The result is `(n, ..., m)` or `(n, ..., m, c)`."""
         return self._function(x)
 
 
 class Posterior(ABC):
-    """A trained model's beliefs about the function. It owns its data and factors, and never changes.
+    """The posterior over a model's function, given its data. It owns its data and factors, and never changes.
 
-    It takes and gives float64 tensors in the caller's units, and is differentiable in its inputs.
+    It takes and returns float64 tensors in the caller's units, and is differentiable in its inputs. A fitted estimator
+    keeps one as `posterior_`.
 
     Attributes:
         input_shape: The shape of one input point.
-        output_shape: `()` for one output, or `(c,)`.
+        output_shape: The shape of one target: `()` for one output or a class label, and `(c,)` for c outputs.
         batch_shape: The leading dimensions that `condition_on` has added.
-        device: Where its tensors are.
+        device: The device of its tensors.
     """
 
     input_shape: torch.Size
@@ -60,12 +62,16 @@ class Posterior(ABC):
 
     @linalg.within_memory("The prediction", "Pass fewer points at a time.")
     def __call__(self, x: Any, joint: bool = False, latent: bool = False) -> Predictive[Tensor]:
-        """Predict at points `(..., m, *input_shape)`.
+        """Predict at m points.
 
         Args:
-            x: The points. Leading dimensions broadcast against `batch_shape`.
+            x: The points, `(..., m, *input_shape)`. Leading dimensions broadcast against `batch_shape`.
             joint: Also compute the covariance between the m points, which takes memory of order m².
-            latent: Predict the function itself, and not a new noisy observation of it.
+            latent: Predict the latent function, and not a new noisy observation of it. For a classifier that is the
+                logits, and for counts the log rate.
+
+        Returns:
+            The predictive distribution, whose values are `(..., m)`, or `(..., m, c)` for c outputs.
         """
         x = self._points(x)
         if joint:
@@ -82,21 +88,29 @@ class Posterior(ABC):
 
     @linalg.within_memory("The prediction", "Pass fewer points at a time.")
     def mean(self, x: Any) -> Tensor:
-        """`posterior(x).mean`, without the cost of the variances."""
+        """Return the predictive mean, `posterior(x).mean`, without the cost of the variances where that is possible.
+
+        Args:
+            x: The points, `(..., m, *input_shape)`.
+
+        Returns:
+            The means `(..., m)` or `(..., m, c)`; for a classifier, the class probabilities `(..., m, classes)`.
+        """
         with linalg.kernel_cache():
             return self._mean(self._points(x))
 
     @linalg.within_memory("Conditioning", "Add fewer rows, or fit again on all rows.")
     def condition_on(self, x: Any, y: Any, noise_variance: Any = None, *, weights: Any = None) -> Self:
-        """A new posterior that has also seen these rows, with the same hyperparameters.
-
-        It is differentiable in x and y, and their leading dimensions become its `batch_shape`.
+        """Condition on k more rows, with the same hyperparameters. It is differentiable in x and y.
 
         Args:
-            x: `(..., k, *input_shape)`.
-            y: `(..., k)`, or `(..., k, c)`.
-            noise_variance: That of the new rows; it broadcasts against y. By default the model's own.
-            weights: Positive multipliers `(k,)` of the rows' log likelihoods.
+            x: The rows' inputs, `(..., k, *input_shape)`.
+            y: Their targets or class indices, `(..., k)` or `(..., k, c)`.
+            noise_variance: Their Gaussian noise variances, which broadcast against y. By default the model's own.
+            weights: Positive multipliers `(k,)` of their log likelihoods.
+
+        Returns:
+            A new posterior, whose `batch_shape` includes the leading dimensions of x and y.
         """
         x, y = self._points(x), as_float64("y", y, self.device)
         batch, count = self._batch_and_count(x)
@@ -121,7 +135,16 @@ class Posterior(ABC):
 
     @linalg.within_memory("Drawing sample paths", "Lower n.")
     def sample_paths(self, n: int, generator: torch.Generator | None = None) -> SamplePaths:
-        """Draw n whole functions, which can then be evaluated anywhere at a cost linear in the points."""
+        """Draw whole latent functions, which can then be evaluated anywhere at a cost linear in the points.
+
+        Args:
+            n: The number of functions.
+            generator: The source of randomness. Without one, the functions differ at every call.
+
+        Returns:
+            A differentiable callable that maps points `(..., m, *input_shape)` to values `(n, ..., m)` or
+                `(n, ..., m, c)`. Its attribute `error` is the relative error of the functions' standard deviation.
+        """
         paths = self._sample_paths(check_count("n", n), generator_or_fresh(generator))
         return SamplePaths(lambda x: paths(self._points(x)), paths.error)
 
@@ -139,11 +162,11 @@ class Posterior(ABC):
 
     @abstractmethod
     def _arguments(self) -> dict[str, Any]:
-        """The constructor's arguments, from which a saved posterior is rebuilt."""
+        """Return the constructor's arguments, from which a saved posterior is rebuilt."""
 
     @abstractmethod
     def _probe_inputs(self) -> Tensor:
-        """A few points whose predictions would give away a wrong kernel or network."""
+        """Return a few points whose predictions would reveal a wrong kernel or network after loading."""
 
     def _to_state(self) -> dict[str, Any]:
         x = self._probe_inputs()
@@ -160,7 +183,7 @@ class Posterior(ABC):
             raise tolerance.refusal("predictions differ from the saved ones")
 
     def _misfit(self, saved: dict[str, Any], tolerance: Tolerance) -> float:
-        """The largest difference from the saved means and standard deviations, as a multiple of the tolerance."""
+        """Return the largest difference from the saved means and standard deviations, in units of the tolerance."""
         now = self(saved["x"])
         found, wanted = torch.stack([now.mean, now.std]), torch.stack([saved["mean"], saved["std"]])
         if found.shape != wanted.shape:

@@ -1,4 +1,4 @@
-"""Fixed rules for expectations, and the inversion of a distribution function."""
+"""Quadrature rules for expectations, and the inversion of a distribution function."""
 
 import math
 from collections.abc import Callable
@@ -17,12 +17,15 @@ def _hermite(count: int, dtype: torch.dtype, device: torch.device) -> tuple[Tens
 
 
 def normal_rule(count: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Gauss-Hermite nodes and weights `(count,)` for an expectation under the standard normal. Do not change them."""
+    """Return Gauss-Hermite nodes and weights `(count,)` for an expectation under the standard normal.
+
+    They have the dtype and device of `like`. They are cached, so do not change them.
+    """
     return _hermite(count, like.dtype, like.device)
 
 
 def log_gamma_rule(shape: Tensor, count: int = 96) -> tuple[Tensor, Tensor]:
-    """Nodes and weights `(..., count)` for the logarithm of a Gamma variable of mean 1, on an even grid."""
+    """Return evenly spaced nodes and their weights `(..., count)` for the log of a Gamma variable of mean 1."""
     shape = shape[..., None]
     reach = 16 / shape + 6 / shape.sqrt()
     share = torch.linspace(0, 1, count, dtype=shape.dtype, device=shape.device)
@@ -31,13 +34,13 @@ def log_gamma_rule(shape: Tensor, count: int = 96) -> tuple[Tensor, Tensor]:
 
 
 def normal_cdf(z: Tensor) -> Tensor:
-    """Φ(z), accurate in the lower tail."""
+    """Return the standard normal distribution function Φ(z), accurately in the lower tail."""
     return torch.erfc(z / -math.sqrt(2)) / 2
 
 
 @torch.no_grad()
 def bisect(cdf: Callable[[Tensor], Tensor], q: Tensor, low: Tensor, high: Tensor, whole: bool = False) -> Tensor:
-    """The least value in (low, high] at which the function reaches q; a whole number if `whole` is set."""
+    """Return the least value in (`low`, `high`] at which `cdf` reaches `q`; a whole number if `whole` is set."""
     for _ in range(64):
         middle = ((low + high) / 2).ceil() if whole else (low + high) / 2
         reached = cdf(middle) >= q

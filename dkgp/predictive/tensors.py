@@ -1,4 +1,4 @@
-"""What the predictive distributions of tensors share."""
+"""The base of the predictive distributions that work with tensors."""
 
 import math
 from collections.abc import Callable
@@ -13,11 +13,11 @@ from dkgp.predictive.limits import require_draws
 
 
 class TensorPredictive(Predictive[Tensor]):
-    """Checks of arguments, and draws from given normal numbers.
+    """A `Predictive` of tensors, with the checks of its arguments, conformal intervals and reparameterised draws.
 
     Attributes:
         joint: Whether the points are treated together.
-        threshold: If the model is conformal, gives the score that sets an interval or a class set at some level.
+        threshold: If the model is conformal, maps a level to the score that sets an interval or a class set.
     """
 
     joint: bool
@@ -34,13 +34,13 @@ class TensorPredictive(Predictive[Tensor]):
         return self.mean - reach, self.mean + reach
 
     def _like_mean(self) -> Tensor:
-        """A tensor with the mean's shape and device."""
+        """Return a tensor with the mean's shape and device, which may be cheaper than the mean."""
         return self.mean
 
     def from_normal(self, normal: Tensor) -> Tensor:
-        """Differentiable draws from standard normal numbers `(n, *mean.shape)`.
+        """Return differentiable draws `(n, *mean.shape)`, made from standard normal numbers `normal` of that shape.
 
-        Unless a subclass knows better, they are Gaussian with this mean and covariance.
+        Unless a subclass overrides this, they are Gaussian with this distribution's mean and covariance.
         """
         mean = self.mean
         if not self.joint:
@@ -64,7 +64,7 @@ class TensorPredictive(Predictive[Tensor]):
         return tensor
 
     def _draw_count(self, n: int, copies: float) -> int:
-        """n, once it is known to be a count for which that many copies of the draws fit in memory."""
+        """Return n, after checking that it is a count and that `copies` copies of n draws fit in memory."""
         mean = self._like_mean()
         require_draws(count := check_count("n", n), mean.numel(), copies, mean.device)
         return count

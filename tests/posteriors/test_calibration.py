@@ -90,7 +90,7 @@ def test_conformal_class_sets_keep_their_promise(classifier):
     assert abs(np.mean(shares) - 0.9) < 3 * stats.sem(shares)
 
 
-def test_what_cannot_be_repaired_is_refused(too_sure):
+def test_what_cannot_be_calibrated_is_refused(too_sure):
     conformal, counts = dkgp.conformalize(too_sure, X_TEST[:18], Y_TEST[:18]), np.arange(60) % 5
     assert np.isfinite(conformal.predict_dist(X).interval(0.9)).all()
     for call, message in [
@@ -158,12 +158,12 @@ def test_a_learned_warp_finds_each_outputs_scale():
     assert scores["learned"][1] > max(scores[None][1] - 0.03, scores["log"][1] + 0.1)
 
 
-@pytest.mark.parametrize("repair", [dkgp.calibrate, dkgp.conformalize])
-def test_training_rows_are_recognised(repair):
+@pytest.mark.parametrize("calibrate", [dkgp.calibrate, dkgp.conformalize])
+def test_training_rows_are_recognised(calibrate):
     x, y, x_test, y_test = base(rows=300)
     model = dkgp.GPRegressor().fit(x, y)
     with pytest.warns(AccuracyWarning, match="was fitted to"):
-        repair(model, x[::3], y[::3])
-    repair(model, x_test, y_test)
+        calibrate(model, x[::3], y[::3])
+    calibrate(model, x_test, y_test)
     coarse = dkgp.GPRegressor().fit(x.round(), y.round())
-    repair(coarse, x_test.round(), y_test.round())  # such rows repeat by chance
+    calibrate(coarse, x_test.round(), y_test.round())  # such rows repeat by chance

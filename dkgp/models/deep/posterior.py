@@ -15,18 +15,18 @@ from dkgp.storage import Tolerance
 
 
 def embed(kernel: DeepKernel, sketch: DeepKernel | None, rows: Tensor) -> Tensor:
-    """The float64 columns that the GP reads of rows `(n, ...)`: any sketch of them, then the network's features."""
+    """Return the GP's float64 inputs `(n, k)` for `rows` `(n, ...)`: any `sketch`'s features, then `kernel`'s."""
     views = [kernel] if sketch is None else [sketch, kernel]
     with torch.autocast(rows.device.type, enabled=False):
         return backbone.in_chunks(lambda x: torch.cat([v.features(x.flatten(1).double()) for v in views], 1), rows)
 
 
 class DeepPosterior(Transformed):
-    """A GP's posterior behind a network, which runs once for each point however many the GP knows.
+    """A GP's posterior behind a network, which runs once for each query point however many points the GP knows.
 
     Args:
         kernel: The network and the scaling of its inputs. It is copied.
-        sketch: What the GP sees of the inputs themselves, if anything.
+        sketch: A map of the raw inputs that the GP sees beside the network's features, if there is one.
         inner: The posterior over `embed`'s columns.
         probes: A few rows, by which `dkgp.load` checks a network.
     """
@@ -58,7 +58,7 @@ class DeepPosterior(Transformed):
         return super()._to_state() | {"features": embed(self._kernel, None, self._probes)}
 
     def _check_state(self, state: dict[str, Any], tolerance: Tolerance) -> None:
-        """The features are compared, since predictions may hardly depend on them."""
+        """Compare the network's features with the saved ones too, since predictions may hardly depend on them."""
         now, saved = embed(self._kernel, None, self._probes), state["features"]
         if now.shape != saved.shape or not (now - saved).abs().max() <= tolerance.of_scale * saved.abs().max():
             raise tolerance.refusal("features differ from the saved ones")

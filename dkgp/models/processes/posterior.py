@@ -27,14 +27,14 @@ _MOST_KEPT = 2**21
 
 
 class RowPrior(Prior):
-    """A prior on a hidden layer's rows, with their quicker kernel."""
+    """A prior over a hidden layer's feature rows, which computes cross-covariances in the quicker Gram form."""
 
     def covariance(self, known: Tensor, query: Tensor) -> Tensor:
         return super().covariance(known, query) if known is query else between(self.kernel, query, known).mT
 
 
 class InducingDraws(Inducing):
-    """`Inducing`, with an entry of the batch for each draw."""
+    """An `Inducing` process with an entry of the batch for each draw of the hidden layers."""
 
     def absorb(self, x: Tensor, y: Tensor, noise: Tensor) -> "InducingDraws":
         phi, root = self._lower.solve(self.parent.covariance(self.points, x)), self._root.corner
@@ -46,12 +46,15 @@ class InducingDraws(Inducing):
 
 
 class ProcessPosterior(Reweighted):
-    """A mixture with a component for each of some fixed draws of the hidden layers.
+    """A mixture with a component for each of n fixed draws of the hidden layers.
 
-    `condition_on` updates each component's GP and the weights. It draws no new hidden layers.
+    `condition_on` updates each component's GP, and the weights by a tempered Bayes' rule. It draws no new layers.
 
-    Attributes:
-        draws: The hidden layers.
+    Args:
+        draws: The draws of the hidden layers, which are kept as `draws`.
+        given: The GP on the last hidden layer, whose last batch dimension is the draws.
+        evidence: The log density `(..., n)` under each draw of the rows that `condition_on` has added.
+        added: The total weight of those rows.
     """
 
     output_shape = torch.Size()
@@ -65,7 +68,7 @@ class ProcessPosterior(Reweighted):
 
     @property
     def effective_draws(self) -> float:
-        """How many equal draws the weights are worth; the least over the batch."""
+        """The effective sample size of the draws' weights; the least over the batch."""
         return 1 / self.weights.square().sum(-1).max().item()
 
     @property
@@ -75,12 +78,12 @@ class ProcessPosterior(Reweighted):
 
     @property
     def jitter(self) -> float:
-        """The most that was added to any row's noise variance so that an exact factorisation would succeed."""
+        """The largest jitter that was added to any row's noise variance so that an exact factorisation succeeds."""
         process = self._given._processes[0]
         return process.jitter.max().item() if isinstance(process, Conditioned) else 0.0
 
     def gram_matrices(self, x: Any) -> Tensor:
-        """Each hidden layer's Gram matrix at points `(m, d)` under each draw: `(layers, n, m, m)`."""
+        """Return each hidden layer's Gram matrix at points `x` `(m, d)` under each draw, as `(layers, n, m, m)`."""
         x = self._points(x)
         if x.ndim > 2:
             raise ValueError(f"x has shape {tuple(x.shape)}, but must be one set of points, (m, {x.shape[-1]}).")
@@ -105,7 +108,7 @@ class ProcessPosterior(Reweighted):
         return result
 
     def _latents(self, x: Tensor, joint: bool, latent: bool) -> list[GaussianPredictive]:
-        """The functions under each draw, `(..., n, m)`."""
+        """Return the distribution of each latent function under each draw, `(..., n, m)`."""
         if joint:
             return self._given._latents(self.draws(x), joint, latent)
 
