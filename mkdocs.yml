@@ -53,6 +53,7 @@ nav:
       - Troubleshooting: troubleshooting.md
   - Reference:
       - API: api.md
+      - Glossary: glossary.md
       - Benchmarks: benchmarks.md
       - Changelog: changelog.md
       - Architecture: architecture.md
