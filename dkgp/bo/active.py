@@ -62,7 +62,7 @@ def _information(posterior: Posterior, x: Tensor) -> Tensor:
     predictive = posterior(x)
     if isinstance(predictive, ClassPredictive):
         return predictive.mutual_information
-    unknown = predictive.epistemic_variance
+    epistemic = predictive.epistemic_variance
     usual = posterior(posterior._probe_inputs()).variance.amax(0)  # keeps a model with no noise finite
-    ratios = unknown / (predictive.variance - unknown).clamp_min(1e-6 * usual)
+    ratios = epistemic / (predictive.variance - epistemic).clamp_min(1e-6 * usual)
     return ratios.log1p().reshape(len(x), -1).sum(1) / 2
