@@ -25,6 +25,7 @@ class Isotropic(Gaussian):
     lengthscale = kernels.Hyperparameter()
 
 
+@dkgp.register("tests.own_kernel.Wave")
 class Wave(kernels.Kernel):
     period = kernels.Hyperparameter(per_column=True)
     variance = kernels.Hyperparameter()
@@ -79,6 +80,16 @@ def test_it_is_saved_and_supplied_again(table, tmp_path):
     loaded = dkgp.load(tmp_path / "model.dkgp", kernel__kernels__0=Gaussian(columns=["depth", "site"]))
     np.testing.assert_allclose(loaded.predict(X, return_std=True), model.predict(X, return_std=True))
     np.testing.assert_allclose(loaded.fit(X[:40], y[:40]).predict(X), model.fit(X[:40], y[:40]).predict(X))
+
+
+def test_a_registered_one_loads_by_itself_with_its_options(table, tmp_path):
+    X, y = table
+    model = dkgp.GPRegressor(Wave(period=2400.0, fixed="period", columns="depth") + kernels.Linear()).fit(X, y)
+    dkgp.save(model, tmp_path / "model.dkgp")
+    loaded = dkgp.load(tmp_path / "model.dkgp")
+    np.testing.assert_allclose(loaded.predict(X, return_std=True), model.predict(X, return_std=True))
+    np.testing.assert_allclose(loaded.fit(X[:40], y[:40]).predict(X), model.fit(X[:40], y[:40]).predict(X))
+    assert loaded.kernel_.kernels[0].period.item() == pytest.approx(2400)
 
 
 def test_a_search_with_it_finds_the_minimum_and_resumes_from_a_file(tmp_path):
