@@ -33,7 +33,7 @@ def pick(weights: Tensor, n: int, shape: tuple[int, ...], generator: torch.Gener
 
     Returns:
         The picked components, and a place for each among its component's own draws, both `(n, *shape)`. Picks of one
-        component have different places, so that they are independent.
+            component have different places, so that they are independent.
     """
     uniform = normal_cdf(standard_normal(*shape, n, like=weights, generator=generator))
     totals = weights.detach().cumsum(-1).expand(*shape, -1).contiguous()
