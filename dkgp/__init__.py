@@ -1,7 +1,7 @@
 """Gaussian processes and deep kernels: predictions with error bars that you can trust."""
 
 from dkgp._native import keops as _keops  # noqa: F401, I001 (it must come before GPyTorch)
-from dkgp import bo, exceptions, infinite, kernels, likelihoods, metrics, models, plot
+from dkgp import bo, exceptions, infinite, kernels, likelihoods, metrics, models, plot, solvers
 from dkgp import _saved  # noqa: F401 (_saved fills the registry)
 from dkgp._version import __version__
 from dkgp.comparison import compare
@@ -17,7 +17,7 @@ from dkgp.estimators import (
     LaplaceClassifier,
     LaplaceRegressor,
 )
-from dkgp.estimators.repair import calibrate, conformalize
+from dkgp.estimators.calibration import calibrate, conformalize
 from dkgp.laplace import linearize
 from dkgp.predictive import Posterior, Predictive
 from dkgp.storage import load, register, save
@@ -54,5 +54,6 @@ __all__ = [
     "read_csv",
     "register",
     "save",
+    "solvers",
     "train",
 ]

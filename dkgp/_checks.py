@@ -48,6 +48,20 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise ValueError(f"{name}={value!r} is not an option. Choose from {listing(choices)}.{hint}")
 
 
+def check_auto(options: object, *names: str) -> None:
+    """Require each of these attributes to be `"auto"` or a number: positive for a rate, and otherwise a count."""
+    for name in names:
+        if isinstance(value := getattr(options, name), str):
+            check_choice(name, value, ["auto"])
+        else:
+            (check_positive if name == "learning_rate" else check_count)(name, value)
+
+
+def unless_auto(value: Any, default: Any) -> Any:
+    """Return an option's value, or the default where it is `"auto"`."""
+    return default if isinstance(value, str) else value
+
+
 def check_count(name: str, value: Any, least: int = 1) -> int:
     """Require a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral):

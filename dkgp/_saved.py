@@ -4,6 +4,8 @@ A name, once written to a file, is kept for good. To change a class's fields, ra
 `storage/migrations.py`.
 """
 
+import inspect
+
 from dkgp import bo, infinite, kernels, likelihoods, models, posteriors
 from dkgp.bo.space import Categorical
 from dkgp.bo.surrogates import SearchKernel, Surrogates
@@ -19,12 +21,13 @@ from dkgp.estimators import (
     LaplaceClassifier,
     LaplaceRegressor,
 )
+from dkgp.estimators.attributes import Record, WarmState
+from dkgp.gp.means import Plane, StandardizedMean
 from dkgp.infinite.base import Finite
 from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.standardized import Standardized
 from dkgp.models import ExactPosterior
 from dkgp.models.deep.posterior import DeepPosterior
-from dkgp.models.gp.means import Plane, StandardizedMean
 from dkgp.models.laplace.blockwise import Blockwise
 from dkgp.models.laplace.evidence import Evidence
 from dkgp.models.laplace.full import Full
@@ -41,21 +44,21 @@ from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.inducing import Inducing
 from dkgp.posteriors.iterative import Iterative
 from dkgp.posteriors.process import Conditioned, Prior
+from dkgp.solvers.selection import SOLVERS
 from dkgp.storage import register_module, register_object
 from dkgp.tables import Encoder, fields
 from dkgp.tables.images import ImageEncoder
 from dkgp.training import History
 
-register_object("GPRegressor", GPRegressor, "options fitted")
-register_object("GPClassifier", GPClassifier, "options fitted")
-register_object("DeepKernelRegressor", DeepKernelRegressor, "options fitted")
-register_object("DeepKernelClassifier", DeepKernelClassifier, "options fitted")
-register_object("DeepKernelProcessRegressor", DeepKernelProcessRegressor, "options fitted")
-register_object("DeepKernelProcessClassifier", DeepKernelProcessClassifier, "options fitted")
-register_object("DeepKernelMachineRegressor", DeepKernelMachineRegressor, "options fitted")
-register_object("DeepKernelMachineClassifier", DeepKernelMachineClassifier, "options fitted")
-register_object("LaplaceRegressor", LaplaceRegressor, "options fitted")
-register_object("LaplaceClassifier", LaplaceClassifier, "options fitted")
+for _estimator in (
+    *(GPRegressor, GPClassifier, DeepKernelRegressor, DeepKernelClassifier, LaplaceRegressor, LaplaceClassifier),
+    *(DeepKernelProcessRegressor, DeepKernelProcessClassifier, DeepKernelMachineRegressor, DeepKernelMachineClassifier),
+):
+    register_object(_estimator.__name__, _estimator, "options attributes encoder record target_names notes")
+register_object("Record", Record, "warm refit_label n_rows spreads sketch target_label")
+register_object("WarmState", WarmState, "structure parameters seen finished")
+for _solver in SOLVERS:  # its fields are its public arguments
+    register_object(f"solvers.{_solver.__name__}", _solver, " ".join(inspect.signature(_solver).parameters))
 register_object("History", History, "records stopped evaluations recoveries")
 
 # A posterior saves its constructor's arguments, and a probe: its predictions at a few inputs.

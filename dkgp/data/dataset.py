@@ -11,6 +11,7 @@ from dkgp.data.sharded import Sharded
 from dkgp.kernels.summary import location_and_scale
 from dkgp.linalg import require_memory
 from dkgp.runtime import ranks
+from dkgp.storage import digest
 
 # This many columns of zeros and ones make one number that float32 still holds exactly.
 _BITS = 24
@@ -79,8 +80,8 @@ class Dataset(_Tensors, Sharded):
         """Return the rows of this shard that an `index` chooses."""
         return type(self)(*(None if part is None else part[index] for part in self))  # type: ignore[arg-type]
 
-    def output(self, i: int) -> Self:
-        """Return the rows with output `i` alone, so that y is `(n,)`."""
+    def output(self, i: int | slice) -> Self:
+        """Return the rows with output `i` alone, so that y is `(n,)`; or with a slice of the outputs."""
         return self._replace(y=self.y[:, i].double(), noise=None if self.noise is None else self.noise[:, i])
 
     def sample(self, most: int | None = None) -> Self:
@@ -96,6 +97,16 @@ class Dataset(_Tensors, Sharded):
         center, scale, _ = location_and_scale(self.x, self.weights)
         skew = self.weights @ ((self.x - center) / scale) ** 3
         return torch.where(skew < -1e-6 * self.weights.sum(), -1.0, 1.0).to(scale)
+
+    def oriented(self) -> Self:
+        """Return `canonical` rows in an order that does not depend on the signs of the columns either."""
+        sign = self.orientation()
+        turned = self._replace(x=self.x * sign).canonical()
+        return turned._replace(x=turned.x * sign)
+
+    def digest(self) -> str:
+        """Return a label of the rows of all shards, by which a warm start knows that nothing has changed."""
+        return "".join(self.collect(digest(self.tensors)))
 
     def canonical(self) -> Self:
         """Return the rows sorted, and with exact copies turned into weight.

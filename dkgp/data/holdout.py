@@ -1,14 +1,13 @@
-"""The rows that are kept from a learner of features, so that they can judge it."""
+"""Validation rows: those that are kept from a learner of features, to stop it and to calibrate it."""
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dkgp import linalg
 from dkgp.data.dataset import Dataset
-from dkgp.likelihoods import Likelihood
-from dkgp.likelihoods.classes import Classes
 from dkgp.runtime import ranks
 
 # With fewer rows there are too few to hold out.
@@ -16,47 +15,62 @@ _FEWEST_ROWS = 10
 _RARE_CLASS = 5
 
 
-def split(
-    rows: Dataset, keys: Tensor, likelihood: Likelihood, seed: int, seen: Tensor | None, needed: bool
-) -> tuple[Tensor, Tensor]:
-    """Training and held-out rows, in random order: a fifth of few rows, falling to a twentieth of many.
+class Split(NamedTuple):
+    """A division of one shard's rows.
 
-    `keys` are the rows' `fingerprints`, and `seen` those of the rows that an earlier fit trained on.
+    Attributes:
+        training: The indices of the training rows, in random order.
+        held: Those of the held-out rows.
+        seen: The fingerprints of the rows of all shards that this fit and any earlier one train on.
     """
-    total = ranks.count(len(keys))
-    order = torch.randperm(len(keys), generator=torch.Generator().manual_seed(seed)).to(keys.device)
+
+    training: Tensor
+    held: Tensor
+    seen: Tensor
+
+    def validation(self, data: Dataset) -> Dataset | None:
+        """Return the held-out rows of all shards, if there are any."""
+        return data.take(self.held).gather() if ranks.count(len(self.held)) else None
+
+
+def split(
+    data: Dataset, likelihood: Any, seed: int, seen: Tensor | None, needed: bool, keys: Tensor | None = None
+) -> Split:
+    """Hold out a fifth of few rows, falling to a twentieth of many.
+
+    Args:
+        data: The rows of one output.
+        likelihood: That output's. A classifier's rare classes stay in training.
+        seed: Chooses the rows.
+        seen: The fingerprints of the rows that an earlier fit trained on, which are never held out.
+        needed: If false, no rows are held out.
+        keys: The rows' fingerprints, if not those of their inputs as they are.
+    """
+    keys, seen = fingerprints(data.x) if keys is None else keys, None if seen is None else seen.to(data.x.device)
+    total, order = data.size(), torch.randperm(len(keys), generator=torch.Generator().manual_seed(seed)).to(keys.device)
     size = max(min(total // 5, 400 + total // 30), min(total // 20, 5000))
     size = math.ceil(min(size, ranks.SAMPLE_ROWS) * len(keys) / total) if ranks.active() else size
-    if not needed or total < _FEWEST_ROWS:
-        return order, order[:0]
-    unseen = order if seen is None else order[~torch.isin(keys[order], seen)]
-    if isinstance(likelihood, Classes):  # the learner must see a rare class
-        labels = rows.y.long()
-        ranks.add_up(counts := labels.bincount(minlength=likelihood.n_classes))
-        unseen = unseen[counts[labels[unseen]] >= _RARE_CLASS]
-    held = torch.isin(keys[order], *ranks.joined([keys[unseen[:size]]]))  # with any other readings at the same inputs
-    return (order, order[:0]) if ranks.count(bool(held.all())) else (order[~held], order[held])
+    held = torch.zeros_like(order, dtype=torch.bool)
+    if needed and total >= _FEWEST_ROWS:
+        unseen = order if seen is None else order[~torch.isin(keys[order], seen)]
+        if likelihood.is_classifier:
+            labels = data.y.long()
+            data.reduce(counts := labels.bincount(minlength=likelihood.n_classes))
+            unseen = unseen[counts[labels[unseen]] >= _RARE_CLASS]
+        chosen = torch.isin(keys[order], *ranks.joined([keys[unseen[:size]]]))  # with other readings at those inputs
+        held = held if ranks.count(bool(chosen.all())) else chosen
+    (trained,) = ranks.joined([keys[order[~held]]])
+    return Split(order[~held], order[held], trained if seen is None else torch.cat([seen, trained]).unique())
 
 
-def judges(rows: Dataset, held: Tensor) -> Dataset | None:
-    """The held-out rows of all ranks, if there are any."""
-    return rows.take(held).gather() if ranks.count(len(held)) else None
-
-
-def trained_on(keys: Tensor, seen: Tensor | None) -> Tensor:
-    """The fingerprints that a fit and any earlier one have learned from, on all ranks."""
-    (keys,) = ranks.joined([keys])
-    return keys if seen is None else torch.cat([seen, keys]).unique()
-
-
-def can_judge(keys: Tensor, seen: Tensor) -> bool:
-    """Whether enough of these rows are new to an earlier fit for it to go on."""
-    new, total = ranks.summed(int((~torch.isin(keys, seen.to(keys.device))).sum()), len(keys))
+def has_new_rows(data: Dataset, seen: Tensor) -> bool:
+    """Return whether enough rows are new to an earlier fit to validate a warm start."""
+    new, total = data.total(int((~torch.isin(fingerprints(data.x), seen.to(data.x.device))).sum()), len(data.x))
     return new >= max(2, min(total // 10, 100))
 
 
 def fingerprints(x: Tensor) -> Tensor:
-    """A whole number for each row, which equal rows share and others almost never do."""
+    """Return a whole number for each row, which equal rows share and others almost never do."""
     width = x[0].numel()
     odd = 2 * torch.randint(2**61, (width,), generator=torch.Generator().manual_seed(0)).to(x.device) + 1
 

@@ -1,8 +1,10 @@
-"""scikit-learn's interface to each family."""
+"""Internal: scikit-learn's contract, the one driver of a fit, and a thin file for each family.
+
+The estimators themselves are public, as `dkgp.GPRegressor` and so on.
+"""
 
 from dkgp.estimators.deep import DeepKernelClassifier, DeepKernelRegressor
-from dkgp.estimators.gp import GPRegressor
-from dkgp.estimators.gp_classifier import GPClassifier
+from dkgp.estimators.gp import GPClassifier, GPRegressor
 from dkgp.estimators.laplace import LaplaceClassifier, LaplaceRegressor
 from dkgp.estimators.machine import DeepKernelMachineClassifier, DeepKernelMachineRegressor
 from dkgp.estimators.process import DeepKernelProcessClassifier, DeepKernelProcessRegressor

@@ -29,6 +29,9 @@ class Classifier(ClassifierMixin, Estimator):
             sample_weight: Multiplies each row's log likelihood, and weights the scaling.
             validation_data: A pair `(X, y)` of held-out rows, whose mean log probability goes into `diagnostics_`.
                 A family that would hold rows out itself uses these instead.
+
+        Returns:
+            The estimator itself.
         """
         return self._fit_anew(X, y, sample_weight, None, validation_data)
 
@@ -36,7 +39,14 @@ class Classifier(ClassifierMixin, Estimator):
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Condition on more rows, keeping the hyperparameters. On an unfitted model this is `fit`.
 
-        Pass every label as `classes` in the first call, if its rows lack some.
+        Args:
+            X: k new rows with the training columns.
+            y: Their labels `(k,)`.
+            classes: Every label. Pass it in the first call, if its rows lack some.
+            sample_weight: Multiplies each row's log likelihood, `(k,)`.
+
+        Returns:
+            The estimator itself.
         """
         named = None if classes is None else np.unique(read_labels(classes, len(classes), "classes"))
         if not self.__sklearn_is_fitted__():
@@ -48,32 +58,43 @@ class Classifier(ClassifierMixin, Estimator):
         return self._add_rows(X, y, sample_weight, None)
 
     def predict_dist(self, X: Any, joint: bool = False, latent: bool = False) -> ArrayPredictive:
-        """The distribution of the labels, with `probs`, `log_prob` and `sample`.
+        """Return the distribution of the labels, with `probs`, `log_prob` and `sample`.
 
-        With `latent`, that of the logits: `(m,)` log odds for two classes, and otherwise `(m, classes)`.
+        Args:
+            X: m rows with the training columns. Named columns may come in any order.
+            joint: Include the dependence between the rows.
+            latent: Describe the logits instead: `(m,)` log odds for two classes, and otherwise `(m, classes)`.
         """
         x = self.encode(X)
         tensors = self.posterior_(x, joint=joint, latent=latent)
         return ArrayPredictive(tensors) if latent else LabelPredictive(tensors, self.classes_)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """The probability of each of `classes_`, `(m, classes)`."""
+        """Return the probability of each of `classes_` at the m rows of `X`, `(m, classes)`."""
         return self.predict_dist(X).probs
 
     def predict_set(self, X: Any, level: float = 0.95) -> np.ndarray:
-        """Which of `classes_` each row's label is among, with probability `level`: booleans `(m, classes)`.
+        """Return a set of likely labels for each row, as booleans `(m, classes)`. It always has the likeliest.
 
-        After `dkgp.conformalize` that probability is guaranteed. A set always has the likeliest class.
+        Args:
+            X: m rows with the training columns.
+            level: The probability that a set holds the label. After `dkgp.conformalize` it is guaranteed.
         """
         return self.predict_dist(X).class_set(level)
 
     def predict(self, X: Any) -> np.ndarray:
-        """The most probable label of each row."""
+        """Return the most probable label `(m,)` of each row of `X`."""
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of rows whose label is predicted rightly."""
+        """Return the accuracy: the share of rows whose label is predicted rightly.
+
+        Args:
+            X: m rows with the training columns.
+            y: Their labels `(m,)`.
+            sample_weight: A weight for each row, `(m,)`.
+        """
         self._require_fit()
         check_indexes(X, y=y, sample_weight=sample_weight)
         return super().score(X, respell(np.asarray(y), self.classes_) if np.ndim(y) == 1 else y, sample_weight)

@@ -1,4 +1,4 @@
-"""Deep kernel learning, for regression and classification."""
+"""Deep kernel learning (DKL), for regression and classification."""
 
 import os
 from typing import Any
@@ -6,55 +6,67 @@ from typing import Any
 import gpytorch
 import torch
 
-from dkgp.estimators import noise
 from dkgp.estimators.classifier import Classifier
-from dkgp.estimators.deep_base import DeepEstimator
-from dkgp.estimators.examples import Examples
-from dkgp.estimators.options import Options
 from dkgp.estimators.regressor import Regressor
+from dkgp.families import DeepKernelLearning, Verbose
 from dkgp.likelihoods import Likelihood
-from dkgp.likelihoods.classes import for_classes
-from dkgp.training.run import Verbose
 
 
-class DeepKernelRegressor(Regressor, DeepEstimator):
+class DeepKernelRegressor(Regressor):
     """A network and a GP on its features, trained together, with error bars set by rows that the network never saw.
 
-    If those rows do not show the network to beat a plain GP, the result is that plain GP. Several outputs each
-    have their own copy of the network. Its other arguments mean what they do for `GPRegressor`.
+    If those rows do not show the network to beat a plain GP, the result is that plain GP. Several outputs each have
+    their own copy of the network.
 
     Args:
-        network: Any module from a batch of rows to their features. It is copied. By default a residual MLP for a
-            table, and a small residual CNN for images `(n, channels, height, width)`.
+        network: Any module from a batch of rows to their features. It is copied. By default a residual MLP for a table,
+            and a small residual CNN for images `(n, channels, height, width)`.
         kernel: The base kernel on the features; Matérn-5/2 by default.
-        likelihood: As for `GPRegressor`.
+        likelihood: `"gaussian"`, `"student_t"` for outliers, `"poisson"` for counts, `"heteroscedastic"` for noise that
+            varies with x, or a `dkgp.likelihoods.Likelihood`.
         inference: `"exact"` or `"variational"`. `"auto"` is exact for Gaussian noise and up to 2,000 rows.
-        n_inducing: How many points variational training learns; 128 by default. The posterior has two or three
-            times as many, or by default more where that is cheap.
+        n_inducing: How many points variational training learns; 128 by default. The posterior has two or three times as
+            many, or by default more where that is cheap.
         batch_size: The rows in a step: 128 for images, 256 for tables, and 512 for over some 4,500 rows.
         learning_rate: AdamW's largest step size: 0.004, or 0.001 for a partly frozen network or a warm start.
+        warp: For skewed positive targets, model their logarithm (`"log"`), or a `"learned"` compromise between that and
+            no warp. Predictions come back in the caller's units; the kernel and the noise are on the warped scale.
         standardize: Whether the network sees standardised inputs. One with frozen weights never does.
         max_iter: The most training steps. By default 80 to 100 epochs for tables and 12 for images, within limits.
         max_time: A budget in seconds for the whole fit, which the schedule fills unless it stops early.
         warm_start: Go on training the last fit's network.
+        device: A torch device. The CPU by default.
         dtype: The network's precision while it trains. By default its own, and float32 for the default ones.
+        random_state: Seeds the starting values, the held-out rows and the minibatches. `None` is seed 0, so fits
+            repeat.
+        verbose: Show a progress bar. `"auto"` shows one for long work at a terminal or in a notebook.
+        checkpoint: A file that keeps the state of a long fit. If it exists, the fit goes on from there.
+        distributed: Under `torchrun`, each rank passes its own rows, and all end with the same model.
 
     Attributes:
+        posterior_ (Posterior): The torch-level posterior, which takes `encode(X)`.
         network_ (Module): The trained copy of the network; a list of them for several outputs.
         kernel_ (Kernel): The posterior's whole kernel on flattened rows, in the caller's units.
-        diagnostics_ (dict): Among others, `network_share`: 1 if the network won, 0 if the plain GP did, and 0.5
-            for both; a frozen network always has 1. `held_out_log_likelihood` is flattering, since those rows tuned the
+        diagnostics_ (dict): Among others, `network_share`: 1 if the network won, 0 if the plain GP did, and 0.5 for
+            both; a frozen network always has 1. `held_out_log_likelihood` is flattering, since those rows tuned the
             model. With several outputs its numbers are lists.
-        log_marginal_likelihood_value_ (float): That of the finished GP. The network has seen most of the rows, so
-            do not compare models by it.
+        log_marginal_likelihood_value_ (float): That of the final GP. The network has seen most of the rows, so do not
+            compare models by it.
+        noise_variance_ (float): That of a new observation; `(c,)` for several outputs. Only where it is constant.
+        encoded_columns_ (list): The names of the columns of `encode(X)`.
+        history_ (History): A record for each training step.
+        n_iter_ (int): The number of steps; the most of any output.
+        warnings_ (list): The messages of the warnings that the fit gave.
 
     Example:
         >>> import numpy as np, dkgp
         >>> X = np.linspace(-1, 1, 100)[:, None]
-        >>> model = dkgp.DeepKernelRegressor(max_iter=100).fit(X, np.sign(X[:, 0]))
-        >>> model.predict([[-0.5], [0.5]]).round(1)
+        >>> model = dkgp.DeepKernelRegressor(max_iter=100)
+        >>> model.fit(X, np.sign(X[:, 0])).predict([[-0.5], [0.5]]).round(1)
         array([-1.,  1.])
     """
+
+    _family = DeepKernelLearning
 
     def __init__(
         self,
@@ -78,41 +90,56 @@ class DeepKernelRegressor(Regressor, DeepEstimator):
         checkpoint: str | os.PathLike[str] | None = None,
         distributed: bool = False,
     ) -> None:
-        self.network = network
-        self.kernel = kernel
-        self.likelihood = likelihood
-        self.inference = inference
-        self.n_inducing = n_inducing
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.warp = warp
-        self.standardize = standardize
-        self.max_iter = max_iter
-        self.max_time = max_time
-        self.warm_start = warm_start
-        self.device = device
-        self.dtype = dtype
-        self.random_state = random_state
-        self.verbose = verbose
-        self.checkpoint = checkpoint
-        self.distributed = distributed
-
-    def _check_options(self) -> None:
-        super()._check_options()
-        noise.check_likelihood(self.likelihood)
-
-    def _fit(
-        self, data: Examples, held_out: Examples | None, encoder: Any, targets: Any, options: Options
-    ) -> dict[str, Any]:
-        likelihoods = noise.likelihoods(self.likelihood, None, data)
-        return self._fit_outputs(data, held_out, encoder.layout(), likelihoods, options)
+        self._store(locals())
 
 
-class DeepKernelClassifier(Classifier, DeepEstimator):
+class DeepKernelClassifier(Classifier):
     """A network and a GP classifier on its features, trained together, and calibrated on rows that it never saw.
 
-    Inference is variational. The arguments and attributes are those of `DeepKernelRegressor`, and `classes_`.
+    Args:
+        network: Any module from a batch of rows to their features. It is copied. By default a residual MLP for a table,
+            and a small residual CNN for images `(n, channels, height, width)`.
+        kernel: The base kernel on the features; Matérn-5/2 by default.
+        inference: `"variational"`, which is also what `"auto"` chooses.
+        n_inducing: How many points training learns; 128 by default. The posterior has twice as many.
+        batch_size: The rows in a step: 128 for images, 256 for tables, and 512 for over some 4,500 rows.
+        learning_rate: AdamW's largest step size: 0.004, or 0.001 for a partly frozen network or a warm start.
+        standardize: Whether the network sees standardised inputs. One with frozen weights never does.
+        max_iter: The most training steps. By default 80 to 100 epochs for tables and 12 for images, within limits.
+        max_time: A budget in seconds for the whole fit, which the schedule fills unless it stops early.
+        warm_start: Go on training the last fit's network.
+        device: A torch device. The CPU by default.
+        dtype: The network's precision while it trains. By default its own, and float32 for the default ones.
+        random_state: Seeds the starting values, the held-out rows and the minibatches. `None` is seed 0, so fits
+            repeat.
+        verbose: Show a progress bar. `"auto"` shows one for long work at a terminal or in a notebook.
+        checkpoint: A file that keeps the state of a long fit. If it exists, the fit goes on from there.
+        distributed: Under `torchrun`, each rank passes its own rows, and all end with the same model.
+
+    Attributes:
+        posterior_ (Posterior): The torch-level posterior, which takes `encode(X)`.
+        classes_ (ndarray): The labels, in the order of `predict_proba`'s columns.
+        network_ (Module): The trained copy of the network.
+        kernel_ (Kernel): The posterior's whole kernel on flattened rows, in the caller's units.
+        diagnostics_ (dict): Among others, `network_share`: 1 if the network won, 0 if the plain GP did, and 0.5 for
+            both; a frozen network always has 1. `held_out_log_likelihood` is flattering, since those rows tuned the
+            model.
+        log_marginal_likelihood_value_ (float): That of the final GP. The network has seen most of the rows, so do not
+            compare models by it.
+        encoded_columns_ (list): The names of the columns of `encode(X)`.
+        history_ (History): A record for each training step.
+        n_iter_ (int): The number of steps; the most of any output.
+        warnings_ (list): The messages of the warnings that the fit gave.
+
+    Example:
+        >>> import numpy as np, dkgp
+        >>> X = np.linspace(-1, 1, 40)[:, None]
+        >>> model = dkgp.DeepKernelClassifier(max_iter=20)
+        >>> model.fit(X, X[:, 0] > 0).predict([[-0.6], [0.6]]).tolist()
+        [False, True]
     """
+
+    _family = DeepKernelLearning
 
     def __init__(
         self,
@@ -134,24 +161,4 @@ class DeepKernelClassifier(Classifier, DeepEstimator):
         checkpoint: str | os.PathLike[str] | None = None,
         distributed: bool = False,
     ) -> None:
-        self.network = network
-        self.kernel = kernel
-        self.inference = inference
-        self.n_inducing = n_inducing
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.standardize = standardize
-        self.max_iter = max_iter
-        self.max_time = max_time
-        self.warm_start = warm_start
-        self.device = device
-        self.dtype = dtype
-        self.random_state = random_state
-        self.verbose = verbose
-        self.checkpoint = checkpoint
-        self.distributed = distributed
-
-    def _fit(
-        self, data: Examples, held_out: Examples | None, encoder: Any, targets: Any, options: Options
-    ) -> dict[str, Any]:
-        return self._fit_outputs(data, held_out, encoder.layout(), [for_classes(len(targets))], options)
+        self._store(locals())

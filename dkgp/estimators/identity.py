@@ -1,12 +1,13 @@
 """What makes two fits the same fit: between the ranks of one run, and between a run and its checkpoint."""
 
-import copy
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 import torch
 
-from dkgp.estimators.examples import Examples
+from dkgp.data import Dataset
+from dkgp.families import Family, Output
 from dkgp.networks import copy_of
 from dkgp.runtime import ranks
 from dkgp.runtime.checkpoint import remembered
@@ -17,7 +18,7 @@ _FREE = "verbose", "device", "checkpoint", "distributed"
 
 
 def settings(estimator: Any) -> dict[str, str]:
-    """A digest of each option. Weights that are still to be trained are left out, since a script draws them anew."""
+    """Return a digest of each option, without weights that are still to be trained: a script draws those anew."""
     found, prefit = {"model": type(estimator).__name__}, getattr(estimator, "prefit", False)
     for name, value in estimator.get_params(deep=False).items():
         parts = [value if name != "random_state" or isinstance(value, Integral | None) else "a generator"]
@@ -30,13 +31,13 @@ def settings(estimator: Any) -> dict[str, str]:
 
 
 def _plain_attributes(layer: torch.nn.Module) -> list[tuple[str, Any]]:
-    """Such as a Matérn kernel's order, which GPyTorch does not print."""
+    """Return the settings that a module may not print, such as the order of GPyTorch's Matérn kernel."""
     public = ((name, value) for name, value in vars(layer).items() if name[0] != "_" and name != "training")
     return sorted((name, value) for name, value in public if isinstance(value, int | float | str))
 
 
-def of_fit(estimator: Any, data: Examples | None, held_out: Examples | None) -> dict[str, str]:
-    """That of a checkpoint."""
+def of_fit(estimator: Any, data: Dataset | None, held_out: Dataset | None) -> dict[str, str]:
+    """Return the digests that a fit must share with its checkpoint."""
     earlier = getattr(estimator, "log_marginal_likelihood_value_", None) if estimator.warm_start else None
     rows = {"data": digest(data or ()), "validation_data": digest(held_out or ())}
     return settings(estimator) | rows | {"the fit that it starts from": digest([earlier])}
@@ -51,11 +52,16 @@ def check_ranks(estimator: Any) -> None:
     ranks.check_same(lambda: own, "Give every rank the same estimator.")
 
 
-def with_common_network(estimator: Any) -> Any:
-    """The estimator, or a twin whose network has the weights that rank 0 had in the first run."""
-    if getattr(estimator, "network", None) is None or not (ranks.active() or estimator.checkpoint is not None):
-        return estimator
-    twin = copy.copy(estimator)
-    twin.network = copy_of(estimator.network)
-    twin.network.load_state_dict(remembered(lambda: dict(estimator.network.state_dict())))
-    return twin
+def of_refit(estimator: Any, outputs: list[Output]) -> str:
+    """Return the label by which a warm start knows that neither the rows nor the options have changed."""
+    options = (value for name, value in estimator.get_params(deep=False).items() if name not in (*_FREE, "warm_start"))
+    return digest([*options, *(output.data.digest() for output in outputs)])
+
+
+def with_common_network(family: Any, checkpoint: Any) -> Family:
+    """Return the family, with the network's weights as rank 0 had them in the first run."""
+    if getattr(family, "network", None) is None or not (ranks.active() or checkpoint is not None):
+        return family
+    network = copy_of(family.network)
+    network.load_state_dict(remembered("network", lambda: dict(family.network.state_dict())))
+    return replace(family, network=network)

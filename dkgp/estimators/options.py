@@ -1,51 +1,27 @@
-"""The options that every estimator takes, checked and resolved."""
+"""The options that every estimator takes, checked and turned into the context of a fit."""
 
 import os
-import time
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 
 from dkgp._checks import check_choice
 from dkgp._state import seed_from
-from dkgp.runtime import ranks, transport
-from dkgp.training.run import check_budget
+from dkgp.families import check_budget
+from dkgp.runtime import Budget, ranks, transport
+from dkgp.solvers import FitContext
 
 _PRECISIONS = {"float32": torch.float32, "float64": torch.float64}
 
 
-@dataclass(frozen=True)
-class Options:
-    """An estimator's common options for one fit.
-
-    Attributes:
-        device: Where the tensors go.
-        dtype: The precision of the training steps.
-        seed: 0 if `random_state` is `None`, so a default fit repeats.
-        deadline: The `time.perf_counter()` by which the fit should end, if any.
-    """
-
-    device: torch.device
-    dtype: torch.dtype
-    seed: int
-    deadline: float | None
-
-    @classmethod
-    def of(cls, estimator: Any) -> Self:
-        """Check an estimator's options. The time budget starts now."""
-        began = time.perf_counter()
-        check_budget(estimator.max_iter, estimator.max_time, estimator.verbose)
-        for name in ("standardize", "warm_start"):
-            check_choice(name, getattr(estimator, name), [True, False])
-        seed = 0 if estimator.random_state is None else seed_from("random_state", estimator.random_state)
-        deadline = None if estimator.max_time is None else began + estimator.max_time
-        return cls(_device(estimator.device), _dtype(estimator.dtype), seed, deadline)
-
-    def seconds_for(self, jobs: int) -> float | None:
-        """An equal share of the time that is left, for the next of several jobs."""
-        return None if self.deadline is None else max(1e-9, (self.deadline - time.perf_counter()) / jobs)
+def context_of(options: dict[str, Any]) -> FitContext:
+    """Return the context that an estimator's options ask for. The time budget starts now."""
+    check_budget(options["max_iter"], options["max_time"], options["verbose"])
+    check_choice("warm_start", options["warm_start"], [True, False])
+    budget, dtype = Budget.of(options["max_time"]), None if options["dtype"] is None else _dtype(options["dtype"])
+    seed = 0 if options["random_state"] is None else seed_from("random_state", options["random_state"])
+    return FitContext(budget, options["max_iter"], seed, _device(options["device"]), dtype, options["verbose"])
 
 
 def _device(given: Any) -> torch.device:

@@ -35,6 +35,9 @@ class Regressor(RegressorMixin, Estimator):
                 `diagnostics_`. They are not trained on.
             noise_variance: Each row's known noise variance, `(n,)` or `(n, c)`, in place of learned
                 noise. A new observation then has their mean.
+
+        Returns:
+            The estimator itself.
         """
         return self._fit_anew(X, y, sample_weight, noise_variance, validation_data)
 
@@ -42,14 +45,23 @@ class Regressor(RegressorMixin, Estimator):
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, noise_variance: Any = None) -> Self:
         """Condition on more rows, keeping the scaling, the levels and the hyperparameters.
 
-        On an unfitted model this is `fit`. The arguments are `fit`'s.
+        On an unfitted model this is `fit`.
+
+        Args:
+            X: k new rows with the training columns.
+            y: Their targets, `(k,)` or `(k, c)`.
+            sample_weight: Multiplies each row's log likelihood, `(k,)`.
+            noise_variance: Each row's known noise variance, shaped like y. By default the model's own.
+
+        Returns:
+            The estimator itself.
         """
         if not self.__sklearn_is_fitted__():
             return self.fit(X, y, sample_weight, noise_variance=noise_variance)
         return self._add_rows(X, y, sample_weight, noise_variance)
 
     def predict_dist(self, X: Any, joint: bool = False, latent: bool = False) -> ArrayPredictive:
-        """The predictive distribution at the rows of X, with `interval`, `log_prob`, `quantile` and more.
+        """Return the predictive distribution at the m rows of X. Its mean is `(m,)`, or `(m, c)`.
 
         Args:
             X: Rows with the training columns. Named columns may come in any order.
@@ -60,7 +72,7 @@ class Regressor(RegressorMixin, Estimator):
         return ArrayPredictive(self.posterior_(x, joint=joint, latent=latent), self._target_names)
 
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False, latent: bool = False) -> Any:
-        """The predictive mean, `(m,)` or `(m, c)`.
+        """Return the predictive mean, `(m,)` or `(m, c)`.
 
         Args:
             X: Rows with the training columns. Named columns may come in any order.
@@ -82,7 +94,13 @@ class Regressor(RegressorMixin, Estimator):
         return mean, dist.covariance.reshape(2 * mean.shape).diagonal(axis1=1, axis2=3).copy()
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R² of the predictive mean. Named outputs may come in any order, and unobserved values are left out."""
+        """Return the R² of the predictive mean, averaged over any outputs.
+
+        Args:
+            X: m rows with the training columns.
+            y: Their targets, `(m,)` or `(m, c)`. Named outputs may come in any order. Unobserved values are left out.
+            sample_weight: A weight for each row, `(m,)`.
+        """
         self._require_fit()
         check_indexes(X, y=y, sample_weight=sample_weight)
         y = in_order(y, self._target_names)

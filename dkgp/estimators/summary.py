@@ -65,14 +65,14 @@ def _as_html(section: Section) -> str:
 
 
 def summarize(model: Any) -> Summary:
-    """That of a fitted estimator."""
+    """Return the summary of a fitted estimator."""
     diagnostics = [[key, _brief(value)] for key, value in model.diagnostics_.items() if key not in _SHOWN]
     diagnostics = [["posterior settled" if key == "settled" else key, value] for key, value in diagnostics]
     sections = [
         Section(type(model).__name__, _overview(model)),
         Section("Columns", _columns(model), headed=True),
         Section("Diagnostics", diagnostics),
-        Section("Warnings", [[message] for message in getattr(model, "warnings_", [])]),
+        Section("Warnings", [[message] for message in model.warnings_]),
     ]
     return Summary([section for section in sections if section.rows])
 
@@ -89,8 +89,8 @@ def _brief(value: Any) -> str:
 
 def _overview(model: Any) -> list[list[str]]:
     report, repairs, rows = model.diagnostics_, layers(model.posterior_), {}
-    rows["rows"] = getattr(model, "_n_rows", None)
-    rows["target"] = getattr(model, "_target_names", None) or getattr(model, "_target_label", None)
+    rows["rows"] = model._record.n_rows
+    rows["target"] = getattr(model, "_target_names", None) or model._record.target_label
     if hasattr(model, "classes_"):
         rows["classes"] = listing(model.classes_.tolist(), 12)
     if not isinstance(model._encoder, Encoder):
@@ -123,7 +123,7 @@ def _kernel(kernel: Any, brief: bool) -> str:
 def _columns(model: Any) -> list[list[str]]:
     if not isinstance(encoder := model._encoder, Encoder):
         return []
-    origins, spreads = encoder.layout()[1], getattr(model, "_spreads", None)
+    origins, spreads = encoder.layout()[1], model._record.spreads
     scales = np.atleast_2d(model.lengthscales_) if hasattr(model, "lengthscales_") else None
     rows = []
     for position, field in enumerate(encoder.fields):

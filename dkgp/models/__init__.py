@@ -1,7 +1,7 @@
 """The `torch.nn.Module` behind each estimator, for people who write their own training code."""
 
+from dkgp.gp import ExactGP, ExactPosterior, VariationalGP, variational_gp
 from dkgp.models.deep import DeepKernelGP, residual_cnn, residual_mlp
-from dkgp.models.gp import ExactGP, ExactPosterior, VariationalGP, variational_gp
 from dkgp.models.laplace import LaplacePosterior
 from dkgp.models.machines import (
     ConvLayer,

@@ -1,13 +1,14 @@
-"""Checkpoints. A fit is a fixed sequence of stages, and the file is a journal of those that have begun.
+"""Checkpoints. The file is a journal with an entry for each named stage of a fit that has begun.
 
-A restarted fit runs the same code again. Each long stage finds its entry, and skips what is done. Rank 0 alone
-reads and writes the file.
+A restarted fit runs the same code again. Each long stage finds its entry by name, and skips what is done. Rank 0
+alone reads and writes the file.
 """
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from dkgp._checks import listing
 from dkgp._state import set_for_block
 from dkgp.exceptions import ModelFileError
 from dkgp.runtime import clock, ranks
+from dkgp.storage.file import FORMAT_VERSION
 
 T = TypeVar("T")
 
@@ -27,8 +29,10 @@ _QUICK, _WRITING_SHARE = 0.5, 0.05
 
 class _Journal:
     def __init__(self, path: Any, identity: dict[str, str]) -> None:
-        self.path, self.identity, self.position = path, identity, 0
-        self.entries: list[dict[str, Any]] = []
+        self.path, self.identity = path, identity
+        # The stages of this run, and those of an earlier run that this one has yet to reach.
+        self.entries: dict[str, dict[str, Any]] = {}
+        self.ahead: dict[str, dict[str, Any]] = {}
         self.began = self.written = clock.now()
         self.earlier = self.cost = 0.0
 
@@ -47,25 +51,28 @@ class _Journal:
         names = dict.fromkeys([*self.identity, *saved["identity"]])
         if changed := [name for name in names if self.identity.get(name) != saved["identity"].get(name)]:
             raise ModelFileError(f"checkpoint {self.path} is from a run that differs in {listing(changed)}. {remedy}")
-        self.entries, self.earlier = saved["entries"], saved["seconds"]
+        self.ahead, self.earlier = saved["entries"], saved["seconds"]
         return self.earlier
 
-    def begin(self, label: str) -> dict[str, Any] | None:
-        """The next stage's saved state."""
-        if [entry["label"] for entry in self.entries[self.position :][:1]] != [label]:
-            self.entries[self.position :] = [{"label": label, "state": None}]
-        self.position += 1
-        return self.entries[self.position - 1]["state"]
+    def begin(self, name: str, outline: str) -> dict[str, Any]:
+        """Return a stage's entry. If the stage must start afresh, so must all that follow, since they depend on it."""
+        key = next(key for i in count() if (key := name + f" #{i + 1}" * (i > 0)) not in self.entries)
+        if key not in self.ahead or self.ahead[key]["outline"] != outline:
+            self.ahead = {key: {"outline": outline, "state": None}}
+        return self.entries.setdefault(key, self.ahead.pop(key))
 
     def write(self) -> None:
         began = clock.now()
         seconds = self.earlier + began - self.began
-        storage.write_checkpoint(self.path, {"identity": self.identity, "entries": self.entries, "seconds": seconds})
+        storage.write_checkpoint(
+            self.path, {"identity": self.identity, "entries": self.entries | self.ahead, "seconds": seconds}
+        )
         self.written = clock.now()
         self.cost = self.written - began
 
 
 _journal: ContextVar[_Journal | None] = ContextVar("journal", default=None)
+_path: ContextVar[tuple[str, ...]] = ContextVar("stages", default=())
 
 
 @contextmanager
@@ -86,23 +93,32 @@ def checkpointing(path: Any, identity: Callable[[], dict[str, str]]) -> Iterator
     whole = {
         name: " ".join(one[name] for one in each) if name == "data" else digest for name, digest in each[0].items()
     }
-    journal = _Journal(path, whole | {"number of ranks": str(len(each))})
+    journal = _Journal(path, whole | {"number of ranks": str(len(each)), "file format": str(FORMAT_VERSION)})
     seconds = ranks.first(journal.read)
     with set_for_block(_journal, journal):
         yield seconds
 
 
+def scope(name: str) -> AbstractContextManager[None]:
+    """Return a block whose stages have this name in front of their own."""
+    return set_for_block(_path, (*_path.get(), name))
+
+
 class Stage:
-    """The next entry of the journal. With no checkpoint it holds nothing, and is never due.
+    """One entry of the journal. With no checkpoint it holds nothing, and is never due.
+
+    Args:
+        name: The stage's name in the present `scope`. One that is used again there gets a number.
+        outline: Describes the state's shapes. An entry with another outline is not used.
 
     Attributes:
-        saved: What an earlier run kept of a stage with this label here.
+        saved: The state that an earlier run kept, if any.
     """
 
-    def __init__(self, label: str) -> None:
-        self._journal = journal = _journal.get()
-        self.saved = None if journal is None else ranks.first(lambda: journal.begin(label))
-        self._index, self._step = journal.position - 1 if journal else 0, 0
+    def __init__(self, name: str, outline: str = "") -> None:
+        self._journal, self._step = (journal := _journal.get()), 0
+        self._entry = journal.begin("/".join((*_path.get(), name)), outline) if journal and not ranks.rank() else {}
+        self.saved: Any = journal and ranks.agreed(self._entry.get("state"))
 
     def __bool__(self) -> bool:
         return self._journal is not None
@@ -118,16 +134,16 @@ class Stage:
         return bool(due)
 
     def keep(self, state: dict[str, Any], write: bool = True) -> None:
-        """Replace the entry."""
-        if self._journal is not None and ranks.rank() == 0:
-            self._journal.entries[self._index]["state"] = state
+        """Replace the saved state, and unless `write` is false write the file."""
+        if self._journal is not None and self._entry:
+            self._entry["state"] = state
             if write:
                 self._journal.write()
 
 
-def remembered(choose: Callable[[], T]) -> T:
-    """A choice that could differ between runs or ranks, such as one by the clock. It is made once, by rank 0."""
-    stage = Stage("choice")
+def remembered(name: str, choose: Callable[[], T]) -> T:
+    """Return a choice that could differ between runs or ranks, such as one by the clock. Rank 0 makes it, once."""
+    stage = Stage(name)
     if stage.saved is not None:
         return stage.saved["value"]
     with set_for_block(_journal, None):  # a restart skips the choosing, so nothing inside it is a stage

@@ -158,13 +158,17 @@ def agreed(value: T) -> T:
     return transport.broadcast(value)
 
 
+def on_first(work: Callable[[], T], otherwise: Any = None) -> T:
+    """Return the result of work that rank 0 does by itself. The other ranks get `otherwise` at once."""
+    if rank():
+        return otherwise
+    with alone():
+        return work()
+
+
 def first(work: Callable[[], T]) -> T:
-    """The result of work that rank 0 does by itself."""
-    result: Any = None
-    if rank() == 0:
-        with alone():
-            result = work()
-    return agreed(result)
+    """Return, on every rank, the result of work that rank 0 does by itself."""
+    return agreed(on_first(work))
 
 
 def gathered(value: T) -> list[T]:

@@ -44,6 +44,60 @@ def _add(class_name: str, within: str | None = None, **defaults: Any) -> Callabl
     return step
 
 
+def _split_estimator_state(document: Any) -> None:
+    """Sort what an estimator had in `fitted` into the fields of version 3."""
+    for family in "GP", "DeepKernel", "DeepKernelProcess", "DeepKernelMachine", "Laplace":
+        for state in states(document, f"{family}Regressor", f"{family}Classifier"):
+            old = state.pop("fitted")["items"]
+            record = _object("Record", **_record(family, old)) if "posterior_" in old else None
+            private = {"encoder": old.pop("_encoder", None), "target_names": old.pop("_target_names", None)}
+            public = {name: old.pop(name) for name in list(old) if name in _ATTRIBUTES_OF_2}
+            state["attributes"] = {
+                "type": "dict",
+                "items": public | {"warnings_": public.get("warnings_", [])} if record else {},
+            }
+            state |= private | {"record": record, "notes": {"type": "dict", "items": old}}
+
+
+def _record(family: str, old: dict[str, Any]) -> dict[str, Any]:
+    """Take the private fields out of an estimator's, and return those of its `Record`.
+
+    A `_recipe` began with what the driver now compares itself. Where it listed each output's likelihood, each output
+    keeps its own.
+    """
+    recipe, parameters, seen, finished = (
+        old.pop(name, None) for name in ("_recipe", "_other_parameters", "_seen", "_finished")
+    )
+    if family == "DeepKernelProcess":
+        structures = [[likelihood, *recipe[2:]] for likelihood in recipe[1]]
+    elif family == "DeepKernelMachine":
+        structures = [[likelihood, *recipe[3:]] for likelihood in recipe[2]]
+    else:
+        structures = [recipe[2:] if family == "GP" else recipe[3:]] * len(parameters or seen)
+    warm = [
+        _object(
+            "WarmState",
+            structure=structure,
+            parameters=parameters[i] if parameters else {"type": "dict", "items": {}},
+            seen=seen and seen[i],
+            finished=finished[i] if family == "DeepKernelProcess" else None,
+        )
+        for i, structure in enumerate(structures)
+    ]
+    facts = {name: old.pop(f"_{name}", None) for name in ("n_rows", "spreads", "target_label")}
+    return facts | {"warm": warm, "refit_label": None, "sketch": old.pop("_sketch", [])}
+
+
+def _object(class_name: str, **fields: Any) -> dict[str, Any]:
+    return {"type": "object", "class": class_name, "state": {"type": "dict", "items": fields}}
+
+
+_ATTRIBUTES_OF_2 = {
+    *("posterior_", "kernel_", "network_", "model_", "lengthscales_", "noise_variance_", "output_correlation_"),
+    *("prior_precision_", "log_marginal_likelihood_value_", "history_", "n_iter_", "diagnostics_", "warnings_"),
+    *("classes_", "feature_names_in_", "n_features_in_", "encoded_columns_"),
+}
+
 # For each older version, the steps that lead to the next, in order.
 MIGRATIONS: dict[int, list[Callable[[Any], None]]] = {
     1: [
@@ -56,7 +110,7 @@ MIGRATIONS: dict[int, list[Callable[[Any], None]]] = {
         _add("History", recoveries=0),
         _add("ImageEncoder", flat=False),
     ],
-    2: [],
+    2: [_split_estimator_state],
 }
 
 

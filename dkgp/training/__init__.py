@@ -1,8 +1,9 @@
-"""Optimisers, budgets and progress. Knows no model family."""
+"""Internal: optimisers, the training loop, and the context of a fit. It knows no model family."""
 
+from dkgp.training.context import FitContext
 from dkgp.training.lbfgs import Minimum, minimize
 from dkgp.training.loop import train
 from dkgp.training.objective import Objective
 from dkgp.training.run import History, Run
 
-__all__ = ["History", "Minimum", "Objective", "Run", "minimize", "train"]
+__all__ = ["FitContext", "History", "Minimum", "Objective", "Run", "minimize", "train"]

@@ -86,12 +86,17 @@ def train(
         seed = 0 if random_state is None else seed_from("random_state", random_state)
         check_budget(max_iter, max_time, verbose)
         settings = max_iter, max_time, batch_size, check_positive("learning_rate", learning_rate), seed, verbose
-        job = _Job(model, tensors or data, tensors is not None, held_out, uses_adam, *settings)
+        training = _Training(model, tensors or data, tensors is not None, held_out, uses_adam, *settings)
         if distributed:
-            ranks.check_same(lambda: job.plan | {"checkpoint": checkpoint is None}, "Give each the same arguments.")
+            ranks.check_same(
+                lambda: training.plan | {"checkpoint": checkpoint is None}, "Give each the same arguments."
+            )
         remedy = "Lower batch_size, or use a smaller model."
-        with checkpointing(checkpoint, lambda: job.identity(random_state)), linalg.within_memory("Training", remedy):
-            history = job.run()
+        with (
+            checkpointing(checkpoint, lambda: training.identity(random_state)),
+            linalg.within_memory("Training", remedy),
+        ):
+            history = training.run()
     if history.stopped == "diverged":
         warn(
             "The loss or its gradient was not finite, so the model keeps its last good parameters. "
@@ -119,7 +124,7 @@ def _uses_adam(model: Any, optimizer: str, tensors: list[Tensor] | None, batch_s
 
 
 @dataclass
-class _Job:
+class _Training:
     """`train`'s arguments, once they are checked."""
 
     model: Any
@@ -171,7 +176,7 @@ class _Job:
                 history, state = ranks.first(lambda: (whole.run(), model.state_dict()))
                 model.load_state_dict(state)
                 return history
-        stage = Stage(self._outline)
+        stage = Stage("training", self._outline)
         if stage.saved is not None and stage.saved.get("finished"):
             model.load_state_dict(stage.saved["model"])
             return copy.deepcopy(stage.saved["history"])

@@ -238,7 +238,7 @@ def test_rows_from_several_threads_are_all_held_and_every_save_is_whole(fitted, 
     def add(i):
         dkgp.save(model.partial_fit(X_TEST[10 * i : 10 * i + 10], Y_TEST[10 * i : 10 * i + 10]), tmp_path / "m")
         loaded = dkgp.load(tmp_path / "m")
-        assert loaded._n_rows == loaded.posterior_.n_rows
+        assert loaded._record.n_rows == loaded.posterior_.n_rows
 
     together(add, range(12))
     expected = np.sort(np.concatenate([Y if fitted else [], Y_TEST[:120]]))

@@ -37,7 +37,7 @@ def mlp(activation=nn.Tanh, *middle):
 @pytest.fixture
 def network_only(monkeypatch):
     """Leaves no plain GP to fall back on, so that the network's own result is tested."""
-    monkeypatch.setattr(DeepKernelRegressor, "_fit_plain", lambda *_: None)
+    monkeypatch.setattr("dkgp.families.DeepKernelLearning._fit_plain", lambda *_: None)
 
 
 @cache
@@ -253,15 +253,15 @@ def test_an_own_network_is_supplied_again_and_checked(tmp_path):
 def test_a_warm_start_is_never_judged_on_rows_that_it_has_seen():
     x, y = jump(140)
     model = DeepKernelRegressor(mlp(), max_iter=5, warm_start=True).fit(x[:100], y[:100])
-    seen, weights = len(model._seen[0]), model.network_[0].weight.clone()
+    seen, weights = len(model._record.warm[0].seen), model.network_[0].weight.clone()
     assert model.set_params(max_iter=0, random_state=1).fit(x[:103], y[:103]).diagnostics_["held_out_rows"] == 20
     assert torch.equal(model.network_[0].weight, weights)
-    assert (seen, len(model._seen[0])) == (80, 83)
+    assert (seen, len(model._record.warm[0].seen)) == (80, 83)
 
 
 def test_validation_data_takes_the_place_of_held_out_rows():
     model = DeepKernelRegressor(mlp(), max_iter=5).fit(X, Y, validation_data=(X_TEST, Y_TEST))
-    assert (model.diagnostics_["held_out_rows"], len(model._seen[0])) == (500, 60)
+    assert (model.diagnostics_["held_out_rows"], len(model._record.warm[0].seen)) == (500, 60)
 
 
 class Fragile(nn.Linear):

@@ -13,9 +13,9 @@ from torch.testing import assert_close
 import dkgp
 from dkgp import GPClassifier, GPRegressor, infinite, kernels, linalg
 from dkgp._state import seeded
-from dkgp.estimators import plan
 from dkgp.infinite import Conv, Dense, Flatten, ReLU, Sequential
 from dkgp.infinite.evaluation import Limit
+from dkgp.solvers import two_stage
 from tests.contract import test_posterior as contract
 from tests.problems import base, blots, points, small_network
 
@@ -123,7 +123,7 @@ def pairs(monkeypatch):
 
 
 def test_a_classifier_on_images(pairs, monkeypatch, tmp_path):
-    monkeypatch.setattr("dkgp.estimators.costly._SUBSET_WORK", 4e-6)
+    monkeypatch.setattr("dkgp.solvers.two_stage._SUBSET_WORK", 4e-6)
     model = GPClassifier(kernels.NNGP(CNN), n_inducing=120, max_iter=20).fit(IMAGES[:600:2], DIGITS[:600:2])
     assert (model.diagnostics_["rows_for_scales"], model.n_iter_) == (61, 20)
     assert (model.kernel_.input_shape, model.kernel.input_shape) == ((1, 8, 8), None)
@@ -163,7 +163,7 @@ def test_a_held_kernel_is_computed_once_for_all_steps_and_outputs(pairs):
 
 
 def test_a_kernel_too_costly_for_all_pairs_gets_inducing_points(monkeypatch):
-    monkeypatch.setattr(plan, "_COSTLY_WORK", 64 * 40 * 200)
+    monkeypatch.setattr(two_stage, "_WORK", 64 * 40 * 200)
     ink = IMAGES[:300, 0, :4].sum((1, 2))
     model = GPRegressor(kernels.NNGP(CNN), max_iter=10).fit(IMAGES[:200], ink[:200])
     assert (model.diagnostics_["inference"], model.diagnostics_["n_inducing"]) == ("sparse", 40)

@@ -12,12 +12,12 @@ from torch.testing import assert_close
 import dkgp
 from dkgp import kernels
 from dkgp.data import Dataset
+from dkgp.families.deep_kernel.mixing import Mix
+from dkgp.families.deep_kernel.selection import try_gaussian
+from dkgp.gp.means import constant
 from dkgp.likelihoods import Gaussian
 from dkgp.models import DeepKernelGP, ExactGP
-from dkgp.models.deep.choice import try_gaussian
-from dkgp.models.deep.mixing import Mix
-from dkgp.models.gp.means import constant
-from dkgp.models.gp.sparse import collapse
+from dkgp.solvers import SGPR, FitContext, GPPrior
 from dkgp.training.adamw import AdamW
 from tests.problems import base, points, small_network
 
@@ -77,7 +77,13 @@ def test_a_trial_scores_the_posterior_that_it_leads_to(count, known):
     noise = Gaussian(0.03) if known else Gaussian(0.3, learned=True)
     trial = try_gaussian(mix, mix.deep, mean, noise, rows, held, count, 0)
     gp = ExactGP(trial.mix.deep, mean, trial.state[0])
-    posterior = collapse(gp, rows, trial.state[1], torch.Generator()).posterior if count else gp.posterior(*rows)
+    posterior = (
+        SGPR(inducing_points=trial.state[1])
+        .condition(GPPrior(gp.kernel, gp.mean), gp.likelihood, rows, FitContext())
+        .posterior
+        if count
+        else gp.posterior(*rows)
+    )
     # With unequal noise, the two count what inducing points miss slightly differently.
     assert_close(trial.scores, posterior(X_TEST).log_prob(Y_TEST), atol=0.1 if count and known else 1e-6, rtol=0)
 

@@ -13,9 +13,9 @@ from torch.testing import assert_close
 import dkgp
 from dkgp import kernels
 from dkgp.data import Dataset
+from dkgp.gp.evidence import Evidence
+from dkgp.gp.objective import ExactObjective
 from dkgp.models import ExactGP
-from dkgp.models.gp.evidence import Evidence
-from dkgp.models.gp.objective import ExactObjective
 from tests.problems import points, small_network
 
 KERNELS = {

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import dkgp
 from dkgp.exceptions import ModelFileError
-from dkgp.models.gp import sparse
+from dkgp.solvers import sgpr
 from dkgp.training import Run
 from dkgp.training.adamw import AdamW
 from tests.problems import base, small_network
@@ -79,7 +79,7 @@ def test_a_sparse_pass_goes_on_where_it_was(tmp_path):
     def run(path):
         return dkgp.GPRegressor(n_inducing=20, max_iter=0, checkpoint=path).fit(x, y).predict(X_TEST, return_std=True)
 
-    np.testing.assert_equal(*broken_and_unbroken(run, tmp_path / "fit", sparse, "add_outer"))
+    np.testing.assert_equal(*broken_and_unbroken(run, tmp_path / "fit", sgpr, "add_outer"))
 
 
 class Noisy(nn.Module):

@@ -105,7 +105,7 @@ def test_gathered_rows_land_beside_a_ranks_own(twin):
 def test_a_rank_receives_on_the_gpu_that_it_fits_on(twin, monkeypatch, device, local_rank):
     monkeypatch.setenv("LOCAL_RANK", local_rank)
     with pretend_gpu() as gpu, sending_from(gpu), ranks.sharing(True):
-        dkgp.estimators.options.Options.of(dkgp.GPRegressor(device=device))
+        dkgp.estimators.options.context_of(dkgp.GPRegressor(device=device).get_params())
         twin.append(torch.ones(2, device="cuda:1"))
         assert (ranks.agreed(None).device, gpu.used) == (GPUS[1], {GPUS[1]})
 

@@ -11,14 +11,15 @@ from torch.utils.data import DataLoader
 import dkgp
 from dkgp import GPRegressor, kernels
 from dkgp.data import Dataset
-from dkgp.estimators import plan
 from dkgp.exceptions import AccuracyWarning
+from dkgp.gp.variational import Latents, VariationalGP
 from dkgp.likelihoods import Gaussian, Poisson, StudentT
 from dkgp.models import ExactGP, variational_gp
-from dkgp.models.gp.refine import stochastic_loss
-from dkgp.models.gp.sparse import collapse
-from dkgp.models.gp.variational import Latents, VariationalGP
 from dkgp.posteriors import iterative
+from dkgp.posteriors.process import Prior
+from dkgp.solvers import CG, Budget, FitContext, Problem, selection, sgpr
+from dkgp.solvers.cg import stochastic_loss
+from dkgp.solvers.sgpr import collapse
 from tests.problems import base
 
 X, Y, X_TEST, Y_TEST = base()
@@ -70,10 +71,12 @@ def test_chosen_points_beat_random_ones_and_too_few_are_announced():
 def test_a_pass_that_falls_behind_equals_one_on_the_points_that_it_kept():
     x, y, query, _ = map(torch.tensor, base(rows=5000))
     model, rows = ExactGP.for_data(x, y, kernel=kernels.Matern(1.5, 0.3)), Dataset.of(x, y, 0.5 + x[:, 0])
-    late = collapse(model, rows, 90, torch.Generator().manual_seed(0), deadline=0.0)
-    assert late.n_inducing == 30
-    calm = collapse(model, rows, late.posterior._processes[0].points, torch.Generator())
-    assert late[1:] == pytest.approx(calm[1:], rel=1e-8)
+    parts = Prior(model.kernel, model.mean), model.likelihood, rows
+    late = collapse(*parts, 90, torch.Generator().manual_seed(0), Budget(0.0))
+    assert late.diagnostics["n_inducing"] == 30
+    calm = collapse(*parts, late.posterior._processes[0].points, torch.Generator(), Budget())
+    assert late.log_evidence == pytest.approx(calm.log_evidence, rel=1e-8)
+    assert late.diagnostics == pytest.approx(calm.diagnostics, rel=1e-8)
     torch.testing.assert_close(late.posterior(query).std, calm.posterior(query).std)
     torch.testing.assert_close(late.posterior.mean(query), calm.posterior.mean(query))
 
@@ -144,7 +147,7 @@ def test_the_stochastic_gradient_tends_to_the_exact_one(monkeypatch):
     monkeypatch.setattr(iterative, "_PROBES", 2000)
     x, y = map(torch.tensor, base(rows=200)[:2])
     model = ExactGP.for_data(x, y)
-    value, surrogate = stochastic_loss(model, *model.replicates(Dataset.of(x, y)), "tiles")
+    value, surrogate = stochastic_loss(model, *model.replicates(Dataset.of(x, y)), "tiles", Budget())
     parameters, exact = [p for p in model.parameters() if p.requires_grad], model.loss(x, y)
     assert value == pytest.approx(exact.item(), abs=0.1)
     torch.testing.assert_close(
@@ -153,7 +156,7 @@ def test_the_stochastic_gradient_tends_to_the_exact_one(monkeypatch):
 
 
 def test_iterative_training_improves_on_its_subset(monkeypatch):
-    monkeypatch.setitem(plan.SEARCH_ROWS, "iterative", 40)
+    monkeypatch.setattr(CG, "search_rows", 40)
     x, y, *_ = base(rows=900)
     model, best = GPRegressor(inference="iterative").fit(x, y), GPRegressor().fit(x, y)
     assert model.history_[-1]["stage"] == "all rows"
@@ -161,7 +164,7 @@ def test_iterative_training_improves_on_its_subset(monkeypatch):
 
 
 def test_auto_says_what_it_picked_and_loses_nothing_at_the_switch(monkeypatch):
-    monkeypatch.setattr(plan, "_MOST_POINTS", 300)
+    monkeypatch.setattr(sgpr, "MOST_POINTS", 300)
     x, y, x_test, y_test = base(rows=301)
     below, above = GPRegressor().fit(x[:300], y[:300]), GPRegressor().fit(x, y)
     assert [m.diagnostics_["inference"] for m in (below, above)] == ["exact", "sparse"]
@@ -173,8 +176,10 @@ def test_auto_says_what_it_picked_and_loses_nothing_at_the_switch(monkeypatch):
 def test_a_budget_shapes_the_plan(monkeypatch):
     monkeypatch.setattr("dkgp.runtime.clock.flops_per_second", lambda _: 5e10)
     cpu = torch.device("cpu")
-    assert [plan.choose("auto", Gaussian(), 4000, 1, False, s, cpu).inference for s in (0.5, 60)] == ["sparse", "exact"]
-    assert plan.sparse_points(10**5, 2, cpu) < plan.sparse_points(10**5, 60, cpu) / 4
+    contexts = (FitContext(Budget.of(seconds)) for seconds in (0.5, 60))
+    solvers = [selection.select("auto", Problem(4000, Gaussian()), None, False, context)[0] for context in contexts]
+    assert [solver.name for solver in solvers] == ["sparse", "exact"]
+    assert sgpr.default_points(10**5, 1, Budget.of(2), cpu) < sgpr.default_points(10**5, 1, Budget.of(60), cpu) / 4
 
 
 @pytest.mark.parametrize("noise", [0.1, 1e-5])

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from dkgp import kernels
 from dkgp._state import differentiating
+from dkgp.gp.priors import LogPrior
+from dkgp.gp.start import function_size
 from dkgp.kernels.adaptation import adapt
 from dkgp.kernels.summary import DataSummary, location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.models.deep import backbone
 from dkgp.models.deep.heads import ExactHead, InducingHead, Moments
-from dkgp.models.gp.priors import LogPrior
-from dkgp.models.gp.start import function_size
 from dkgp.networks.inputs import require_finite
 
 _WEIGHT_DECAY = 0.05

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from dkgp import kernels
 from dkgp.data import Dataset
+from dkgp.gp.start import function_size, variational_gp
 from dkgp.kernels.gram_form import layer_kernel, leaves
 from dkgp.kernels.summary import Column, DataSummary, location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood
-from dkgp.models.gp.start import function_size, variational_gp
 from dkgp.models.machines.convolution import ConvLayer, PatchLayer, PoolLayer
 from dkgp.models.machines.kernel import LimitKernel
 from dkgp.models.machines.layers import GramLayer, KernelLayer, MachineLayer, NormLayer, SkipLayer

@@ -18,7 +18,7 @@ from dkgp.kernels.gram_form import on_blocks
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.models.machines.convolution import ConvLayer, PatchLayer, augmented
-from dkgp.models.machines.finish import Finish
+from dkgp.models.machines.final import FinalGP
 from dkgp.models.machines.kernel import InducingFeatures, LowRankPlusDiagonal, MachineKernel, Stage, first_blocks
 from dkgp.models.machines.layers import (
     GramLayer,
@@ -32,6 +32,7 @@ from dkgp.models.machines.layers import (
 from dkgp.models.processes.layers import InputLayer
 from dkgp.models.processes.output import Output, OutputLayer
 from dkgp.predictive import Posterior
+from dkgp.training import FitContext
 
 AUGMENTATIONS = [False, True, "crop", "flip"]
 _LEAST_NOISE = 1e-7
@@ -251,7 +252,7 @@ class DeepKernelMachine(nn.Module):
         The machine has seen those rows, so with a small regularisation it may be too sure. The estimators correct that.
         """
         rows = self.rows(batch)
-        return Finish(self, rows).solve().posterior
+        return FinalGP(self, rows, FitContext()).solve().posterior
 
     def rows(self, batch: Sequence[Tensor | None]) -> Dataset:
         """A batch on the model's device. Images keep their type, and all else is float64."""

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp.data import Dataset
+from dkgp.gp.means import constant
 from dkgp.kernels.gram_form import rescaled
 from dkgp.likelihoods import Likelihood
 from dkgp.likelihoods.base import Beliefs
-from dkgp.models.gp.means import constant
 from dkgp.models.processes.draws import HiddenDraws
 from dkgp.models.processes.layers import JITTER, HiddenLayer, InputLayer, identity, with_jitter
 from dkgp.models.processes.output import OutputLayer

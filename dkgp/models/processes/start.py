@@ -12,13 +12,13 @@ from dkgp import kernels, linalg
 from dkgp._checks import check_choice, check_count
 from dkgp._state import differentiating, seeded
 from dkgp.data import Dataset
+from dkgp.gp.start import function_size, variational_gp
+from dkgp.gp.variational import Latents, VariationalGP, Weights
 from dkgp.kernels.evaluation import diagonal
 from dkgp.kernels.gram_form import between, blank, gram_kernel, leaves, own, rescaled
 from dkgp.kernels.summary import Column, DataSummary
 from dkgp.likelihoods import Likelihood
 from dkgp.likelihoods.base import Beliefs
-from dkgp.models.gp.start import function_size, variational_gp
-from dkgp.models.gp.variational import Latents, VariationalGP, Weights
 from dkgp.models.limits import require_process, require_width
 from dkgp.models.processes.global_inducing import GPLayer
 from dkgp.models.processes.inverse_wishart import InverseWishartLayer

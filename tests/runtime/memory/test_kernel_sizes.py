@@ -7,7 +7,7 @@ import torch
 import dkgp
 from dkgp import kernels
 from dkgp.exceptions import TooLargeError
-from dkgp.models.gp import means
+from dkgp.gp import means
 
 
 @pytest.mark.usefixtures("little_memory")

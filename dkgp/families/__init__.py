@@ -1,0 +1,23 @@
+"""Internal: each family's options and its way to fit one output. A family never sees an estimator."""
+
+from dkgp.families.base import Family, Output
+from dkgp.families.deep_kernel import DeepKernelLearning
+from dkgp.families.gp import GP
+from dkgp.families.laplace import Laplace
+from dkgp.families.machine import Machine
+from dkgp.families.process import Process
+from dkgp.training import History
+from dkgp.training.run import Verbose, check_budget
+
+__all__ = [
+    "GP",
+    "DeepKernelLearning",
+    "Family",
+    "History",
+    "Laplace",
+    "Machine",
+    "Output",
+    "Process",
+    "Verbose",
+    "check_budget",
+]

@@ -1,0 +1,183 @@
+"""The plain GP: select a solver, run it, and check the result."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from sklearn.exceptions import ConvergenceWarning
+from torch import Tensor
+
+from dkgp._checks import check_auto, check_choice
+from dkgp._warnings import warn
+from dkgp.data import Dataset
+from dkgp.exceptions import AccuracyWarning
+from dkgp.families import correlated
+from dkgp.families.base import Family, Output, form
+from dkgp.gp.exact import check_kernel
+from dkgp.gp.means import check_mean
+from dkgp.kernels.adaptation import lengthscales
+from dkgp.kernels.operator import BACKENDS
+from dkgp.likelihoods.regression import robust_spread
+from dkgp.posteriors.exact import ExactPosterior
+from dkgp.predictive import Posterior
+from dkgp.solvers import SGPR, FitResult, GPPrior, Problem, selection, sgpr, two_stage
+from dkgp.training import FitContext
+
+# The options that go on to a solver that has a field of that name.
+_SOLVER_OPTIONS = "n_inducing", "inducing_points", "batch_size", "learning_rate", "backend"
+# Inducing points are too few if they leave this share of the function's variance unexplained.
+_POOR_COVERAGE = 0.5
+_POOR_RESIDUAL = 1e-3
+# A reading looks bad if it misses its prediction by this many of the other targets' standard deviations.
+_GROSS = 4.0
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class GP(Family):
+    """A GP with any kernel, mean, likelihood and solver.
+
+    Attributes:
+        solver: The one that `with_solver` has selected.
+        reason: Why it did so.
+        outputs_left: Of several outputs, how many are still to be fitted, with this one.
+    """
+
+    mean: Any = "constant"
+    optimize: bool = True
+    backend: str = "auto"
+    correlated_outputs: bool = False
+    solver: Any = None
+    reason: str = ""
+    outputs_left: int = 0
+
+    def check(self) -> None:
+        super().check()
+        check_kernel(self.kernel)
+        check_mean(self.mean)
+        selection.check_inference(self.inference)
+        check_auto(self, "n_inducing")
+        check_choice("backend", self.backend, BACKENDS)
+        for name in "optimize", "correlated_outputs":
+            check_choice(name, getattr(self, name), [True, False])
+
+    def structure(self) -> list[Any]:
+        return [form(self.kernel), form(self.mean), type(self.likelihood).__name__, bool(self.standardize)]
+
+    def outputs(self, data: Dataset, context: FitContext) -> list[Output]:
+        parts = super().outputs(data, context)
+        each, count = [part.family.likelihood for part in parts], len(parts)
+        if self.correlated_outputs and count > 1:
+            kernel = correlated.kernel_for(self.kernel, self.mean, each)
+            return [
+                Output(_Correlated(**vars(self) | {"kernel": kernel, "likelihood": each[0]}, each=each), data, None)
+            ]
+        common = replace(self, likelihood=each[0]).with_solver(data, context, count)
+        return [
+            part._replace(family=replace(common, likelihood=each[i], outputs_left=(count - i) * (count > 1)))
+            for i, part in enumerate(parts)
+        ]
+
+    def with_solver(self, data: Dataset, context: FitContext, n_outputs: int = 1) -> Self:
+        """Return a copy that has selected its solver, for so many outputs on these rows."""
+        given = {name: value for name in _SOLVER_OPTIONS if _is_set(value := getattr(self, name))}
+        inducing, problem = bool(given.keys() & _SOLVER_OPTIONS[:2]), Problem(data.size(), self.likelihood, n_outputs)
+        solver, reason = selection.select(self.inference, problem, self.kernel, inducing, context)
+        return replace(self, solver=solver.with_options(**given), reason=reason)
+
+    def fit(self, data: Dataset, context: FitContext, previous: FitResult | None) -> FitResult:
+        result = self.solve(data, context, previous)
+        if self.likelihood.is_gaussian:
+            result.diagnostics["outliers"] = _count_outliers(result, data)
+        if (scales := lengthscales(result.kernel, data.x.shape[1])) is not None:
+            result.attributes["lengthscales_"] = scales
+        return result
+
+    def solve(self, data: Dataset, context: FitContext, previous: FitResult | None = None) -> FitResult:
+        """Run the selected solver, and warn if it fell short."""
+        solver, in_two_stages = self.solver, bool(two_stage.expensive_parts(self.kernel, context))
+        if data.n_shards > 1 and (in_two_stages or not solver.takes_shards):
+            whole = data.gather()
+            return data.once(lambda: self.solve(whole, context, previous))
+        if self.outputs_left and isinstance(solver, SGPR):
+            solver = sgpr.capped(solver, sgpr.points_that_fit(self.outputs_left, context.device))
+        prior = GPPrior(self.kernel, self.mean, self.optimize, self.standardize)
+        if previous and self.optimize:
+            prior = replace(prior, kernel=previous.kernel, start=previous.parameters)
+        solver = two_stage.TwoStage(solver, self.inference == "auto") if in_two_stages else solver
+        result = solver.fit(prior, self.likelihood, data, context)
+        if (share := result.diagnostics.get("unexplained", 0)) > _POOR_COVERAGE:
+            warn(
+                f"The {result.diagnostics.get('n_inducing', 0):,} inducing points leave {min(share, 1):.0%} of the "
+                "function's variance unexplained, so predictions miss detail. Their intervals allow for that. Raise "
+                "n_inducing or max_time, or spread any inducing_points over the data.",
+                AccuracyWarning,
+            )
+        if result.history.stopped == "max_iter" and context.max_iter is None:
+            message = "The hyperparameters had not settled at the default limit on steps. Pass a larger max_iter."
+            warn(message, ConvergenceWarning)
+        choice = {"inference": self.solver.name, "reason": self.reason}
+        return replace(result, diagnostics=choice | result.diagnostics | choice)
+
+    @staticmethod
+    def combine(values: list[Any]) -> Any:
+        """Return the worst of the outputs' numbers."""
+        return max(values) if isinstance(values[0], int | float) else values
+
+    @staticmethod
+    def describe(posterior: Posterior, diagnostics: dict[str, Any]) -> dict[str, Any]:
+        if not (outputs := exact_outputs(posterior, diagnostics)):
+            return {"diagnostics_": diagnostics}
+        jitter, residual = (max(output.jitter for output in outputs), max(output.residual for output in outputs))
+        if residual > _POOR_RESIDUAL:
+            warn(
+                f"The fit misses its training rows by up to {residual:.1%} of the targets' range more than "
+                f"noise_variance allows (jitter added: {jitter:.2g}), so its intervals are too narrow. Equal or "
+                "close inputs have different targets: raise noise_variance, or leave it as None to learn it.",
+                AccuracyWarning,
+            )
+        return {
+            "log_marginal_likelihood_value_": sum(output.log_marginal_likelihood.item() for output in outputs),
+            "diagnostics_": diagnostics | {"jitter": jitter, "residual": residual},
+        }
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Correlated(GP):
+    """Outputs that inform each other, as one GP. `each` has their likelihoods."""
+
+    each: list[Any]
+
+    def fit(self, data: Dataset, context: FitContext, previous: FitResult | None) -> FitResult:
+        stack, points = correlated.Stack.of(data, self.each), self.inducing_points
+        context = replace(context, columns=stack.columns(context.columns), validation=None)
+        gp = replace(self, likelihood=stack.likelihood, inducing_points=None if points is None else stack.pairs(points))
+        return stack.unstacked(gp.with_solver(stack.rows, context).solve(stack.rows, context, previous))
+
+
+def _is_set(value: Any) -> bool:
+    return isinstance(value, Tensor) or value not in (None, "auto")
+
+
+def exact_outputs(posterior: Posterior, diagnostics: dict[str, Any]) -> list[ExactPosterior]:
+    """Return each output's posterior if it is exact on the training rows as they were given, or else none."""
+    outputs = getattr(posterior, "outputs", [posterior]) if diagnostics.get("inference") == "exact" else []
+    return [output for output in outputs if isinstance(output, ExactPosterior)]
+
+
+def _count_outliers(result: FitResult, rows: Dataset) -> int:
+    """Count readings that lie far from all others and that the rest do not predict. Warn if they spoil the fit."""
+    posterior, exact = result.posterior, exact_outputs(result.posterior, result.diagnostics)
+    rows = rows.gather() if exact else rows.sample()
+    middle, spread = robust_spread(rows.y)
+    far = (rows.y - middle).abs() > _GROSS * spread
+    if len(rows.y) < 20 or spread == 0 or not far.any() or rows.noise is not None:
+        return 0
+    predicted = posterior.leave_one_out().mean[far] if exact else posterior.mean(rows.x[far])
+    misses = (rows.y[far] - predicted).abs()
+    count = int(((misses > _GROSS * spread) & (misses > 0.7 * (rows.y[far] - middle).abs())).sum())
+    if count and misses.square().sum() > len(rows.y) * spread.square() / 2:
+        warn(
+            f"The fit looks poor: {count} target(s) miss their predictions by up to {misses.max():.3g}, while the "
+            f"others spread over about {spread:.3g}. If these are outliers, pass likelihood='student_t'.",
+            AccuracyWarning,
+        )
+    return count

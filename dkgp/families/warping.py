@@ -1,0 +1,71 @@
+"""A regressor's `warp` option: choosing the warp, and the rows that its family then sees."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dkgp._checks import check_choice
+from dkgp._warnings import quietly
+from dkgp.data import Dataset
+from dkgp.families.base import Family
+from dkgp.likelihoods import Gaussian, resolve
+from dkgp.posteriors import Warp
+from dkgp.runtime import Budget
+from dkgp.solvers import Cholesky, GPPrior
+from dkgp.training import FitContext
+
+# The knees that are tried, as quantiles of the targets and multiples of those. The last is all but a straight line.
+_KNEES = (1.0, math.inf), (0.9, 1.0), (0.5, 1.0), (0.1, 1.0), (0.0, 0.2)
+_ROWS, _STEPS, _BUDGET_SHARE = 300, 25, 0.2
+
+
+def check(name: Any, family: Family) -> None:
+    """Refuse a bad warp, or one with noise that it cannot serve."""
+    check_choice("warp", name, [None, "log", "learned"])
+    likelihood = resolve(family.likelihood)
+    if name and not (likelihood.is_gaussian and likelihood.is_learned and family.noise_variance is None):
+        raise ValueError("warp needs Gaussian noise that is learned. Leave likelihood and noise_variance as they were.")
+    if name and getattr(family, "prefit", False):
+        raise ValueError("warp cannot be combined with prefit=True, since that network gives raw targets. Drop one.")
+
+
+def choose(name: str, data: Dataset, context: FitContext) -> Warp:
+    """Return the logarithm; or for each output, the knee under which a plain GP on some rows has the best evidence."""
+    log = Warp(data.y.new_full(data.y.shape[1:], math.inf))
+    log.checked(data.y, data.noise)
+    if name == "log":
+        return log
+    sample, count = data.sample(), data.y.shape[1]
+    seconds = context.budget.share(_BUDGET_SHARE / (count * len(_KNEES))).max_time
+
+    def knees() -> list[float]:
+        with quietly():
+            return [_best_knee(sample.output(i), context, seconds) for i in range(count)]
+
+    return replace(log, knee=log.knee.new_tensor(context.decide("warp", knees)))
+
+
+def _best_knee(rows: Dataset, context: FitContext, seconds: float | None) -> float:
+    rows = rows.take(~rows.y.isnan())
+    rows = rows.take(torch.randperm(len(rows.x), generator=context.generator())[:_ROWS])
+
+    def evidence(knee: float) -> float:
+        warp, own = Warp(rows.y.new_tensor(knee)), FitContext(Budget.of(seconds), _STEPS, columns=context.columns)
+        fit = Cholesky().fit(
+            GPPrior(), Gaussian(), rows._replace(x=rows.x.flatten(1).double(), y=warp.inward(rows.y)), own
+        )
+        return fit.log_evidence + (rows.weights @ warp.log_slope(rows.y)).item()
+
+    return max((rows.y.quantile(q).item() * multiple for q, multiple in _KNEES), key=evidence)
+
+
+def warped(warp: Warp, data: Dataset) -> Dataset:
+    """Return the rows with their targets warped."""
+    return data._replace(y=warp.checked(data.y, data.noise))
+
+
+def log_jacobian(warp: Warp, data: Dataset) -> float:
+    """Return what turns the log evidence of the warped rows of all shards into that of the caller's."""
+    return data.total((data.weights @ warp.log_slope(data.y).nan_to_num()).sum().item())[0]

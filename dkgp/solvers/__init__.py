@@ -1,0 +1,26 @@
+"""Ways to fit a GP and to condition it on data. `GPRegressor(inference=...)` takes one, or its name."""
+
+from dkgp.data import Dataset
+from dkgp.runtime import Budget
+from dkgp.solvers.base import Cost, FitResult, GPPrior, Problem, Solution, Solver
+from dkgp.solvers.cg import CG
+from dkgp.solvers.cholesky import Cholesky
+from dkgp.solvers.sgpr import SGPR
+from dkgp.solvers.svgp import SVGP
+from dkgp.training import FitContext
+
+__all__ = [
+    "CG",
+    "SGPR",
+    "SVGP",
+    "Budget",
+    "Cholesky",
+    "Cost",
+    "Dataset",
+    "FitContext",
+    "FitResult",
+    "GPPrior",
+    "Problem",
+    "Solution",
+    "Solver",
+]

@@ -1,0 +1,99 @@
+"""The solvers' names, and the one that `inference="auto"` selects."""
+
+from typing import Any
+
+from dkgp import linalg
+from dkgp._checks import check_choice
+from dkgp.data import Dataset
+from dkgp.likelihoods import Likelihood
+from dkgp.solvers import sgpr, two_stage
+from dkgp.solvers.base import Problem, Solver, gaussian
+from dkgp.solvers.cg import CG
+from dkgp.solvers.cholesky import Cholesky
+from dkgp.solvers.svgp import SVGP
+from dkgp.training import FitContext
+
+# The registry. A class here can be asked for by its `name`, and saved.
+SOLVERS: list[type[Solver]] = [Cholesky, CG, sgpr.SGPR, SVGP]
+
+# With no more rows than this, an exact fit is never given up for lack of time or memory.
+_FEW_ROWS = 1000
+
+
+def check_inference(inference: Any) -> None:
+    """Refuse anything but `"auto"`, a solver's name, or a solver."""
+    if isinstance(inference, type) and issubclass(inference, Solver):
+        raise TypeError(f"inference is the class {inference.__name__}. Call it to make a solver.")
+    if not isinstance(inference, Solver):
+        check_choice("inference", inference, ["auto", *(solver.name for solver in SOLVERS)])
+
+
+def select(
+    inference: str | Solver, problem: Problem, kernel: Any, inducing: bool, context: FitContext
+) -> tuple[Solver, str]:
+    """Return the solver for a GP, and the reason in words. Refuse one that cannot serve the problem.
+
+    Args:
+        inference: The caller's option.
+        problem: The size and the likelihood.
+        kernel: The caller's kernel.
+        inducing: Whether the caller asked for inducing points.
+        context: The budget and the device.
+    """
+    reason = "it was asked for"
+    if not problem.likelihood.is_gaussian and inference in ("auto", "variational"):
+        inference, reason = "variational", f"the likelihood is {type(problem.likelihood).__name__}"
+    elif inference == "auto":
+        inference, reason = context.decide("solver", lambda: _automatic(problem, kernel, inducing, context))
+    solver = _named(inference) if isinstance(inference, str) else inference
+    if (cost := solver.cost(problem)) is None:
+        gaussian(solver, problem.likelihood)
+        raise ValueError(f"inference={solver!r} cannot serve {problem.n_rows:,} rows of this kind. Use 'auto'.")
+    what = f"{'An exact GP' if isinstance(solver, Cholesky) else solver.name} on {problem.n_rows:,} rows"
+    remedy = "Use inference='sparse' or 'auto', or 'iterative' for the exact GP in linear memory, or fit to a subset."
+    linalg.require_memory(cost.memory, context.device, what, remedy)
+    return solver, reason
+
+
+def _named(name: str) -> Solver:
+    return next(solver for solver in SOLVERS if solver.name == name)()
+
+
+def _automatic(problem: Problem, kernel: Any, inducing: bool, context: FitContext) -> tuple[str, str]:
+    rows, exact = problem.n_rows, Cholesky().cost(problem)
+    assert exact is not None
+    if inducing:
+        return "sparse", "inducing points were asked for"
+    if rows > sgpr.MOST_POINTS:
+        return "sparse", f"there are over {sgpr.MOST_POINTS:,} rows"
+    if rows > two_stage.FEWEST_POINTS and 0.7 * rows**2 > two_stage.affordable_entries(kernel, context):
+        return "sparse", "the kernel is too costly to compute for all pairs of rows"
+    if rows > _FEW_ROWS and exact.memory > linalg.memory.free_memory(context.device):
+        return "sparse", "an exact fit would not fit in memory"
+    if rows > _FEW_ROWS and exact.flops > context.budget.flops(context.device):
+        return "sparse", "an exact fit would not fit in max_time"
+    return "exact", f"there are at most {sgpr.MOST_POINTS:,} rows"
+
+
+def is_exact(
+    inference: str, likelihood: Likelihood, data: Dataset, most_rows: int, obstacle: str | None = None
+) -> tuple[bool, str]:
+    """Return whether the GP on a deep family's features is exact, and why. Otherwise it is variational.
+
+    Args:
+        inference: The caller's option.
+        likelihood: The GP's.
+        data: Its rows.
+        most_rows: The most for which `"auto"` is exact.
+        obstacle: A reason why `"auto"` must not be exact, if the family has one.
+    """
+    if inference == "exact":
+        gaussian(Cholesky(), likelihood)
+    if not likelihood.is_gaussian:
+        return False, f"the likelihood is {type(likelihood).__name__}"
+    if inference != "auto":
+        return inference == "exact", "it was asked for"
+    if obstacle or data.n_shards > 1:
+        return False, obstacle or "the rows are spread over ranks"
+    few = len(data.x) <= most_rows
+    return few, f"there are {'at most' if few else 'over'} {most_rows:,} rows"
