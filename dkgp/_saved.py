@@ -31,10 +31,9 @@ from dkgp.models.deep.posterior import DeepPosterior
 from dkgp.models.laplace.blockwise import Blockwise
 from dkgp.models.laplace.evidence import Evidence
 from dkgp.models.laplace.full import Full
-from dkgp.models.laplace.heads import ClassHead, NoiseHead
+from dkgp.models.laplace.heads import ClassHead, Misfit, NoiseHead
 from dkgp.models.laplace.linearization import Linearization
 from dkgp.models.laplace.subspace import Subspace
-from dkgp.models.laplace.sweep import Misfit
 from dkgp.models.machines.kernel import InducingFeatures, LowRankPlusDiagonal, MachineKernel, Stage
 from dkgp.models.processes.draws import FixedLayer, HiddenDraws, ProcessKernel
 from dkgp.models.processes.posterior import InducingDraws, ProcessPosterior, RowPrior

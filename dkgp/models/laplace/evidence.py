@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dkgp._checks import as_float64, listing
 from dkgp._state import differentiating
-from dkgp.models.laplace.sweep import Misfit
+from dkgp.models.laplace.heads import Misfit
 from dkgp.models.laplace.terms import Curvature
 from dkgp.training import lbfgs
 from dkgp.training.objective import Objective

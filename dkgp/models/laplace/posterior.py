@@ -14,18 +14,15 @@ from dkgp import linalg
 from dkgp._checks import as_float64, listing
 from dkgp.data.stream import read_inputs
 from dkgp.models.laplace.evidence import Evidence, read_precisions
-from dkgp.models.laplace.heads import ClassHead, Head, NoiseHead
+from dkgp.models.laplace.heads import Head, shown
 from dkgp.models.laplace.linearization import Linearization
 from dkgp.models.laplace.process import Linearized, Points
 from dkgp.models.laplace.updates import Observed, Updated
 from dkgp.networks import inputs
-from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
-from dkgp.predictive.classes import ClassPredictive
+from dkgp.predictive import Posterior, Predictive, SamplePaths
 from dkgp.predictive.limits import require_path_values, require_prediction
 from dkgp.storage import Tolerance
 
-# Labels are absorbed this many logits at a time.
-_LOGITS_AT_ONCE = 512
 _MIXED_PROBES = 6
 
 
@@ -56,13 +53,11 @@ class LaplacePosterior(Posterior):
         own, self._evidence, self._fitted_head = linearization, evidence, head
         self.structure, self.skipped, self.weight_names = structure, list(skipped), list(own.sizes)
         self._linearization, self.prior_precision, self._factor = own, prior_precision, factor
-        self._head = head.times(factor.detach()) if isinstance(head, NoiseHead) else head
+        self._head = head.times(factor.detach())
         self.input_shape, self.device = inputs.tensors(own.example)[0].shape[1:], own.device
-        single = own.n_outputs == 1 or isinstance(head, ClassHead)
-        self.output_shape, self._functions = (
-            torch.Size([] if single else [own.n_outputs]),
-            own.n_outputs if single else 1,
-        )
+        single = own.n_outputs == 1 or head.is_classifier
+        self.output_shape = torch.Size([] if single else [own.n_outputs])
+        self._functions = own.n_outputs if single else 1
         with torch.no_grad():
             weights = evidence.curvature.covariance(own, prior_precision.expand(len(own.sizes)), factor.item())
         process = Updated(Linearized(own, weights))
@@ -73,9 +68,9 @@ class LaplacePosterior(Posterior):
     @property
     def noise_variance(self) -> Tensor:
         """The Gaussian noise's: `()`, or `(c,)` for c outputs."""
-        if not isinstance(self._head, NoiseHead):
+        if (variance := self._head.constant_variance) is None:
             raise AttributeError("Only likelihood='gaussian' has a noise_variance.")
-        return (self._head.variance * self._head.scale.square()).reshape(self.output_shape)
+        return variance.reshape(self.output_shape)
 
     @property
     def log_likelihood(self) -> Tensor:
@@ -100,7 +95,7 @@ class LaplacePosterior(Posterior):
         factor = self._factor
         if noise_variance is not None:
             given = as_float64("noise_variance", noise_variance, self.device)
-            if isinstance(self._head, ClassHead) or given.numel() != 1 or not 0 < given.item() < math.inf:
+            if self._head.is_classifier or given.numel() != 1 or not 0 < given.item() < math.inf:
                 raise ValueError("noise_variance must be one number above 0, and needs likelihood='gaussian'.")
             factor = factor.detach() * given.reshape(()) / self.noise_variance.mean()
         return self._evidence(self.prior_precision if precisions is None else precisions, factor)
@@ -151,12 +146,6 @@ class LaplacePosterior(Posterior):
         batch, count = self._batch_and_count(x)
         return batch.numel() * count
 
-    def _shown(self, values: Tensor) -> Tensor:
-        return values[..., 0] if values.shape[-1] == 1 else values
-
-    def _in_units(self, outputs: Tensor) -> Tensor:
-        return outputs if isinstance(self._head, ClassHead) else self._head.level + self._head.scale * outputs
-
     def _moments(self, x: Points, joint: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         count = self._linearization.n_outputs
         if not inputs.count(x.rows):
@@ -166,63 +155,23 @@ class LaplacePosterior(Posterior):
             return *self._process.moments(x), None
         covariance = self._process.covariance(x, x)
         variance = covariance.diagonal(dim1=-2, dim2=-1).clamp_min(1e-300)
-        return (
-            self._process.mean(x),
-            variance.unflatten(-1, (-1, count)),
-            covariance.diagonal_scatter(variance, 0, -2, -1),
-        )
+        covariance = covariance.diagonal_scatter(variance, 0, -2, -1)
+        return self._process.mean(x), variance.unflatten(-1, (-1, count)), covariance
 
     def _predict(self, x: Any, joint: bool, latent: bool) -> Predictive[Tensor]:
         points, head = self._flat(x), self._head
-        outputs, sampled = self._linearization.n_outputs, isinstance(head, ClassHead) and head.link == "sample"
+        outputs, sampled = self._linearization.n_outputs, head.is_classifier and head.link == "sample"
         require_prediction(self._count(x), outputs * (4 + 2 * outputs * sampled), self.device)
-        mean, variance, covariance = self._moments(points, joint)
-        dims = 1 + (mean.shape[-1] > 1)
-        if isinstance(head, ClassHead):
-            logits = GaussianPredictive(self._shown(mean), self._shown(variance), covariance, dims)
-            return logits if latent else self._classes(head, points, logits, mean, variance)
-        if covariance is not None:
-            covariance = covariance * (scales := head.scale.repeat(points.size))[:, None] * scales
-        squares = head.scale.square()
-        function = GaussianPredictive(
-            self._shown(self._in_units(mean)), self._shown(variance * squares), covariance, dims
-        )
-        return (
-            function if latent else function.plus_noise(self._shown(points.shaped(head.noise(points.rows)) * squares))
-        )
-
-    def _classes(
-        self, head: ClassHead, x: Points, logits: GaussianPredictive, mean: Tensor, variance: Tensor
-    ) -> ClassPredictive:
-        if head.link == "probit" or not mean.numel():
-            probs = head.probit(mean, variance)
-        elif head.n_outputs == 1:
-            mean, variance = torch.broadcast_tensors(mean, variance)
-            probs = head.sampled(mean.reshape(-1, 1), variance.reshape(-1, 1, 1)).view(*mean.shape[:-1], -1)
-        else:
-            blocks = self._process.own_covariances(x).expand(*mean.shape, -1)
-            probs = head.sampled(mean.flatten(0, -2), blocks.flatten(0, -3)).view(mean.shape)
-        return ClassPredictive(logits, probs, lambda f: head.log_probs(f if head.n_outputs > 1 else f[..., None]).exp())
+        function = head.latent(*self._moments(points, joint))
+        return function if latent else head.predictive(function, self._process, points)
 
     def _mean(self, x: Any) -> Tensor:
-        if isinstance(self._head, ClassHead) or not inputs.count((points := self._flat(x)).rows):
+        if self._head.is_classifier or not inputs.count((points := self._flat(x)).rows):
             return self._predict(x, False, False).mean
-        return self._shown(self._in_units(self._process.mean(points)))
+        return shown(self._head.in_units(self._process.mean(points)))
 
     def _condition_on(self, x: Any, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
-        points, head, process = self._flat(inputs.each(Tensor.clone, x)), self._head, self._process
-        if isinstance(head, NoiseHead):
-            y, noise = (part if part is None or self.output_shape else part[..., None] for part in (y, noise))  # type: ignore[assignment]
-            noise = points.shaped(head.noise(points.rows)) if noise is None else noise / head.scale.square()
-            values = (y - head.level) / head.scale - process.start.mean(points)
-            identity = torch.eye(len(head.scale)).to(values).expand(points.size, -1, -1)
-            process = process.observe(Observed(points, identity, values, noise / weights[:, None]))
-        elif noise is not None:
-            raise ValueError("noise_variance applies to Gaussian noise, not to classes. Omit it.")
-        else:
-            labels = head.indices(y)
-            for part in linalg.blocks(points.size, _LOGITS_AT_ONCE // head.n_outputs):
-                process = process.observe_labels(head, points.take(part), labels[..., part], weights[part])
+        process = self._head.observe(self._process, self._flat(inputs.each(Tensor.clone, x)), y, noise, weights)
         updated = copy.copy(self)
         updated._process, updated.batch_shape = process, process.batch
         return updated
@@ -232,9 +181,9 @@ class LaplacePosterior(Posterior):
 
         def values(x: Any) -> Tensor:
             if not inputs.count((points := self._flat(x)).rows):
-                return (empty := self._shown(self._moments(points, False)[0])).expand(n, *empty.shape)
+                return (empty := shown(self._moments(points, False)[0])).expand(n, *empty.shape)
             require_path_values(n, self._count(x) * self._linearization.n_outputs, self.device)
-            return self._shown(self._in_units(paths(points).movedim(-1, 0)))
+            return shown(self._head.in_units(paths(points).movedim(-1, 0)))
 
         return SamplePaths(values, 0.0)
 
@@ -261,7 +210,7 @@ class LaplacePosterior(Posterior):
     def _probe_scale(self, saved: dict[str, Any]) -> Tensor:
         """The size of the network's outputs in the caller's units; for classes, how far logits move probabilities."""
         size = self._linearization.outputs(saved["x"]).abs().max()
-        size = size * (saved["std"].square() if isinstance(self._head, ClassHead) else self._head.scale.abs())
+        size = size * (saved["std"].square() if self._head.is_classifier else self._head.scale.abs())
         return torch.stack([size.expand_as(saved["std"]), size + 2 * saved["std"]])  # rounding can flip a ReLU's slope
 
     def _misfit(self, saved: dict[str, Any], tolerance: Tolerance) -> float:

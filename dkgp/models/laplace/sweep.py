@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -11,24 +10,8 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp.data.stream import Batch, Data
-from dkgp.models.laplace.heads import ClassHead, Head
+from dkgp.models.laplace.heads import Head, Misfit
 from dkgp.models.laplace.linearization import Linearization, Pieces
-
-
-@dataclass(frozen=True)
-class Misfit:
-    """The log likelihood of the data, as a function of a factor on the noise. For classes only `constant` is used."""
-
-    constant: float = 0.0
-    count: float = 0.0
-    squares: float = 0.0
-
-    def log_likelihood(self, factor: Tensor) -> Tensor:
-        """In the caller's units."""
-        return self.constant - (self.count * factor.log() + self.squares / factor) / 2
-
-    def __add__(self, other: "Misfit") -> "Misfit":
-        return Misfit(self.constant + other.constant, self.count + other.count, self.squares + other.squares)
 
 
 class Chunk(NamedTuple):
@@ -55,7 +38,7 @@ class Sweep:
 
     def __init__(self, linearization: Linearization, head: Head, data: Data, directions: int) -> None:
         self.linearization, self.head, self.data = linearization, head, data
-        self._rank = head.n_classes - 1 if isinstance(head, ClassHead) else linearization.n_outputs
+        self._rank = head.n_classes - 1 if head.is_classifier else linearization.n_outputs
         self.directions, self.misfit = min(directions, self._rank), Misfit()
 
     def __iter__(self) -> Iterator[Chunk]:
@@ -69,18 +52,14 @@ class Sweep:
             rows, signs = len(batch.y), None
             self._require_roots(rows)
             y = self.head.targets(batch.y.to(own.device), rows)
-            weights = (
-                torch.ones(rows, dtype=torch.float64, device=own.device)
-                if batch.weights is None
-                else batch.weights.to(own.device)
-            )
+            weights = y.new_ones(rows, dtype=torch.float64) if batch.weights is None else batch.weights.to(own.device)
             if self.directions < self._rank:
                 signs = 2.0 * torch.randint(2, (rows, self.directions, self._rank), generator=generator) - 1
             fitting = own.direction_blocks(batch.x, self.directions)
             groups = fitting if grouping == "as fits" else linalg.blocks(self.directions, held)
             outputs, each = own.in_groups(batch.x, partial(self._roots, batch, weights, signs), groups)
             yield from (Chunk(pieces, None if i else weights) for i, pieces in enumerate(each))
-            total += self._misfit(outputs, y, batch, weights)
+            total += self.head.misfit(outputs, y, batch, weights)
         self.misfit = Misfit(*self.data.total(total.constant, total.count, total.squares))
 
     def require_room(self, singly: bool) -> None:
@@ -90,7 +69,7 @@ class Sweep:
 
     def _require_roots(self, rows: int) -> None:
         """S is a square for each row, which for classes is made through one copy."""
-        count, classes = self.linearization.n_outputs, isinstance(self.head, ClassHead)
+        count, classes = self.linearization.n_outputs, self.head.is_classifier
         linalg.require_memory(
             8 * (1 + classes) * rows * count**2,
             self.linearization.device,
@@ -98,21 +77,6 @@ class Sweep:
             "Merge rare classes." if classes else "Fit fewer outputs at a time.",
         )
 
-    def _noise(self, batch: Batch) -> Tensor:
-        assert not isinstance(self.head, ClassHead)
-        return self.head.noise(batch.x) if batch.noise is None else batch.noise / self.head.scale.square()
-
     def _roots(self, batch: Batch, weights: Tensor, signs: Tensor | None, outputs: Tensor) -> Tensor:
-        if isinstance(self.head, ClassHead):
-            roots = self.head.fewest_roots(outputs) * weights.sqrt()[:, None, None]
-        else:
-            roots = torch.diag_embed((weights[:, None] / self._noise(batch)).sqrt())
+        roots = self.head.ggn_roots(outputs, batch, weights)
         return roots if signs is None else signs.to(roots) @ roots / math.sqrt(self.directions)
-
-    def _misfit(self, outputs: Tensor, y: Tensor, batch: Batch, weights: Tensor) -> Misfit:
-        if isinstance(self.head, ClassHead):
-            return Misfit((weights @ self.head.log_probs(outputs).gather(1, y[:, None])).item())
-        noise = self._noise(batch)
-        constant = -weights @ ((2 * math.pi * noise).log() / 2 + self.head.scale.abs().log()).sum(1)
-        squares = weights @ ((y - outputs).square() / noise).sum(1)
-        return Misfit(constant.item(), weights.sum().item() * y.shape[1], squares.item())

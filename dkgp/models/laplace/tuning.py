@@ -13,7 +13,7 @@ from dkgp._warnings import warn
 from dkgp.data.stream import Data
 from dkgp.exceptions import AccuracyWarning
 from dkgp.models.laplace.evidence import Evidence, read_precisions
-from dkgp.models.laplace.heads import ClassHead, Head, NoiseHead
+from dkgp.models.laplace.heads import Head, Misfit, NoiseHead
 from dkgp.models.laplace.linearization import Linearization
 from dkgp.models.laplace.posterior import LaplacePosterior
 from dkgp.models.laplace.structures import Structure
@@ -77,7 +77,7 @@ class Tuning:
         own, head = sweep.linearization, sweep.head
         norms = torch.stack([weight.double().square().sum() for weight in own.weights.values()])
         evidence = Evidence(curvature, sweep.misfit, norms, norms.new_tensor(list(own.sizes.values())))
-        fixed = norms.new_ones(()) if isinstance(head, ClassHead) else self.factor
+        fixed = norms.new_ones(()) if head.is_classifier else self.factor
         precisions, factor = evidence.maximum(given, fixed, self._asks("per_tensor"))
 
         def make(precisions: Tensor, factor: Tensor) -> LaplacePosterior:
@@ -86,10 +86,10 @@ class Tuning:
         if self.validation is not None and (given is None or fixed is None):
             with torch.no_grad():
                 precisions, factor = self._validated(
-                    make, precisions, factor, given is None, fixed is None, isinstance(head, ClassHead)
+                    make, precisions, factor, given is None, fixed is None, head.is_classifier
                 )
         posterior = make(precisions, factor)
-        if isinstance(head, ClassHead) and given is None and self.validation is None:
+        if head.is_classifier and given is None and self.validation is None:
             with torch.no_grad():
                 posterior = self._guarded(posterior, lambda higher: make(higher, factor), data)
         if fixed is None and self.validation is None and factor * sweep.misfit.count > 2 * sweep.misfit.squares:
@@ -104,7 +104,7 @@ class Tuning:
     ) -> LaplacePosterior:
         """Where a network is sure of its labels, the curvature vanishes, and Laplace forgets that it saw them."""
         guards, head, own = self._asks("guarded"), posterior._head, posterior._linearization
-        assert isinstance(head, ClassHead)
+        assert head.is_classifier
         most = _GUARDING_ROWS if guards else min(_CHECKED_ROWS, 8 + data.n_rows // 16)
         batches = data.sample(most)
         labels = torch.cat([head.targets(batch.y, len(batch.y)) for batch in batches]).to(own.device)[:, None]
@@ -164,18 +164,12 @@ class Tuning:
 def _held_out(posterior: LaplacePosterior, data: Data, rescale: bool) -> tuple[float, float]:
     """The total log density, after the best factor on all variances if `rescale`; and that factor."""
     head, own = posterior._head, posterior._linearization
-    logs, squares, count = 0.0, 0.0, 0
+    total = Misfit()
     for batch in data.chunks(lambda x: own.rows_at_once(x, own.n_outputs)):
-        y, predictive = head.targets(batch.y.to(own.device), len(batch.y)), posterior(batch.x)
-        if isinstance(head, NoiseHead):
-            mean, variance = (part.reshape(y.shape) for part in (predictive.mean, predictive.variance))
-            logs -= variance.log().sum().item() / 2
-            squares += ((head.level + head.scale * y - mean).square() / variance).sum().item()
-            count += y.numel()
-        else:
-            logs += predictive.log_prob(y).clamp_min(-700).sum().item()
-    widening = (squares + 1) / (count + 1) if rescale else 1.0
-    return logs - (count * math.log(widening) + squares / widening) / 2, widening
+        y = head.targets(batch.y.to(own.device), len(batch.y))
+        total += head.score(posterior(batch.x), y)
+    widening = (total.squares + 1) / (total.count + 1) if rescale else 1.0
+    return total.constant - (total.count * math.log(widening) + total.squares / widening) / 2, widening
 
 
 def _warn_if_wide(posterior: LaplacePosterior, excess: float) -> None:

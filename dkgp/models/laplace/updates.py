@@ -9,12 +9,11 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp._state import standard_normal
-from dkgp.models.laplace.heads import ClassHead
 from dkgp.models.laplace.process import Linearized, Points
 
 _AT_ONCE = 2**21
 # Newton's method for labels: its most steps, the most that one moves a logit, and a change that ends it.
-_STEPS, _LONGEST_STEP, _SETTLED = 100, 3.0, 1e-7
+_STEPS, _LONGEST_STEP, _CONVERGED = 100, 3.0, 1e-7
 
 
 class Observed(NamedTuple):
@@ -73,21 +72,24 @@ class Updated:
             self, steps=steps, known=_extended(self.known, step.points), factor=factor, mix=mix, whitened=whitened
         )
 
-    def observe_labels(self, head: ClassHead, x: Points, labels: Tensor, weights: Tensor) -> Self:
-        """Each label becomes the Gaussian observation that has its slope and curvature at the new mode."""
+    def observe_at_mode(self, x: Points, expansion: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Self:
+        """Condition on the Gaussian observations that have a log likelihood's slope and curvature at the new mode.
+
+        `expansion` maps outputs to S and r, where Sᵀ S is that curvature and Sᵀ r that slope.
+        """
         network, mean, covariance = self.start.mean(x), self.mean(x), self.covariance(x, x)
-        logits, root = mean, weights.sqrt()[:, None]
+        logits = mean
         for _ in range(_STEPS):
-            mix, residuals = head.roots(logits) * root[..., None], head.residuals(logits, labels) * root
+            mix, residuals = expansion(logits)
             reach = _mixed(mix, covariance)
             lower = linalg.Factor(linalg.cholesky(_mixed(mix, reach.mT) + torch.eye(reach.shape[-1]).to(reach))[0])
             seen = ((mix @ (logits - mean)[..., None])[..., 0] + residuals).flatten(-2)[..., None]
             step = mean + _by_point(reach.mT @ lower.solve_transposed(lower.solve(seen)), x)[..., 0] - logits
             longest = step.detach().abs().amax((-2, -1), keepdim=True)
-            if longest.max() < _SETTLED:
+            if longest.max() < _CONVERGED:
                 break
             logits = logits + step * (_LONGEST_STEP / longest).clamp_max(1)
-        mix, residuals = head.roots(logits) * root[..., None], head.residuals(logits, labels) * root
+        mix, residuals = expansion(logits)
         values = (mix @ (logits - network)[..., None])[..., 0] + residuals
         return self.observe(Observed(x, mix, values, values.new_ones(values.shape[-2:])))
 

@@ -408,6 +408,6 @@ def test_low_rank_is_exact_at_full_rank_in_float32():
 @pytest.mark.parametrize("scale", [0.0, 1.0, 60.0])
 def test_one_direction_fewer_than_the_classes_gives_the_whole_hessian(scale):
     logits = scale * torch.randn(7, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    roots, probs = ClassHead(5).fewest_roots(logits), logits.softmax(1)
+    roots, probs = ClassHead(5).ggn_roots(logits, None, logits.new_ones(len(logits))), logits.softmax(1)
     assert roots.shape == (7, 4, 5)
     torch.testing.assert_close(roots.mT @ roots, torch.diag_embed(probs) - probs[:, :, None] * probs[:, None])
