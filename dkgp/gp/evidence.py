@@ -1,4 +1,4 @@
-"""The evidence of an exact GP, from one Cholesky factorisation, with its gradient in closed form.
+"""The log marginal likelihood (evidence) of an exact GP, from one Cholesky factorisation, with a closed-form gradient.
 
 With C = K + diag(noise) and α = C⁻¹r, the gradient of −log N(r; 0, C) with respect to C is
 W = (C⁻¹ − ααᵀ)/2 (Rasmussen & Williams 2006, eq. 5.9). One n-by-n buffer holds C, then its factor, then
@@ -37,7 +37,7 @@ class AnyKernelTerm:
 
     @torch.enable_grad()
     def contract(self, evidence: "Evidence") -> list[Tensor]:
-        """The gradients of Σ W∘K."""
+        """Return the gradients of Σ W∘K."""
         x = self.x.detach().requires_grad_(self.x.requires_grad)
         leaves = [x if tensor is self.x else tensor for tensor in self.inputs]
         totals = [torch.zeros_like(leaf) for leaf in leaves]
@@ -88,7 +88,7 @@ class RadialTerm:
         return product
 
     def contract(self, evidence: "Evidence") -> list[Tensor]:
-        """The gradients of Σ W∘K."""
+        """Return the gradients of Σ W∘K."""
         z = self.z.T
         sums = self._times_slopes(torch.cat([torch.ones_like(z[:1]), z]), evidence)
         by_z = (2 * self.variance) * (z * sums[:1] - sums[1:])
@@ -97,7 +97,7 @@ class RadialTerm:
         return [by_z.T, (whole - evidence.w_diagonal @ evidence.added) / self.variance]
 
     def lengthscale_responses(self, alpha: Tensor) -> Tensor:
-        """The derivative of Kα with respect to each column's log lengthscale, `(d, n)`."""
+        """Return the derivative of Kα with respect to each ARD log lengthscale, `(d, n)`."""
         z = self.z.T.contiguous()
         plain, once, twice = self._times_slopes(torch.cat([alpha[None], z * alpha, z * z * alpha])).split(
             [1, len(z), len(z)]
@@ -134,7 +134,7 @@ class Evidence:
         self._inverted = False
 
     def loss(self) -> Tensor:
-        """The value, which autograd can differentiate once."""
+        """Return the negative log evidence, which autograd can differentiate once."""
         return _ClosedForm.apply(self, *self._differentiable)
 
     @property
@@ -146,7 +146,7 @@ class Evidence:
         return self._buffer
 
     def twice_w(self, rows: slice, columns: slice) -> Tensor:
-        """A new float64 tile of 2W."""
+        """Return a new float64 tile of 2W."""
         return torch.addcmul(self.inverse[rows, columns], self.alpha[rows, None], self.alpha[columns], value=-1)
 
     @cached_property

@@ -34,13 +34,16 @@ class ExactGP(torch.nn.Module):
     """A GP with Gaussian noise and one output, solved by a Cholesky factorisation.
 
     It holds hyperparameters and no data. Build one with `for_data`, fit it with `dkgp.train`, and
-    predict with `posterior`. Its methods take `x` `(n, d)` and `y` `(n,)` in the caller's units,
-    and optionally the rows' `weights` and known `noise_variance`, both `(n,)`.
+    predict with `posterior`.
 
-    Attributes:
+    Args:
         kernel: The prior covariance.
         mean: The prior mean.
         likelihood: The observation noise.
+        hints: The weak priors, and the lengthscales that a restart may shorten. `for_data` makes them.
+        dtype: The precision of the kernel matrix while hyperparameters are fitted.
+
+    Attributes:
         most_rows: If set, `dkgp.train` fits the hyperparameters to a random subset of this size.
     """
 
@@ -71,9 +74,18 @@ class ExactGP(torch.nn.Module):
         columns: Sequence[Column] | None = None,
         dtype: torch.dtype = torch.float64,
     ) -> Self:
-        """A model whose starting values and weak priors suit the data. The options are `GPRegressor`'s.
+        """Build a model whose starting values and weak priors suit the data.
 
-        `columns` says where each column of x came from, if a table was encoded to make it.
+        Args:
+            x: Inputs `(n, d)`, in the caller's units.
+            y: Targets `(n,)`.
+            weights: Row weights `(n,)`, which count as repeats.
+            kernel: The prior covariance; ARD Matérn-5/2 by default. It is copied.
+            mean: The prior mean, as for `GPRegressor`.
+            noise_variance: A known noise variance. `None` learns it.
+            standardize: As for `GPRegressor`.
+            columns: Where each column of x came from, if a table was encoded to make it.
+            dtype: The precision of the kernel matrix while hyperparameters are fitted.
         """
         check_kernel(kernel)
         check_mean(mean)
@@ -99,22 +111,36 @@ class ExactGP(torch.nn.Module):
         return cls(kernel, mean, likelihood, hints, dtype)
 
     def loss(self, x: Tensor, y: Tensor, weights: Tensor | None = None, noise_variance: Tensor | None = None) -> Tensor:
-        """The negative log evidence less `log_prior()`, differentiable once in the parameters.
+        """Return the negative log marginal likelihood less `log_prior()`, differentiable once in the parameters.
 
         Where the noise is learned, a reading that has only exact copies at its input counts once.
+
+        Args:
+            x: Inputs `(n, d)`, in the caller's units.
+            y: Targets `(n,)`.
+            weights: Row weights `(n,)`, which count as repeats.
+            noise_variance: The rows' known noise variances `(n,)`, which replace the likelihood's.
         """
         data, learned = self.replicates(Dataset.of(x, y, weights, noise_variance))
         require_exact_memory(len(data.x), data.x.device)
         return ExactObjective(self, data, learned).loss()
 
     def log_prior(self) -> Tensor:
-        """The log density of the weak priors, up to a constant, and of any GPyTorch priors."""
+        """Return the log density of the weak priors, up to a constant, and of any GPyTorch priors."""
         return LogPrior(self.hints.priors, [self.kernel, self.mean], self.likelihood.floor)()
 
     def search(
         self, run: Run, x: Tensor, y: Tensor, weights: Tensor | None = None, noise_variance: Tensor | None = None
     ) -> Stop:
-        """Run L-BFGS from a few starts. `dkgp.train` calls this."""
+        """Fit the hyperparameters by L-BFGS from a few starts, and return why it stopped. `dkgp.train` calls this.
+
+        Args:
+            run: The limits on steps and time, and the record of the losses.
+            x: Inputs `(n, d)`, in the caller's units.
+            y: Targets `(n,)`.
+            weights: Row weights `(n,)`, which count as repeats.
+            noise_variance: The rows' known noise variances `(n,)`, which replace the likelihood's.
+        """
         rows = Dataset.of(x, y, weights, noise_variance)
         data, learned = self.replicates(rows)
         require_exact_memory(min(len(data.x), self.most_rows or len(data.x)), data.x.device)
@@ -128,13 +154,20 @@ class ExactGP(torch.nn.Module):
     def posterior(
         self, x: Tensor, y: Tensor, weights: Tensor | None = None, noise_variance: Tensor | None = None
     ) -> ExactPosterior:
-        """The posterior given these rows. Later changes to the model do not reach it."""
+        """Return the posterior given these rows. Later changes to the model do not reach it.
+
+        Args:
+            x: Inputs `(n, d)`, in the caller's units.
+            y: Targets `(n,)`.
+            weights: Row weights `(n,)`, which count as repeats.
+            noise_variance: The rows' known noise variances `(n,)`, which replace the likelihood's.
+        """
         rows = Dataset.of(x, y, weights, noise_variance)
         require_exact_memory(len(rows.x), rows.x.device)
         return ExactPosterior(self.kernel, self.mean, self.likelihood, rows.x, rows.y, rows.weights, rows.noise)
 
     def replicates(self, rows: Dataset) -> tuple[Replicates, bool]:
-        """The rows grouped by input, and whether their noise is learned."""
+        """Return `rows` grouped by input, and whether their noise is learned."""
         rows = rows.canonical()
         if rows.noise is None and self.likelihood.learned:
             return Replicates.of(rows, None), True

@@ -42,7 +42,7 @@ class Plane(gpytorch.means.Mean):
 
 
 def constant(level: Tensor) -> Plane:
-    """A mean that is this number everywhere."""
+    """Return a mean that is this number everywhere."""
     plane = Plane(level.new_zeros(0))
     plane.intercept.data = level.detach().clone()
     return plane
@@ -79,7 +79,7 @@ def is_zero(mean: str | gpytorch.means.Mean) -> bool:
 
 
 def adapt_mean(mean: str | gpytorch.means.Mean, data: DataSummary) -> tuple[gpytorch.means.Mean, list[WeakPrior]]:
-    """A float64 mean that takes the data's raw inputs, and weak priors on its parameters."""
+    """Return a float64 mean that takes the data's raw inputs, and weak priors on its parameters."""
     if is_zero(mean):
         return ZeroMean(), []
     y_center, y_scale, _ = location_and_scale(data.y, data.weights)
@@ -122,7 +122,7 @@ def _is_in_raw_units(scaled: StandardizedMean, data: DataSummary) -> bool:
 
 
 def _at_prior_means(mean: StandardizedMean) -> StandardizedMean:
-    """A copy whose parameters are where their priors, if they have any, expect them."""
+    """Return a copy whose parameters are where their priors, if they have any, expect them."""
     mean = copy.deepcopy(mean)
     for _, module, prior, read, write in mean.named_priors():
         with contextlib.suppress(NotImplementedError, RuntimeError):  # it has no mean, or the constraint forbids it
@@ -132,7 +132,7 @@ def _at_prior_means(mean: StandardizedMean) -> StandardizedMean:
 
 
 def _errors(mean: gpytorch.means.Mean, x: Tensor, y: Tensor, unit: Tensor) -> tuple[float, float]:
-    """The root mean square error in that unit: as the mean stands, and after the best shift and stretch of it."""
+    """Return the RMSE in that unit: as the mean stands, and after the best shift and stretch of it."""
     try:
         values = mean(x)
     except (RuntimeError, IndexError, ValueError):
@@ -145,7 +145,7 @@ def _errors(mean: gpytorch.means.Mean, x: Tensor, y: Tensor, unit: Tensor) -> tu
 
 
 def _slopes(data: DataSummary, y: Tensor) -> Tensor:
-    """Weighted least squares, with a ridge that only settles the slopes which the rows leave open."""
+    """Return the weighted least-squares slopes, with a ridge that only fixes those which the rows leave open."""
     z = (data.x - data.center) / data.scale
     weighted = z.T * (data.weights / data.weights.sum())
     if z.shape[1] > max(len(z), _MOST_COLUMNS):  # the same solution, from a system with a side for each row

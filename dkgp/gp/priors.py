@@ -41,7 +41,7 @@ class LogPrior:
 
     @torch.enable_grad()
     def curvature_of_given(self, parameters: Sequence[Tensor]) -> Tensor | float:
-        """How sharply the caller's priors bend along each entry of the parameters, taken as independent."""
+        """Return the curvature of the caller's priors along each entry of the parameters, taken as independent."""
         if not self._given or not (total := self._with_given(self._none.sum())).requires_grad:
             return 0.0
         slopes = flatten(torch.autograd.grad(total, parameters, create_graph=True, materialize_grads=True))

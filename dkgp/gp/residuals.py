@@ -26,7 +26,7 @@ class Detail(NamedTuple):
 
 
 def along_columns(z: Tensor, residuals: Tensor) -> Detail | None:
-    """The column of standardised inputs along which the residuals agree most, if they clearly do."""
+    """Return the column of standardised inputs along which the residuals agree most, if they clearly do."""
     values, order = z.sort(dim=0, stable=True)
     signs, lags = residuals.sign()[order], range(1, min(_WINDOWS, len(z) // 8) + 1)
     if not lags:
@@ -44,7 +44,7 @@ def along_columns(z: Tensor, residuals: Tensor) -> Detail | None:
 
 
 def between_neighbours(z: Tensor, residuals: Tensor) -> float | None:
-    """The usual distance between nearest neighbours, if their residuals clearly agree."""
+    """Return the usual distance between nearest neighbours, if their residuals clearly agree."""
     gaps, neighbours = [], []
     for part in linalg.blocks(len(z), 2**18 // len(z)):
         distances = gram.distance(z[part], z)

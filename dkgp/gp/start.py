@@ -1,4 +1,4 @@
-"""Where a variational GP starts: its kernels, means, inducing points and first sites."""
+"""Where an SVGP starts: its kernels, means, inducing points and first sites."""
 
 import math
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ def variational_gp(
     max_time: float | None = None,
     seed: int = 0,
 ) -> VariationalGP:
-    """A `VariationalGP` that is ready to train. The rows may be a random sample of a larger stream.
+    """Build a `VariationalGP` (SVGP) that is ready to train. The rows may be a random sample of a larger stream.
 
     For regression, an exact GP on a subset gives the first hyperparameters, and the mean.
 
@@ -149,7 +149,7 @@ def _start_classes(
 
 
 def function_size(likelihood: Likelihood, y: Tensor, weights: Tensor) -> float:
-    """The typical standard deviation of the first latent function."""
+    """Return the typical standard deviation of the first latent function."""
     if likelihood.is_classifier:
         return math.sqrt(LOGIT_VARIANCE)
     return location_and_scale(likelihood.stand_in(y, weights)[0], weights)[1].item()

@@ -1,4 +1,4 @@
-"""The variational GP for any likelihood, on minibatches (Hensman et al. 2013; Adam, Chang, Khan & Solin 2021).
+"""SVGP, the sparse variational GP for any likelihood (Hensman et al. 2013; Adam, Chang, Khan & Solin 2021).
 
 The whitened weights of each latent function have precision I + gram, and mean (I + gram)⁻¹ shift. Those two
 statistics take natural-gradient steps, which for Gaussian noise reach the optimum at once. Only the
@@ -45,12 +45,12 @@ class Sites(NamedTuple):
     shift: Tensor
 
     def toward(self, target: "Sites", share: float) -> "Sites":
-        """A natural-gradient step."""
+        """Take a natural-gradient step that share of the way to the target."""
         return Sites(*(torch.lerp(mine, theirs, share) for mine, theirs in zip(self, target, strict=True)))
 
 
 class Weights(NamedTuple):
-    """The weights' distribution: the root of the precision, the covariance `(c, m, m)`, and the mean `(c, m)`."""
+    """The whitened weights' Gaussian: its precision's root and its covariance `(c, m, m)`, and its mean `(c, m)`."""
 
     root: Tensor
     covariance: Tensor
@@ -58,7 +58,7 @@ class Weights(NamedTuple):
 
     @classmethod
     def of(cls, sites: Sites) -> "Weights":
-        """From the sites."""
+        """Return the distribution that the sites give."""
         identity = torch.eye(sites.gram.shape[-1], dtype=sites.gram.dtype, device=sites.gram.device)
         root = linalg.cholesky(sites.gram + identity)[0].contiguous()
         covariance = root.clone()
@@ -73,7 +73,7 @@ class Weights(NamedTuple):
         return trace / 2 + self.root.diagonal(dim1=-2, dim2=-1).log().sum()
 
     def divergence_from(self, sites: Sites) -> Tensor:
-        """The KL divergence from the distribution that other sites give."""
+        """Return the KL divergence from the distribution that other sites give."""
         other = Weights.of(sites)
         gap = self.mean - other.mean
         moment = self.covariance + gap[..., None] * gap[:, None]
@@ -96,7 +96,7 @@ def require_sites(
 
 
 def calibration_stride(rows: int) -> int:
-    """A classifier calibrates on one in this many of its rows."""
+    """Return k, where a classifier calibrates on every k-th row."""
     return 1 + rows // _CALIBRATION_ROWS
 
 
@@ -120,7 +120,7 @@ class Latents(torch.nn.Module):
 
     @property
     def sites(self) -> Sites:
-        """The present statistics."""
+        """The current sites."""
         return Sites(self.gram, self.shift)
 
     @property
@@ -129,11 +129,11 @@ class Latents(torch.nn.Module):
         return LEAST_NOISE * self.lower[0].square().sum()
 
     def keep(self, sites: Sites) -> None:
-        """Replace them."""
+        """Replace the sites."""
         self.gram, self.shift = sites
 
     def training_factor(self) -> Tensor:
-        """The differentiable Cholesky factor at the inducing points."""
+        """Return the differentiable Cholesky factor of the kernel at the inducing points."""
         matrix = cross(self.kernel, self.points, self.points)
         return linalg.cholesky(matrix + torch.diag(_TRAINING_JITTER * matrix.diagonal()))[0]
 
@@ -144,20 +144,20 @@ class Latents(torch.nn.Module):
         self.lower, self.gram, self.shift = lower.detach(), change.T @ self.gram @ change, self.shift @ change
 
     def features(self, x: Tensor, lower: Tensor) -> Tensor:
-        """φ(x), `(m, n)`."""
+        """Return the whitened features φ(x) = L⁻¹ k(points, x), `(m, n)`."""
         return torch.linalg.solve_triangular(lower, cross(self.kernel, self.points, x), upper=False)
 
     def prior_mean(self, x: Tensor) -> Tensor:
-        """`(n, c)`."""
+        """Return the functions' prior means, `(n, c)`."""
         return torch.stack([mean(x) for mean in self.means], -1)
 
     def unexplained(self, x: Tensor, phi: Tensor) -> Tensor:
-        """The prior variance `(n,)` that the inducing points miss."""
+        """Return the prior variance `(n,)` that the inducing points miss."""
         prior = diagonal(self.kernel, x)
         return (prior - phi.square().sum(0)).clamp_min(0) + 1e-14 * prior
 
     def marginals(self, x: Tensor, phi: Tensor, held: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
-        """The means and variances `(n, c)`. `held` equals φ, but may have another gradient."""
+        """Return the means and variances `(n, c)` of q(f). `held` equals φ, but may have another gradient."""
         require_sites(len(self.means), len(phi), len(x), x.device, copies=2)
         spread = weights.covariance @ held.detach()
         # The quadratic form and its gradient, from one product with the covariance.
@@ -166,14 +166,14 @@ class Latents(torch.nn.Module):
 
     @torch.no_grad()
     def target(self, x: Tensor, phi: Tensor, mean: Tensor, slope: Tensor, curvature: Tensor) -> Sites:
-        """The sites of rows whose log likelihood has that slope and curvature `(n, c)` at that mean."""
+        """Return the sites of rows whose log likelihood has that slope and curvature `(n, c)` at that mean."""
         require_sites(len(self.means), len(phi), len(x), x.device)
         shift = (slope + curvature * (mean - self.prior_mean(x))).T @ phi.T
         return Sites((phi * curvature.T[:, None]) @ phi.T, shift)
 
 
 class Settled(NamedTuple):
-    """A posterior, its evidence lower bound, and whether further passes would have left that unchanged."""
+    """A posterior, its ELBO, and whether further natural-gradient passes would have left that unchanged."""
 
     posterior: GPPosterior
     bound: float
@@ -181,13 +181,15 @@ class Settled(NamedTuple):
 
 
 class VariationalGP(torch.nn.Module):
-    """Latent functions on inducing points, seen through any likelihood.
+    """SVGP: latent functions on inducing points, seen through any likelihood.
 
     Build one with `dkgp.models.variational_gp`, and fit it with `dkgp.train(..., optimizer="adam")` on tensors
     or a `DataLoader`. A batch is `(x, y)`, optionally followed by weights and known noise variances.
 
-    Attributes:
+    Args:
+        latents: The groups of latent functions. Those of a group share a kernel and inducing points.
         likelihood: The likelihood.
+        priors: Weak priors on the hyperparameters.
         n_rows: The number of rows in the whole data, by which a minibatch is scaled up.
     """
 
@@ -207,10 +209,16 @@ class VariationalGP(torch.nn.Module):
         return self.latents[0].kernel
 
     def loss(self, x: Tensor, y: Tensor, weights: Tensor | None = None, noise_variance: Tensor | None = None) -> Tensor:
-        """The negative evidence lower bound per row, less the log priors. Each call also takes a natural step.
+        """Return the negative ELBO per row, less the log priors. Each call also takes a natural-gradient step.
 
         The gradient holds the functions' values at the inducing points fixed, not their whitened weights,
         which makes it far less noisy where the data pins the function down.
+
+        Args:
+            x: Inputs `(n, d)`, in the caller's units.
+            y: Targets `(n,)`; class indices for a classifier.
+            weights: Row weights `(n,)`, which count as repeats.
+            noise_variance: The rows' known noise variances `(n,)`, for a Gaussian likelihood.
         """
         x, y, weights, noise = batch = self._batch((x, y, weights, noise_variance))
         scale, divergence, phis, moments = self.n_rows / len(x), x.new_zeros(()), [], []
@@ -242,7 +250,7 @@ class VariationalGP(torch.nn.Module):
         guess: Guess | None = None,
         calibrate: bool = True,
     ) -> Settled:
-        """Take natural steps on all rows, with the hyperparameters fixed, until the bound stops rising.
+        """Make natural-gradient passes over all rows, with the hyperparameters fixed, until the ELBO stops rising.
 
         Args:
             data: Tensors as for `loss`, or a `DataLoader` of such batches.
@@ -251,6 +259,9 @@ class VariationalGP(torch.nn.Module):
             guess: Gives latent means and variances `(n, c)` at rows. One more pass starts the steps from those,
                 unless the noise is Gaussian.
             calibrate: Whether a classifier chooses the spread of its logits, by leaving out each row.
+
+        Returns:
+            A named tuple of the `posterior`, the ELBO as `bound`, and whether it `converged`.
         """
         data = Batches(data, lambda rows: linalg.blocks(rows, ROWS_AT_ONCE))
         for group in self.latents:
@@ -269,7 +280,7 @@ class VariationalGP(torch.nn.Module):
         return Settled(GPPosterior(processes, self.likelihood), bound, converged)
 
     def _optimum(self, data: Batches) -> tuple[list[Sites], float]:
-        """For Gaussian noise: one step reaches the best sites, and the bound rises by the divergence from them."""
+        """Return the best sites and their ELBO. For Gaussian noise one step reaches them, and gains a KL divergence."""
         start = [group.sites for group in self.latents]
         bound, best = self._pass(data, start)
         return best, bound + float(sum(Weights.of(a).divergence_from(b) for a, b in zip(start, best, strict=True)))
@@ -277,7 +288,7 @@ class VariationalGP(torch.nn.Module):
     def _ascend(
         self, data: Batches, most_passes: int, budget: Budget, guess: Guess | None
     ) -> tuple[list[Sites], float, bool]:
-        """The best sites that damped steps find, their bound, and whether it had stopped rising."""
+        """Return the best sites that damped steps find, their ELBO, and whether it had stopped rising."""
         trial, share = [group.sites for group in self.latents], self.likelihood.damping
         best, converged = None, False
         if guess is not None:
@@ -297,13 +308,26 @@ class VariationalGP(torch.nn.Module):
         return best[1], best[0], converged
 
     def posterior(self, *data: Any, distributed: bool = False) -> GPPosterior:
-        """The posterior given tensors `x, y, ...`, or one `DataLoader`, after `settle`; or given those of all ranks."""
+        """Return the posterior, after the natural-gradient passes of `settle`.
+
+        Args:
+            *data: Tensors `x, y, ...` as for `loss`, or one `DataLoader` of such batches.
+            distributed: Whether the data is this rank's shard, and the posterior is given all the shards.
+        """
         with sharded(distributed):
             return self.settle(data if isinstance(data[0], Tensor) else data[0]).posterior
 
     @torch.no_grad()
     def shortfall(self, x: Tensor, noise: Tensor | None) -> tuple[float, float, float]:
-        """On a sample of rows: the mean variance that the points miss, the mean prior variance, and the jitter."""
+        """Measure, on a sample of rows, how much of the prior the inducing points miss.
+
+        Args:
+            x: Inputs `(n, d)`.
+            noise: The rows' known noise variances `(n,)`, if any.
+
+        Returns:
+            The mean variance that the points miss, the mean prior variance, and the jitter that the noise gets.
+        """
         group, sample = self.latents[0], x[:: 1 + len(x) // ROWS_AT_ONCE]
         missed = group.unexplained(sample, group.features(sample, group.lower)).mean()
         noise = self.likelihood.noise(sample) if noise is None else noise
@@ -319,7 +343,7 @@ class VariationalGP(torch.nn.Module):
         self.likelihood.calibrate(beliefs, weights, group.unexplained(x, phi))
 
     def _pass(self, data: Batches, sites: list[Sites], guess: Guess | None = None) -> tuple[float, list[Sites]]:
-        """The bound at some sites, and where a whole natural step would take them."""
+        """Return the ELBO at some sites, and where a whole natural-gradient step would take them."""
         qs = [Weights.of(one) for one in sites]
         bound, totals = sites[0].shift.new_zeros(()), [Sites(*map(torch.zeros_like, one)) for one in sites]
         for batch in data:

@@ -1,4 +1,4 @@
-"""How observations scatter around the latent functions."""
+"""Likelihoods: the distribution of an observation, given the latent functions. Subclass `Likelihood` for your own."""
 
 from dkgp.likelihoods.base import Likelihood
 from dkgp.likelihoods.classes import Bernoulli, Softmax

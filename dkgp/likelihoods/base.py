@@ -145,11 +145,11 @@ class Likelihood(torch.nn.Module):
         """Take at most `count` Monte Carlo draws for a prediction, if predictions take any."""
 
     def noise(self, x: Tensor) -> Tensor | None:
-        """Return the noise variance `(..., m)` at inputs x `(..., m, d)` if the noise is Gaussian, or else `None`."""
+        """Return the noise variance `(..., m)` at inputs `x` `(..., m, d)`, or `None` if it is not Gaussian."""
         return None
 
     def check(self, y: Tensor) -> None:
-        """Raise `ValueError` if y holds a value that this likelihood cannot produce."""
+        """Raise `ValueError` if the targets `y` hold a value that this likelihood cannot produce."""
         self._require_complete()
         if self._overrides("distribution"):
             given = self.distribution(y.new_zeros(()))
@@ -197,7 +197,7 @@ class Likelihood(torch.nn.Module):
         return [(torch.zeros_like(noise_variance), 1.0)] * (self.n_latent - 1)
 
     def base_rates(self, y: Tensor, weights: Tensor) -> Tensor:
-        """For a classifier, return the constant logits `(n_latent,)` that fit labels y `(n,)` with `weights` `(n,)`."""
+        """Return a classifier's constant logits `(n_latent,)` for labels `y` with `weights`, both `(n,)`."""
         raise NotImplementedError(f"{type(self).__name__} is not a classifier's likelihood.")
 
     def expected_log_prob(self, beliefs: Beliefs) -> Tensor:

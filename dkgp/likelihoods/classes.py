@@ -29,11 +29,11 @@ _FEWER = "Merge rare classes; or, if y holds quantities and not labels, use a re
 
 
 class Classes(Likelihood):
-    """A likelihood whose latent functions are logits.
+    """The base of likelihoods whose latent functions are logits.
 
     Variational logits are too spread out on the side that the labels say nothing about, so averaging over all
-    of their spread is underconfident. Predictions average over the share of it that `calibrate` chooses.
-    A network's logits can be too large as well, so `recalibrate` also chooses a factor for them, `sharpness`.
+    of their spread is underconfident. Predictions average over the share of it that `calibrate` chooses, `spread`.
+    A network's logits can be too large as well, so `recalibrate` also chooses an inverse temperature, `sharpness`.
     """
 
     is_classifier, is_centered, is_discrete = True, False, True
@@ -47,21 +47,24 @@ class Classes(Likelihood):
             self.register_buffer(name, torch.ones((), dtype=torch.float64))
 
     def probabilities(self, mean: Tensor, variance: Tensor) -> Tensor:
-        """The class probabilities `(..., classes)`, averaged over independent logits `(..., n_latent)`."""
+        """Return class probabilities `(..., classes)` under logits of that `mean` and `variance`, `(..., n_latent)`."""
         raise NotImplementedError
 
     def link(self, logits: Tensor) -> Tensor:
-        """The class probabilities, given the logits as `latent=True` shapes them."""
+        """Return the class probabilities `(..., classes)` at `logits`, shaped as `latent=True` gives them."""
         raise NotImplementedError
 
     def _rough(self, mean: Tensor, variance: Tensor) -> Tensor:
-        """`probabilities`, accurate enough to compare sums over many rows."""
+        """Return `probabilities`, only accurately enough to compare sums over many rows."""
         return self.probabilities(mean, variance)
 
     def calibrate(self, beliefs: Beliefs, weights: Tensor, unexplained: Tensor) -> None:
-        """Choose the spread by the rows' leave-one-out log loss, which comes from dividing out their sites.
+        """Choose the spread by the rows' leave-one-out log loss, from their cavity distributions.
 
-        A site acts through the inducing points alone, so it has no hold on the variance `(n,)` that they miss.
+        Args:
+            beliefs: The training rows' labels and marginals.
+            weights: The rows' weights, `(n,)`.
+            unexplained: The prior variance `(n,)` that the inducing points miss, on which a site has no hold.
         """
         slope, curvature = (part * weights.clamp_max(1)[:, None] for part in self.newton(beliefs))
         reached = (beliefs.variance - unexplained[:, None]).clamp_min(0)
@@ -71,7 +74,12 @@ class Classes(Likelihood):
         self.spread.fill_(_SPREADS[int(torch.stack(scores).argmax())])
 
     def recalibrate(self, beliefs: Beliefs, weights: Tensor) -> None:
-        """Choose the sharpness, under a prior that few rows cannot overrule, and then the spread."""
+        """Choose the inverse temperature, under a prior that few rows cannot overrule, and then the spread.
+
+        Args:
+            beliefs: The validation rows' labels and marginals.
+            weights: The rows' weights, `(n,)`.
+        """
         labels = beliefs.y.long()[:, None]
 
         def total(sharpness: float, spread: float) -> float:
@@ -85,7 +93,17 @@ class Classes(Likelihood):
     def best_size(
         self, levels: Tensor, beliefs: Beliefs, weights: Tensor, spreads: Sequence[float] = _SPREADS
     ) -> tuple[float, float, float]:
-        """The best score of logits `levels + size · beliefs.mean` on held-out rows, and its size and spread."""
+        """Find the factor that best scales centred logits to validation rows.
+
+        Args:
+            levels: The constant logits `(n_latent,)`, which are added after the scaling.
+            beliefs: The rows' labels, and the moments of the centred logits.
+            weights: The rows' weights, `(n,)`.
+            spreads: The shares of the logits' standard deviation to try.
+
+        Returns:
+            The best log likelihood less a weak penalty, and the factor and the spread that reach it.
+        """
         labels = beliefs.y.long()[:, None]
 
         def total(size: float, spread: float) -> float:
@@ -116,7 +134,7 @@ class Classes(Likelihood):
             raise ValueError(f"y must hold class indices from 0 to {self.n_classes - 1}.")
 
     def base_rates(self, y: Tensor, weights: Tensor) -> Tensor:
-        """The constant logits `(n_latent,)` that give the classes' frequencies."""
+        """Return the constant logits `(n_latent,)` that give the frequencies of labels `y` with `weights`."""
         parts = linalg.blocks(len(y), _LABELS_AT_ONCE // self.n_classes)
         counts = (weights[part] @ one_hot(y[part].long(), self.n_classes).to(weights) for part in parts)
         logs = sum(counts, weights.new_ones(())).log()
@@ -124,7 +142,7 @@ class Classes(Likelihood):
 
 
 class Bernoulli(Classes):
-    """Two classes. The latent function is the log odds of the second."""
+    """Two classes, with a logistic link: the latent function is the log odds of the second."""
 
     n_classes = 2
 
@@ -157,7 +175,11 @@ class Bernoulli(Classes):
 
 
 class Softmax(Classes):
-    """Any number of classes, with a logit for each. Expectations use a fixed set of evenly spread draws."""
+    """Any number of classes, with a logit for each. Expectations use fixed quasi-Monte Carlo draws.
+
+    Args:
+        n_classes: The number of classes, at least 2.
+    """
 
     damping = 0.5
 
@@ -212,5 +234,5 @@ def require_logits(rows: int, classes: int, device: torch.device, draws: int = 2
 
 
 def for_classes(count: int) -> Classes:
-    """The likelihood for that many classes."""
+    """Return the likelihood for that many classes."""
     return Bernoulli() if count == 2 else Softmax(count)

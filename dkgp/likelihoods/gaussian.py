@@ -55,11 +55,11 @@ class Gaussian(Likelihood):
         return self.learned
 
     def sensitivities(self, x: Tensor) -> Tensor:
-        """The derivative of the noise variance at rows `(m, d)` with respect to each raw variance, `(k, m)`."""
+        """Return the noise variance's derivative in each raw variance, `(k, m)`, at inputs `x` `(m, d)`."""
         return self.raw_variances.exp()[:, None] * torch.cat([x.new_ones(1, len(x)), x.T[self.gaps].square()])
 
     def forward(self, x: Tensor) -> Tensor:
-        """The noise variance `(..., m)` at inputs `(..., m, d)`."""
+        """Return the noise variance `(..., m)` at inputs `x` `(..., m, d)`."""
         if len(self.raw_variances) < 2:
             return self.variance.expand(x.shape[:-1])
         return self.variance + x[..., self.gaps].square() @ self.raw_variances[1:].exp()
@@ -78,7 +78,13 @@ class Gaussian(Likelihood):
         return (beliefs.y[..., None] - beliefs.mean) * precision, precision
 
     def misfit(self, y: Tensor, mean: Tensor, shares: Tensor) -> Tensor:
-        """The mean absolute error. A squared one would be decided by a few rows, and stop training by chance."""
+        """Return the mean absolute error. A squared one would be decided by a few rows, and stop training by chance.
+
+        Args:
+            y: The observations, `(n,)`.
+            mean: The latent means, `(n, 1)`.
+            shares: The rows' weights `(n,)`, which sum to 1.
+        """
         return shares @ (y - mean[:, 0]).abs()
 
     def predictive(self, x: Tensor, latents: list[GaussianPredictive]) -> GaussianPredictive:

@@ -25,13 +25,13 @@ _LOG_NOISE_VARIANCE = 1.0
 
 
 def robust_spread(y: Tensor) -> tuple[Tensor, Tensor]:
-    """The median, and a standard deviation from the middle 80% of the values, which outliers leave alone."""
+    """Return the median, and a standard deviation from the middle 80% of the values, which outliers leave alone."""
     low, middle, high = y.sort().values[[round(share * (len(y) - 1)) for share in (0.1, 0.5, 0.9)]]
     return middle, (high - low) / 2.563
 
 
 class StudentT(Likelihood):
-    """Heavy-tailed noise, which lets a few bad readings pass without bending the fit.
+    """Student-t noise, whose heavy tails let a few bad readings pass without bending the fit.
 
     Args:
         degrees_of_freedom: Above 2, so that the variance is finite. Smaller values tolerate more.
@@ -100,7 +100,7 @@ class StudentT(Likelihood):
 
 
 class Poisson(Likelihood):
-    """Counts. The latent function is the logarithm of their rate."""
+    """Poisson counts, with a log link: the latent function is the logarithm of their rate."""
 
     is_centered, is_discrete = False, True
 
@@ -158,7 +158,7 @@ class Heteroscedastic(Likelihood):
         return [(noise_variance.log(), _LOG_NOISE_VARIANCE)]
 
     def _parts(self, beliefs: Beliefs) -> tuple[Tensor, Tensor, Tensor]:
-        """The residual, the expected precision, and the expected squared residual times that precision."""
+        """Return the residual, the expected precision, and the expected squared residual times that precision."""
         (mean, log_noise), (variance, spread) = beliefs.mean.unbind(-1), beliefs.variance.unbind(-1)
         residual, precision = beliefs.y - mean, (spread / 2 - log_noise).exp()
         return residual, precision, (residual.square() + variance) * precision

@@ -16,7 +16,7 @@ _SCALING_ROWS = 4096
 
 
 def in_chunks(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """A function of rows, applied to a few at a time so that its activations stay small."""
+    """Apply a function to a few rows at a time, so that its activations stay small."""
     size = min(_MOST_ROWS, max(8, _NUMBERS_AT_ONCE // math.prod(x.shape[1:])))
     return linalg.in_rows((function(x[part]) for part in linalg.blocks(len(x), size)), len(x))
 
@@ -35,7 +35,7 @@ def set_mode(network: nn.Module, training: bool) -> None:
 
 
 def frozen_layers(network: nn.Module) -> int:
-    """How many of a `Sequential`'s first layers end with its last frozen weights, and so need running only once."""
+    """Count a `Sequential`'s first layers up to its last frozen weights. They need running only once."""
     count = 0
     for i, layer in enumerate(network if type(network) is nn.Sequential else []):
         if not is_frozen(layer):

@@ -105,7 +105,7 @@ class Head(nn.Module):
         self._fused = is_radial(kernel) and kernel.columns is None
 
     def covariance(self, offsets: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """The kernel between the first `count` rows and all, as a matrix and a factor that multiplies it."""
+        """Return the kernel between the first `count` rows and all, as a matrix and a factor that multiplies it."""
         if self._fused:
             scaled = offsets / self.kernel.lengthscale.to(offsets.dtype)
             return _Correlation.apply(scaled, count, self.kernel.map), self.kernel.variance / self.unit**2
@@ -114,7 +114,7 @@ class Head(nn.Module):
 
 
 class InducingHead(Head):
-    """c functions on learned inducing points among the features, with independent whitened weights.
+    """An SVGP on the features: c functions on learned inducing points, with independent whitened weights.
 
     Args:
         kernel: As for `Head`, as are `features` and `unit`. The points start at the first features.
@@ -148,7 +148,7 @@ class InducingHead(Head):
         return self.covariance(torch.cat([self.spread * self.points, features - self.origin]), len(self.points))
 
     def forward(self, features: Tensor) -> Moments:
-        """The functions at the features."""
+        """Return the functions' moments at the features."""
         (matrix, factor), excess = self._covariance(features), self.log_variance.expm1()
         mean, change = _Moments.apply(matrix, self.mean, excess)
         prior = 1 if self._fused else evaluate(self.kernel, z := features.double(), z, diag=True) / self.unit**2
@@ -160,7 +160,7 @@ class ExactHead(Head):
     """One function with Gaussian noise, solved exactly on each minibatch (Chen, Zheng, Al Kontar & Raskutti 2020)."""
 
     def forward(self, features: Tensor, residuals: Tensor, noise: Tensor) -> Tensor:
-        """The negative log evidence of residuals and noise variances `(n,)`, which are in units of `unit`."""
+        """Return the negative log evidence of residuals and noise variances `(n,)`, which are in units of `unit`."""
         matrix, factor = self.covariance(features.double() - self.origin, len(features))
         covariance = factor * matrix + noise.diag()
         with torch.no_grad():
@@ -174,7 +174,7 @@ class ExactHead(Head):
 
     @torch.no_grad()
     def predict(self, features: Tensor, residuals: Tensor, noise: Tensor) -> Tensor:
-        """The mean at the last features, given the residuals and noise variances of the first."""
+        """Return the mean at the last features, given the residuals and noise variances of the first."""
         count = len(residuals)
         matrix, factor = self.covariance(features.double() - self.origin, count)
         lower = linalg.cholesky(factor * matrix[:, :count] + noise.diag())[0]

@@ -65,12 +65,16 @@ class DeepKernelGP(nn.Module):
 
     A batch is `(x, y)`, optionally followed by weights and known noise variances. x goes to the network as it is.
 
-    Attributes:
+    Args:
         network: Maps a batch to features.
-        head: The GP on them. Its `kernel` is the base kernel.
+        head: The GP on those, exact on each batch or an SVGP. Its `kernel` is the base kernel.
         likelihood: The likelihood.
+        levels: Where the latent functions' constant means start, `(n_latent,)`.
         n_rows: The number of rows in the whole data.
-        rotate: Whether Adam works in the eigenbases of the network's matrices. That takes fewer, dearer steps.
+
+    Attributes:
+        rotate: Whether to train with SOAP, which is Adam in the eigenbases of the network's matrices. That takes
+            fewer, dearer steps.
     """
 
     warm_up = 50
@@ -104,17 +108,17 @@ class DeepKernelGP(nn.Module):
         n_inducing: int | None = 128,
         n_rows: int | None = None,
     ) -> Self:
-        """A model whose starting values suit the rows, which should be in random order.
+        """Build a model whose starting values suit the rows, which should be in random order.
 
         Args:
-            network: It is trained in place.
+            network: Maps a batch to features. It is trained in place.
             x: What the network takes.
             y: Targets `(n,)`; class indices for a classifier.
             weights: Row weights `(n,)`.
             noise_variance: The rows' known noise variances, for a Gaussian likelihood.
             kernel: The base kernel; Matérn-5/2 with one lengthscale by default. It is copied.
             likelihood: One of `dkgp.likelihoods`; Gaussian by default. It is copied.
-            n_inducing: How many points the variational bound learns. `None` trains on each batch's exact evidence.
+            n_inducing: How many inducing points the SVGP learns. `None` trains on each batch's exact evidence.
             n_rows: The number of rows in the whole data, if these are a sample.
         """
         y = y.double()
@@ -157,13 +161,13 @@ class DeepKernelGP(nn.Module):
         return torch.addcmul(self._levels, self.sizes, self.shifts)
 
     def train(self, mode: bool = True) -> Self:
-        """As for any module, but the network's frozen parts stay in evaluation mode."""
+        """Set the training `mode` as for any module. The network's frozen parts stay in evaluation mode."""
         self.training = mode
         backbone.set_mode(self.network, mode)
         return self
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """The network's weights decay, and the GP's parameters do not."""
+        """Return the optimiser's groups: the network's weights, which decay, and the GP's parameters, which do not."""
         own = [self.shifts, *self.head.parameters(), *self.likelihood.parameters()]
         return [
             {"params": list(self.network.parameters()), "weight_decay": _WEIGHT_DECAY, "rotate": self.rotate},
@@ -171,7 +175,14 @@ class DeepKernelGP(nn.Module):
         ]
 
     def loss(self, x: Tensor, y: Tensor, weights: Tensor | None = None, noise_variance: Tensor | None = None) -> Tensor:
-        """Per row, the negative evidence of the batch, or the negative lower bound on that of all rows."""
+        """Return the loss per row: the batch's negative log evidence, or with inducing points the negative ELBO.
+
+        Args:
+            x: A batch of n inputs, as the network takes them.
+            y: Targets `(n,)`; class indices for a classifier.
+            weights: Row weights `(n,)`, which count as repeats.
+            noise_variance: The rows' known noise variances `(n,)`, for a Gaussian likelihood.
+        """
         features, y = _as_rows(self.network(x)), y.double()
         if isinstance(self.head, ExactHead):
             loss = self.head(features, *self._in_units(y, weights, noise_variance)) / len(y) + math.log(self.head.unit)
@@ -187,7 +198,14 @@ class DeepKernelGP(nn.Module):
     def validation_loss(
         self, x: Tensor, y: Tensor, weights: Tensor | None = None, noise_variance: Tensor | None = None
     ) -> Tensor:
-        """How well the mean predicts held-out rows. Confidence is left out of it, since that can be tuned later."""
+        """Return the loss of the mean on validation rows. Confidence is left out, since it is calibrated later.
+
+        Args:
+            x: A batch of n inputs, as the network takes them.
+            y: Targets `(n,)`; class indices for a classifier.
+            weights: Row weights `(n,)`, which count as repeats.
+            noise_variance: The rows' known noise variances `(n,)`, for a Gaussian likelihood.
+        """
         features, y = self.features(x), y.double()
         weights = torch.ones_like(y) if weights is None else weights
         if isinstance(self.head, ExactHead):
@@ -201,11 +219,11 @@ class DeepKernelGP(nn.Module):
         return self.likelihood.misfit(y, mean, weights / weights.sum())
 
     def features(self, x: Tensor) -> Tensor:
-        """The network's features `(n, p)` of any number of rows."""
+        """Return the network's features `(n, p)` of any number of rows `x`."""
         return backbone.in_chunks(lambda rows: _as_rows(self.network(rows)), x)
 
     def moments(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """With inducing points: the latent means and variances `(n, c)`."""
+        """Return the latent means and variances `(n, c)` at `features` `(n, p)`. It needs inducing points."""
         return self._scaled(self.head(features))
 
     def _scaled(self, found: Moments) -> tuple[Tensor, Tensor]:
@@ -213,7 +231,7 @@ class DeepKernelGP(nn.Module):
         return torch.addcmul(self.levels, sizes, found.mean.T), sizes.square() * found.variance.T.clamp_min(1e-9)
 
     def _gaussian_loss(self, found: Moments, y: Tensor, weights: Tensor | None) -> Tensor:
-        """The same bound in a third of the operations, for the usual case of one noise level."""
+        """Return the same negative ELBO in a third of the operations, for the usual case of one noise level."""
         unit = self.head.unit
         targets = (y - self._levels).div_(unit).to(found.mean)
         scalars = found.factor, self.shifts, self.likelihood.constant_variance
@@ -231,12 +249,12 @@ class DeepKernelGP(nn.Module):
 
 
 def default_base(features: Tensor) -> kernels.Matern:
-    """A Matérn kernel whose one lengthscale is the features' spread."""
+    """Return a Matérn kernel whose one lengthscale is the features' spread."""
     return kernels.Matern(lengthscale=features.var(0, correction=0).sum().sqrt().item() or 1.0)
 
 
 def _scales(likelihood: Likelihood, y: Tensor, weights: Tensor) -> tuple[Likelihood, Tensor, float]:
-    """The likelihood with its open parameters started, the functions' levels, and their typical size."""
+    """Return the likelihood with its open parameters started, the functions' levels, and their typical size."""
     likelihood.check(y)
     unit = function_size(likelihood, y, weights)
     if likelihood.is_classifier:

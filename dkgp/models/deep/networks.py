@@ -15,7 +15,17 @@ _LAST_SIDE = 8
 
 
 def residual_mlp(n_inputs: int, n_features: int = 16, width: int = 128, depth: int = 4) -> nn.Sequential:
-    """The default network for tables, in float32: a linear layer, `depth` residual SiLU blocks, and a linear layer."""
+    """Build the default network for tables, in float32: a linear layer, residual SiLU blocks, and a linear layer.
+
+    Args:
+        n_inputs: The number of input columns.
+        n_features: The number of features that it gives.
+        width: The width of the blocks.
+        depth: The number of blocks, each of two linear layers.
+
+    Returns:
+        A module from `(n, n_inputs)` to `(n, n_features)`.
+    """
     for name, value in {"n_inputs": n_inputs, "n_features": n_features, "width": width}.items():
         check_count(name, value)
     size = 4 * width * (n_inputs + n_features) + check_count("depth", depth, least=0) * (8 * width**2 + 8000)
@@ -28,7 +38,7 @@ def residual_mlp(n_inputs: int, n_features: int = 16, width: int = 128, depth: i
 
 
 def residual_cnn(input_shape: tuple[int, ...], n_features: int | None = None) -> nn.Sequential:
-    """The default network for images, in float32 (He, Zhang, Ren & Sun 2016).
+    """Build the default network for images, in float32 (He, Zhang, Ren & Sun 2016).
 
     Residual blocks halve the image and double the channels until it is at most 8 pixels wide. One more block
     follows, and then the mean over the pixels.

@@ -1,4 +1,4 @@
-"""The structures with a block for each tensor: diagonal, and Kronecker-factored (Martens & Grosse 2015)."""
+"""The GGN's structures with a block for each tensor: diagonal, and KFAC (Martens & Grosse 2015)."""
 
 import math
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _PRECISE_SIDE, _NARROW_SIDE = 256, 12
 
 @dataclass(frozen=True, eq=False)
 class Blockwise(Curvature):
-    """H is diagonal once each tensor's outputs and inputs are rotated.
+    """A GGN that is diagonal once each tensor's outputs and inputs are rotated.
 
     Attributes:
         values: That diagonal: `(outputs, inputs)` for a matrix, and otherwise flat.
@@ -61,7 +61,7 @@ class _Rotated(Covariance):
         return [Term(turned[name], variances) for name, variances in self.variances.items()]
 
     def own(self, pieces: Pieces) -> Iterator[Tensor]:
-        """A layer at a time with its bias, so that one's temporaries can take the place of another's."""
+        """Yield the variance of a layer at a time with its bias, so that each reuses the last one's temporaries."""
         biases = {matrix: self.variances[name] for name, matrix in self.partners.items()}
         for name, variances in self.variances.items():
             if name not in self.partners:
@@ -90,7 +90,7 @@ def _turned(values: Tensor, basis: Tensor | None) -> Tensor:
 
 
 def diagonal(sweep: Sweep) -> Blockwise:
-    """The exact diagonal."""
+    """Return the exact diagonal of the GGN."""
     own = sweep.linearization
     totals = own.split(torch.zeros(own.n_weights, dtype=torch.float64, device=own.device))
     for pieces, _ in sweep:
@@ -102,14 +102,17 @@ def diagonal(sweep: Sweep) -> Blockwise:
 
 
 def kronecker_sides(linearization: Linearization) -> list[int]:
-    """The sides of all the factors."""
+    """Return the sides of all the KFAC factors."""
     pieces = [piece for name, piece in linearization.row.items() if name not in linearization.partners]
     matrices = [part.shape[-1] for piece in pieces if piece.inputs is not None for part in piece if part is not None]
     return matrices + [piece.size for piece in pieces if piece.inputs is None and piece.size <= _SMALL]
 
 
 def kronecker(sweep: Sweep) -> Blockwise:
-    """B ⊗ A for a matrix: A is the mean of a aᵀ and B the sum of g gᵀ, over rows and positions. Its bias has B."""
+    """Return KFAC: B ⊗ A for each matrix, and B for its bias.
+
+    A is the mean of a aᵀ over rows and positions, and B is the sum of g gᵀ.
+    """
     own = sweep.linearization
     of_inputs: dict[str, Tensor] = {}
     of_outputs: dict[str, Tensor] = {}
@@ -158,7 +161,7 @@ def _add_moment(totals: dict[str, Tensor], name: str, values: Tensor) -> None:
 
 
 def _eigen(moment: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Units that never fire are taken out first: they would make the float32 solver fail."""
+    """Return the eigenvalues and vectors. Units that never fire are taken out first, or float32 would fail."""
     if not moment.isfinite().all():
         raise ValueError("network's gradients are NaN or infinite on some rows. Check its weights and the inputs.")
     live = moment.diagonal() > 0

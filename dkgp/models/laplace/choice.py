@@ -1,4 +1,4 @@
-"""Which of a network's weights are random, and whether the network suits its data at all."""
+"""The weight subset: which of a network's weights are random, and whether the network suits its data at all."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,7 @@ _RESHAPES = ("Squeeze", "Unsqueeze", "View", "UnsafeView", "Reshape", "Clone", "
 
 
 def own_copy(network: Any, device: torch.device | None = None, dtype: torch.dtype | None = None) -> nn.Module:
-    """A copy in evaluation mode. Half precision becomes float32."""
+    """Return a copy of the network in evaluation mode. Half precision becomes float32."""
     if not isinstance(network, nn.Module):
         hint = "Call the class to make one." if isinstance(network, type) else "Wrap a function in one."
         raise TypeError(f"network must be a torch.nn.Module, not {network!r}. {hint}")
@@ -58,7 +58,7 @@ def _named(network: nn.Module, weights: Any) -> list[str]:
 
 
 def try_out(runner: Runner, note: str = "") -> Tensor:
-    """The outputs for the example. A network that does not give each row its own finite ones is refused."""
+    """Return the outputs for the example. A network that does not give each row its own finite ones is refused."""
     x = inputs.take(runner.example, torch.arange(3) % inputs.count(runner.example))
     with torch.no_grad():
         try:
@@ -75,7 +75,7 @@ def try_out(runner: Runner, note: str = "") -> Tensor:
 
 
 def linearized(runner: Runner, weights: Any, classes: bool) -> tuple[Linearization, list[str]]:
-    """The linearisation, and the names of the weights that it skips. It takes over the runner's network."""
+    """Return the linearisation, and the names of the weights that it skips. It takes over the runner's network."""
     network, chosen = runner.network, not isinstance(weights, str) or weights not in ("all", "last_layer")
     free = [name for name, weight in network.named_parameters() if weight.requires_grad]
     names = _named(network, weights) if chosen else _last_layer(runner) if weights == "last_layer" else None
@@ -101,7 +101,7 @@ def linearized(runner: Runner, weights: Any, classes: bool) -> tuple[Linearizati
 
 
 def _last_layer(runner: Runner) -> list[str]:
-    """The weights of each matrix that feeds the output and no other matrix. A network may have several heads."""
+    """Name the weights of each matrix that feeds the output and no other matrix. A network may have several heads."""
     with differentiating():
         with Watcher(dict(runner.network.named_parameters()), inputs.count(runner.example)) as watcher:
             output = runner.run(runner.example)

@@ -17,8 +17,8 @@ from dkgp.training.objective import Objective
 from dkgp.training.run import Run
 
 # The evidence has no maximum for a tensor of zeros, for one that the outputs ignore, or for a perfect fit. A prior
-# worth this share of one observation settles those cases, and moves no other.
-_DOUBT = 1e-4
+# worth this share of one observation decides those cases, and moves no other.
+_PSEUDO_COUNT = 1e-4
 _LEAST_NOISE = 1e-9
 
 
@@ -37,12 +37,12 @@ class Evidence:
     sizes: Tensor
 
     def __call__(self, precisions: Tensor, factor: Tensor) -> Tensor:
-        """For one precision `()` or one for each tensor, and a factor on the noise."""
+        """Return the log evidence for one precision `()` or one for each tensor, and a factor on the noise."""
         penalty = (precisions * self.norms).sum() + self.curvature.log_det(precisions * factor)
         return self.misfit.log_likelihood(factor) - penalty / 2
 
     def maximum(self, precisions: Tensor | None, factor: Tensor | None, per_tensor: bool) -> tuple[Tensor, Tensor]:
-        """Both, with any that is `None` tuned. The evidence is concave in their logarithms."""
+        """Return the precisions and the factor, with any that is `None` tuned. It is concave in their logarithms."""
         if precisions is not None and factor is not None:
             return precisions, factor
         with differentiating():
@@ -51,7 +51,7 @@ class Evidence:
 
 
 class _Search(Objective):
-    """Over one precision; or, going on from an earlier result, over one for each tensor."""
+    """The search for the evidence's maximum: over one precision, or from an earlier result over one for each tensor."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class _Search(Objective):
     def loss(self) -> Tensor:
         precisions, factor = (log.exp() for log in self.logs)
         ratios = (precisions / self._usual[0], self._usual[1] / factor)
-        return _DOUBT * sum((ratio - ratio.log()).sum() for ratio in ratios) - self.evidence(precisions, factor)
+        return _PSEUDO_COUNT * sum((ratio - ratio.log()).sum() for ratio in ratios) - self.evidence(precisions, factor)
 
     def reach(self, point: Tensor) -> Tensor:
         return torch.full_like(point, 3.0)
@@ -87,7 +87,7 @@ class _Search(Objective):
 
 
 def read_precisions(given: Any, names: list[str], device: torch.device) -> Tensor | None:
-    """The caller's `prior_precision` as `()` or `(tensors,)`, or `None` if it is to be tuned."""
+    """Return the caller's `prior_precision` as `()` or `(tensors,)`, or `None` if it is to be tuned."""
     if given is None or (isinstance(given, str) and given in ("per_tensor", "guarded")):
         return None
     expected = (

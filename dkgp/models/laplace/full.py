@@ -1,4 +1,4 @@
-"""The whole Gauss-Newton matrix."""
+"""The full GGN."""
 
 import itertools
 from dataclasses import dataclass
@@ -17,10 +17,11 @@ from dkgp.networks import Piece
 
 @dataclass(frozen=True, eq=False)
 class Full(Curvature):
-    """H itself.
+    """The full GGN.
 
     Attributes:
-        sizes: Those of its tensors.
+        matrix: H, `(weights, weights)`.
+        sizes: The number of weights in each tensor.
     """
 
     matrix: Tensor
@@ -38,7 +39,7 @@ class Full(Curvature):
         return values.repeat_interleave(torch.tensor(self.sizes, device=values.device))
 
     def _factor(self, ratios: Tensor) -> Tensor:
-        """The Cholesky factor of H + diag(ratios)."""
+        """Return the Cholesky factor of H + diag(ratios)."""
         return linalg.cholesky(self.matrix.diagonal_scatter(self.matrix.diagonal() + self._each(ratios)))[0]
 
     def log_det(self, ratios: Tensor) -> Tensor:
@@ -82,7 +83,7 @@ class _Root(Covariance):
 
 
 def full(sweep: Sweep) -> Full:
-    """It is summed in float64, whatever the network's precision."""
+    """Return the full GGN. It is summed in float64, whatever the network's precision."""
     own, sizes = sweep.linearization, list(sweep.linearization.sizes.values())
     matrix = torch.zeros(own.n_weights, own.n_weights, dtype=torch.float64, device=own.device)
     spans = [slice(*pair) for pair in itertools.pairwise(itertools.accumulate(sizes, initial=0))]

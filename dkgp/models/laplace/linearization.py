@@ -48,7 +48,7 @@ class Runner:
         )
 
     def prepared(self, x: Inputs) -> Inputs:
-        """The caller's rows as the network takes them."""
+        """Return the caller's rows as the network takes them."""
         if isinstance(x, dict):
             return inputs.each(lambda t: t.to(self.device, self.precision if t.is_floating_point() else None), x)
         x = x.to(self.device)
@@ -57,7 +57,7 @@ class Runner:
         return x.to(torch.long if self.takes_tokens else self.precision)
 
     def run(self, x: Inputs) -> Tensor:
-        """The outputs `(n, c)` of one batch."""
+        """Return the network's outputs `(n, c)` for one batch."""
         with torch.autocast(self.device.type, enabled=False):
             return inputs.call(self.network, self.prepared(x))
 
@@ -96,7 +96,7 @@ class Linearization(Runner):
 
     @torch.no_grad()
     def _try_channels_last(self) -> None:
-        """Convolutions and pooling are faster that way, and pieces need no copy. A network's `view` may refuse it."""
+        """Put filters in channels-last order, which is faster and saves a copy, unless a `view` refuses it."""
         filters = [weight for weight in self.network.parameters() if weight.ndim == 4 and weight.dtype == torch.float32]
         if any(weight.shape[2:] == (1, 1) and weight.shape[1] < _CHANNEL_BLOCK for weight in filters):
             return
@@ -111,21 +111,21 @@ class Linearization(Runner):
 
     @property
     def weights(self) -> dict[str, Tensor]:
-        """The tensors, by name."""
+        """The random weight tensors, by name."""
         return self._jacobians.weights
 
     def rows_at_once(self, x: Inputs, directions: int) -> int:
-        """How many of these rows make a chunk. A large network's factors are worth touching only for a large one."""
+        """Return how many of these rows make a chunk. A large network's factors pay only for a large one."""
         aim = min(_MOST_NUMBERS, max(_USUAL_NUMBERS, 4 * self.n_weights))
         held = self._growth(x) * (self._per_row + directions * self._per_output)
         return min(_MOST_ROWS, max(1, int(aim / held)))
 
     def chunks(self, x: Inputs, directions: int) -> Iterator[Inputs]:
-        """The rows, in chunks."""
+        """Split the rows into chunks."""
         return (inputs.take(x, part) for part in linalg.blocks(inputs.count(x), self.rows_at_once(x, directions)))
 
     def direction_blocks(self, x: Inputs, directions: int) -> list[slice]:
-        """Groups of directions whose pieces fit in memory for a chunk."""
+        """Split the directions into groups whose pieces fit in memory for a chunk."""
         held = self._growth(x) * inputs.count(x) * self._per_output + self.widest
         return linalg.blocks(directions, int(_MOST_NUMBERS / held))
 
@@ -135,17 +135,17 @@ class Linearization(Runner):
         return now / first
 
     def outputs(self, x: Inputs) -> Tensor:
-        """The float64 outputs `(n, c)`."""
+        """Return the network's float64 outputs `(n, c)` for any number of rows."""
         found = linalg.in_rows((self.run(rows) for rows in self.chunks(x, 0)), inputs.count(x)).double()
         inputs.require_finite(found, "outputs")
         return found
 
     def pieces(self, x: Inputs) -> Pieces:
-        """Those of a chunk, for all of its outputs."""
+        """Return the Jacobian's pieces for a chunk, for all of its outputs."""
         return next(self.in_groups(x, _identity, [slice(None)])[1])
 
     def in_groups(self, x: Inputs, directions: Directions, groups: Sequence[slice]) -> tuple[Tensor, Iterator[Pieces]]:
-        """The float64 outputs of a chunk, and its pieces; see `Jacobians.in_groups`."""
+        """Return the float64 outputs of a chunk, and its pieces; see `Jacobians.in_groups`."""
 
         def checked(outputs: Tensor) -> Tensor:
             inputs.require_finite(outputs, "outputs")
@@ -155,11 +155,11 @@ class Linearization(Runner):
         return outputs.double(), pieces
 
     def each_output(self, x: Inputs) -> tuple[Tensor, Iterator[Pieces]]:
-        """The same for each output by itself, in as many groups as memory needs."""
+        """Return the outputs, and the pieces of each output by itself, in as many groups as memory needs."""
         return self.in_groups(x, _identity, self.direction_blocks(x, self.n_outputs))
 
     def split(self, vectors: Tensor) -> dict[str, Tensor]:
-        """Vectors `(..., weights)`, by tensor."""
+        """Split vectors `(..., weights)` by tensor."""
         return dict(zip(self.sizes, vectors.split(list(self.sizes.values()), -1), strict=True))
 
     def _to_state(self) -> dict[str, Any]:

@@ -27,14 +27,25 @@ _MIXED_PROBES = 6
 
 
 class LaplacePosterior(Posterior):
-    """What `dkgp.linearize` gives. Its latent mean is the network's output, until `condition_on` moves it.
+    """The posterior of a linearised network. Its latent mean is the network's output, until `condition_on` moves it.
 
-    x may also be a dict of tensors, if the data was. Sequences and images may differ in size from the data's.
+    `dkgp.linearize` builds it. x may also be a dict of tensors, if the data was. Sequences and images may differ in
+    size from the data's.
+
+    Args:
+        linearization: The network, and the subset of its weights that is random.
+        head: How observations follow from the outputs.
+        evidence: The GGN, and the data's log likelihood.
+        prior_precision: One number, or one for each tensor.
+        factor: The scalar that multiplies the head's noise variance.
+        structure: The name of the GGN's structure, such as `"kron"` for KFAC.
+        skipped: The tensors that were left out because they are large and have no fast rule.
+        steps: The observations that `condition_on` has added.
 
     Attributes:
-        structure (str): That of the Gauss-Newton matrix.
+        structure (str): The name of the GGN's structure.
         weight_names (list): The tensors that are random, in the order of `prior_precision`.
-        skipped (list): Those that were left out because they are large and have no fast rule.
+        skipped (list): The tensors that were left out.
         prior_precision (Tensor): One number, or one for each tensor.
     """
 
@@ -67,14 +78,14 @@ class LaplacePosterior(Posterior):
 
     @property
     def noise_variance(self) -> Tensor:
-        """The Gaussian noise's: `()`, or `(c,)` for c outputs."""
+        """The variance of the Gaussian noise: `()`, or `(c,)` for c outputs."""
         if (variance := self._head.constant_variance) is None:
             raise AttributeError("Only likelihood='gaussian' has a noise_variance.")
         return variance.reshape(self.output_shape)
 
     @property
     def log_likelihood(self) -> Tensor:
-        """That of the data, at the network's own weights."""
+        """The log likelihood of the data, at the network's own weights."""
         return self._evidence.misfit.log_likelihood(self._factor)
 
     @cached_property
@@ -84,7 +95,7 @@ class LaplacePosterior(Posterior):
             return self._evidence(self.prior_precision.expand(len(self.weight_names)), self._factor)
 
     def evidence(self, prior_precision: Any = None, noise_variance: Any = None) -> Tensor:
-        """The log evidence at other values, with no pass over the data. It is differentiable in both.
+        """Return the log evidence at other values, with no pass over the data. It is differentiable in both.
 
         Args:
             prior_precision: One number, or one for each tensor. By default this posterior's.
@@ -102,7 +113,7 @@ class LaplacePosterior(Posterior):
 
     @property
     def curvature_share(self) -> float:
-        """The share of the Gauss-Newton matrix's trace that low rank or inducing points have kept; otherwise 1."""
+        """The share of the GGN's trace that low rank or inducing points have kept; otherwise 1."""
         curvature = self._evidence.curvature
         return 1 - curvature.missed / (curvature.missed + curvature.trace()) if curvature.missed else 1.0
 

@@ -27,37 +27,37 @@ class Points(NamedTuple):
     size: int
 
     def places(self, batch: tuple[int, ...]) -> Tensor:
-        """Their rows `(entries, size)` for each entry of a batch that they broadcast to."""
+        """Return the indices `(entries, size)` of the rows, for each entry of a batch that they broadcast to."""
         index = torch.arange(inputs.count(self.rows)).view(*self.batch, self.size)
         return index.expand(*batch, self.size).reshape(-1, self.size)
 
     def take(self, part: slice) -> "Points":
-        """Some of each entry's points."""
+        """Return a slice of each entry's points."""
         places = self.places(self.batch)[:, part]
         return Points(inputs.take(self.rows, places.flatten()), self.batch, places.shape[1])
 
     def flat(self) -> "Points":
-        """All of them, with no batch."""
+        """Return all the points, with no batch."""
         return Points(self.rows, (), inputs.count(self.rows))
 
     def shaped(self, values: Tensor) -> Tensor:
-        """Values for the flat rows, as `(*batch, size, ...)`."""
+        """Reshape values for the flat rows to `(*batch, size, ...)`."""
         return values.reshape(*self.batch, self.size, *values.shape[1:])
 
 
 @dataclass(frozen=True, eq=False)
 class Linearized:
-    """Values are `(..., m, c)`, and covariances are indexed by point · c + output."""
+    """The linearised network as a GP. Values are `(..., m, c)`, and covariances are indexed by point · c + output."""
 
     linearization: Linearization
     weights: Covariance
 
     def mean(self, x: Points) -> Tensor:
-        """The network's outputs."""
+        """Return the mean, which is the network's outputs."""
         return x.shaped(self.linearization.outputs(x.rows))
 
     def moments(self, x: Points) -> tuple[Tensor, Tensor]:
-        """The mean and the variance."""
+        """Return the mean and the variance."""
         own = self.linearization
         both = x.shaped(linalg.in_rows(map(self._moments, own.chunks(x.rows, own.n_outputs)), inputs.count(x.rows)))
         return both[..., 0], both[..., 1]
@@ -72,7 +72,7 @@ class Linearized:
         return torch.stack([outputs, variance], -1)
 
     def covariance(self, a: Points, b: Points) -> Tensor:
-        """`(..., n · c, m · c)`."""
+        """Return the covariance `(..., n · c, m · c)` between two sets of points."""
         own, count = self.linearization, self.linearization.n_outputs
         if b.batch and not a.batch:
             return self.covariance(a, b.flat()).unflatten(1, (*b.batch, -1)).movedim(0, -2)
@@ -98,7 +98,7 @@ class Linearized:
         return found.reshape(*batch, *found.shape[1:])
 
     def paths(self, count: int, generator: torch.Generator) -> Callable[[Points], Tensor]:
-        """Random functions, with values `(..., m, c, count)`. Each is the network with its weights drawn."""
+        """Draw random functions, with values `(..., m, c, count)`. Each is the linear model with its weights drawn."""
         own = self.linearization
         kept = own.precision.itemsize * own.n_weights
         require_paths(count, kept, 16 * own.n_weights - kept, own.device)

@@ -1,4 +1,4 @@
-"""The default network for small tables, and how a regression with it is finished without holding rows out.
+"""The default network for small tables, and how a regression with it is tuned without validation rows.
 
 Adam does not end at a mode of the posterior, and the weights' size mostly reflects their random start. So the
 evidence at those weights is a poor guide. That of the linearised model, whose weights can be integrated out
@@ -24,7 +24,7 @@ _STEPS_IN_A_DECADE = 8
 
 
 def small_network(live: Tensor, n_outputs: int) -> nn.Sequential:
-    """Two hidden ReLU layers, in float32. It starts at zero, and with no weight on columns that are not `live`."""
+    """Build two hidden ReLU layers, in float32, that start at zero and ignore the columns that are not `live`."""
     live = live if live.any() else ~live
     count, (narrow, wide) = int(live.sum()), _WIDTHS
     sides = (count, narrow), (narrow, wide), (len(live), narrow), (wide, n_outputs)
@@ -43,7 +43,7 @@ class Tuned(NamedTuple):
 
 
 def _best(spectrum: Tensor, squares: Tensor, rest: Tensor, count: int, known: bool) -> Tuned:
-    """The maximum of log N(t; 0, K / precision + factor · I) over a grid.
+    """Maximise log N(t; 0, K / precision + factor · I) over a grid.
 
     Args:
         spectrum: K's eigenvalues.
@@ -56,15 +56,15 @@ def _best(spectrum: Tensor, squares: Tensor, rest: Tensor, count: int, known: bo
     ratios = spectrum.sum() / count * 10**decades
     misfits = rest + (squares / (1 + spectrum / ratios[:, None])).sum(1)
     factors = torch.ones_like(misfits) if known else (misfits / count).clamp_min(LEAST_NOISE)
-    # A weak prior settles what two or three rows cannot.
-    doubt = 0.0 if known else (decades + 2).square() / 9
-    costs = count * factors.log() + misfits / factors + (spectrum / ratios[:, None]).log1p().sum(1) + doubt
+    # A weak prior decides what two or three rows cannot.
+    penalty = 0.0 if known else (decades + 2).square() / 9
+    costs = count * factors.log() + misfits / factors + (spectrum / ratios[:, None]).log1p().sum(1) + penalty
     best = costs.argmin()
     return Tuned(ratios[best] / factors[best], factors[best])
 
 
 def _roots(rows: Dataset, relative: Tensor, copies: bool) -> Tensor:
-    """What whitens each row. Without `copies`, weights above 1 count as 1, or repeats would drive the noise to zero."""
+    """Return what whitens each row. Without `copies`, weights above 1 count as 1, lest repeats drive the noise to 0."""
     return ((rows.weights if copies else rows.weights.clamp_max(1)) / relative).sqrt()
 
 
@@ -111,7 +111,7 @@ class LinearModel:
         self._targets, self._moved = rows.y - outputs[:, 0] + moved, moved
 
     def tuned(self, relative: Tensor, known: bool) -> tuple[Tuned, Tensor]:
-        """The best hyperparameters, and how far each row's squared leave-one-out error exceeds its variance."""
+        """Return the best hyperparameters, and how far each row's squared leave-one-out error exceeds its variance."""
         roots = _roots(self._rows, relative, copies=False)
         if not self._targets.any():
             unit = self._kernel.diagonal().mean()
@@ -128,5 +128,5 @@ class LinearModel:
 
 
 def gap_ratios(flags: Tensor, excess: Tensor, noise: Tensor) -> Tensor:
-    """What each kind of missing cell adds to the noise, as a multiple of it, from its rows' excess squared errors."""
+    """Return what each kind of missing cell adds to the noise, as a multiple of it, from the excess squared errors."""
     return (excess @ flags / flags.sum(0).clamp_min(1) / noise).clamp(0, 1 / math.sqrt(LEAST_NOISE))

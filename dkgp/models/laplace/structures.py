@@ -1,4 +1,4 @@
-"""Choosing the Gauss-Newton matrix's structure, and refusing one that cannot fit."""
+"""Choosing the GGN's structure, and refusing one that cannot fit."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ _COPIES = 4
 
 @dataclass(frozen=True)
 class Structure:
-    """What the caller asked for; see `linearize`."""
+    """The structure of the GGN that the caller asked for; see `linearize`."""
 
     name: str
     rank: int = 200
@@ -42,7 +42,7 @@ class Structure:
         sweep.require_room(singly=name == "kron" and not sweep.linearization.general)
 
     def _chosen(self, sweep: Sweep) -> str:
-        """The name of the structure to use, if it fits."""
+        """Return the name of the structure to use, if it fits."""
         name = sweep.data.collect(self._best(sweep))[0] if self.name == "auto" else self.name
         own, free = sweep.linearization, linalg.memory.free_memory(sweep.linearization.device)
         if (size := self._bytes(name, sweep)) > free:
@@ -54,7 +54,7 @@ class Structure:
         return name
 
     def build(self, sweep: Sweep) -> tuple[str, Curvature]:
-        """The name of the structure that is used, and the matrix."""
+        """Return the name of the structure that is used, and the GGN."""
         name = self._chosen(sweep)
         if name == "lowrank":
             return name, subspace.low_rank(sweep, self.rank)
@@ -83,7 +83,7 @@ class Structure:
         return 8 * _COPIES * own.n_weights * columns + own.precision.itemsize * squares
 
     def _best(self, sweep: Sweep) -> str:
-        """An exact structure if one is cheap, then Kronecker factors, then the diagonal."""
+        """Choose an exact structure if one is cheap, then KFAC, then the diagonal."""
         if self.inducing is not None:
             return "functional"
         own, rows = sweep.linearization, sweep.data.n_rows

@@ -1,4 +1,4 @@
-"""The structures H ≈ Bᵀ B with few rows in B, which are solved through B Bᵀ as a GP is.
+"""The GGN's structures H ≈ Bᵀ B with few rows in B, which are solved through B Bᵀ as a GP is.
 
 For all the rows, B is the data's own S J, and this is the GP with the empirical tangent kernel (Khan et al. 2019).
 On inducing points, H is projected onto the span of their Jacobians (Deng, Zhou & Zhu 2022). At low rank, B is a
@@ -27,7 +27,7 @@ _SKETCH_PASSES = 3
 
 @dataclass(frozen=True, eq=False)
 class Subspace(Curvature):
-    """B is `mix` times the rows of some pieces.
+    """A GGN Bᵀ B, where B is `mix` times the rows of some pieces.
 
     Attributes:
         rows: Each tensor's piece, in float64.
@@ -39,7 +39,7 @@ class Subspace(Curvature):
     missed: float = 0.0
 
     def products(self, pieces: Pieces, scales: Iterable[Tensor | float]) -> Tensor:
-        """J diag(scales) Bᵀ, `(n, c, rank)`."""
+        """Return J diag(scales) Bᵀ, `(n, c, rank)`."""
         total = None
         for (name, own), scale in zip(self.rows.items(), scales, strict=True):
             gradients, inputs = pieces[name].double()
@@ -99,7 +99,7 @@ class _Reduced(Covariance):
         return [*prior, Term(Piece(whitened[:, :, None]), whitened.new_tensor(-1.0))]
 
     def draw(self, count: int, generator: torch.Generator) -> dict[str, Tensor]:
-        """A draw from the prior, corrected by Matheron's rule."""
+        """Draw from the prior, and correct the draws by Matheron's rule."""
         rows, mix = {name: Piece(*own) for name, own in self.curvature.rows.items()}, self.curvature.mix
         variances = dict(zip(rows, self.variances, strict=True))
         prior = {
@@ -130,13 +130,13 @@ def _gathered(chunks: Iterable[Pieces]) -> dict[str, tuple[Tensor, Tensor | None
 
 
 def held_for_each_row(linearization: Linearization, directions: int) -> int:
-    """The numbers that the functional structure keeps."""
+    """Return how many numbers the functional structure keeps for each row."""
     pieces = [Piece(g.expand(-1, directions, -1, -1), a) for g, a in linearization.row.values()]
     return sum(piece.held if piece.is_cheaper_apart else directions * piece.size for piece in pieces)
 
 
 def functional(sweep: Sweep) -> Subspace:
-    """H exactly."""
+    """Return the exact GGN in function space, as the rows of S J."""
     rows = _gathered(chunk.pieces for chunk in sweep.chunks("together"))
     if sweep.data.n_shards > 1:
         rows = _gathered({name: Piece(*own) for name, own in shard.items()} for shard in sweep.data.collect(rows))
@@ -144,7 +144,7 @@ def functional(sweep: Sweep) -> Subspace:
 
 
 def inducing(sweep: Sweep, points: list[Inputs]) -> Subspace:
-    """Every row counts, as far as the points' Jacobians can express it."""
+    """Return the GGN of all rows, projected onto the span of the inducing points' Jacobians."""
     own = sweep.linearization
     span = Subspace(_gathered(own.pieces(x) for rows in points for x in own.chunks(rows, own.n_outputs)))
     basis = sweep.data.once(lambda: _inverse_root(span._whole, 1e-11))
@@ -161,7 +161,7 @@ def inducing(sweep: Sweep, points: list[Inputs]) -> Subspace:
 
 
 def low_rank(sweep: Sweep, rank: int) -> Subspace:
-    """Nearly H's largest eigenvalues, from a few passes of subspace iteration."""
+    """Return a low-rank GGN with nearly its largest eigenvalues, from a few passes of subspace iteration."""
     own, like = sweep.linearization, torch.zeros((), dtype=torch.float64, device=sweep.linearization.device)
     image = standard_normal(
         min(rank, own.n_weights), own.n_weights, like=like, generator=torch.Generator().manual_seed(0)

@@ -15,7 +15,9 @@ class Supervised(nn.Module):
     """Trains a runner's network. A batch is the caller's x, the head's `targets`, and weights whose mean is about 1.
 
     Args:
-        rotate: Whether Adam steps in the eigenbases of each matrix's gradients.
+        runner: The network, behind any scaling of its inputs.
+        head: Gives the losses.
+        rotate: Whether to train with SOAP, which is Adam in the eigenbases of each matrix's gradients.
     """
 
     optimizer, warm_up, recoveries = "adam", 20, 3
@@ -26,13 +28,13 @@ class Supervised(nn.Module):
         self.train()
 
     def train(self, mode: bool = True) -> "Supervised":
-        """Frozen parts stay in evaluation mode."""
+        """Set the training mode. Frozen parts stay in evaluation mode."""
         self.training = mode
         backbone.set_mode(self.network, mode)
         return self
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """One group, whose weights decay."""
+        """Return one group of parameters, whose weights decay."""
         return [{"params": list(self.network.parameters()), "weight_decay": _WEIGHT_DECAY, "rotate": self._rotate}]
 
     def loss(self, x: Tensor, y: Tensor, weights: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A pass over the data, which gives the pieces of the Gauss-Newton matrix H = Σ Jᵀ Sᵀ S J and the log likelihood."""
+"""The GGN pass: one pass over the data, for the generalised Gauss-Newton matrix H = Σ Jᵀ Sᵀ S J and the likelihood."""
 
 import math
 from collections.abc import Iterator
@@ -18,8 +18,9 @@ class Chunk(NamedTuple):
     """The pieces of S J for some rows.
 
     Attributes:
-        weights: The rows', which S has already taken in. They are `None` where the rows came before, with other
-            directions.
+        pieces: The piece of each weight tensor.
+        weights: The rows' weights, which S has already taken in. They are `None` where the same rows came before, with
+            other directions.
     """
 
     pieces: Pieces
@@ -27,13 +28,16 @@ class Chunk(NamedTuple):
 
 
 class Sweep:
-    """Iterating makes one pass.
+    """The pieces of the GGN, a chunk of rows at a time. Iterating makes one pass over the data.
 
     Args:
+        linearization: The network and its weight subset.
+        head: The likelihood, which gives S.
+        data: The rows.
         directions: If fewer than the rows of S, S gives way to this many random sums of its rows. H is then unbiased.
 
     Attributes:
-        misfit: That of the last whole pass.
+        misfit: The log likelihood of the last whole pass.
     """
 
     def __init__(self, linearization: Linearization, head: Head, data: Data, directions: int) -> None:
@@ -45,7 +49,7 @@ class Sweep:
         return self.chunks("as fits")
 
     def chunks(self, grouping: Literal["together", "as fits", "singly"]) -> Iterator[Chunk]:
-        """How a chunk's directions come. Singly they need no copy, and leave room for more rows."""
+        """Make one pass, with a chunk's directions grouped that way. Singly they need no copy, so more rows fit."""
         own, total, generator = self.linearization, Misfit(), torch.Generator().manual_seed(0)
         held = 1 if grouping == "singly" else self.directions
         for batch in self.data.chunks(lambda x: own.rows_at_once(x, held)):
@@ -68,7 +72,7 @@ class Sweep:
         self._require_roots(len(next(iter(self.data.chunks(lambda x: own.rows_at_once(x, held)))).y))
 
     def _require_roots(self, rows: int) -> None:
-        """S is a square for each row, which for classes is made through one copy."""
+        """Refuse rows whose S cannot fit. It is a square for each row, which for classes is made through one copy."""
         count, classes = self.linearization.n_outputs, self.head.is_classifier
         linalg.require_memory(
             8 * (1 + classes) * rows * count**2,

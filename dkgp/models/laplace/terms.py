@@ -25,7 +25,7 @@ class Term(NamedTuple):
     variances: Tensor
 
     def own(self, bias: Tensor | None = None) -> Tensor:
-        """Each output's variance, `(n, c)`. For a matrix, `bias` is v for a bias that has the same gradients."""
+        """Return each output's variance, `(n, c)`. For a matrix, `bias` is v for a bias that has the same gradients."""
         (gradients, inputs), v = self.piece, self.variances
         if inputs is None:
             return _weighted_squares(gradients[:, :, 0], v)
@@ -41,7 +41,7 @@ class Term(NamedTuple):
         return gradients[:, :, 0].square().mul_(reach[:, None]).sum(-1)
 
     def between(self, other: "Term", batch: int) -> Tensor:
-        """The float64 covariances `(b, n, c, m, c)` between these rows and others, each in b groups."""
+        """Return the float64 covariances `(b, n, c, m, c)` between these rows and others, each in b groups."""
         left, right, v = self.piece.double(), other.piece.double(), self.variances.double()
         if not v.ndim:
             left, right = matched(left, right)
@@ -57,13 +57,13 @@ class Term(NamedTuple):
 
 
 def matched(one: Piece, other: Piece) -> tuple[Piece, Piece]:
-    """Both in one form."""
+    """Return two pieces in the same form: both factored, or both dense."""
     one, other = one.cheapest(), other.cheapest()
     return (one.dense(), other.dense()) if one.inputs is None or other.inputs is None else (one, other)
 
 
 def is_shared(gradients: Tensor) -> bool:
-    """Whether all rows have the same, as at the last layer."""
+    """Whether all rows have the same gradients, as at the last layer."""
     return len(gradients) > 1 and gradients.stride(0) == 0
 
 
@@ -74,23 +74,23 @@ def _weighted_squares(values: Tensor, v: Tensor) -> Tensor:
 
 
 class Covariance(ABC):
-    """That of the weights: the inverse of H / factor + diag(precisions)."""
+    """The posterior covariance of the weights: the inverse of H / factor + diag(precisions)."""
 
     @abstractmethod
     def terms(self, pieces: Pieces) -> list[Term]:
-        """For a chunk of rows."""
+        """Return the terms of the outputs' covariance for a chunk of rows."""
 
     def own(self, pieces: Pieces) -> Iterator[Tensor]:
-        """The parts of each output's variance `(n, c)`. Only the last can be negative."""
+        """Yield the parts of each output's variance `(n, c)`. Only the last can be negative."""
         return (term.own() for term in self.terms(pieces))
 
     @abstractmethod
     def draw(self, count: int, generator: torch.Generator) -> dict[str, Tensor]:
-        """Changes of the weights, `(count, size)` for each tensor."""
+        """Draw changes of the weights, `(count, size)` for each tensor."""
 
 
 class Curvature(ABC):
-    """The Gauss-Newton matrix H in some structure.
+    """The generalised Gauss-Newton matrix (GGN) H in some structure.
 
     Attributes:
         missed: The part of its trace that a subspace leaves out.
@@ -100,12 +100,12 @@ class Curvature(ABC):
 
     @abstractmethod
     def log_det(self, ratios: Tensor) -> Tensor:
-        """log det(I + H diag(1 / ratios)), differentiably, for one ratio `()` or one for each tensor."""
+        """Return log det(I + H diag(1 / ratios)), differentiably, for one ratio `()` or one for each tensor."""
 
     @abstractmethod
     def trace(self) -> float:
-        """That of what it holds."""
+        """Return the trace of the part of H that this structure holds."""
 
     @abstractmethod
     def covariance(self, linearization: Linearization, precisions: Tensor, factor: float) -> Covariance:
-        """For a prior precision for each tensor, and a factor on the noise."""
+        """Return the weights' covariance, given a prior precision for each tensor and a factor on the noise."""

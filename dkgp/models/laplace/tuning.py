@@ -22,7 +22,7 @@ from dkgp.models.laplace.terms import Curvature
 
 # Beyond this many outputs, the default is a few random directions for each row.
 _MOST_EXACT_OUTPUTS, _RANDOM_DIRECTIONS = 100, 16
-# Held-out rows move the prior from the evidence's, by up to this many powers of ten. A move costs its square in nats,
+# Validation rows move the prior from the evidence's, by up to this many powers of ten. A move costs its square in nats,
 # so that a few rows cannot do away with the uncertainty far from them. For classes it costs much less: a network
 # that fits every label has almost no curvature, and then the evidence says little.
 _MOST_DECADES, _CLASS_COST = 10, 0.02
@@ -34,12 +34,14 @@ _GUARDING_ROWS, _CHECKED_ROWS = 256, 64
 
 @dataclass
 class Tuning:
-    """How to fit.
+    """The options of a Laplace fit.
 
     Attributes:
+        structure: The GGN's structure.
         prior_precision: As for `linearize`.
-        factor: That on the head's noise. `None` tunes it.
-        validation: Rows by which to tune whatever is not given, starting from the evidence's choice.
+        factor: What multiplies the head's noise variance. `None` tunes it.
+        validation: Rows by which to tune whatever is not given, starting from the evidence's maximum.
+        directions: The number of directions for each row of the GGN pass, if not the default.
     """
 
     structure: Structure
@@ -50,7 +52,7 @@ class Tuning:
 
     @linalg.within_memory("Linearising", "Pass weights='last_layer' or structure='diag', or use fewer outputs.")
     def posterior(self, own: Linearization, head: Head, data: Data, skipped: list[str]) -> LaplacePosterior:
-        """Make the passes over the data."""
+        """Make the GGN passes over the data, tune, and return the posterior."""
         given = read_precisions(self.prior_precision, list(own.sizes), own.device)
         sweep = self._sweep(own, head, data)
         # The rest needs only a few rows, so one process does it alone.
@@ -102,7 +104,7 @@ class Tuning:
     def _guarded(
         self, posterior: LaplacePosterior, make: Callable[[Tensor], LaplacePosterior], data: Data
     ) -> LaplacePosterior:
-        """Where a network is sure of its labels, the curvature vanishes, and Laplace forgets that it saw them."""
+        """Raise the precision or warn, if the GGN has vanished because the network is sure of its labels."""
         guards, head, own = self._asks("guarded"), posterior._head, posterior._linearization
         assert head.is_classifier
         most = _GUARDING_ROWS if guards else min(_CHECKED_ROWS, 8 + data.n_rows // 16)
@@ -162,7 +164,7 @@ class Tuning:
 
 
 def _held_out(posterior: LaplacePosterior, data: Data, rescale: bool) -> tuple[float, float]:
-    """The total log density, after the best factor on all variances if `rescale`; and that factor."""
+    """Return the total log density, after the best factor on all variances if `rescale`; and that factor."""
     head, own = posterior._head, posterior._linearization
     total = Misfit()
     for batch in data.chunks(lambda x: own.rows_at_once(x, own.n_outputs)):
@@ -173,7 +175,7 @@ def _held_out(posterior: LaplacePosterior, data: Data, rescale: bool) -> tuple[f
 
 
 def _warn_if_wide(posterior: LaplacePosterior, excess: float) -> None:
-    """`excess` is the variance that the missed curvature leaves at a typical training row, over its noise."""
+    """Warn if `excess`, the variance that the missed curvature leaves at a typical row over its noise, is large."""
     if excess > 1:
         remedy = "rank" if posterior.structure == "lowrank" else "n_inducing"
         warn(
@@ -185,7 +187,7 @@ def _warn_if_wide(posterior: LaplacePosterior, excess: float) -> None:
 
 
 def _warn_if_noisy(posterior: LaplacePosterior, y: Tensor) -> None:
-    """For a noise that is far above the residuals'."""
+    """Warn if the evidence's noise variance is above the targets' own variance."""
     noise = posterior.noise_variance.mean().item()
     if len(y) >= _CHECKED_ROWS // 2 and noise > (spread := y.double().var(0).mean().item()) > 0:
         warn(
@@ -196,7 +198,7 @@ def _warn_if_noisy(posterior: LaplacePosterior, y: Tensor) -> None:
 
 
 def separate_noises(own: Linearization, head: NoiseHead, data: Data) -> Tensor:
-    """A first noise variance for each output: the same for all, unless their errors clearly differ (by the BIC)."""
+    """Return a first noise variance for each output: the same for all, unless their errors differ by the BIC."""
     totals, count = torch.zeros_like(head.variance), 0
     for batch in () if data.borrowed else data.chunks(lambda x: own.rows_at_once(x, 0)):
         totals += (head.targets(batch.y.to(own.device), len(batch.y)) - own.outputs(batch.x)).square().sum(0)

@@ -33,7 +33,7 @@ class Observed(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Updated:
-    """Has the methods of `Linearized`.
+    """A `Linearized` process conditioned on further observations. It has the same methods.
 
     Attributes:
         steps: What was observed, in turn.
@@ -54,7 +54,7 @@ class Updated:
         return torch.Size() if self.whitened is None else self.whitened.shape[:-2]
 
     def observe(self, step: Observed) -> Self:
-        """One more step."""
+        """Return the process conditioned on one more set of observations."""
         steps, own = (*self.steps, step), self.start.linearization
         size = own.n_outputs * sum(one.points.size for one in steps)
         what, remedy = f"Conditioning on {size:,} values", "Fit again with all the rows."
@@ -94,7 +94,7 @@ class Updated:
         return self.observe(Observed(x, mix, values, values.new_ones(values.shape[-2:])))
 
     def _reach(self, x: Points) -> Tensor:
-        """The whitened covariance between the observations and the outputs at x."""
+        """Return the whitened covariance between the observations and the outputs at x."""
         assert self.factor is not None
         assert self.mix is not None
         each = [self.start.covariance(known, x) for known in self.known]
@@ -110,13 +110,13 @@ class Updated:
         return torch.cat([function(part, self._reach(part)) for part in parts], -3)
 
     def mean(self, x: Points) -> Tensor:
-        """`(..., m, c)`."""
+        """Return the mean, `(..., m, c)`."""
         if (whitened := self.whitened) is None:
             return self.start.mean(x)
         return self.start.mean(x) + self._in_chunks(lambda part, reach: _by_point(reach.mT @ whitened, part), x)[..., 0]
 
     def moments(self, x: Points) -> tuple[Tensor, Tensor]:
-        """The mean and the variance."""
+        """Return the mean and the variance."""
         (mean, variance), whitened = self.start.moments(x), self.whitened
         if whitened is None:
             return mean, variance
@@ -128,14 +128,14 @@ class Updated:
         return mean + shift, torch.maximum(variance - reduction, 1e-15 * variance.detach())
 
     def covariance(self, a: Points, b: Points) -> Tensor:
-        """`(..., n · c, m · c)`."""
+        """Return the covariance `(..., n · c, m · c)` between two sets of points."""
         if not self.steps:
             return self.start.covariance(a, b)
         reach = self._reach(a)
         return self.start.covariance(a, b) - reach.mT @ (reach if a is b else self._reach(b))
 
     def own_covariances(self, x: Points) -> Tensor:
-        """Those between each point's own outputs, `(..., m, c, c)`."""
+        """Return the covariances between each point's own outputs, `(..., m, c, c)`."""
         alone = Points(x.rows, (*x.batch, x.size), 1)
         blocks = self.start.covariance(alone, alone)
         if not self.steps:
@@ -143,7 +143,7 @@ class Updated:
         return blocks - self._in_chunks(lambda part, reach: (own := _by_point(reach.mT, part)) @ own.mT, x)
 
     def paths(self, count: int, generator: torch.Generator) -> Callable[[Points], Tensor]:
-        """The earlier paths, corrected by Matheron's rule."""
+        """Draw the earlier paths, and correct them by Matheron's rule."""
         earlier = self.start.paths(count, generator)
         if self.factor is None or self.whitened is None:
             return earlier

@@ -50,7 +50,7 @@ def dense(
     gram_options: dict[str, Any],
     **budget: Any,
 ) -> DeepKernelMachine:
-    """A kernel and a Gram layer for each regularisation. It starts at its NNGP, fitted as a plain GP."""
+    """Build a machine with a kernel and a Gram layer for each regularisation. It starts at its fitted NNGP."""
     sign = rows.orientation()
     rows, inducing = rows._replace(x=rows.x * sign), inducing * sign if isinstance(inducing, Tensor) else inducing
     data = DataSummary.of(*rows[:3], columns)
@@ -102,7 +102,7 @@ def resnet(
     standardize: bool,
     gram_options: dict[str, Any],
 ) -> DeepKernelMachine:
-    """Stages of residual blocks (He, Zhang, Ren & Sun 2016), with a regularisation and a size for each."""
+    """Build stages of residual blocks (He, Zhang, Ren & Sun 2016), with a regularisation and a size for each."""
     check_images(rows.x.shape[1:], len(sizes))
     nonlinearity = _own_copy(kernel or kernels.NormalizedGaussian(bias=0.0)).requires_grad_(kernel is not None)
 

@@ -30,7 +30,7 @@ def _check_window(size: int) -> int:
 
 
 def _window_mean(values: Tensor, size: int, stride: int) -> Tensor:
-    """Over each window of `(n, height, width)`, with zeros beyond the edges."""
+    """Return the mean over each window of `(n, height, width)`, with zeros beyond the edges."""
     down, across = (_windows(side, size, stride, values.dtype, values.device) for side in values.shape[1:])
     return down @ (values @ across.T)
 
@@ -71,7 +71,12 @@ class PatchLayer(nn.Module):
         return self.center + self.scale * self.raw_patches
 
     def forward(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Blocks:
-        """The blocks of images `(n, channels, height, width)`, or with one channel `(n, height, width)`."""
+        """Return the first Gram blocks.
+
+        Args:
+            x: Images `(n, channels, height, width)`, or with one channel `(n, height, width)`.
+            dtype: The precision of the data blocks.
+        """
         x, flat = x[:, None] if x.ndim == 3 else x, self.raw_patches.flatten(1)
         if x.ndim != 4 or x.shape[1] != len(self.center):
             raise ValueError(f"x must be images (n, {len(self.center)}, height, width), not {tuple(x.shape)}.")
@@ -88,8 +93,8 @@ class ConvLayer(MachineLayer):
     Each new inducing point is a patch whose every pixel is a learned mix of the old inducing points.
 
     Args:
-        n_in: The inducing points of the layer below.
-        n_out: Its own.
+        n_in: The number of inducing points in the layer below.
+        n_out: The number of inducing points in this layer.
         size: The window's side, which is odd.
         stride: The step between windows.
     """
@@ -142,7 +147,7 @@ def _require_locations(layer: nn.Module, blocks: Blocks) -> None:
 
 
 def augmented(images: Tensor, crop: bool, flip: bool) -> Tensor:
-    """Images `(n, ..., height, width)`, each shifted at random by up to an eighth of a side, and mirrored at random.
+    """Shift each image `(n, ..., height, width)` at random by up to an eighth of a side, and mirror it at random.
 
     Edges repeat into the gap that a shift leaves.
     """

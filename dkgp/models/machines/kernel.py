@@ -114,7 +114,7 @@ class MachineKernel(Kernel):
 
 
 class LimitKernel(MachineKernel):
-    """The kernel at infinite regularisation, with one lengthscale for all the standardised inputs."""
+    """The NNGP kernel of infinite regularisation, with one lengthscale for all the standardised inputs."""
 
     has_lengthscale = True
     lengthscale = Hyperparameter(per_column=True)
@@ -145,7 +145,7 @@ class InducingFeatures(nn.Module):
         self.inputs, self.layers, self.kernel, self.precision = inputs, nn.ModuleList(layers), kernel, dtype
 
     def blocks(self, x: Tensor) -> gram.Blocks:
-        """The output kernel's."""
+        """Return the output kernel's blocks at the inputs."""
         return on_blocks(self.kernel, run(self.layers, first_blocks(self.inputs, x, self.precision))[0])
 
     def forward(self, x: Tensor) -> Tensor:
@@ -156,7 +156,7 @@ class InducingFeatures(nn.Module):
 
 
 def first_blocks(inputs: InputLayer | PatchLayer, x: Tensor, dtype: torch.dtype) -> gram.Blocks:
-    """The Gram blocks of raw inputs, with the data's in that precision."""
+    """Return the Gram blocks of raw inputs, with the data's in that precision."""
     if isinstance(inputs, PatchLayer):
         return inputs(x, dtype)
     features = inputs(x.to(inputs.unit))

@@ -38,12 +38,12 @@ class MachineLayer(nn.Module):
     """
 
     def forward(self, blocks: Blocks) -> tuple[Blocks, Tensor | float]:
-        """The new blocks, and what the layer adds to the loss."""
+        """Map `blocks` to the next layer's, and return those with what this layer adds to the loss."""
         raise NotImplementedError
 
 
 def run(layers: Sequence[MachineLayer] | nn.ModuleList, blocks: Blocks) -> tuple[Blocks, Tensor | float]:
-    """The blocks after all the layers, and the sum of their penalties."""
+    """Return the blocks after all the layers, and the sum of their penalties."""
     total: Tensor | float = 0.0
     for layer in layers:
         blocks, penalty = layer(blocks)
@@ -82,7 +82,7 @@ class KernelLayer(MachineLayer):
     """A kernel at each entry: a machine's nonlinearity.
 
     Args:
-        kernel: Any with a Gram form; RBF by default. It is copied.
+        kernel: Any kernel with a Gram form; RBF by default. It is copied.
     """
 
     def __init__(self, kernel: gpytorch.kernels.Kernel | None = None) -> None:
@@ -109,7 +109,7 @@ class NormLayer(MachineLayer):
         self.register_buffer("running", torch.zeros((), dtype=torch.float64))
 
     def factors(self, inducing: Tensor, data: Tensor) -> Tensor:
-        """What multiplies each side's features, given their squared lengths."""
+        """Return the two factors `(2,)` on the features, given the `inducing` and `data` rows' squared lengths."""
         size = self.running
         if self.training:
             size = data.mean().double()
@@ -142,8 +142,8 @@ class GramLayer(MachineLayer):
     Y in G_ii = L Y Yᵀ Lᵀ, so that G follows K as the layers below change.
 
     Args:
-        n_inducing: M.
-        regularization: λ. At infinity the layer changes nothing.
+        n_inducing: The number of inducing points, M.
+        regularization: The weight λ. At infinity the layer changes nothing.
         divergence: `"exact"`, or `"taylor"` for the second-order term ‖R⁻¹ K R⁻ᵀ − I‖² / 4, where G = R Rᵀ.
         stochastic: Stochastic kernel regularisation. Training passes on a Wishart draw of mean G and M / 4 degrees
             of freedom; in training and after, 0.1 is added to the diagonal.
@@ -181,7 +181,7 @@ class GramLayer(MachineLayer):
         self.register_buffer("moment", torch.zeros_like(self.raw_factor) if self.decorrelate else None)
 
     def penalty(self, factor: Tensor) -> Tensor | float:
-        """λ times the divergence, given Y."""
+        """Return λ times the KL divergence, given the triangular `factor` Y `(M, M)`."""
         if self.regularization in (0, math.inf):
             return 0.0
         if self.divergence == "taylor":
@@ -190,7 +190,7 @@ class GramLayer(MachineLayer):
         return self.regularization * ((factor.square().sum() - len(factor)) / 2 - log_diagonal(factor))
 
     def _decorrelation(self, blocks: Blocks, inverse: Tensor) -> Tensor:
-        """A lower triangular P that evens out the second moments of w P, except along their weak directions."""
+        """Return a lower triangular P that evens out the second moments of w P, except along their weak directions."""
         moment, size = self.moment, self.n_inducing
         if self.training:
             rows = blocks.ti.reshape(-1, size)
@@ -207,7 +207,7 @@ class GramLayer(MachineLayer):
         return linalg.cholesky_and_inverse(moment.flip(0, 1))[1].T.flip(0, 1)
 
     def update(self, blocks: Blocks) -> tuple[Update, Tensor | float]:
-        """The matrices for a kernel's blocks, and the penalty."""
+        """Return the matrices that take a kernel's `blocks` to this layer's, and the penalty."""
         check_points(self, self.n_inducing, blocks)
         lower, inverse, _ = linalg.cholesky_and_inverse(jittered(blocks))
         factor = self.raw_factor.tril().diagonal_scatter(self.raw_factor.diagonal().exp())
@@ -254,8 +254,9 @@ class SkipLayer(MachineLayer):
     """The mean of two branches' blocks, which is what adding their independent features gives.
 
     Args:
-        main: Layers.
-        shortcut: Layers too, or none. Where `main` has a stride or changes the inducing points, use a 1×1 `ConvLayer`.
+        main: The main branch's layers.
+        shortcut: The other branch's layers, if any. Where `main` has a stride or changes the inducing points, use a
+            1×1 `ConvLayer`.
     """
 
     def __init__(self, main: Sequence[MachineLayer], shortcut: Sequence[MachineLayer] = ()) -> None:

@@ -60,7 +60,7 @@ class DeepKernelMachine(nn.Module):
         dtype: The precision of the data blocks. Those of the inducing points are always float64.
 
     Attributes:
-        rotate: Whether Adam steps in the eigenbases of each matrix's gradients, which pays on many rows.
+        rotate: Whether to train with SOAP (Adam in the eigenbases of each matrix's gradients), which pays on many rows.
 
     Example:
         >>> import torch, dkgp
@@ -115,7 +115,7 @@ class DeepKernelMachine(nn.Module):
             inputs.raw_lengthscale.requires_grad_(math.isfinite(column_regularization))
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """The parameters by their pace, for `dkgp.train`."""
+        """Return the parameters by step size, for `dkgp.train`."""
         factors = [layer.raw_factor for layer in self.modules() if isinstance(layer, GramLayer)]
         mixers = [layer.mixing for layer in self.modules() if isinstance(layer, ConvLayer)]
         groups: list[dict[str, Any]] = [{"params": factors + mixers, "rotate": self.rotate}]
@@ -127,7 +127,7 @@ class DeepKernelMachine(nn.Module):
         return [*groups, {"params": [parameter for parameter in self.parameters() if parameter not in placed]}]
 
     def forward(self, x: Tensor) -> tuple[Blocks, Tensor | float]:
-        """The last hidden layer's blocks, and the sum of the layers' penalties."""
+        """Return the last hidden layer's blocks at inputs `x`, and the sum of the layers' penalties."""
         blocks, penalty = run(self.layers, first_blocks(self.inputs, x, self.precision))
         if blocks.ti.ndim != 2:
             raise ValueError("layers leave a value for each location of an image. End them with a PoolLayer.")
@@ -138,17 +138,24 @@ class DeepKernelMachine(nn.Module):
         return blocks, penalty
 
     def loss(self, x: Tensor, y: Tensor, weights: Tensor | None = None, noise_variance: Tensor | None = None) -> Tensor:
-        """An estimate of the negative objective per row. In training mode, an `OutputLayer` takes a natural step."""
+        """Estimate the penalties less the ELBO, per row. In training, an `OutputLayer` takes a natural-gradient step.
+
+        Args:
+            x: Inputs `(n, d)`, or images `(n, channels, height, width)`.
+            y: Targets `(n,)`; class indices for a classifier.
+            weights: Row weights `(n,)`, which count as repeats.
+            noise_variance: The rows' known noise variances `(n,)`, for a Gaussian likelihood.
+        """
         return self._step(self.rows((x, y, weights, noise_variance)), _NATURAL_SHARE if self.training else 0)
 
     @torch.no_grad()
     def start(self, *batch: Tensor) -> None:
-        """Fit the output layer and any normalisation to one batch, so that training starts from a working model."""
+        """Fit the output layer and any normalisation to one `batch`, so that training starts from a working model."""
         self._step(self.rows(batch), 1 / self.likelihood.damping)
 
     @torch.no_grad()
     def match_noise(self, *batch: Tensor) -> None:
-        """Set a learned Gaussian noise to what the present model misses of a batch.
+        """Set a learned Gaussian noise to what the present model misses of a `batch`, given as for `loss`.
 
         Too small a one would make the first gradients huge, and Adam would take tiny steps for long after.
         """
@@ -175,7 +182,7 @@ class DeepKernelMachine(nn.Module):
 
     @torch.no_grad()
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The output layer's means and variances `(n, c)`, in evaluation mode."""
+        """Return the output layer's means and variances `(n, c)` at inputs `x`, in evaluation mode."""
         was, parts = self.training, linalg.blocks(len(x), max(16, _AT_ONCE // x[0].numel()))
         each = [self.output(self.eval()(x[part])[0]) for part in parts]
         self.train(was)
@@ -183,13 +190,13 @@ class DeepKernelMachine(nn.Module):
         return mean, torch.cat([one.variance for one in each])[:, None].expand_as(mean)
 
     def validation_loss(self, *batch: Tensor) -> Tensor:
-        """How badly the means predict held-out rows, whatever the confidence. `dkgp.train` stops early on it."""
+        """Return the loss of the means alone on a `batch` of validation rows. `dkgp.train` stops early on it."""
         rows = self.rows(batch)
         return self.likelihood.misfit(rows.y, self.moments(rows.x)[0], rows.weights / rows.weights.sum())
 
     @torch.no_grad()
     def kernel(self, x: Tensor) -> gpytorch.kernels.Kernel:
-        """The learned kernel on flat raw rows like those of x. Later changes to the model do not reach it.
+        """Return the learned kernel on flat raw rows like those of `x`. Later changes to the model do not reach it.
 
         It is exact for a plain stack of kernel and Gram layers. Any other machine holds no covariances between data
         points, so its kernel is the inducing points' low-rank term plus a diagonal.
@@ -224,7 +231,7 @@ class DeepKernelMachine(nn.Module):
 
     @torch.no_grad()
     def gram_matrices(self, x: Tensor) -> Tensor:
-        """Each Gram layer's matrix between the rows of x, `(layers, n, n)`.
+        """Return each Gram layer's matrix between the rows of `x`, `(layers, n, n)`.
 
         Beyond a plain stack it is the inducing points' low-rank term, and for images that of the mean over locations.
         """
@@ -247,7 +254,7 @@ class DeepKernelMachine(nn.Module):
         return torch.stack([(rows := torch.cat(parts)) @ rows.T for parts in found.values()])
 
     def posterior(self, *batch: Tensor) -> Posterior:
-        """The GP with the learned kernel, given tensors `x, y, ...`.
+        """Return the GP with the learned kernel, given the tensors of a `batch` as for `loss`.
 
         The machine has seen those rows, so with a small regularisation it may be too sure. The estimators correct that.
         """
@@ -255,7 +262,7 @@ class DeepKernelMachine(nn.Module):
         return FinalGP(self, rows, FitContext()).solve().posterior
 
     def rows(self, batch: Sequence[Tensor | None]) -> Dataset:
-        """A batch on the model's device. Images keep their type, and all else is float64."""
+        """Return `batch`, checked and on the model's device. Images keep their type, and all else is float64."""
         like, (x, *others) = self.output.level, (*batch, None, None)[:4]
         y, weights, noise = (None if part is None else part.to(like) for part in others)
         table = isinstance(self.inputs, InputLayer)

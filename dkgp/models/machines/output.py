@@ -18,7 +18,13 @@ _FIRST_LOG_STD = -3.0
 class FreeOutputLayer(Output):
     """A machine's output layer with q(u) = N(L μ, L S Sᵀ Lᵀ), where L Lᵀ = K_ii and the functions share S.
 
-    It follows features that change quickly, as a resnet's do, better than `OutputLayer`, whose arguments it takes.
+    It follows features that change quickly, as a resnet's do, better than `OutputLayer`.
+
+    Args:
+        n_inducing: The number of inducing points, M.
+        n_outputs: The number of functions, c.
+        *others: `kernel`, `level` and `scale`, as for `OutputLayer`.
+        **options: The same, by name.
     """
 
     def __init__(self, n_inducing: int, n_outputs: int = 1, *others: Any, **options: Any) -> None:
@@ -28,12 +34,12 @@ class FreeOutputLayer(Output):
 
     @property
     def spread(self) -> Tensor:
-        """S."""
+        """The lower triangular root S of the whitened covariance, `(M, M)`."""
         raw = self.raw_spread
         return (raw.tril(-1) / math.sqrt(len(raw)) + identity(raw)) * raw.diagonal().exp()
 
     def forward(self, inputs: Blocks) -> Marginals:
-        """The functions' moments, and the divergence."""
+        """Return the functions' means and variances, and the KL divergence, at the last layer's blocks `inputs`."""
         blocks, spread, (size, count) = on_blocks(self.kernel, inputs), self.spread, self.mean.shape
         w = blocks.ti.double() @ linalg.cholesky_and_inverse(jittered(blocks))[1].T
         variance = (

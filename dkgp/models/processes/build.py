@@ -34,7 +34,7 @@ def build_posterior(
     exact: bool,
     precision: torch.dtype,
 ) -> ProcessPosterior:
-    """The mixture over n draws. An exact model needs all the rows, and a classifier some, to calibrate on."""
+    """Return the mixture over n draws. An exact model needs all the rows, and a classifier some, to calibrate on."""
     (draws, points), likelihood = HiddenDraws.of(inputs, hidden, n, seed), likelihood.copy()
     if exact:
         (layer,), size = outputs, len(rows.x)

@@ -21,9 +21,9 @@ class GPLayer(HiddenLayer):
     """The hidden layer of a deep GP: `width` independent functions, whose Gram matrix has mean K.
 
     Args:
-        n_inducing: M.
+        n_inducing: The number of inducing points, M.
         width: How many functions there are.
-        kernel: Any with a Gram form; RBF by default. It is copied.
+        kernel: Any kernel with a Gram form; RBF by default. It is copied.
     """
 
     def __init__(self, n_inducing: int, width: int, kernel: gpytorch.kernels.Kernel | None = None) -> None:
@@ -35,7 +35,7 @@ class GPLayer(HiddenLayer):
 
     @property
     def root(self) -> Tensor:
-        """U, with U Uᵀ = Λ."""
+        """The triangular root U of the pseudo-data's precision, with U Uᵀ = Λ."""
         return (self.raw_links.tril(-1) + identity(self.raw_links)) * self.raw_strength.exp()
 
     def paces(self) -> dict[nn.Parameter, float]:

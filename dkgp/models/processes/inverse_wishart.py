@@ -21,8 +21,8 @@ class InverseWishartLayer(HiddenLayer):
     The posterior is InvWishart(δ (K + V Vᵀ), δ + γ + M + 1), as if γ more features had been seen.
 
     Args:
-        n_inducing: M.
-        kernel: Any with a Gram form; RBF by default. It is copied.
+        n_inducing: The number of inducing points, M.
+        kernel: Any kernel with a Gram form; RBF by default. It is copied.
         delta: Where δ starts. A large one holds G close to K.
     """
 
@@ -35,12 +35,12 @@ class InverseWishartLayer(HiddenLayer):
 
     @property
     def delta(self) -> Tensor:
-        """δ."""
+        """The prior's concentration δ."""
         return self.raw_delta.exp()
 
     @property
     def gamma(self) -> Tensor:
-        """γ. It is stored as a share of δ."""
+        """The posterior's pseudo-count γ. It is stored as a share of δ."""
         return (self.raw_delta + self.raw_gamma).exp()
 
     def paces(self) -> dict[nn.Parameter, float]:
@@ -77,4 +77,4 @@ class InverseWishartLayer(HiddenLayer):
         return torch.linalg.solve_triangular(t.mT, self.delta.sqrt() * identity(t), upper=True)
 
     def start(self, lower: Tensor, rows: Tensor, precision: Tensor) -> None:
-        """Stay near the prior, whose mean keeps short distances as they are."""
+        pass  # it stays near the prior, whose mean keeps short distances as they are

@@ -31,7 +31,7 @@ WAVES = 16
 
 
 class InputLayer(nn.Module):
-    """Scales each column, and holds the inducing points, which pass through every later layer with the data.
+    """Scales each column by its ARD lengthscale, and holds the inducing points, which pass through every layer.
 
     Args:
         points: Where the inducing points start, `(M, d)`, in the caller's units.
@@ -77,7 +77,7 @@ class InputLayer(nn.Module):
         return nearest / math.sqrt(max(1, int(points.any(0).sum())))
 
     def forward(self, x: Tensor) -> Features:
-        """The scaled inducing points, and the scaled rows of x `(..., n, d)`."""
+        """Return the scaled inducing points, and the scaled rows of `x` `(..., n, d)`."""
         shrink = (-self.raw_lengthscale).exp()
         return Features(self.raw_points * shrink, ((x - self.center) / self.unit).clamp(-_FARTHEST, _FARTHEST) * shrink)
 
@@ -128,26 +128,43 @@ class HiddenLayer(nn.Module, ABC):
 
     @abstractmethod
     def draw(self, lower: Tensor, n: int) -> Draw:
-        """Draw from the posterior, given one factor L `(M, M)`, or the typical one and n others `(1 + n, M, M)`."""
+        """Draw the inducing rows from the variational posterior.
+
+        Args:
+            lower: The kernel's Cholesky factor L `(M, M)`, or the typical one and n others `(1 + n, M, M)`.
+            n: The number of draws.
+        """
 
     @abstractmethod
     def scatter(self, whitened: Tensor, rows: int, tied: bool = False) -> Scatter:
-        """The noise of data rows, given n draws of Y. With `tied`, the rows of a draw share its random scale."""
+        """Draw the noise of the data rows, given the inducing rows.
+
+        Args:
+            whitened: n draws of the whitened inducing rows Y, `(n, M, r)`.
+            rows: The number of data rows.
+            tied: Whether the rows of a draw share its random scale.
+        """
 
     @abstractmethod
     def prior(self, size: int, n: int) -> Tensor:
-        """n draws from the prior of Y `(n, size, r)`, for any number of points."""
+        """Return `n` draws `(n, size, r)` from the prior of the whitened rows Y, for any number of points `size`."""
 
     @abstractmethod
     def start(self, lower: Tensor, rows: Tensor, precision: Tensor) -> None:
-        """Start near the prior, given that each column of the inducing rows is observed with a precision `(M, M)`."""
+        """Start the posterior near the prior, given a noisy observation of the inducing rows.
+
+        Args:
+            lower: The kernel's Cholesky factor L, `(M, M)`.
+            rows: The observed rows, `(M, r)`.
+            precision: The precision `(M, M)` with which each of their columns is observed.
+        """
 
     def paces(self) -> dict[nn.Parameter, float]:
-        """Multiples of the step size for those parameters that need their own."""
+        """Return multiples of the step size for those parameters that need their own."""
         return {}
 
     def factor(self, inputs: Features) -> tuple[Tensor, Tensor]:
-        """L for `draw`, and L⁻¹ without the typical one."""
+        """Return the kernel's factor L for `draw` at the features `inputs`, and L⁻¹ without the typical one."""
         points = inputs.inducing if inputs.typical is None else torch.cat([inputs.typical[None], inputs.inducing])
         matrix = with_jitter(self.kernel, points, JITTER[inputs.data.dtype])
         lower, whiten, more = linalg.cholesky_and_inverse(matrix)
@@ -155,17 +172,22 @@ class HiddenLayer(nn.Module, ABC):
         return lower, whiten if inputs.typical is None else whiten[1:]
 
     def frequencies(self, columns: int, n: int) -> Tensor:
-        """For `waves`: n sets `(n, columns, J)` with which they turn over about a lengthscale."""
+        """Draw `n` sets of frequencies `(n, columns, J)`, whose random Fourier features turn over a lengthscale."""
         # A stream of their own keeps an added column, such as a constant one, from changing any other draw.
         first, generator = leaves(self.kernel)[0], generator_from("seed", own_generator() or torch.default_generator)
         drawn = standard_normal(columns, n, WAVES, like=self.jitter, generator=generator).movedim(1, 0)
         return drawn / first.lengthscale.detach() if "lengthscale" in first.declared else drawn
 
     def forward(self, inputs: Features, n: int, smooth: bool = False) -> tuple[Features, Tensor]:
-        """n draws of this layer's rows, one for each draw of the layer below, and the divergence of `Draw`.
+        """Draw this layer's features. Each data row has its exact law.
 
-        Each data row has its exact law. Given the inducing rows they are independent, or with `smooth` alike
-        where they are close.
+        Args:
+            inputs: The features of the layer below.
+            n: The number of draws: one for each of the layer below.
+            smooth: Whether close data rows are alike given the inducing rows. Otherwise they are independent.
+
+        Returns:
+            The features, and the posterior's KL divergence from the prior, `(n,)` or `()`.
         """
         lower, whiten = self.factor(inputs)
         draw = self.draw(lower, n)
@@ -179,18 +201,18 @@ class HiddenLayer(nn.Module, ABC):
 
 
 def with_jitter(kernel: gpytorch.kernels.Kernel, points: Tensor, share: float) -> Tensor:
-    """K_ii with that share of its mean diagonal added."""
+    """Return K_ii with that share of its mean diagonal added."""
     matrix = between(kernel, points, points)
     return matrix + identity(matrix) * (share * level(kernel, points)[..., None])
 
 
 def jittered(kernel: Blocks) -> Tensor:
-    """The same for a kernel's blocks, by the precision of their data rows."""
+    """Return a kernel's inducing block with the jitter that suits the precision of its data rows."""
     return kernel.ii + identity(kernel.ii) * (JITTER[kernel.ti.dtype] * kernel.ii.diagonal().mean() + 1e-30)
 
 
 def level(kernel: gpytorch.kernels.Kernel, points: Tensor) -> Tensor:
-    """The mean of the kernel's diagonal at the points, as something that broadcasts to `(..., 1)`."""
+    """Return the mean of the kernel's diagonal at the points, as something that broadcasts to `(..., 1)`."""
     diagonal = own(kernel, points)
     return diagonal.mean(-1, keepdim=True) + 1e-30 if diagonal.ndim else diagonal
 
@@ -198,7 +220,7 @@ def level(kernel: gpytorch.kernels.Kernel, points: Tensor) -> Tensor:
 def conditional(
     kernel: gpytorch.kernels.Kernel, inputs: Features, whiten: Tensor, whitened: Tensor, twice: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The data rows' mean wᵀY `(n, N, r)`, and √s `(..., N, 1)`, given L⁻¹ and Y. For `twice`, see `project`."""
+    """Return the data rows' mean wᵀY `(n, N, r)`, and √s `(..., N, 1)`, given L⁻¹ and Y. For `twice`, see `project`."""
     data = inputs.data
     mean, explained = project(kernel, data, inputs.inducing, whiten, whitened, twice)
     least = JITTER[data.dtype] * level(kernel, inputs.inducing).to(data)
@@ -206,7 +228,7 @@ def conditional(
 
 
 def waves(rows: Tensor, frequencies: Tensor) -> Tensor:
-    """Unit vectors `(..., N, 2J)` that turn smoothly with the rows, given J frequencies as columns.
+    """Return random Fourier features: unit vectors `(..., N, 2J)` that turn smoothly with the rows, for J frequencies.
 
     Their product with standard normal weights is standard normal at each row, and alike at nearby rows.
     """
@@ -215,7 +237,7 @@ def waves(rows: Tensor, frequencies: Tensor) -> Tensor:
 
 
 def scattered(mean: Tensor, spread: Tensor, noise: Scatter, basis: Tensor | None = None) -> Tensor:
-    """Data rows from noise for each row, or from noise for each entry of a basis of `waves`."""
+    """Return data rows from noise for each row, or from noise for each entry of a basis of `waves`."""
     rows = torch.addcmul(mean, spread, noise.shared if basis is None else basis @ noise.shared)
     if noise.private is None:
         return rows
@@ -224,28 +246,28 @@ def scattered(mean: Tensor, spread: Tensor, noise: Scatter, basis: Tensor | None
 
 
 def padded(inducing: Tensor, like: Tensor) -> Tensor:
-    """Inducing rows with zeros for the private coordinates of data rows."""
+    """Pad inducing rows with zeros for the private coordinates of data rows."""
     missing = like.shape[-1] - inducing.shape[-1]
     return pad(inducing, (0, missing)) if missing else inducing
 
 
 def identity(like: Tensor) -> Tensor:
-    """The identity matrix with as many rows as these matrices."""
+    """Return the identity matrix with as many rows as these matrices."""
     return torch.eye(like.shape[-2], dtype=like.dtype, device=like.device)
 
 
 def log_diagonal(matrix: Tensor) -> Tensor:
-    """The logarithm of a triangular matrix's determinant."""
+    """Return the log determinant of a triangular matrix."""
     return matrix.diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
 
 def noise_after_zero(n: int, *shape: int, like: Tensor) -> Tensor:
-    """Standard normal draws `(1 + n, *shape)` whose first entry is zero."""
+    """Return standard normal draws `(1 + n, *shape)` whose first entry is zero."""
     noise = normal(1 + n, *shape, like=like)
     noise[0] = 0
     return noise
 
 
 def from_typical(lower: Tensor, matrix: Tensor) -> Tensor:
-    """L⁻¹ V, for a parameter V that is stored whitened by the typical L, where its entries are all of one size."""
+    """Return L⁻¹ V, for a parameter V that is stored whitened by the typical L, where its entries are of one size."""
     return matrix if lower.ndim == 2 else torch.linalg.solve_triangular(lower, lower[0] @ matrix, upper=False)

@@ -1,4 +1,4 @@
-"""A deep kernel process: layers, a likelihood, and their evidence lower bound."""
+"""A deep kernel process: layers, a likelihood, and their ELBO."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -39,7 +39,7 @@ class PriorDraws(NamedTuple):
     """n joint draws from the prior at m points.
 
     Attributes:
-        gram_matrices: Those of the hidden layers, `(layers, n, m, m)`.
+        gram_matrices: The hidden layers' Gram matrices, `(layers, n, m, m)`.
         functions: The latent functions, `(n, m, c)`.
     """
 
@@ -60,12 +60,12 @@ class DeepKernelProcess(nn.Module):
         likelihood: One of `dkgp.likelihoods`; Gaussian with a learned variance by default.
         n_rows: The number of rows in the whole data, by which a minibatch is scaled up.
         n_samples: How many draws of the hidden layers a step averages over.
-        exact: Integrate out the output layer at all rows, in place of its inducing points. The bound is tighter,
+        exact: Integrate out the output layer at all rows, in place of its inducing points. The ELBO is tighter,
             but needs Gaussian noise and all rows at once, at a cost cubic in them.
         dtype: The precision of the data rows in the hidden layers.
 
     Attributes:
-        kl_weight: Multiplies the hidden layers' divergences, for those who warm them up from 0. It is 1.
+        kl_weight: Multiplies the hidden layers' KL divergences, for KL annealing. It is 1.
 
     Example:
         >>> import torch, dkgp
@@ -133,11 +133,15 @@ class DeepKernelProcess(nn.Module):
 
     @torch.no_grad()
     def start(self, x: Tensor, blur: float = 0.01, guide: Tensor | None = None) -> None:
-        """Make each hidden layer pass the scaled inputs on, to within about `blur`, given some rows of x.
+        """Make each hidden layer pass the scaled inputs on.
 
         Layers begin at their prior, under which they are pure noise, and training from there often learns nothing.
-        A layer that is narrower than x gets its main directions, after any features `guide` `(M, k)` that are given
-        for the inducing points.
+
+        Args:
+            x: Some rows of the inputs, `(n, d)`.
+            blur: About how much noise a layer adds to what it passes on.
+            guide: Features `(M, k)` of the inducing points. A layer that is narrower than x gets these first, and then
+                the main directions of x.
         """
         points, spread, _ = self.inputs(self.rows((x, x[:, 0])).x[:: 1 + len(x) // (4 * _ROWS_AT_ONCE)])
         varies, precision = (spread != spread[0]).any(0), identity(points) / check_positive("blur", blur) ** 2
@@ -163,7 +167,7 @@ class DeepKernelProcess(nn.Module):
         require_hidden_draws(layers, points, width, n_draws, device)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """The parameters by their pace, for `dkgp.train`. A step moves no inducing point far past its neighbour."""
+        """Return the parameters by step size, for `dkgp.train`. No inducing point steps far past its neighbour."""
         paces = {parameter: pace for layer in self.hidden for parameter, pace in layer.paces().items()}
         # Under `exact` the inducing points also shape the correlations of what they leave open, so many would overfit.
         free = not self.exact or 2 * self.inputs.raw_points.any(0).sum() * len(self.inputs.raw_points) <= self.n_rows
@@ -174,7 +178,15 @@ class DeepKernelProcess(nn.Module):
         return [{"params": parameters, "pace": pace} for pace, parameters in groups.items()]
 
     def forward(self, x: Tensor, n: int) -> tuple[Features, Tensor]:
-        """n draws of the last hidden layer at rows `(N, d)`, and the hidden layers' divergences under each."""
+        """Draw the hidden layers.
+
+        Args:
+            x: Inputs `(N, d)`.
+            n: The number of draws.
+
+        Returns:
+            The last hidden layer's features under each draw, and the sum of the layers' KL divergences.
+        """
         features, kl = self.inputs(x), x.new_zeros(())
         features = features._replace(data=features.data.to(self.precision))
         for layer in self.hidden:
@@ -183,7 +195,14 @@ class DeepKernelProcess(nn.Module):
         return features if self.hidden else Features(features.inducing[None], features.data[None]), kl
 
     def loss(self, x: Tensor, y: Tensor, weights: Tensor | None = None, noise_variance: Tensor | None = None) -> Tensor:
-        """An estimate of the negative bound per row. In training mode, the output layer also takes a natural step."""
+        """Estimate the negative ELBO per row. In training mode, the output layer also takes a natural-gradient step.
+
+        Args:
+            x: Inputs `(n, d)`, in the caller's units.
+            y: Targets `(n,)`; class indices for a classifier.
+            weights: Row weights `(n,)`, which count as repeats.
+            noise_variance: The rows' known noise variances `(n,)`, for a Gaussian likelihood.
+        """
         rows = self.rows((x, y, weights, noise_variance))
         if len(x) > self.n_rows:
             raise ValueError(f"The batch has {len(x)} rows, but n_rows={self.n_rows}. Give the whole data's number.")
@@ -199,9 +218,11 @@ class DeepKernelProcess(nn.Module):
 
     @torch.no_grad()
     def elbo(self, *data: Any, deadline: float = math.inf) -> float:
-        """An estimate of the bound on the log evidence of tensors `x, y, ...`, or of one `DataLoader`.
+        """Return a Monte Carlo estimate of the ELBO, the lower bound on the log evidence.
 
-        At the `time.perf_counter()` of `deadline`, the rows so far stand for all.
+        Args:
+            *data: Tensors `x, y, ...` as for `loss`, or one `DataLoader` of such batches.
+            deadline: The `time.perf_counter()` at which the rows so far stand for all.
         """
         batches, budget = _batches(data), Budget(deadline)
         with seeded(0, [self]):
@@ -220,7 +241,13 @@ class DeepKernelProcess(nn.Module):
 
     @torch.no_grad()
     def settle(self, *data: Any, passes: int | None = None, deadline: float = math.inf) -> None:
-        """Take natural steps of the output layer on all rows: by default one for Gaussian noise, or else a few."""
+        """Make natural-gradient passes of the output layer over all rows, with everything else fixed.
+
+        Args:
+            *data: Tensors `x, y, ...` as for `loss`, or one `DataLoader` of such batches.
+            passes: How many to make: by default one for Gaussian noise, or else a few.
+            deadline: The `time.perf_counter()` by which to end.
+        """
         gaussian, batches, budget = self.likelihood.is_gaussian, _batches(data), Budget(deadline)
         for made in range(0 if self.exact else passes or (1 if gaussian else max(1, min(8, 10**5 // self.n_rows)))):
             if made and budget.expired():
@@ -243,9 +270,14 @@ class DeepKernelProcess(nn.Module):
         deadline: float = math.inf,
         distributed: bool = False,
     ) -> ProcessPosterior:
-        """The mixture over fixed draws of the hidden layers, given tensors `x, y, ...` or one `DataLoader`.
+        """Return the mixture of GPs over fixed draws of the hidden layers, after the passes of `settle`.
 
-        With `distributed`, it is given those of all ranks.
+        Args:
+            *data: Tensors `x, y, ...` as for `loss`, or one `DataLoader` of such batches.
+            n_draws: The number of components.
+            random_state: Seeds the draws.
+            deadline: The `time.perf_counter()` by which to end the natural-gradient passes.
+            distributed: Whether the data is this rank's shard, and the posterior is given all the shards.
         """
         with sharded(distributed):
             self._require_room(0, check_count("n_draws", n_draws))
@@ -257,7 +289,16 @@ class DeepKernelProcess(nn.Module):
 
     @torch.no_grad()
     def sample_prior(self, x: Tensor, n: int = 1, random_state: Any = None) -> PriorDraws:
-        """Exact joint draws at points `(m, d)`, with the present kernels. The inducing points play no part."""
+        """Make exact joint draws from the prior, with the present kernels. The inducing points play no part.
+
+        Args:
+            x: Inputs `(m, d)`.
+            n: The number of draws.
+            random_state: Seeds them. With `None` they differ at every call.
+
+        Returns:
+            A named tuple of the hidden layers' `gram_matrices` `(layers, n, m, m)`, and the `functions` `(n, m, c)`.
+        """
         x, n = self.rows((x, x[:, 0]) if x.ndim == 2 else (x, x)).x, check_count("n", n)
         widest = max([self.likelihood.n_latent, *(_columns(layer, len(x)) for layer in self.hidden)])
         size = 8 * n * len(x) * (len(x) * (4 + 2 * len(self.hidden)) + 2 * widest)
@@ -275,7 +316,7 @@ class DeepKernelProcess(nn.Module):
         return PriorDraws(grams, torch.cat(functions, -1))
 
     def rows(self, batch: Sequence[Tensor | None]) -> Dataset:
-        """A batch in float64 on the model's device."""
+        """Return `batch`, a sequence `x, y, ...` as for `loss`, checked and in float64 on the model's device."""
         like = self.inputs.unit
         x, y, weights, noise = (None if part is None else part.to(like) for part in (*batch, None, None)[:4])
         if x is None or y is None or x.shape[1:] != like.shape or y.shape != (len(x),):
@@ -305,7 +346,7 @@ class DeepKernelProcess(nn.Module):
 
     @torch.no_grad()
     def _best(self, features: Features, beliefs: Beliefs, weights: Tensor, draws: int | None) -> list[Tensor]:
-        """What the rows add to each output layer's best pseudo-data, by the first few draws."""
+        """Return what the rows add to each output layer's best pseudo-data, by the first few draws."""
         some = Features(features.inducing[:draws], features.data[:draws])
         beliefs = beliefs._replace(mean=beliefs.mean[:draws], variance=beliefs.variance[:draws])
         slope, curvature = (weights[:, None] * part.expand_as(beliefs.mean) for part in self.likelihood.newton(beliefs))
@@ -324,7 +365,7 @@ class DeepKernelProcess(nn.Module):
 
 
 def _batches(data: Sequence[Any]) -> Batches:
-    """Tensors, or one loader, in batches. Each is spread over all the rows, so the first few can stand for the rest."""
+    """Split tensors, or one loader, into batches. Each spans all the rows, so the first few can stand for the rest."""
 
     def spread(rows: int) -> list[slice]:
         stride = math.ceil(rows / _ROWS_AT_ONCE)
@@ -334,5 +375,5 @@ def _batches(data: Sequence[Any]) -> Batches:
 
 
 def _columns(layer: HiddenLayer, points: int) -> int:
-    """How many columns a layer holds for so many points. A Gram matrix needs no more than its rank."""
+    """Return how many columns a layer holds for so many points. A Gram matrix needs no more than its rank."""
     return layer.width if isinstance(layer, GPLayer) else min(getattr(layer, "width", points), points)

@@ -56,7 +56,7 @@ class Output(nn.Module):
         self.register_buffer("scale", as_float64("scale", scale).detach().clone())
 
     def weights(self, lower: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean `(M, c)` and the covariance `(M, M)` of L⁻¹ u, given the factor L of K_ii."""
+        """Return the mean `(M, c)` and the covariance `(M, M)` of L⁻¹ u, given the factor L of K_ii as `lower`."""
         raise NotImplementedError
 
 
@@ -67,15 +67,15 @@ class OutputLayer(Output):
     out and not drawn, and v and Λ take natural-gradient steps.
 
     Args:
-        n_inducing: M.
-        n_outputs: c. They share the kernel and Λ.
-        kernel: Any with a Gram form; RBF by default. It is copied.
+        n_inducing: The number of inducing points, M.
+        n_outputs: The number of functions, c. They share the kernel and Λ.
+        kernel: Any kernel with a Gram form; RBF by default. It is copied.
         level: The functions' prior mean: one number, or one for each.
         scale: Their typical size.
 
     Attributes:
-        precision: Λ `(M, M)`.
-        shift: Λ v `(M, c)`.
+        precision: The pseudo-data's precision Λ, `(M, M)`.
+        shift: The pseudo-data times that precision, Λ v, `(M, c)`.
     """
 
     precision: Tensor
@@ -98,7 +98,7 @@ class OutputLayer(Output):
         return covariance @ lower.T @ self.shift, covariance
 
     def forward(self, inputs: Features | Blocks) -> Marginals:
-        """The functions' moments, and the divergence."""
+        """Return the functions' means and variances, and the KL divergence, at the last hidden layer's `inputs`."""
         (size, count), ridge = self.shift.shape, _RIDGE * self.precision.diagonal().mean() + 1e-290
         root = linalg.cholesky(self.precision + ridge * identity(self.shift))[0]
         blocks = on_blocks(self.kernel, inputs) if isinstance(inputs, Blocks) else inputs
@@ -117,15 +117,20 @@ class OutputLayer(Output):
         return Marginals(self.level + self.scale * mean.double(), self.scale.square() * variance.double(), kl)
 
     def _matrix(self, inputs: Features | Blocks) -> Tensor:
-        """K_ii, from the rows below or from this layer's own blocks."""
+        """Return K_ii, from the rows below or from this layer's own blocks."""
         if isinstance(inputs, Blocks):
             return jittered(inputs)
         return with_jitter(self.kernel, inputs.inducing, JITTER[inputs.data.dtype])
 
     def log_evidence(self, rows: Tensor, y: Tensor, noise: Tensor) -> Tensor:
-        """log N(y; level, K + noise) for each draw of the rows `(n, N, r)`, with no approximation.
+        """Return log N(y; level, K + noise) for each draw, `(n,)`, with no approximation.
 
-        This is the bound when the inducing points are the rows themselves, with v = y and Λ = 1 / noise.
+        This is the ELBO when the inducing points are the rows themselves, with v = y and Λ = 1 / noise.
+
+        Args:
+            rows: n draws of the last hidden layer's data rows, `(n, N, r)`.
+            y: Targets `(N,)`.
+            noise: Noise variances `(N,)`.
         """
         rows, residual, noise = rows.double(), (y - self.level) / self.scale, noise / self.scale.square()
         each = [_Evidence.apply(between(self.kernel, one, one), noise, residual) for one in rows]
@@ -133,10 +138,15 @@ class OutputLayer(Output):
 
     @torch.no_grad()
     def best(self, inputs: Features | Blocks, mean: Tensor, slope: Tensor, curvature: Tensor) -> Tensor:
-        """What these rows add to the best Λ and Λ v, side by side, averaged over the draws.
+        """Return what some rows add to the best Λ and Λ v, side by side as `(M, M + c)`, averaged over the draws.
 
-        Their log likelihood has that slope and curvature at that mean, each `(..., N, c)`. A row tells of u
-        through its interpolation weights K_ii⁻¹ k_it.
+        A row tells of u through its interpolation weights K_ii⁻¹ k_it.
+
+        Args:
+            inputs: The last hidden layer at the rows.
+            mean: The functions' means there, `(..., N, c)`.
+            slope: The log likelihood's slope at those means, likewise.
+            curvature: Its curvature, likewise.
         """
         if isinstance(inputs, Blocks):
             across = (inputs := on_blocks(self.kernel, inputs)).ti.double()
@@ -149,7 +159,7 @@ class OutputLayer(Output):
         return weights.T @ both * (self.scale / mean.shape[:-2].numel())
 
     def move(self, best: Tensor, share: float) -> None:
-        """Take a natural-gradient step of that share of the way."""
+        """Take a natural-gradient step, `share` of the way to the pseudo-data that `best` holds."""
         precision, shift = best.tensor_split([len(best)], 1)
         self.precision, self.shift = self.precision.lerp(precision, share), self.shift.lerp(shift, share)
 

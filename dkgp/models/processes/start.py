@@ -71,7 +71,7 @@ def deep_kernel_process(
     max_time: float | None = None,
     seed: int = 0,
 ) -> DeepKernelProcess:
-    """A `DeepKernelProcess` that is ready to train. The rows may be a random sample of a larger stream.
+    """Build a `DeepKernelProcess` that is ready to train. The rows may be a random sample of a larger stream.
 
     A plain GP is fitted first, to a subset. It gives the columns' lengthscales, the noise and the output kernel.
 
@@ -138,13 +138,13 @@ def deep_kernel_process(
 
 
 def _lengthscales(kernel: gpytorch.kernels.Kernel, data: DataSummary) -> Tensor:
-    """The columns' lengthscales in the first part of the kernel that has any, or else typical ones."""
+    """Return the ARD lengthscales of the first part of the kernel that has any, or else typical ones."""
     found = (part.lengthscale[0] for part in leaves(kernel) if "lengthscale" in part.declared)
     return next(found, data.scale * math.sqrt(data.dimension)).expand_as(data.scale)
 
 
 def _guide(plain: Latents, order: Tensor) -> Tensor:
-    """The plain GP's functions at the inducing points, with a total variance of 1. They are its best few features."""
+    """Return the plain GP's functions at the inducing points, with a total variance of 1: its best few features."""
     values = (plain.lower @ Weights.of(plain.sites).mean.T)[order]
     return values / (values.var(0, correction=0).sum().sqrt() + 1e-300)
 
@@ -159,7 +159,7 @@ def _sharpness(plain: VariationalGP, rows: Dataset) -> float:
 
 
 def _stretch(kernel: gpytorch.kernels.Kernel, points: Tensor, rows: Tensor, radius: float, sharpness: float) -> float:
-    """How many of the plain GP's lengthscales make one of the hidden kernels'."""
+    """Return how many of the plain GP's lengthscales make one of the hidden kernels'."""
     blurs = []
     for reach in _REACHES:
         near, few = points / (reach * radius), rows / (reach * radius)
@@ -171,7 +171,7 @@ def _stretch(kernel: gpytorch.kernels.Kernel, points: Tensor, rows: Tensor, radi
 
 
 def coarse_to_fine(points: Tensor) -> Tensor:
-    """An order of the points from the origin outwards, each as far as can be from those before it.
+    """Return a farthest-point order: from the origin outwards, each as far as can be from those before it.
 
     The first few then carry the broad shape of a layer, which keeps its Cholesky factor steady as they move.
     """
@@ -186,7 +186,7 @@ def coarse_to_fine(points: Tensor) -> Tensor:
 
 
 def _thinned(kernel: gpytorch.kernels.Kernel, points: Tensor, index: Tensor) -> Tensor:
-    """An order of the points, up to where later ones would add nothing even to a much rougher kernel."""
+    """Cut an order of the points where later ones would add nothing even to a much rougher kernel."""
     matrix = between(kernel, points[index] * _ROUGHER, points[index] * _ROUGHER)
     matrix = matrix / matrix.diagonal().mean().clamp_min(1e-30)
     pivots = torch.linalg.cholesky(matrix + _EXPLAINED / 10 * identity(matrix)).diagonal().square()
@@ -200,7 +200,7 @@ def _layer(prior: str, size: int, width: int, kernel: gpytorch.kernels.Kernel, a
 
 
 def _output(plain: Latents, size: int, stretch: float, x: Tensor) -> OutputLayer:
-    """The plain GP's kernel, for inputs that are `stretch` times closer together."""
+    """Return an output layer with the plain GP's kernel, for inputs that are `stretch` times closer together."""
     scale = diagonal(plain.kernel, x).mean().sqrt()
     kernel = rescaled(blank(plain.kernel), 1 / stretch, 1.0)
     return OutputLayer(size, len(plain.means), kernel, plain.prior_mean(x[:1])[0], scale).to(x.device)

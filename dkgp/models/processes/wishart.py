@@ -35,9 +35,9 @@ class WishartLayer(HiddenLayer):
     If `width` is below `n_inducing`, G is singular.
 
     Args:
-        n_inducing: M.
+        n_inducing: The number of inducing points, M.
         width: The degrees of freedom ν, which are the equivalent deep GP's number of features.
-        kernel: Any with a Gram form; RBF by default. It is copied.
+        kernel: Any kernel with a Gram form; RBF by default. It is copied.
         approximation: `"gw"` fixes A and B at the identity, `"a-gw"` learns A, and `"ab-gw"` learns both.
     """
 
@@ -63,12 +63,12 @@ class WishartLayer(HiddenLayer):
 
     @property
     def rate(self) -> Tensor:
-        """Their rates."""
+        """The rates of the Gamma laws of T's squared diagonal."""
         return self.shape * (-2 * self.raw_size).exp()
 
     @property
     def b(self) -> Tensor:
-        """B, which is lower triangular."""
+        """The lower triangular matrix B that mixes the Bartlett factor's columns."""
         raw = self.raw_b
         return identity(self.mean.T) if raw is None else raw.tril(-1) + torch.diag(raw.diagonal().exp())
 
