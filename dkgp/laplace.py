@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dkgp._checks import as_float64, check_choice, check_count
 from dkgp._state import seeded
 from dkgp.data.stream import Data, read_inputs
-from dkgp.models.laplace import choice
+from dkgp.models.laplace import weight_subset
 from dkgp.models.laplace.heads import LIKELIHOODS, LINKS, ClassHead, Head, NoiseHead, check_outputs
 from dkgp.models.laplace.linearization import PROBES, Linearization, Runner
 from dkgp.models.laplace.posterior import LaplacePosterior
@@ -88,23 +88,23 @@ def linearize(
         ranks.check_same(
             lambda: {name: digest([one]) for name, one in options.items()}, "Give each the same arguments."
         )
-        network = choice.own_copy(network)
+        network = weight_subset.own_copy(network)
         network = network.cpu() if any(weight.is_mps for weight in network.parameters()) else network
         if ranks.active():
             transport.work_on(next(network.parameters()).device)
             network.load_state_dict(ranks.agreed(network.state_dict()))
-        choice.check_weights(network, weights)
+        weight_subset.check_weights(network, weights)
         rows = Data(data, shard=True)
         tuning.validation = None if validation_data is None else Data(validation_data, "validation_data", shard=True)
         if tuning.validation is not None and ranks.active():
             tuning.validation = tuning.validation.pooled()
         runner = Runner(network, inputs.take(rows.first.x, slice(PROBES)))
-        check_outputs(likelihood, count := choice.try_out(runner).shape[1])
+        check_outputs(likelihood, count := weight_subset.try_out(runner).shape[1])
         head: Head = ClassHead(count, link)
         if likelihood == "gaussian":
             head = NoiseHead.plain(torch.ones(count, dtype=torch.float64, device=runner.device))
         head.targets(rows.first.y.to(runner.device), len(rows.first.y))
-        own, skipped = choice.linearized(runner, weights, likelihood != "gaussian")
+        own, skipped = weight_subset.linearized(runner, weights, likelihood != "gaussian")
         if isinstance(head, NoiseHead):
             head, tuning.factor = _first_noise(own, head, rows, noise_variance)
         return tuning.posterior(own, head, rows, skipped)

@@ -20,7 +20,7 @@ from dkgp.training.objective import Objective, flatten
 
 # In nats. Far below anything that the data can tell apart.
 _TOLERANCE = 1e-3
-_COSTLY_ROWS, _COSTLY_TOLERANCE = 2000, 0.05
+_LARGE_ROWS, _LARGE_TOLERANCE = 2000, 0.05
 _DIFFERENCE = 1e-6
 _MOST_DIFFERENCED = 100
 _MOST_PARAMETERS = 1000
@@ -55,7 +55,7 @@ class ExactObjective(Objective):
         of_kernel, of_noise, of_mean = (
             [p for p in part.parameters() if p.requires_grad] for part in (model.kernel, model.likelihood, model.mean)
         )
-        tolerance = _TOLERANCE if len(data.x) < _COSTLY_ROWS else _COSTLY_TOLERANCE
+        tolerance = _TOLERANCE if len(data.x) < _LARGE_ROWS else _LARGE_TOLERANCE
         super().__init__([*of_kernel, *of_noise, *of_mean], tolerance, data.weight.sum().item())
         self.model, self.data, self.learned_noise = model, data, learned_noise
         self.evidence: Evidence | None = None

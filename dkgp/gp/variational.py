@@ -172,7 +172,7 @@ class Latents(torch.nn.Module):
         return Sites((phi * curvature.T[:, None]) @ phi.T, shift)
 
 
-class Settled(NamedTuple):
+class VariationalFit(NamedTuple):
     """A posterior, its ELBO, and whether further natural-gradient passes would have left that unchanged."""
 
     posterior: GPPosterior
@@ -249,7 +249,7 @@ class VariationalGP(torch.nn.Module):
         *,
         guess: Guess | None = None,
         calibrate: bool = True,
-    ) -> Settled:
+    ) -> VariationalFit:
         """Make natural-gradient passes over all rows, with the hyperparameters fixed, until the ELBO stops rising.
 
         Args:
@@ -277,7 +277,7 @@ class VariationalGP(torch.nn.Module):
                 processes.append(Inducing(Prior(group.kernel, mean), group.points, group.lower, root, shift))
         if calibrate and self.likelihood.is_classifier:
             self._calibrate(data)
-        return Settled(GPPosterior(processes, self.likelihood), bound, converged)
+        return VariationalFit(GPPosterior(processes, self.likelihood), bound, converged)
 
     def _optimum(self, data: Batches) -> tuple[list[Sites], float]:
         """Return the best sites and their ELBO. For Gaussian noise one step reaches them, and gains a KL divergence."""

@@ -205,7 +205,7 @@ def test_a_gamma_covers_new_rows(family):
     assert model.sample_y(X[:5], 3, random_state=0).shape == (5, 3)
 
 
-@pytest.mark.parametrize("family", ["gp", "deep kernel"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_gamma_is_supplied_again_on_loading(family, tmp_path):
     model, X = fitted(family), np.array([[0.5]])
     with pytest.warns(UserWarning, match=r"load\(path, likelihood=Gamma\(...\)\)"):

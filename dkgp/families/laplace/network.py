@@ -18,7 +18,7 @@ from dkgp.families.laplace.options import LaplaceOptions
 from dkgp.kernels.summary import DataSummary, location_and_scale
 from dkgp.models import residual_cnn, residual_mlp
 from dkgp.models.deep import backbone
-from dkgp.models.laplace import choice, small
+from dkgp.models.laplace import small, weight_subset
 from dkgp.models.laplace.heads import ClassHead, Head, NoiseHead
 from dkgp.models.laplace.linearization import PROBES, Linearization, Runner
 from dkgp.models.laplace.structures import Structure
@@ -59,7 +59,7 @@ class NetworkFit:
         own, data, context, runner = self.options, self.data, self.context, self._runner()
         added = any(column.kind != "number" for column in context.columns)
         note = " X's categories and missing cells have each added a column." if added else ""
-        head = self._head(choice.try_out(runner, note).shape[1])
+        head = self._head(weight_subset.try_out(runner, note).shape[1])
         if own.prefit:
             return self._linearize(runner, head, data, context.validation, History())
         split, held = self._split()
@@ -87,10 +87,10 @@ class NetworkFit:
         easy = structure.name == "auto" and structure.inducing is None and self._n_outputs <= _FEW_OUTPUTS
         if easy or data.n_shards > 1:  # each shard is checked in its own pass
             return
-        network = choice.own_copy(runner.network)
+        network = weight_subset.own_copy(runner.network)
         with quietly(), seeded(0, [network]):
             copy = Runner(network, runner.example, runner.center, runner.scale)
-            own = choice.linearized(copy, self.options.weights, bool(self.options.n_classes))[0]
+            own = weight_subset.linearized(copy, self.options.weights, bool(self.options.n_classes))[0]
             Tuning(structure).require_room(own, head, Data(Batch(data.x, data.y)))
 
     @cached_property
@@ -112,15 +112,15 @@ class NetworkFit:
         own, x = self.options, self._sample.x
         if self.previous:
             last = self.previous.posterior._linearization
-            network = choice.own_copy(last.network, self.context.device)
+            network = weight_subset.own_copy(last.network, self.context.device)
             for name, weight in network.named_parameters():
                 weight.requires_grad_(own.network is None or own.network.get_parameter(name).requires_grad)
             scaling = (None if part is None else part.to(x.device) for part in (last.center, last.scale))
             return Runner(network, x[:PROBES], *scaling)
         with seeded(self.context.seed):
             given = self._default_network() if own.network is None else own.network
-        network = choice.own_copy(given, self.context.device, self.context.dtype)
-        choice.check_weights(network, own.weights)
+        network = weight_subset.own_copy(given, self.context.device, self.context.dtype)
+        weight_subset.check_weights(network, own.weights)
         if own.prefit:
             return Runner(network, x[:PROBES])
         if backbone.is_frozen(network):
@@ -234,7 +234,7 @@ class NetworkFit:
     ) -> FitResult:
         """Linearise. A `precision` or `factor` that is given is not tuned, but the caller's own comes first."""
         asked, structure = self.options.prior_precision, self._structure
-        own, skipped = choice.linearized(runner, self.options.weights, bool(self.options.n_classes))
+        own, skipped = weight_subset.linearized(runner, self.options.weights, bool(self.options.n_classes))
         data, jitter = self._affordable(own, data), 0.0
         if data.noise is not None:
             noise = self._floored(data.noise)

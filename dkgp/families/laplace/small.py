@@ -11,7 +11,7 @@ from dkgp._state import seeded
 from dkgp.data import Dataset, holdout
 from dkgp.families.laplace.network import NetworkFit
 from dkgp.kernels.summary import DataSummary
-from dkgp.models.laplace import choice, small
+from dkgp.models.laplace import small, weight_subset
 from dkgp.models.laplace.heads import Head, NoiseHead
 from dkgp.models.laplace.linearization import PROBES, Runner
 from dkgp.models.laplace.supervised import Supervised
@@ -42,7 +42,7 @@ class SmallNetworkFit(NetworkFit):
             head = replace(head, scale=head.scale * rows._replace(x=data.y).orientation())
         with seeded(self.context.seed):
             start = small.small_network(table.varies, self._n_outputs)
-        choice.check_weights(start, own.weights)
+        weight_subset.check_weights(start, own.weights)
 
         def runner(network: nn.Module) -> Runner:
             return Runner(network.double(), data.x[:PROBES], center, scale)
@@ -102,7 +102,7 @@ class SmallNetworkFit(NetworkFit):
             torch.ones_like(rows.y) if data.noise is None else (self._floored(data.noise) / head.scale.square())[:, 0]
         )
         if self.context.max_iter != 0:
-            small.settle_last_layer(network, rows, relative, known)
+            small.refit_last_layer(network, rows, relative, known)
         model = small.LinearModel(network, {name: w.detach().double() for name, w in start.named_parameters()}, rows)
         found, excess = model.tuned(relative, known)
         if self._gaps and not known:

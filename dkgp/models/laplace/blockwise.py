@@ -9,8 +9,8 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp._state import standard_normal
+from dkgp.models.laplace.ggn import GGNPass
 from dkgp.models.laplace.linearization import Linearization, Pieces
-from dkgp.models.laplace.sweep import Sweep
 from dkgp.models.laplace.terms import Covariance, Curvature, Term, is_shared
 from dkgp.networks import Piece
 
@@ -89,37 +89,37 @@ def _turned(values: Tensor, basis: Tensor | None) -> Tensor:
     return (values[:1] @ basis).expand_as(values) if is_shared(values) else linalg.times(values, basis)
 
 
-def diagonal(sweep: Sweep) -> Blockwise:
+def diagonal(ggn: GGNPass) -> Blockwise:
     """Return the exact diagonal of the GGN."""
-    own = sweep.linearization
+    own = ggn.linearization
     totals = own.split(torch.zeros(own.n_weights, dtype=torch.float64, device=own.device))
-    for pieces, _ in sweep:
+    for pieces, _ in ggn:
         for name, piece in pieces.items():
             totals[name] += piece.squares()
-    sweep.data.reduce(*totals.values())
+    ggn.data.reduce(*totals.values())
     shapes = {name: -1 if p.inputs is None else (-1, p.inputs.shape[-1]) for name, p in own.row.items()}
     return Blockwise({name: total.view(shapes[name]) for name, total in totals.items()}, {}, {})
 
 
-def kronecker_sides(linearization: Linearization) -> list[int]:
+def kfac_sides(linearization: Linearization) -> list[int]:
     """Return the sides of all the KFAC factors."""
     pieces = [piece for name, piece in linearization.row.items() if name not in linearization.partners]
     matrices = [part.shape[-1] for piece in pieces if piece.inputs is not None for part in piece if part is not None]
     return matrices + [piece.size for piece in pieces if piece.inputs is None and piece.size <= _SMALL]
 
 
-def kronecker(sweep: Sweep) -> Blockwise:
+def kfac(ggn: GGNPass) -> Blockwise:
     """Return KFAC: B ⊗ A for each matrix, and B for its bias.
 
     A is the mean of a aᵀ over rows and positions, and B is the sum of g gᵀ.
     """
-    own = sweep.linearization
+    own = ggn.linearization
     of_inputs: dict[str, Tensor] = {}
     of_outputs: dict[str, Tensor] = {}
     values: dict[str, Tensor] = {}
     counts = dict.fromkeys(own.sizes, 0.0)
     # The general path runs the network again for each group of directions.
-    for pieces, weights in sweep.chunks("as fits" if own.general else "singly"):
+    for pieces, weights in ggn.chunks("as fits" if own.general else "singly"):
         for name, piece in pieces.items():
             if piece.inputs is None and piece.size > _SMALL and name not in own.partners:
                 values[name] = values.get(name, 0) + piece.squares().double()
@@ -133,8 +133,8 @@ def kronecker(sweep: Sweep) -> Blockwise:
                     piece.inputs if plain else piece.inputs * weights.sqrt().to(piece.inputs)[:, None, None],
                 )
                 counts[name] += weights.sum().item() * piece.positions
-    sweep.data.reduce(*of_inputs.values(), *of_outputs.values(), *values.values())
-    each = sweep.data.collect(counts)
+    ggn.data.reduce(*of_inputs.values(), *of_outputs.values(), *values.values())
+    each = ggn.data.collect(counts)
     counts = {name: sum(one[name] for one in each) for name in counts}
     left, right = {}, {}
     for name in list(of_outputs):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp._state import standard_normal
+from dkgp.models.laplace.ggn import GGNPass
 from dkgp.models.laplace.linearization import Linearization, Pieces
-from dkgp.models.laplace.sweep import Sweep
 from dkgp.models.laplace.terms import Covariance, Curvature, Term
 from dkgp.networks import Piece
 
@@ -82,14 +82,14 @@ class _Root(Covariance):
         return {name: normal @ part for name, part in self.columns.items()}
 
 
-def full(sweep: Sweep) -> Full:
+def full(ggn: GGNPass) -> Full:
     """Return the full GGN. It is summed in float64, whatever the network's precision."""
-    own, sizes = sweep.linearization, list(sweep.linearization.sizes.values())
+    own, sizes = ggn.linearization, list(ggn.linearization.sizes.values())
     matrix = torch.zeros(own.n_weights, own.n_weights, dtype=torch.float64, device=own.device)
     spans = [slice(*pair) for pair in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
-    for pieces, _ in sweep:
+    for pieces, _ in ggn:
         flat = [(piece.dense() if piece.positions > 1 else piece).double() for piece in pieces.values()]
         for i, j in itertools.combinations_with_replacement(range(len(flat)), 2):
             flat[i].add_outer(flat[j], matrix[spans[i], spans[j]])
-    sweep.data.reduce(matrix)
+    ggn.data.reduce(matrix)
     return Full(matrix.triu_().add_(matrix.triu(1).T), sizes)

@@ -69,7 +69,7 @@ def _roots(rows: Dataset, relative: Tensor, copies: bool) -> Tensor:
 
 
 @torch.no_grad()
-def settle_last_layer(network: nn.Sequential, rows: Dataset, relative: Tensor, known: bool) -> None:
+def refit_last_layer(network: nn.Sequential, rows: Dataset, relative: Tensor, known: bool) -> None:
     """Fit the last layer to whatever the evidence finds left in the residuals, as after few steps or with no noise.
 
     Args:
@@ -97,7 +97,7 @@ class LinearModel:
     """The GP that the trained network's linearisation gives on its rows.
 
     Args:
-        network: As for `settle_last_layer`.
+        network: As for `refit_last_layer`.
         start: Its weights before training.
     """
 

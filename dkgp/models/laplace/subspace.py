@@ -14,8 +14,8 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp._state import standard_normal
+from dkgp.models.laplace.ggn import GGNPass
 from dkgp.models.laplace.linearization import Linearization, Pieces
-from dkgp.models.laplace.sweep import Sweep
 from dkgp.models.laplace.terms import Covariance, Curvature, Term
 from dkgp.networks import Piece
 from dkgp.networks.inputs import Inputs
@@ -135,34 +135,34 @@ def held_for_each_row(linearization: Linearization, directions: int) -> int:
     return sum(piece.held if piece.is_cheaper_apart else directions * piece.size for piece in pieces)
 
 
-def functional(sweep: Sweep) -> Subspace:
+def functional(ggn: GGNPass) -> Subspace:
     """Return the exact GGN in function space, as the rows of S J."""
-    rows = _gathered(chunk.pieces for chunk in sweep.chunks("together"))
-    if sweep.data.n_shards > 1:
-        rows = _gathered({name: Piece(*own) for name, own in shard.items()} for shard in sweep.data.collect(rows))
+    rows = _gathered(chunk.pieces for chunk in ggn.chunks("together"))
+    if ggn.data.n_shards > 1:
+        rows = _gathered({name: Piece(*own) for name, own in shard.items()} for shard in ggn.data.collect(rows))
     return Subspace(rows)
 
 
-def inducing(sweep: Sweep, points: list[Inputs]) -> Subspace:
+def inducing(ggn: GGNPass, points: list[Inputs]) -> Subspace:
     """Return the GGN of all rows, projected onto the span of the inducing points' Jacobians."""
-    own = sweep.linearization
+    own = ggn.linearization
     span = Subspace(_gathered(own.pieces(x) for rows in points for x in own.chunks(rows, own.n_outputs)))
-    basis = sweep.data.once(lambda: _inverse_root(span._whole, 1e-11))
+    basis = ggn.data.once(lambda: _inverse_root(span._whole, 1e-11))
     span, trace = Subspace(span.rows, basis.T), 0.0
     projected = basis.new_zeros(basis.shape[1], basis.shape[1])
-    for pieces, _ in sweep:
+    for pieces, _ in ggn:
         features = span.products(pieces, [1.0] * len(pieces)).flatten(0, 1)
         projected.addmm_(features.T, features)
         trace += _trace(pieces)
-    sweep.data.reduce(projected)
-    (trace,), (values, vectors) = sweep.data.total(trace), torch.linalg.eigh(projected)
+    ggn.data.reduce(projected)
+    (trace,), (values, vectors) = ggn.data.total(trace), torch.linalg.eigh(projected)
     mix = values.clamp_min(0).sqrt()[:, None] * (basis @ vectors).T
     return Subspace(span.rows, mix, max(0.0, trace - projected.trace().item()))
 
 
-def low_rank(sweep: Sweep, rank: int) -> Subspace:
+def low_rank(ggn: GGNPass, rank: int) -> Subspace:
     """Return a low-rank GGN with nearly its largest eigenvalues, from a few passes of subspace iteration."""
-    own, like = sweep.linearization, torch.zeros((), dtype=torch.float64, device=sweep.linearization.device)
+    own, like = ggn.linearization, torch.zeros((), dtype=torch.float64, device=ggn.linearization.device)
     image = standard_normal(
         min(rank, own.n_weights), own.n_weights, like=like, generator=torch.Generator().manual_seed(0)
     )
@@ -170,14 +170,14 @@ def low_rank(sweep: Sweep, rank: int) -> Subspace:
         basis, trace = torch.linalg.qr(image.T)[0].T, 0.0
         vectors = {name: part.contiguous() for name, part in own.split(basis).items()}
         totals = own.split(image.zero_())
-        for pieces, _ in sweep:
+        for pieces, _ in ggn:
             pieces = {name: piece.double() for name, piece in pieces.items()}
             seen = torch.stack([piece.times(vectors[name]) for name, piece in pieces.items()]).sum(0)
             for name, piece in pieces.items():
                 totals[name] += piece.combined(seen)
             trace += _trace(pieces)
-        sweep.data.reduce(image)
-    (trace,) = sweep.data.total(trace)
+        ggn.data.reduce(image)
+    (trace,) = ggn.data.total(trace)
     rows = _inverse_root(basis @ image.T, 1e-14).T @ image
     held = {name: (part[:, None, None].contiguous(), None) for name, part in own.split(rows).items()}
     return Subspace(held, None, max(0.0, trace - rows.square().sum().item()))  # type: ignore[arg-type]

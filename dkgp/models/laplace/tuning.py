@@ -13,11 +13,11 @@ from dkgp._warnings import warn
 from dkgp.data.stream import Data
 from dkgp.exceptions import AccuracyWarning
 from dkgp.models.laplace.evidence import Evidence, read_precisions
+from dkgp.models.laplace.ggn import GGNPass
 from dkgp.models.laplace.heads import Head, Misfit, NoiseHead
 from dkgp.models.laplace.linearization import Linearization
 from dkgp.models.laplace.posterior import LaplacePosterior
 from dkgp.models.laplace.structures import Structure
-from dkgp.models.laplace.sweep import Sweep
 from dkgp.models.laplace.terms import Curvature
 
 # Beyond this many outputs, the default is a few random directions for each row.
@@ -54,12 +54,12 @@ class Tuning:
     def posterior(self, own: Linearization, head: Head, data: Data, skipped: list[str]) -> LaplacePosterior:
         """Make the GGN passes over the data, tune, and return the posterior."""
         given = read_precisions(self.prior_precision, list(own.sizes), own.device)
-        sweep = self._sweep(own, head, data)
+        ggn = self._ggn_pass(own, head, data)
         # The rest needs only a few rows, so one process does it alone.
         few = Data(iter(data.sample(_GUARDING_ROWS))) if data.n_shards > 1 else data
         with torch.no_grad():
-            name, curvature = self.structure.build(sweep)
-        posterior = data.once(lambda: self._tuned(sweep, name, curvature, given, few, skipped))
+            name, curvature = self.structure.build(ggn)
+        posterior = data.once(lambda: self._tuned(ggn, name, curvature, given, few, skipped))
         if curvature.missed:
             ratio = posterior._factor * posterior.prior_precision.mean()
             _warn_if_wide(posterior, curvature.missed / ratio.item() / data.n_rows / own.n_outputs)
@@ -67,18 +67,18 @@ class Tuning:
 
     def require_room(self, own: Linearization, head: Head, data: Data) -> None:
         """Refuse what `posterior` would refuse for lack of memory, with no pass over the data."""
-        self.structure.require_room(self._sweep(own, head, data))
+        self.structure.require_room(self._ggn_pass(own, head, data))
 
-    def _sweep(self, own: Linearization, head: Head, data: Data) -> Sweep:
+    def _ggn_pass(self, own: Linearization, head: Head, data: Data) -> GGNPass:
         usual = own.n_outputs if own.n_outputs <= _MOST_EXACT_OUTPUTS else _RANDOM_DIRECTIONS
-        return Sweep(own, head, data, self.directions or usual)
+        return GGNPass(own, head, data, self.directions or usual)
 
     def _tuned(
-        self, sweep: Sweep, name: str, curvature: Curvature, given: Tensor | None, data: Data, skipped: list[str]
+        self, ggn: GGNPass, name: str, curvature: Curvature, given: Tensor | None, data: Data, skipped: list[str]
     ) -> LaplacePosterior:
-        own, head = sweep.linearization, sweep.head
+        own, head = ggn.linearization, ggn.head
         norms = torch.stack([weight.double().square().sum() for weight in own.weights.values()])
-        evidence = Evidence(curvature, sweep.misfit, norms, norms.new_tensor(list(own.sizes.values())))
+        evidence = Evidence(curvature, ggn.misfit, norms, norms.new_tensor(list(own.sizes.values())))
         fixed = norms.new_ones(()) if head.is_classifier else self.factor
         precisions, factor = evidence.maximum(given, fixed, self._asks("per_tensor"))
 
@@ -94,7 +94,7 @@ class Tuning:
         if head.is_classifier and given is None and self.validation is None:
             with torch.no_grad():
                 posterior = self._guarded(posterior, lambda higher: make(higher, factor), data)
-        if fixed is None and self.validation is None and factor * sweep.misfit.count > 2 * sweep.misfit.squares:
+        if fixed is None and self.validation is None and factor * ggn.misfit.count > 2 * ggn.misfit.squares:
             _warn_if_noisy(posterior, data.first.y)
         return posterior
 

@@ -27,7 +27,7 @@ class Chunk(NamedTuple):
     weights: Tensor | None
 
 
-class Sweep:
+class GGNPass:
     """The pieces of the GGN, a chunk of rows at a time. Iterating makes one pass over the data.
 
     Args:
