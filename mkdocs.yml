@@ -31,6 +31,7 @@ nav:
           - Inside BoTorch: tutorials/inside_botorch.md
       - Extend dkgp:
           - Your own kernel, likelihood or solver: tutorials/your_own.md
+          - Your own layer: tutorials/own_layer.md
   - Models:
       - GP regression: regression.md
       - Kernels: kernels.md

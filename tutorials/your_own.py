@@ -1,79 +1,174 @@
 # %% [markdown]
-# # Your own kernel or layer
+# # Your own kernel, likelihood or solver
 #
-# None of the kernels says what I know. How do I write one?
+# dkgp lacks the part that I need. How do I add it, without changing the library?
 #
-# The Nile's flow at Aswan dropped abruptly around 1899 (Cobb 1978, through statsmodels). A smooth kernel must blur
-# that. A *change* kernel adds a step of unknown size at an unknown year: k(x, x′) = variance · s(x) s(x′), where s is a
-# sigmoid.
+# A GP has three parts, and each is one small class. The kernel says how the function
+# varies, the likelihood how readings scatter around it, and the solver how the
+# posterior is computed. We write one of each, and then save them and search with them.
+#
+# ## A kernel
+#
+# The Nile's flow at Aswan dropped abruptly around 1899 (Cobb 1978, through
+# statsmodels). A smooth kernel must blur that. A *change* kernel adds a step of unknown
+# size at an unknown year: k(x, x′) = variance · s(x) s(x′), where s is a sigmoid.
 
 # %%
-import gpytorch
+from dataclasses import dataclass
+
 import matplotlib.pyplot as plt
+import numpy as np
 import torch
-from statsmodels.datasets import nile
+from sklearn.cluster import KMeans
+from statsmodels.datasets import co2, engel, nile
 
 import dkgp
-from dkgp import kernels, models
+from dkgp import kernels, solvers
 
 
-class Change(gpytorch.kernels.Kernel):
-    def __init__(self):
+@dkgp.register("my.Change")  # its name in saved files
+class Change(kernels.Kernel):
+    variance = kernels.Hyperparameter()  # positive, and started from the data
+
+    def __init__(self, near, width=1.0):
         super().__init__()
-        self.place = torch.nn.Parameter(torch.tensor(-0.5))
-        self.log_variance = torch.nn.Parameter(torch.tensor(0.0))
+        self.near, self.width = near, width
+        self.shift = torch.nn.Parameter(torch.zeros((), dtype=torch.float64))
 
-    def forward(self, x1, x2, diag=False, **_):
-        first, second = (torch.sigmoid(40 * (x - self.place)) for x in (x1, x2))
-        return self.log_variance.exp() * ((first * second).sum(-1) if diag else first @ second.mT)
+    def covariance(self, x1, x2, diag):  # (..., n, 1) and (..., m, 1)
+        s1, s2 = (((x - self.near) / self.width - self.shift).sigmoid() for x in (x1, x2))
+        return self.variance * ((s1 * s2).sum(-1) if diag else s1 @ s2.mT)
 
 
-# %% [markdown]
-# Any GPyTorch kernel will do. It sees standardised inputs and targets, so starting values near 1 are right, and every
-# `Parameter` is fitted. It then works in sums and products, and with every solver.
-
-# %%
 river = nile.load_pandas().data
-X, y = river[["year"]], river.volume
+year, flow = river[["year"]], river.volume
+smooth = dkgp.GPRegressor(kernels.RBF()).fit(year, flow)
+stepped = dkgp.GPRegressor(kernels.RBF() + Change(1902, width=0.5)).fit(year, flow)
+
 _, panels = plt.subplots(1, 2, figsize=(11, 3.6), sharey=True, layout="constrained")
-for axes, (name, kernel) in zip(
-    panels, {"smooth": kernels.RBF(), "with a change": kernels.RBF() + Change()}.items(), strict=True
-):
-    model = dkgp.GPRegressor(kernel).fit(X, y)
-    print(f"{name}: leave-one-out log density {dkgp.metrics.log_density(model.leave_one_out(), y):.2f}")
-    dkgp.plot.fit(model, X, y, margin=0, ax=axes).set_title(name)
+for axes, name, model in zip(panels, ["smooth", "stepped"], [smooth, stepped], strict=True):
+    score = dkgp.metrics.log_density(model.leave_one_out(), flow)
+    print(f"{name}: leave-one-out log density {score:.2f}")
+    dkgp.plot.fit(model, year, flow, margin=0, ax=axes).set_title(name)
 plt.show()
 
 # %% [markdown]
-# ## A layer
+# The kernel sees your own units, and every `Parameter` is fitted. It works in sums and
+# products, and with every solver. So does [any GPyTorch kernel](../kernels.md#gpytorch).
 #
-# A [deep kernel machine](../machines.md)'s layer maps one Gram matrix to the next. It gets three blocks: between the
-# inducing points (`ii`), between data and inducing points (`ti`), and of each data point with itself (`t`). It gives
-# new blocks, and a penalty. This one adds a learned constant to all three, as a network's bias would.
+# ## A likelihood
+#
+# Richer households spend more on food, and differ more in what they spend (Engel 1857,
+# through statsmodels). A gamma distribution with a log link has a spread that grows
+# with its mean. A likelihood needs one method: the distribution of a reading, given
+# the function's value f. dkgp integrates over f for you.
 
 
 # %%
-class Bias(models.MachineLayer):
+@dkgp.register("my.Gamma")
+class Gamma(dkgp.likelihoods.Likelihood):
     def __init__(self):
         super().__init__()
-        self.log_size = torch.nn.Parameter(torch.zeros((), dtype=torch.float64))
+        self.log_shape = torch.nn.Parameter(torch.tensor(3.0, dtype=torch.float64))
 
-    def forward(self, blocks):
-        return blocks._make(block + self.log_size.exp() for block in blocks), 0.0
+    def distribution(self, f):
+        shape = self.log_shape.exp()
+        return torch.distributions.Gamma(shape, shape / f.exp())
 
 
-x, flow = torch.tensor(X.to_numpy()), torch.tensor(y.to_numpy())
-machine = models.DeepKernelMachine(
-    models.InputLayer(x[::5], lengthscale=30.0, center=1920.0),
-    [bias := Bias(), models.KernelLayer(kernels.ArcCosine()), models.GramLayer(20)],
-    models.OutputLayer(20, level=flow.mean(), scale=flow.std()),
-    dkgp.likelihoods.Gaussian(flow.var().item() / 2, learned=True),
-    n_rows=len(x),
-)
-history = dkgp.train(machine, (x, flow), max_iter=150, learning_rate=0.05)
-print(f"the loss fell from {history.loss[0]:.2f} to {history.loss[-1]:.2f}, and the bias is {bias.log_size.exp():.2f}")
-print("the flow in 1890 and 1910:", machine.posterior(x, flow)([[1890.0], [1910.0]]).mean.round().tolist())
+homes = engel.load_pandas().data
+income, food = np.log(homes[["income"]]).add_prefix("log "), homes.foodexp
+plain = dkgp.GPRegressor().fit(income[::2], food[::2])
+skewed = dkgp.GPRegressor(likelihood=Gamma()).fit(income[::2], food[::2])
+
+_, panels = plt.subplots(1, 2, figsize=(11, 3.6), sharey=True, layout="constrained")
+for axes, name, model in zip(panels, ["Gaussian", "gamma"], [plain, skewed], strict=True):
+    score = dkgp.metrics.log_density(model.predict_dist(income[1::2]), food[1::2])
+    print(f"{name}: held-out log density {score:.2f}")
+    dkgp.plot.fit(model, income[::2], food[::2], margin=0, ax=axes).set_title(name)
+plt.show()
 
 # %% [markdown]
-# The new blocks must again be parts of one positive semi-definite matrix. To save a model that holds your own classes,
-# see [Saving](../saving.md#your-own-modules).
+# ## A solver
+#
+# An exact GP takes time cubic in the rows. Where rows lie much closer together than the
+# function varies, their average says nearly as much as they do. This solver averages
+# the rows in each of some cells, and gives each average the weight of its rows.
+#
+# A solver needs one method, `condition`, which gets a fitted kernel, mean and noise.
+# The base class has fitted those to `search_rows` random rows. Here the posterior comes
+# from one of dkgp's own solvers, so it has gradients, sample paths and all the rest.
+
+
+# %%
+@dkgp.register("my.Binned")
+@dataclass(frozen=True)
+class Binned(solvers.Solver):
+    n_cells: int = 400
+
+    search_rows = 800
+
+    def condition(self, prior, likelihood, data, context):
+        if len(data.x.unique(dim=0)) > self.n_cells and data.noise is None:
+            cells = KMeans(self.n_cells, n_init=1, random_state=context.seed)
+            cell = torch.from_numpy(cells.fit_predict(data.x)).long()
+            weights = torch.nn.functional.one_hot(cell).T * data.weights
+            total = weights.sum(1)
+            shares = weights / total[:, None]
+            data = solvers.Dataset(shares @ data.x, shares @ data.y, total, None)
+        exact = solvers.Cholesky().condition(prior, likelihood, data, context)
+        # The evidence is that of the averages. Do not compare it with another solver's.
+        return exact._replace(diagnostics={"n_cells": len(data.x)})
+
+
+air = co2.load_pandas().data.dropna().reset_index(names="week")
+week, ppm, held = air[["week"]], air.co2, air.index % 5 == 0
+binned = dkgp.GPRegressor(inference=Binned()).fit(week[~held], ppm[~held])
+exact = dkgp.GPRegressor(inference="exact").fit(week[~held], ppm[~held])
+for model in binned, exact:
+    error = dkgp.metrics.rmse(model.predict_dist(week[held]), ppm[held])
+    print(f"{model.diagnostics_['inference']}: held-out error {error:.2f} ppm")
+print(binned.diagnostics_)
+
+# %% [markdown]
+# On weekly carbon dioxide at Mauna Loa (Keeling and Whorf, through statsmodels), a
+# matrix with a twentieth of the entries costs a little accuracy. To fit the
+# hyperparameters in another way, or to serve other likelihoods, a solver also overrides
+# [`fit` and `cost`](../api.md#dkgp.solvers.Solver).
+#
+# ## Saving
+#
+# A file holds no code. `@dkgp.register` gave each class a name, so any program that has
+# imported the classes can open it. Without the decorator, you would
+# [pass an instance to `load`](../saving.md#your-own-modules).
+
+# %%
+for model, X in (stepped, year), (skewed, income), (binned, week):
+    dkgp.save(model, "own.dkgp")
+    print(np.allclose(dkgp.load("own.dkgp").predict(X), model.predict(X)))
+
+# %% [markdown]
+# ## In the optimiser
+#
+# Any regressor can be a search's surrogate, so all three parts work there too. This
+# cost is positive and has a step, and its lowest value is 1, at 0.7.
+
+
+# %%
+def cost(point):
+    return 1 + 4 * (point["x"] - 0.7) ** 2 + (point["x"] < 0.4)
+
+
+surrogates = {
+    "kernel": dkgp.GPRegressor(kernels.Matern() + Change(0.5, width=0.02)),
+    "likelihood": dkgp.GPRegressor(likelihood=Gamma(), max_iter=30),
+    "solver": dkgp.GPRegressor(inference=Binned(n_cells=8)),
+}
+for name, surrogate in surrogates.items():
+    search = dkgp.bo.Optimizer({"x": (0.0, 1.0)}, surrogate, random_state=0)
+    for _ in range(10):
+        (point,) = search.ask(1)
+        search.tell([point], [cost(point)])
+    dkgp.save(search, "search.dkgp")
+    best = dkgp.load("search.dkgp").best
+    print(f"with our {name}: {best.value:.3f} at {best.point['x']:.2f}")

@@ -104,6 +104,8 @@ class GP(Family):
             prior = replace(prior, kernel=previous.kernel, start=previous.parameters)
         solver = two_stage.TwoStage(solver, self.inference == "auto") if in_two_stages else solver
         result = solver.fit(prior, self.likelihood, data, context)
+        if not isinstance(result, FitResult) or result.kernel is None:
+            raise TypeError(f"{type(self.solver).__name__}.fit must return a FitResult that has the fitted kernel.")
         if (share := result.diagnostics.get("unexplained", 0)) > _POOR_COVERAGE:
             warn(
                 f"The {result.diagnostics.get('n_inducing', 0):,} inducing points leave {min(share, 1):.0%} of the "

@@ -17,6 +17,7 @@ from dkgp.data import Dataset
 from dkgp.gp.exact import ExactGP
 from dkgp.gp.means import least_squares
 from dkgp.likelihoods import Gaussian, Likelihood
+from dkgp.predictive import Posterior
 from dkgp.training import FitContext, History
 
 
@@ -161,7 +162,7 @@ class Solver(ABC):
     def cost(self, problem: Problem) -> Cost | None:
         """Return what a `problem` would take, or `None` if this solver cannot serve it.
 
-        By default a solver serves Gaussian noise alone.
+        By default a solver serves Gaussian noise alone, as the default `fit` does. To serve more, override both.
         """
         return Cost() if problem.likelihood.is_gaussian else None
 
@@ -184,6 +185,11 @@ class Solver(ABC):
         if data.size() > len(sample.x) and not prior.optimize:
             least_squares(model.mean, data)
         solution = self.condition(GPPrior(model.kernel, model.mean), model.likelihood, data, context)
+        if not isinstance(solution, Solution) or not isinstance(solution.posterior, Posterior):
+            raise TypeError(
+                f"{type(self).__name__}.condition must return a Solution(posterior, log_evidence, diagnostics) that "
+                f"holds a dkgp.Posterior, not {solution!r}."
+            )
         return exact_result(model, history, solution)
 
     def _search(

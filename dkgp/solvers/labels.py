@@ -44,7 +44,7 @@ class LabelRegression(SVGP):
             inducing, affordable = _MOST_POINTS, context.budget.flops(data.x.device)
             while inducing > _FEWEST_POINTS and (20 * len(data.x) + 30 * inducing) * inducing**2 > affordable:
                 inducing = int(0.95 * inducing)
-            inducing = min(self.max_inducing, inducing)
+            inducing = min(inducing, self.max_inducing or inducing)
         means, classes = list(model.latents[0].means), cast(Classes, model.likelihood)
         solution = regress_labels(model.kernel, means, classes, data, inducing, context.generator())
         return FitResult(*solution, model.kernel, classes, history)

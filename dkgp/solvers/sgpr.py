@@ -1,7 +1,6 @@
 """Sparse GP regression (SGPR; Titsias 2009), from one pass over the rows."""
 
 import math
-import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,13 +39,14 @@ class Sparse(Solver):
 
     n_inducing: int | str = "auto"
     inducing_points: Any = None
-    max_inducing: int = sys.maxsize
+    max_inducing: int | None = None
 
     takes_shards = True
 
     def __post_init__(self) -> None:
         check_auto(self, "n_inducing")
-        check_count("max_inducing", self.max_inducing)
+        if self.max_inducing is not None:
+            check_count("max_inducing", self.max_inducing)
 
     def _asked(self, data: Dataset) -> Tensor | int | None:
         """Return the caller's points, or their number, or `None` if the solver is to choose."""
@@ -78,13 +78,13 @@ class SGPR(Sparse):
         if points is None:
             rows, shards, budget = data.size(), data.n_shards, context.budget
             most = context.decide("inducing points", lambda: default_points(rows, shards, budget, data.x.device))
-            points = min(self.max_inducing, most)
+            points = min(most, self.max_inducing or most)
         return collapse(Prior(kernel, mean), gaussian(self, likelihood), data, points, context.generator(), budget)
 
 
 def capped(solver: Solver, points: int) -> Solver:
     """Return a solver that chooses no more than so many inducing points."""
-    return solver.with_options(max_inducing=min(points, getattr(solver, "max_inducing", points)))
+    return solver.with_options(max_inducing=min(points, getattr(solver, "max_inducing", None) or points))
 
 
 def default_points(rows: int, shards: int, budget: Budget, device: torch.device) -> int:

@@ -99,7 +99,8 @@ class SVGP(Sparse):
         # A hundred steps of a thousand rows, and three passes, at some ten operations for each entry.
         work = 10 * functions * (100 * min(rows, 1000) + 3 * rows)
         affordable = context.decide("inducing points", lambda: math.sqrt(context.budget.flops(data.x.device) / work))
-        return min(self.max_inducing, max(32, int(min(count, affordable))))
+        most = max(32, int(min(count, affordable)))
+        return min(most, self.max_inducing or most)
 
     def _train(
         self, prior: GPPrior, likelihood: Likelihood, data: Dataset, context: FitContext, share: float
