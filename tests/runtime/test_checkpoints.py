@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import dkgp
 from dkgp.exceptions import ModelFileError
+from dkgp.runtime.checkpoint import Stage, checkpointing
 from dkgp.solvers import sgpr
-from dkgp.training import Run
+from dkgp.training import FitContext, Run
 from dkgp.training.adamw import AdamW
 from tests.problems import base, small_network
 
@@ -160,3 +161,18 @@ def test_a_checkpoint_knows_unprinted_settings_and_subsets(tmp_path):
         dkgp.train(Noisy(), second, max_iter=1, checkpoint=tmp_path / "run")
     with pytest.raises(ValueError, match="is a folder"):
         dkgp.train(Noisy(), first, checkpoint=tmp_path)
+
+
+def test_stages_are_found_by_name_until_one_must_start_afresh(tmp_path):
+    def run(names, value):
+        context, found = FitContext(), []
+        with checkpointing(tmp_path / "fit", dict):
+            for name in names:
+                with context.stage(name[0]):
+                    found.append(context.decide(name[1], lambda name=name: f"{name}{value}"))
+            Stage("end").keep({})
+        return found
+
+    run(["ax", "bx", "by", "by"], 1)
+    assert run(["by", "ax", "by", "bx"], 2) == ["by1", "ax1", "by1", "bx1"]
+    assert run(["ax", "cx", "bx"], 3) == ["ax1", "cx3", "bx3"]
