@@ -50,7 +50,7 @@ def linearize(
         likelihood: `"gaussian"`; `"categorical"`, for class indices; or `"bernoulli"`, for one logit and 0 or 1.
         weights: Which are random: `"all"`, `"last_layer"`, or names of parameters or modules. Frozen weights are
             left out, unless the whole network is frozen.
-        structure: That of the Gauss-Newton matrix: `"kron"`, `"full"`, `"diag"`, `"lowrank"` or `"functional"`.
+        structure: That of the GGN matrix: `"kron"` (KFAC), `"full"`, `"diag"`, `"lowrank"` or `"functional"`.
             `"auto"` takes an exact one where that is cheap, and otherwise the best that fits in memory.
         prior_precision: That of a zero-mean Gaussian: a number, or a list or dict with one for each tensor.
             `None` tunes one number, and `"per_tensor"` one for each tensor. For classes, `"guarded"` raises the
@@ -111,7 +111,7 @@ def linearize(
 
 
 def _first_noise(own: Linearization, head: NoiseHead, data: Data, given: Any) -> tuple[NoiseHead, Tensor | None]:
-    """The noise of the pass over the data, and the factor on it if that is known."""
+    """Return the noise of the GGN pass over the data, and the factor on it if that is known."""
     if given is None:
         return NoiseHead.plain(separate_noises(own, head, data)) if own.n_outputs > 1 else head, None
     values = as_float64("noise_variance", given, own.device).reshape(-1)

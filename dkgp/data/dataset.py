@@ -125,7 +125,7 @@ class Dataset(_Tensors, Sharded):
 
 
 def _unique_rows(table: Tensor) -> tuple[Tensor, Tensor]:
-    """`torch.unique(table, dim=0, return_inverse=True)`, by sorting one column at a time until no ties remain."""
+    """Return `torch.unique(table, dim=0, return_inverse=True)`, sorting by one column at a time while ties last."""
     rank = torch.zeros(len(table), dtype=torch.long, device=table.device)
     for column in _sort_keys(table):
         keys, rank = torch.unique(rank * len(table) + torch.unique(column, return_inverse=True)[1], return_inverse=True)
@@ -137,7 +137,7 @@ def _unique_rows(table: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _sort_keys(table: Tensor) -> Iterator[Tensor]:
-    """The columns, with each block of indicators packed into one number that sorts as they do."""
+    """Yield the columns, with each block of indicators packed into one number that sorts as they do."""
     powers = table.new_tensor([2.0**bit for bit in reversed(range(_BITS))])
     for block in table.split(_BITS, dim=1):
         if block.shape[1] == _BITS and ((block == 0) | (block == 1)).all():

@@ -52,10 +52,10 @@ class Replicates(NamedTuple):
         return cls(x, y, precision, scatter, total(weights), constant)
 
     def take(self, index: Tensor) -> Self:
-        """Some of the groups."""
+        """Return the groups that an index chooses."""
         return type(self)(*(values[index] for values in self))
 
     def scatter_loss(self, level: Tensor) -> Tensor:
-        """The negative log likelihood of all rows, less that of the group means, at a noise level."""
+        """Return the negative log likelihood of all rows, less that of the group means, at a noise level."""
         spare = (self.weight - 1) * (2 * torch.pi * level).log()
         return (self.constant + (self.scatter / level + spare) / 2).sum()

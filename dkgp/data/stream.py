@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     noise: Tensor | None = None
 
     def take(self, index: Any) -> "Batch":
-        """Some of the rows."""
+        """Return the rows that an index chooses."""
         weights, noise = (None if part is None else part[index] for part in self[2:])
         return Batch(inputs.take(self.x, index), self.y[index], weights, noise)
 
@@ -37,11 +37,11 @@ class Data(Sharded):
     """Batches from a `Batch`, a pair `(x, y)`, a dict with labels, or an iterable of either.
 
     Args:
-        name: The argument's, for messages.
+        name: The argument's name, for messages.
         shard: Whether these are one rank's rows of several, and so may be none. Such a rank borrows a row of weight 0.
 
     Attributes:
-        borrowed: Whether it has done so.
+        borrowed: Whether this rank has borrowed such a row.
     """
 
     def __init__(self, source: Any, name: str = "data", shard: bool = False) -> None:
@@ -77,11 +77,11 @@ class Data(Sharded):
 
     @property
     def n_rows(self) -> int:
-        """Those of all ranks, counted by reading them."""
+        """The number of rows on all ranks, counted by reading them."""
         return sum(self._counts)
 
     def sample(self, count: int) -> list[Batch]:
-        """The inputs and targets of that many rows of all ranks, chosen at random."""
+        """Return the inputs and targets of that many rows of all ranks, chosen at random."""
         chosen, done, found = torch.zeros(self.n_rows, dtype=torch.bool), sum(self._counts[: ranks.rank()]), []
         chosen[torch.randperm(self.n_rows, generator=torch.Generator().manual_seed(0))[:count]] = True
         for batch in () if self.borrowed else self:
@@ -89,13 +89,13 @@ class Data(Sharded):
         return list(Data(itertools.chain(*ranks.gathered(found))).chunks(lambda _: 2 * count))
 
     def pooled(self) -> "Data":
-        """Held-out rows: a sample of those of all ranks. Where every rank has the same, they count once."""
+        """Return a sample of the validation rows of all ranks. Where every rank has the same, they count once."""
         targets = digest([] if self.borrowed else [torch.cat([batch.y for batch in self])])
         same = len(set(ranks.gathered((targets, digest(inputs.tensors(self.first.x)))))) == 1
         return self if same else Data(iter(self.sample(ranks.SAMPLE_ROWS)))
 
     def chunks(self, size: Callable[[Inputs], int]) -> Iterator[Batch]:
-        """The rows in batches of up to `size(x)`, since a loader's may be too large or wastefully small."""
+        """Yield the rows in batches of up to `size(x)`, since a loader's may be too large or wastefully small."""
         waiting: list[Batch] = []
         for batch in self:
             most = size(batch.x)
@@ -143,7 +143,7 @@ class Batches(Sharded):
 
 
 def read_inputs(x: Any) -> Inputs:
-    """A tensor, or a dict of them without any labels."""
+    """Return the inputs as a tensor, or as a dict of tensors without any labels."""
     if not isinstance(x, Mapping):
         return _tensor("x", x)
     return {key: _tensor(f"x[{key!r}]", value) for key, value in x.items() if key not in LABEL_KEYS}
@@ -157,7 +157,7 @@ def _tensor(name: str, value: Any) -> Tensor:
 
 
 def _is_pair(source: Any) -> bool:
-    """Whether it is `(x, y)`, and not a list of two batches."""
+    """Return whether a source is `(x, y)`, and not a list of two batches."""
     return (
         isinstance(source, tuple | list)
         and len(source) == 2
@@ -170,7 +170,7 @@ def _form(batch: Batch) -> Any:
 
 
 def _joined(batches: list[Batch]) -> Batch:
-    """Only a loader gives several, and so they have neither weights nor noise."""
+    """Concatenate batches. Only a loader gives several, and so they have neither weights nor noise."""
     if len(batches) == 1:
         return batches[0]
     xs: list[Any] = [batch.x for batch in batches]

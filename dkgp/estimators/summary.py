@@ -67,7 +67,7 @@ def _as_html(section: Section) -> str:
 def summarize(model: Any) -> Summary:
     """Return the summary of a fitted estimator."""
     diagnostics = [[key, _brief(value)] for key, value in model.diagnostics_.items() if key not in _SHOWN]
-    diagnostics = [["posterior settled" if key == "settled" else key, value] for key, value in diagnostics]
+    diagnostics = [["natural gradients converged" if key == "settled" else key, value] for key, value in diagnostics]
     sections = [
         Section(type(model).__name__, _overview(model)),
         Section("Columns", _columns(model), headed=True),
@@ -88,7 +88,7 @@ def _brief(value: Any) -> str:
 
 
 def _overview(model: Any) -> list[list[str]]:
-    report, repairs, rows = model.diagnostics_, layers(model.posterior_), {}
+    report, adjustments, rows = model.diagnostics_, layers(model.posterior_), {}
     rows["rows"] = model._record.n_rows
     rows["target"] = getattr(model, "_target_names", None) or model._record.target_label
     if hasattr(model, "classes_"):
@@ -97,7 +97,7 @@ def _overview(model: Any) -> list[list[str]]:
         rows["shape of a row"] = " × ".join(map(str, model._encoder.shape))
     if "inference" in report:
         rows["inference"] = report["inference"] + (f", because {report['reason']}" if "reason" in report else "")
-    scale = ", after the warp" if any(isinstance(one, Warped) for one in repairs) else ""
+    scale = ", after the warp" if any(isinstance(one, Warped) for one in adjustments) else ""
     if hasattr(model, "noise_variance_"):
         rows[f"noise sd{scale}"] = np.sqrt(model.noise_variance_)
     if type(model).__name__.startswith("GP") and not isinstance(model.kernel_, list):
@@ -106,7 +106,7 @@ def _overview(model: Any) -> list[list[str]]:
     rows["log evidence, or its bound"] = model.log_marginal_likelihood_value_
     settled = "" if report.get("converged") or report["stopped"] == "schedule" else ", before it had converged"
     rows["training"] = f"{model.n_iter_:,} steps; stopped: {report['stopped']}{settled}"
-    rows["repairs"] = "; ".join(one.describe() for one in repairs) or None
+    rows["adjustments"] = "; ".join(one.describe() for one in adjustments) or None
     return [[name, _brief(value)] for name, value in rows.items() if value is not None]
 
 

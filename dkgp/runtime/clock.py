@@ -13,7 +13,7 @@ def now() -> float:
 
 
 def flops_per_second(device: torch.device) -> float:
-    """The float64 rate of a matrix product: the median of a few, which take some hundredths of a second."""
+    """Return the float64 rate of a matrix product: the median of a few, which take some hundredths of a second."""
     matrix, seconds = torch.ones(_SIDE, _SIDE, dtype=torch.float64, device=device), []
     for _ in range(3):
         began = now()

@@ -43,7 +43,7 @@ _session: ContextVar[_Session | None] = ContextVar("session", default=None)
 
 @contextmanager
 def sharing(distributed: bool) -> Iterator[None]:
-    """If `distributed`, a block that all ranks run together, and that fails on all of them or on none."""
+    """If `distributed`, open a block that all ranks run together, and that fails on all of them or on none."""
     check_choice("distributed", distributed, [False, True])
     if distributed and not active():
         transport.join()
@@ -65,28 +65,28 @@ def sharing(distributed: bool) -> Iterator[None]:
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """A block in which this rank has no others."""
+    """Open a block in which this process works as if there were no other ranks."""
     with set_for_block(_session, None):
         yield
 
 
 def active() -> bool:
-    """Whether other ranks are running this code too."""
+    """Return whether other ranks are running this code too."""
     return _session.get() is not None
 
 
 def rank() -> int:
-    """This one's number."""
+    """Return this process's rank: 0 unless the fit is distributed."""
     return dist.get_rank() if active() else 0
 
 
 def size() -> int:
-    """How many there are."""
+    """Return the number of ranks."""
     return dist.get_world_size() if active() else 1
 
 
 def portion(value: float | None = None) -> float:
-    """This rank's share of the rows in a training step, which the trainer sets."""
+    """Return this rank's share of the rows in a training step. The trainer sets it, by passing a value."""
     if (session := _session.get()) is None:
         return 1.0
     session.portion = session.portion if value is None else value
@@ -116,22 +116,22 @@ def _meet(kind: int, numbers: Sequence[float] = (), error: Exception | None = No
 
 
 def summed(*numbers: float) -> list[float]:
-    """The sums of a few numbers."""
+    """Return the sum over the ranks of each of a few numbers."""
     return _meet(1, numbers) if active() else list(numbers)
 
 
 def count(rows: int) -> int:
-    """The sum of a whole number."""
+    """Return the sum of a whole number over the ranks."""
     return int(summed(rows)[0])
 
 
 def decided(number: float) -> float:
-    """Rank 0's number or truth value. Whatever depends on the clock and steers the ranks must pass through here."""
+    """Return rank 0's number or truth value. Whatever depends on the clock and steers the ranks must use this."""
     return summed(0.0 if rank() else number)[0]
 
 
 def add_up(*tensors: Tensor) -> None:
-    """Replace each tensor by its sum."""
+    """Replace each tensor by its sum over the ranks."""
     if active():
         small = [one for one in tensors if one.is_cpu and one.dtype == torch.float64]
         small = small if sum(one.numel() for one in small) <= _HEADER_NUMBERS else []
@@ -143,7 +143,7 @@ def add_up(*tensors: Tensor) -> None:
 
 
 def mean_row(values: Tensor) -> Tensor:
-    """The mean over the rows of all ranks."""
+    """Return the mean over the rows of all ranks."""
     if not active():
         return values.mean(0)
     add_up(total := values.sum(0))
@@ -151,7 +151,7 @@ def mean_row(values: Tensor) -> Tensor:
 
 
 def agreed(value: T) -> T:
-    """Rank 0's object."""
+    """Return rank 0's value, on every rank."""
     if not active():
         return value
     _meet(2)
@@ -172,7 +172,7 @@ def first(work: Callable[[], T]) -> T:
 
 
 def gathered(value: T) -> list[T]:
-    """Each rank's object."""
+    """Return every rank's value, in their order."""
     if not active():
         return [value]
     _meet(3)
@@ -188,7 +188,7 @@ def check_same(own: Callable[[], dict[str, Any]], remedy: str) -> None:
 
 
 def joined(tensors: Sequence[Any] | None) -> list[Any]:
-    """Each tensor's rows from all ranks, in rank order. `None` stays so, and a rank with no rows may pass it whole."""
+    """Return each tensor's rows from all ranks, in rank order. `None` stays so; a rank with no rows passes just it."""
     if not active():
         return list(tensors or ())
     # A copy, because a view would be sent with all that it is a view of.
@@ -198,7 +198,7 @@ def joined(tensors: Sequence[Any] | None) -> list[Any]:
 
 
 def sampled(tensors: Sequence[Any], most: int | None = None) -> list[Any]:
-    """The same random rows of all ranks on each, in random order. One process keeps all of its rows as they are."""
+    """Return the same random rows of all ranks on each, in random order. One process keeps its rows as they are."""
     if not active():
         return list(tensors)
     rows, generator = len(tensors[0]), torch.Generator().manual_seed(0)

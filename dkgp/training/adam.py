@@ -79,7 +79,7 @@ class Descent:
         return "early" if self.best is not None and self.best.follow(len(history), history[-1]) else None
 
     def _loss_and_gradient(self) -> float:
-        """The loss is read last, so that a GPU has the backward pass to work on while the host waits."""
+        """Return the loss. It is read last, so that a GPU has the backward pass to work on while the host waits."""
         try:
             loss = self.model.loss(*next(self.batches))
             if loss.requires_grad or loss.isfinite():
@@ -114,7 +114,7 @@ class Descent:
 
 
 def snapshot(model: torch.nn.Module) -> dict[str, Any]:
-    """A copy of the model's state."""
+    """Return a copy of the model's state."""
     state = model.state_dict()
     state.update({k: v.clone() if isinstance(v, Tensor) else copy.deepcopy(v) for k, v in state.items()})
     return state

@@ -12,10 +12,10 @@ from dkgp.runtime import ranks
 
 
 class Batches(ABC):
-    """One rank's.
+    """An endless source of minibatches from one rank's rows.
 
     Attributes:
-        rows: How many its data has, or else a number in proportion to that.
+        rows: The number of rows in its data, or else a number in proportion to that.
     """
 
     rows: int
@@ -25,7 +25,7 @@ class Batches(ABC):
 
     @abstractmethod
     def state(self) -> dict[str, Any]:
-        """The position in the data, for a checkpoint."""
+        """Return the position in the data, for a checkpoint."""
 
     @abstractmethod
     def restore(self, state: dict[str, Any]) -> None:
@@ -33,7 +33,7 @@ class Batches(ABC):
 
 
 class Shuffled(Batches):
-    """From tensors, in a new order each epoch. A short last batch is left out: batch norm needs rows.
+    """Batches of tensors, in a new order each epoch. A short last batch is left out: batch norm needs rows.
 
     `size` is that of the average rank. Each one's is in proportion to its rows, so their epochs end together.
     """
@@ -79,7 +79,7 @@ class Repeated(Batches):
             self.rows = len(sampler) if self.rows else 0  # it may drop its only batch
 
     def known(self) -> list[Any]:
-        """What can be told of the rows without reading them: the sizes, and any indices and tensors."""
+        """Return what identifies the rows without reading them: the sizes, and any indices and tensors."""
         found, dataset = [self.rows, getattr(self._loader, "batch_size", 0)], getattr(self._loader, "dataset", None)
         while isinstance(dataset, torch.utils.data.Subset):
             found, dataset = [*found, torch.as_tensor(dataset.indices)], dataset.dataset

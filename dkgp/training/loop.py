@@ -44,7 +44,7 @@ def train(
             `search(run, *data)`, that chooses where L-BFGS starts. Adam looks for a number of `warm_up`
             steps, how many `recoveries` from a failed step it may make, a multiple of the gradient's recent size at
             which to `clip` it, and `parameter_groups()`: dicts of `params`, `weight_decay`, a `pace` for the step
-            size, and `rotate` to step in the eigenbases of each matrix's gradients.
+            size, and `rotate` for SOAP, which steps in the eigenbases of each matrix's gradients.
         data: A tuple of tensors with a row for each example, such as `(x, y)`, or a `DataLoader`.
         optimizer: `"lbfgs"` on all rows at once, or `"adam"`. `"auto"` takes Adam for minibatches, and for
             deep kernel processes and machines.
@@ -146,13 +146,13 @@ class _Training:
 
     @property
     def plan(self) -> dict[str, Any]:
-        """What all ranks must share. Their clocks may differ."""
+        """The settings that all ranks must share. Their clocks may differ."""
         options = {name: getattr(self, name) for name in ("max_iter", "batch_size", "learning_rate")}
         present = {"max_time": self.max_time is None, "validation_data": self.held_out is None}
         return options | present | {"model": self._outline, "optimizer": self.uses_adam}
 
     def identity(self, random_state: Any) -> dict[str, str]:
-        """What a checkpoint must share with this run."""
+        """Return the digests that a checkpoint must share with this run."""
         rows = self.data if self.has_tensors else Repeated(self.data).known()
         options = {name: getattr(self, name) for name in ("max_iter", "max_time", "batch_size", "learning_rate")}
         options |= {
@@ -214,7 +214,7 @@ def _check_shards(tensors: list[Tensor]) -> None:
 
 
 def _tensors(data: Any) -> list[Tensor] | None:
-    """The data as tensors of equal length, or `None` if it is a source of batches."""
+    """Return the data as tensors of equal length, or `None` if it is a source of batches."""
     parts = [data] if isinstance(data, Tensor) else data
     if isinstance(parts, tuple | list) and parts and all(isinstance(part, Tensor) for part in parts):
         lengths = [len(part) for part in parts]

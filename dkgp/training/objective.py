@@ -23,10 +23,10 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self) -> Tensor:
-        """The loss at the parameters' current values."""
+        """Return the loss at the parameters' current values."""
 
     def get(self) -> Tensor:
-        """The parameters as a new float64 vector."""
+        """Return the parameters as a new float64 vector."""
         return flatten(parameter.detach() for parameter in self.parameters)
 
     @torch.no_grad()
@@ -36,7 +36,7 @@ class Objective(ABC):
             parameter.copy_(part.view_as(parameter))
 
     def gradient(self, loss: Tensor) -> Tensor:
-        """The gradient of a value of `loss()`, as a vector."""
+        """Return the gradient of a value of `loss()`, as a vector."""
         return flatten(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
 
     def note(self, loss: float) -> float:
@@ -45,16 +45,16 @@ class Objective(ABC):
         return self._lowest / self.rows
 
     def reach(self, point: Tensor) -> Tensor:
-        """How far each parameter may move in one step. Long jumps land in poor optima."""
+        """Return how far each parameter may move in one step. Long jumps land in poor optima."""
         return 1 + point.abs()
 
     def curvature(self) -> Tensor | None:
-        """A positive definite estimate of the Hessian where `gradient` was last taken, if there is a new one."""
+        """Return a positive definite estimate of the Hessian where `gradient` was last taken, if there is a new one."""
         return None
 
 
 class ModelLoss(Objective):
-    """`model.loss(*data)`."""
+    """The objective `model.loss(*data)`, in all of a model's parameters."""
 
     def __init__(self, model: Any, data: Sequence[Tensor]) -> None:
         super().__init__(model.parameters())
@@ -65,5 +65,5 @@ class ModelLoss(Objective):
 
 
 def flatten(tensors: Iterable[Tensor]) -> Tensor:
-    """Tensors as one float64 vector."""
+    """Return tensors as one float64 vector."""
     return torch.cat([tensor.to_dense().reshape(-1).double() for tensor in tensors])

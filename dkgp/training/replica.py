@@ -15,8 +15,8 @@ class Replica:
     its rows, and a buffer that a step has changed is averaged, as natural-gradient statistics must be.
 
     Args:
-        model: It gets rank 0's state.
-        rows: This rank's, of which there may be none.
+        model: This rank's copy, which gets rank 0's state.
+        rows: The number of this rank's rows, which may be 0.
     """
 
     def __init__(self, model: torch.nn.Module, rows: int) -> None:
@@ -62,7 +62,7 @@ class Replica:
 
 
 class _Message:
-    """Room for tensors like these, in one piece for each precision and device."""
+    """A buffer for sending tensors like these, in one piece for each precision and device."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         kinds: dict[Any, list[int]] = {}
@@ -75,7 +75,7 @@ class _Message:
             self._views.append([part.view(tensors[i].shape) for i, part in zip(alike, flat.split(sizes), strict=True)])
 
     def average(self, tensors: list[Tensor], portion: float) -> None:
-        """Replace each by its mean over the ranks, in which this one has that portion."""
+        """Replace each tensor by its mean over the ranks, in which this one has that portion."""
         sorted_out = [[tensors[i] for i in alike] for alike in self._kinds]
         for flat, views, own in zip(self._flats, self._views, sorted_out, strict=True):
             torch._foreach_copy_(views, own)

@@ -61,10 +61,6 @@ class History(list[dict[str, Any]]):
             "recoveries": self.recoveries,
         }
 
-    @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**state)
-
 
 def check_budget(max_iter: Any, max_time: Any, verbose: Any) -> None:
     """Refuse bad values of the options that every trainer takes."""
@@ -115,7 +111,7 @@ class Run:
         return math.inf if self.max_time is None else self.max_time - self.seconds - self.reserve
 
     def spent(self, step_seconds: float = 0.0) -> Stop | None:
-        """The limit that a further step of this length would break, if any."""
+        """Return the limit that a further step of this length would break, if any."""
         if self.max_iter is not None and len(self.history) >= self.max_iter:
             return "max_iter"
         return "max_time" if step_seconds >= self.seconds_left else None
@@ -129,7 +125,7 @@ class Run:
 
 
 def progress_bar(verbose: Verbose, label: str, total: int | None, unit: str) -> tqdm | None:
-    """A bar, if one is wanted. `"auto"` shows it for long work at a terminal or in a notebook."""
+    """Return a progress bar, if one is wanted. `"auto"` shows it for long work at a terminal or in a notebook."""
     if verbose != "auto":
         return tqdm(desc=label, total=total, unit=f" {unit}") if verbose else None
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
