@@ -43,7 +43,7 @@ class Change(kernels.Kernel):
 river = nile.load_pandas().data
 year, flow = river[["year"]], river.volume
 smooth = dkgp.GPRegressor(kernels.RBF()).fit(year, flow)
-stepped = dkgp.GPRegressor(kernels.RBF() + Change(1902, width=0.5)).fit(year, flow)
+stepped = dkgp.GPRegressor(kernels.RBF() + Change(near=1900)).fit(year, flow)
 
 _, panels = plt.subplots(1, 2, figsize=(11, 3.6), sharey=True, layout="constrained")
 for axes, name, model in zip(panels, ["smooth", "stepped"], [smooth, stepped], strict=True):

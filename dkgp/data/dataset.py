@@ -41,7 +41,14 @@ class Dataset(_Tensors, Sharded):
 
     @classmethod
     def of(cls, x: Tensor, y: Tensor, weights: Tensor | None = None, noise: Tensor | None = None) -> Self:
-        """Check `x` `(n, d)`, and `y`, `weights` and `noise` `(n,)`. Return float64 copies of the weighted rows."""
+        """Check some rows, and return float64 copies of those whose weight is not zero.
+
+        Args:
+            x: Inputs `(n, d)`.
+            y: Targets `(n,)`.
+            weights: Row weights `(n,)`; 1 by default.
+            noise: Known noise variances `(n,)`, if any.
+        """
         x = as_float64("x", x).detach()
         if x.ndim != 2 or x.numel() == 0:
             raise ValueError(f"x must be (rows, columns), with at least one of each, not {tuple(x.shape)}.")

@@ -54,7 +54,7 @@ class Output:
     """
 
     def __init__(self, model: Any, key: Any) -> None:
-        count, single = model.posterior_.output_shape.numel(), getattr(model, "_target_label", None) or "y"
+        count, single = model.posterior_.output_shape.numel(), model._record.target_label or "y"
         names = getattr(model, "_target_names", None) or ([single] if count == 1 else [f"y{i}" for i in range(count)])
         self.index = position("output", key, names)
         self.name = names[self.index]

@@ -154,3 +154,10 @@ def test_every_output_and_class_is_in_the_legend():
     ax = dkgp.plot.fit(dkgp.GPClassifier(max_iter=2).fit(x[:, :1], labels), x[:, :1], labels)
     assert [text.get_text() for text in ax.get_legend().get_texts()] == ["_high", "low"]
     assert len(ax.collections[0].get_offsets()) == len(x)
+
+
+@pytest.mark.usefixtures("figures")
+def test_a_named_target_labels_the_axis():
+    x = np.linspace(0, 1, 12)[:, None]
+    model = dkgp.GPRegressor(max_iter=0).fit(x, pd.Series(np.sin(x[:, 0]), name="flow"))
+    assert dkgp.plot.fit(model).get_ylabel() == "flow"
