@@ -38,8 +38,10 @@ def support_of(distribution: Distribution) -> Any:
 
 
 def integer_range(support: Any) -> tuple[float, float]:
-    """Return the least and the greatest value of a discrete support."""
-    return float(support.lower_bound), float(getattr(support, "upper_bound", _LARGEST_COUNT))
+    """Return the least and the greatest value of a discrete support, which must be the same for its whole batch."""
+    ends = support.lower_bound, getattr(support, "upper_bound", _LARGEST_COUNT)
+    low, high = (torch.as_tensor(end, dtype=torch.float64).unique().item() for end in ends)
+    return low, high
 
 
 class IntegratedPredictive(TensorPredictive):

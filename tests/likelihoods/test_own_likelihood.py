@@ -84,7 +84,7 @@ def averaged(function, mean, variance):
 def test_predictive_against_scipy(name, variance):
     likelihood, law, mean = LAWS[name]
     p, whole = predictive(likelihood, mean, variance), hasattr(law(0.0), "pmf")
-    assert likelihood.is_discrete == whole
+    assert likelihoods.resolve(likelihood).is_discrete == whole
     center = averaged(lambda f: law(f).mean(), mean, variance)
     spread = averaged(lambda f: law(f).var() + (law(f).mean() - center) ** 2, mean, variance)
     assert [p.mean.item(), p.variance.item()] == pytest.approx([center, spread], rel=1e-4)
@@ -241,6 +241,7 @@ class OnlyLogProb(Likelihood):
         (OnlyLogProb(), TypeError, r"OnlyLogProb\(\) is incomplete.*distribution\(self, f\)"),
         (Fixed(lambda f: f), TypeError, "must return a torch Distribution"),
         (Fixed(lambda f: distributions.Uniform(f - 1, f + 1)), TypeError, "fixed ends"),
+        (Fixed(lambda f: distributions.Binomial(f + 5, logits=f)), TypeError, "fixed ends"),
         (Fixed(lambda f: distributions.Cauchy(f, 1.0)), ValueError, "finite variance"),
         (Fixed(lambda f: distributions.Exponential(f.exp())), ValueError, "rises with f"),
         (OwnPoisson(), ValueError, "y has 0.5"),

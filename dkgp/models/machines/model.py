@@ -64,9 +64,11 @@ class DeepKernelMachine(nn.Module):
 
     Example:
         >>> import torch, dkgp
-        >>> from dkgp.models import DeepKernelMachine, GramLayer, InputLayer, KernelLayer, OutputLayer
+        >>> from dkgp import models
         >>> x = torch.linspace(-2, 2, 50, dtype=torch.float64)[:, None]
-        >>> model = DeepKernelMachine(InputLayer(x[::5]), [KernelLayer(), GramLayer(10)], OutputLayer(10), n_rows=50)
+        >>> inputs, output = models.InputLayer(x[::5]), models.OutputLayer(10)
+        >>> hidden = [models.KernelLayer(), models.GramLayer(10)]
+        >>> model = models.DeepKernelMachine(inputs, hidden, output, n_rows=50)
         >>> history = dkgp.train(model, (x, x[:, 0].sign()), max_iter=20)
         >>> model.kernel(x)(x[:3]).shape
         torch.Size([3, 3])

@@ -69,10 +69,11 @@ class DeepKernelProcess(nn.Module):
 
     Example:
         >>> import torch, dkgp
-        >>> from dkgp.models import DeepKernelProcess, InputLayer, InverseWishartLayer, OutputLayer, WishartLayer
+        >>> from dkgp import models
         >>> x = torch.linspace(-2, 2, 50, dtype=torch.float64)[:, None]
-        >>> hidden = [WishartLayer(10, width=2), InverseWishartLayer(10)]
-        >>> model = DeepKernelProcess(InputLayer(x[::5]), hidden, OutputLayer(10), n_rows=50)
+        >>> inputs, output = models.InputLayer(x[::5]), models.OutputLayer(10)
+        >>> hidden = [models.WishartLayer(10, width=2), models.InverseWishartLayer(10)]
+        >>> model = models.DeepKernelProcess(inputs, hidden, output, n_rows=50)
         >>> model.start(x)
         >>> history = dkgp.train(model, (x, x[:, 0].sin()), max_iter=20)
         >>> model.posterior(x, x[:, 0].sin())(x[:3]).mean.shape
