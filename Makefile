@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint docs check-install
+.PHONY: demo test test-slow lint docs check-install
 
 demo: $(VENV)/.demo
 	$(BIN)/python tutorials/demo.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 -m "not slow"
+
+test-slow: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n 2 -m slow
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

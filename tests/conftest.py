@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -17,6 +18,11 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk through all that was imported
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("keops") and sys.platform != "linux":
+        pytest.skip("KeOps is installed only on Linux")
 
 
 @pytest.fixture(scope="session")

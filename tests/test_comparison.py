@@ -36,6 +36,7 @@ def test_rows_match_cross_val_score_and_a_failure_stops_no_other():
     assert not hasattr(models["gp"][-1], "posterior_")
 
 
+@pytest.mark.slow
 def test_folds_in_parallel_give_the_same_scores():
     frame, y = real_table(rows=60)
     one, two = (dkgp.compare({"gp": dkgp.GPRegressor()}, pl.from_pandas(frame), y, KFold(2), n_jobs=n) for n in (1, 2))
@@ -44,6 +45,7 @@ def test_folds_in_parallel_give_the_same_scores():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["regression", "classification"])
 def test_every_family_gets_a_row(task):
     x, y, *_ = base(rows=120)

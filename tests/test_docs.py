@@ -29,18 +29,21 @@ pytestmark = [
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch, figures):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "tutorials").mkdir()
-    shutil.copy(ROOT / "tutorials/reactions.csv", "tutorials")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, id=page.name, marks=() if page.parent == ROOT else pytest.mark.slow) for page in PAGES]
+)
 def test_a_pages_examples_run_in_order(page):
+    Path("tutorials").mkdir()
+    shutil.copy(ROOT / "tutorials/reactions.csv", "tutorials")
     namespace = {"__name__": "__main__"}
     for source in EXAMPLE.findall(page.read_text("utf-8")):
         exec(compile(source, page, "exec"), namespace)
     assert "dkgp" in namespace
 
 
+@pytest.mark.slow
 def test_docstring_examples():
     modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(dkgp.__path__, "dkgp.")]
     results = [doctest.testmod(module) for module in modules]
@@ -60,16 +63,19 @@ def test_the_api_page_has_every_public_name():
         assert ({f"dkgp.{name}"} if members is None else {f"dkgp.{name}.{member}" for member in members}) <= listed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script", sorted(set(ROOT.glob("tutorials/*.py")) - {ROOT / "tutorials/demo.py"}), ids=lambda script: script.stem
 )
 def test_a_tutorial_runs_and_draws(script):
+    """It runs in an empty folder, as its notebook must."""
     if script.stem.startswith("pretrained"):
         pytest.importorskip("transformers", reason="needs the pretrained extra, and downloads a model")
     runpy.run_path(str(script), run_name="__main__")
     assert plt.get_fignums()
 
 
+@pytest.mark.slow
 def test_the_demo_forecasts_well_and_honestly(capsys):
     runpy.run_path(str(ROOT / "tutorials/demo.py"), run_name="__main__")
     gaps, future = re.findall(r"\(\d+\)\s+(\S+)\s+\S+\s+(\d+)%", capsys.readouterr().out)

@@ -46,6 +46,7 @@ def compare(case):
         assert_close(*found, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["machine", "laplace"])
 def test_gradients_are_right_on_avx2(case):
     code = f"from tests.test_narrow_convolutions import compare, {case}; compare({case})"

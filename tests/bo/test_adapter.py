@@ -91,6 +91,7 @@ def test_only_fitted_regressors_are_adapted():
             as_botorch(model)
 
 
+@pytest.mark.slow
 def test_the_extras_load_late_and_are_named_when_missing():
     script = """
 import sys, dkgp

@@ -99,6 +99,7 @@ def test_batches_and_pending_points_spread_out():
         optimizer.cancel(points[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", [math.nan, -math.inf])
 def test_the_search_moves_away_from_failures(failure):
     def f(p):
@@ -137,6 +138,7 @@ def test_a_constraint_is_found_and_kept():
     assert 0 <= optimizer.best.value - (1.6 - 0.2 * math.sqrt(2)) < 0.03
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("plain_hypervolume")
 def test_two_objectives_reach_their_front():
     optimizer = Optimizer(SQUARE, directions=["minimize", "maximize"], random_state=0)
@@ -180,6 +182,7 @@ def test_results_survive_a_csv_file():
     ]
 
 
+@pytest.mark.slow
 def test_saving_and_looking_change_no_later_suggestion(tmp_path):
     optimizer = run(Optimizer(MIXED, n_initial=5), lambda p: mixed(p) if p["x"] < 7 else None, 4, 2)
     optimizer.ask()
@@ -291,6 +294,7 @@ def test_named_bounds_a_start_a_callback_and_a_bar(capsys):
     assert "3/30" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_optuna_study():
     def objective(trial):
         x, rate = trial.suggest_float("x", -5, 10, step=0.25), trial.suggest_float("rate", 1e-5, 1, log=True)

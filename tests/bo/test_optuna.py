@@ -77,6 +77,7 @@ def test_a_pruned_trial_with_no_telling_report_is_avoided(reports):
     assert not 5.7 < suggestion(study) < 6.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pruner", [optuna.pruners.HyperbandPruner(1, 8, 2), optuna.pruners.MedianPruner(2)], ids=["hyperband", "median"]
 )

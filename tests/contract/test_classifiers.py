@@ -30,12 +30,14 @@ def blobs(labels, rows=20):
     return x, np.repeat(labels, rows), centers
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_check_estimator(make):
     results = check_estimator(make(max_iter=3, n_inducing=20), on_fail=None)
     assert {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"} == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", [["cat", "dog"], [False, True], [-7, 3, 40]], ids=str)
 def test_row_21_easy_classes(make, labels, tmp_path):
     x, y, centers = blobs(labels)
@@ -54,6 +56,7 @@ def test_row_21_easy_classes(make, labels, tmp_path):
     assert loaded.predict(centers).tolist() == labels
 
 
+@pytest.mark.slow
 def test_row_21_a_class_with_one_row(make):
     x, y, centers = blobs(["a", "b", "c"])
     probs = make().fit(x[:41], pd.Series(y[:41], dtype="category")).predict_proba(np.vstack([centers, x[40]]))
@@ -77,6 +80,7 @@ def test_partial_fit_learns_a_class_that_was_only_named(make):
         model.partial_fit(x[:1], ["d"])
 
 
+@pytest.mark.slow
 def test_real_data(make):
     x, x_test, y, y_test = train_test_split(*load_wine(return_X_y=True), random_state=0)
     assert log_loss(y_test, make().fit(x, y).predict_proba(x_test)) < 0.1

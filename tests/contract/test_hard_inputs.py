@@ -27,6 +27,7 @@ def test_row_2_columns_in_raw_units(make, fitted, scale, shift):
         np.testing.assert_allclose(model.lengthscales_, fitted.lengthscales_ * np.abs(scale), rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scale", "shift"), [(1e5, 5e6), (1e-3, 0), (-1e-40, 0), (1, 1e7)])
 def test_row_3_targets_in_raw_units(make, fitted, scale, shift):
     model = make().fit(X, scale * Y + shift)
@@ -35,6 +36,7 @@ def test_row_3_targets_in_raw_units(make, fitted, scale, shift):
     assert model.noise_variance_ == pytest.approx(fitted.noise_variance_ * scale**2, rel=1e-5, abs=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
 def test_row_5_a_real_table(make, seed):
     frame, y = real_table(seed, rows=500)
@@ -132,6 +134,7 @@ def test_row_13_a_row_of_weight_zero_leaves_no_trace(make):
     np.testing.assert_array_equal(model.predict(frame, True), make().fit(frame, Y).predict(frame, True))
 
 
+@pytest.mark.slow
 def test_row_14_intervals_cover_new_observations(make):
     covered, covered_by_latent = [], []
     for seed in range(20):
@@ -152,6 +155,7 @@ def test_row_14_an_observation_is_the_function_plus_noise(make, declared):
     np.testing.assert_allclose(gap, model.noise_variance_ if noise is None else 0.09, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_row_16_answers_do_not_depend_on_the_batch(fitted):
     query = np.vstack([np.random.default_rng(0).uniform(size=(80_000, 2)), [[1e12, -1e200]]])
     whole = np.array(fitted.predict(query, return_std=True))
@@ -163,6 +167,7 @@ def test_row_16_answers_do_not_depend_on_the_batch(fitted):
     np.testing.assert_allclose(fitted.predict(query), whole[0], atol=1e-12, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory counter")
 def test_rows_16_and_17_a_new_process_answers_a_million_points_in_little_memory(fitted, tmp_path):
     dkgp.save(fitted, tmp_path / "model.dkgp")
@@ -175,6 +180,7 @@ def test_rows_16_and_17_a_new_process_answers_a_million_points_in_little_memory(
     np.testing.assert_allclose(answers, expected, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_row_17_nothing_outlives_what_it_was_computed_from(make):
     x, y = X.copy(), Y.copy()
     model = make().fit(x, y)

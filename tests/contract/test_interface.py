@@ -29,6 +29,7 @@ def spoiled(array, value):
     return array
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "convert", [np.ndarray.tolist, torch.tensor, pd.DataFrame, lambda a: torch.tensor(a, requires_grad=True)]
 )
@@ -78,6 +79,7 @@ def test_fitted_attributes(make):
     assert isinstance(model.kernel_, gpytorch.kernels.Kernel)
 
 
+@pytest.mark.slow
 def test_a_warm_start_goes_on_from_the_last_fit(make):
     model = make(warm_start=True, max_iter=None).fit(X, Y)
     steps, mean = model.n_iter_, model.predict(X_TEST)
@@ -114,6 +116,7 @@ def global_state():
     return torch.get_default_dtype(), torch.get_num_threads(), flags, generators
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode",
     [
@@ -139,6 +142,7 @@ def test_global_state_is_neither_read_nor_changed(make, fitted, mode, tmp_path):
         assert torch.autograd.grad(kept.posterior_(x).std.sum(), x)[0].abs().min() > 0
 
 
+@pytest.mark.slow
 def test_verbose(make, capsys):
     make().fit(X, Y)
     assert capsys.readouterr() == ("", "")
@@ -194,6 +198,7 @@ def test_a_bad_option_is_named(make, name, value):
         make(**{name: value}).fit(X, Y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("warm_start", [False, True])
 def test_an_interrupted_refit_leaves_the_earlier_model(make, warm_start, monkeypatch):
     model = make(warm_start=warm_start).fit(X, Y)

@@ -67,6 +67,7 @@ def test_acquisition_gradients_match_finite_differences(fitted):
         assert_gradient(function, POINTS[:, :q])
 
 
+@pytest.mark.slow
 def test_equal_candidates_get_equal_scores(fitted):
     for function, q in functions(dkgp.bo.as_botorch(fitted)):
         with torch.no_grad():
@@ -75,6 +76,7 @@ def test_equal_candidates_get_equal_scores(fitted):
         assert scores[0] != scores[6]
 
 
+@pytest.mark.slow
 def test_optimize_acqf_improves_on_its_starts(fitted):
     for function, q in functions(dkgp.bo.as_botorch(fitted)):
         starts = POINTS[:, :q]
@@ -101,6 +103,7 @@ def test_the_knowledge_gradient(fitted, family):
         assert_gradient(function, x)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("plain_hypervolume")
 def test_several_outputs_with_a_constraint(make):
     noise = 0.02 * np.random.default_rng(0).normal(size=(25, 3))  # or rounding would swamp the finite differences
@@ -119,6 +122,7 @@ def test_several_outputs_with_a_constraint(make):
     assert_gradient(function, POINTS[:1])
 
 
+@pytest.mark.slow
 def test_a_saved_optimiser_goes_on_as_it_would_have(make, tmp_path):
     def step(optimizer, n):
         points = optimizer.ask(n)

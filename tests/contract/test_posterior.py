@@ -43,6 +43,7 @@ def test_no_points_give_empty_predictions(posterior):
     assert posterior(X[:0]).mean.shape == (0, *posterior.output_shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("joint", [False, True])
 def test_gradients_in_x_at_and_between_training_points(posterior, joint):
     def moments(x):
@@ -84,6 +85,7 @@ def test_conditioning_is_bayes_rule_and_leaves_the_original(posterior):
     assert torch.equal(posterior(query).mean, before)
 
 
+@pytest.mark.slow
 def test_batched_conditioning_matches_each_entry_through_several_steps(posterior):
     x1, y1 = X_TEST[:6].reshape(3, 2, 2), targets(posterior, 4, 3, 2)
     x2, y2 = X_TEST[6:7], targets(posterior, 1)
@@ -98,6 +100,7 @@ def test_batched_conditioning_matches_each_entry_through_several_steps(posterior
     assert batched.sample_paths(2)(X_TEST[:6]).shape == (2, 5, 4, 3, 6, *posterior.output_shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", [(), (2,)])
 def test_conditioning_is_differentiable(posterior, batch):
     check_look_ahead(posterior, batch, step=1e-6)
@@ -112,6 +115,7 @@ def check_look_ahead(posterior, batch, step):
     assert torch.autograd.gradcheck(look_ahead, (x, targets(posterior, *batch, 2).requires_grad_()), eps=step)
 
 
+@pytest.mark.slow
 def test_sample_paths_are_fixed_functions_with_the_posteriors_law(posterior):
     paths = posterior.sample_paths(3000, torch.Generator().manual_seed(0))
     x = torch.cat([X[:2], X_TEST[:4], torch.tensor([[3.0, -2.0]])])

@@ -13,6 +13,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from tests.problems import base
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_check_estimator(make):
     results = check_estimator(make(max_iter=4), on_fail=None)
@@ -27,6 +28,7 @@ def test_pipeline_passes_on_return_std(make):
     assert np.mean(np.abs(y_test - mean) < 1.96 * std) > 0.85
 
 
+@pytest.mark.slow
 def test_grid_search_in_two_processes(make):
     x, y, x_test, y_test = base()
     search = GridSearchCV(make(), {"max_iter": [0, 50]}, cv=3, n_jobs=2).fit(x, y)
@@ -34,6 +36,7 @@ def test_grid_search_in_two_processes(make):
     assert search.score(x_test, y_test) > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("argument", ["noise_variance", "sample_weight"])
 @pytest.mark.parametrize("routing", [False, True])
 def test_row_13_per_row_values_are_split_with_the_rows(make, argument, routing):
@@ -47,6 +50,7 @@ def test_row_13_per_row_values_are_split_with_the_rows(make, argument, routing):
     np.testing.assert_allclose(got[test], by_hand, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_cross_validation_scores_well(make):
     assert cross_validate(make(), *base(rows=100)[:2], cv=4)["test_score"].min() > 0.9
 

@@ -93,6 +93,7 @@ FITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning", "ignore:The file holds only")
 @pytest.mark.filterwarnings("ignore:Training left the machine")  # four steps may do so
 @pytest.mark.parametrize("name", FITS)
@@ -113,6 +114,7 @@ def test_a_fit_repeats_and_disturbs_nobody(name, tmp_path):
     assert pickle.dumps(np.random.get_state()) == numpy_state
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("plain_hypervolume")
 @pytest.mark.parametrize("options", [{}, {"directions": ["minimize"] * 2}, {"candidates": X_TEST[:30]}])
 def test_a_search_repeats_and_disturbs_nobody(options):
@@ -129,6 +131,7 @@ def test_a_search_repeats_and_disturbs_nobody(options):
     assert warnings.showwarning is show
 
 
+@pytest.mark.slow
 def test_a_search_with_nothing_feasible_leaves_the_global_generator_alone():
     surrogate, before = dkgp.DeepKernelProcessRegressor(n_draws=2, **FEW), torch.get_rng_state()
     optimizer = bo.Optimizer({"a": (0, 1)}, surrogate, n_constraints=1, random_state=0)

@@ -45,6 +45,7 @@ def on_jump(inference):
     return DeepKernelRegressor(inference=inference, max_iter=400, batch_size=96).fit(*jump(400))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inference", ["exact", "variational"])
 def test_the_network_wins_on_a_jump_and_stays_honest(inference):
     model, (x, y) = on_jump(inference), jump(2000, seed=1)
@@ -57,6 +58,7 @@ def test_the_network_wins_on_a_jump_and_stays_honest(inference):
     assert far.min() > 5 * np.median(near)
 
 
+@pytest.mark.slow
 def test_the_posterior_is_the_gp_of_its_kernel():
     model, (x, y) = on_jump("exact"), jump(400)
     level = model.predict([[1e5, -3e5]])[0]
@@ -67,6 +69,7 @@ def test_the_posterior_is_the_gp_of_its_kernel():
     assert model.log_marginal_likelihood_value_ == pytest.approx(evidence, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inference", ["exact", "variational"])
 def test_the_posteriors_contract_holds_through_the_network(inference):
     posterior = on_jump(inference).posterior_
@@ -80,6 +83,7 @@ def test_the_posteriors_contract_holds_through_the_network(inference):
     assert (draws.std(0) / exact.std - 1).abs().median() < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inference", ["exact", "variational"])
 def test_units_do_not_reach_the_network(inference):
     (x, y), scale = jump(300), np.array([1e4, 1e-5])
@@ -90,6 +94,7 @@ def test_units_do_not_reach_the_network(inference):
     np.testing.assert_allclose(got, plain.predict(X_TEST, return_std=True), atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
 def test_row_18_little_data(seed):
     rng = np.random.default_rng(seed)
@@ -114,6 +119,7 @@ def test_uncertainty_grows_where_the_network_saturates(frozen):
     assert far.min() > 5 * np.median(near)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernel",
     [
@@ -133,6 +139,7 @@ def test_any_base_kernel(kernel, inference, network_only):
     assert model.score(*jump(500, seed=1)) > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("likelihood", ["student_t", "heteroscedastic", "poisson"])
 def test_other_likelihoods(likelihood, network_only):
     (x, y), (x_test, y_test), rng = jump(400), jump(500, seed=1), np.random.default_rng(0)
@@ -145,6 +152,7 @@ def test_other_likelihoods(likelihood, network_only):
     assert model.score(x_test, y_test) > 0.85
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [False, True])
 def test_row_20_the_callers_network_is_unchanged_and_predictions_repeat(training):
     network = nn.Sequential(mlp(nn.ReLU, nn.BatchNorm1d(16), nn.Dropout(0.2)), nn.Linear(2, 1), nn.Flatten(0))
@@ -209,6 +217,7 @@ class Noisy(nn.Linear):
         return nn.functional.dropout(super().forward(x))
 
 
+@pytest.mark.slow
 def test_images(tmp_path):
     model = DeepKernelClassifier(max_iter=60, batch_size=64, n_inducing=48).fit(IMAGES[::2], DIGITS[::2])
     test = IMAGES[1::2]
@@ -272,6 +281,7 @@ class Fragile(nn.Linear):
         return super().forward(x) * (torch.nan if self.training and self.steps > 30 else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inference", ["exact", "variational"])
 def test_features_that_stop_being_finite_roll_back(inference):
     with pytest.warns(ConvergenceWarning, match="last good"):

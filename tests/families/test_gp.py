@@ -124,6 +124,7 @@ def test_exact_copies_of_rows_do_not_pull_the_noise_to_zero():
     assert model.score(x_test, y_test) > 0.85
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"dtype": "float32"}, {"noise_variance": 0.0}, {"kernel": kernels.RBF()}], ids=str
 )
@@ -140,6 +141,7 @@ def test_row_7_dense_nearly_noiseless_data(options):
     np.testing.assert_allclose(mean, np.sin(5 * query[:, 0]), atol=5e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_row_11_many_irrelevant_columns(seed):
     x = np.random.default_rng(seed).uniform(size=(580, 100))
@@ -149,6 +151,7 @@ def test_row_11_many_irrelevant_columns(seed):
     assert set(np.argsort(model.lengthscales_)[:2]) == {0, 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "columns", "function"),
     [
@@ -165,6 +168,7 @@ def test_the_guard_finds_detail_that_a_smooth_optimum_calls_noise(rows, columns,
     assert GPRegressor().fit(x, function(x) + 0.05 * rng.normal(size=rows)).noise_variance_ ** 0.5 < 0.08
 
 
+@pytest.mark.slow
 def test_a_large_fit_warms_up_on_a_subset_and_ends_on_all_rows():
     model = GPRegressor().fit(*base(rows=1400)[:2])
     stages = [record["stage"] for record in model.history_]
@@ -221,6 +225,7 @@ def test_the_history_never_rises_within_a_set_of_rows():
     assert pd.Series(GPRegressor().fit(X, np.sin(40 * X[:, 0])).history_.loss).is_monotonic_decreasing
 
 
+@pytest.mark.slow
 def test_an_unseen_level_is_predicted_as_another_of_its_kind():
     covered = []
     for seed in range(30):

@@ -14,6 +14,7 @@ from tests.problems import base, small_network
 X, Y, X_TEST, Y_TEST = base()
 
 
+@pytest.mark.slow
 def test_the_sd_grows_in_a_gap():
     rng = np.random.default_rng(0)
     x = np.concatenate([rng.uniform(-3, -1, 50), rng.uniform(1, 3, 50)])[:, None]
@@ -33,6 +34,7 @@ def test_a_prefit_network_sees_raw_inputs_and_gives_the_mean():
     assert model.n_iter_ == 0
 
 
+@pytest.mark.slow
 def test_a_given_network_is_trained_on_a_copy_in_standard_units():
     with seeded(0):
         network = nn.Sequential(
@@ -64,6 +66,7 @@ def test_the_kernel_is_the_linearised_prior():
     )
 
 
+@pytest.mark.slow
 def test_a_large_table_holds_rows_out():
     x, y, x_test, y_test = base(rows=2500)
     model = dkgp.LaplaceRegressor(max_iter=200).fit(x, y)
@@ -123,6 +126,7 @@ def test_labels_need_not_cover_a_prefit_networks_classes():
         model.fit(X, np.where(labels, "high", "low"))
 
 
+@pytest.mark.slow
 def test_default_network_for_images():
     images, labels = load_digits(return_X_y=True)
     model = dkgp.LaplaceClassifier(max_iter=150, weights="last_layer").fit(
@@ -153,6 +157,7 @@ def test_a_prefit_network_is_never_given_encoded_columns():
         dkgp.LaplaceRegressor(small_network(2, 1), prefit=True).fit(pd.DataFrame({"a": Y, "b": ["p"] * 60}), Y)
 
 
+@pytest.mark.slow
 def test_intervals_hold_on_thirty_noisy_rows():
     (x, y), covered = load_diabetes(return_X_y=True), []
     for first in 0, 30, 60, 90:

@@ -28,6 +28,7 @@ def ink():
     return DeepKernelMachineRegressor(**SMALL | {"max_iter": 40}).fit(IMAGES[:300], IMAGES[:300].sum((1, 2, 3)))
 
 
+@pytest.mark.slow
 def test_xor_needs_learned_features():
     x = np.random.default_rng(1).normal(size=(2000, 20))
     y = x[:, 0] * x[:, 1] > 0
@@ -36,6 +37,7 @@ def test_xor_needs_learned_features():
     assert limit.fit(x[:1000], y[:1000]).score(x[1000:], y[1000:]) < 0.85
 
 
+@pytest.mark.slow
 def test_regularisation_holds_each_layer_to_its_kernel():
     def moved(weights):
         model = DeepKernelMachineRegressor(regularization=weights, n_inducing=15, max_iter=100).fit(X, np.sign(Y))
@@ -46,6 +48,7 @@ def test_regularisation_holds_each_layer_to_its_kernel():
     assert mixed[0] == 0 < mixed[1]
 
 
+@pytest.mark.slow
 def test_a_machine_that_learns_nothing_gives_way_to_its_nngp():
     noise = np.random.default_rng(0).normal(size=60)
     model = DeepKernelMachineRegressor(max_iter=50).fit(X, noise)
@@ -54,6 +57,7 @@ def test_a_machine_that_learns_nothing_gives_way_to_its_nngp():
     np.testing.assert_allclose(model.predict(X_TEST, True), limit.predict(X_TEST, True), atol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -84,6 +88,7 @@ def test_each_dense_form_fits_and_saves(options, tmp_path):
     assert dkgp.GPRegressor(loaded.kernel_).fit(x_test[:100], 50 * y_test[:100]).score(x_test, 50 * y_test) > 0.9
 
 
+@pytest.mark.slow
 def test_a_learned_kernel_is_smooth_and_has_good_sample_paths():
     posterior = DeepKernelMachineRegressor(regularization=0.1, max_iter=40, n_inducing=20).fit(X, Y).posterior_
     x = torch.tensor(np.vstack([X[:1], X_TEST[:2], [[4, -3]]]), requires_grad=True)
@@ -92,6 +97,7 @@ def test_a_learned_kernel_is_smooth_and_has_good_sample_paths():
     assert_close(values.std(0), posterior(x.detach(), latent=True).std, rtol=0.1, atol=0)
 
 
+@pytest.mark.slow
 def test_many_rows_use_the_trained_inducing_points():
     x, y, x_test, y_test = base(rows=2500)
     model = DeepKernelMachineRegressor(n_inducing=20, max_iter=150).fit(x, y)
@@ -99,17 +105,20 @@ def test_many_rows_use_the_trained_inducing_points():
     assert model.predict_dist(x_test).log_prob(y_test).mean() > 0.75  # the truth has 0.88
 
 
+@pytest.mark.slow
 def test_the_resnet_learns_digits_and_knows_how_well(resnet):
     probs, labels = resnet.predict_proba(IMAGES[1::2]), LABELS[1::2]
     assert np.mean(probs.argmax(1) == labels) > 0.95
     assert probs.max(1).mean() == pytest.approx(np.mean(probs.argmax(1) == labels), abs=0.04)
 
 
+@pytest.mark.slow
 def test_a_resnets_prediction_does_not_depend_on_its_batch(resnet):
     whole = resnet.predict_proba(np.concatenate([IMAGES[:40], 255 * np.ones_like(IMAGES[:200])]))
     np.testing.assert_allclose(resnet.predict_proba(IMAGES[7:8].astype(float)), whole[7:8], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_its_gram_matrices_come_to_show_the_classes(resnet):
     grams, same = resnet.gram_matrices(IMAGES[1:200:2]), LABELS[1:200:2, None] == LABELS[1:200:2]
     likeness = [np.corrcoef(gram.ravel(), same.ravel())[0, 1] for gram in grams]
@@ -117,6 +126,7 @@ def test_its_gram_matrices_come_to_show_the_classes(resnet):
     assert likeness[-1] > max(0.6, likeness[0] + 0.2)
 
 
+@pytest.mark.slow
 def test_a_resnets_kernel_is_low_rank_plus_diagonal_and_serves_another_gp(ink):
     flat = torch.tensor(IMAGES[300:340]).flatten(1).double()
     matrix, features = ink.kernel_(flat).to_dense().detach(), ink.kernel_.embed(flat)
@@ -146,6 +156,7 @@ def test_a_resnets_posterior_conditions_draws_and_saves(ink, tmp_path):
     assert loaded.set_params(warm_start=True, max_iter=3).fit(IMAGES[:600], IMAGES[:600].sum((1, 2, 3))).n_iter_ == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
@@ -168,6 +179,7 @@ def test_too_few_rows_to_hold_out_are_reported():
         DeepKernelMachineRegressor(regularization=0.1, max_iter=3).fit(X[:6], Y[:6])
 
 
+@pytest.mark.slow
 def test_divergence_is_recovered_and_reported(monkeypatch):
     calls, real = iter(range(10**6)), models.PatchLayer.forward
 
@@ -203,6 +215,7 @@ def test_bad_input(options, x, message):
         DeepKernelMachineRegressor(**options).fit(x, Y)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Training left the machine")  # it has only a few steps
 def test_the_cifar_recipe_at_toy_size(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
@@ -217,6 +230,7 @@ def test_the_cifar_recipe_at_toy_size(tmp_path, monkeypatch):
     assert machines.cifar(machines.Report("toy", write=False), tmp_path, **toy) > 0.75
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["dense", "resnet"])
 def test_a_collapse_with_a_finite_loss_is_undone_and_reported(architecture):
     if architecture == "dense":

@@ -38,6 +38,7 @@ def test_a_fixed_kernels_gp_is_predict_trained(kind, standardize):
     assert_close(model.predict(query, return_cov=True, latent=True), tuple(part.numpy() for part in expected))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [kernels.NNGP, kernels.NTK])
 def test_scales_are_fitted_whatever_the_units(kind):
     x = np.column_stack([X, points(len(X), 2).numpy()])
@@ -59,6 +60,7 @@ def test_scales_are_fitted_whatever_the_units(kind):
     np.testing.assert_allclose(1e8 * moved.predict(1e6 * x + 1e9), choices[1].predict(x), atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("inference", ["exact", "sparse", "iterative", "variational"])
 def test_every_solver_serves_them_in_sums_and_they_save(name, inference, tmp_path):
@@ -70,6 +72,7 @@ def test_every_solver_serves_them_in_sums_and_they_save(name, inference, tmp_pat
     np.testing.assert_allclose(dkgp.load(tmp_path / "model.dkgp").predict(X_TEST[:50], True), got, atol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KINDS)
 def test_the_posteriors_contract_holds(name):
     posterior = GPRegressor(KINDS[name], noise_variance=0.05, optimize=False).fit(X, Y).posterior_
@@ -85,6 +88,7 @@ def test_the_posteriors_contract_holds(name):
     assert torch.autograd.grad((posterior(at_data).mean + posterior(at_data).std).sum(), at_data)[0].abs().max() < 100
 
 
+@pytest.mark.slow
 def test_gpytorch_trains_their_scales():
     class Model(gpytorch.models.ExactGP):
         def forward(self, x):
@@ -122,6 +126,7 @@ def pairs(monkeypatch):
     return sizes
 
 
+@pytest.mark.slow
 def test_a_classifier_on_images(pairs, monkeypatch, tmp_path):
     monkeypatch.setattr("dkgp.solvers.two_stage._SUBSET_WORK", 4e-6)
     model = GPClassifier(kernels.NNGP(CNN), n_inducing=120, max_iter=20).fit(IMAGES[:600:2], DIGITS[:600:2])
@@ -139,6 +144,7 @@ def test_a_classifier_on_images(pairs, monkeypatch, tmp_path):
         model.predict(IMAGES[:3].reshape(3, 64))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [2, 3])
 def test_regression_on_labels_is_nearly_as_good_as_the_truth(classes):
     rng = np.random.default_rng(0)
@@ -154,6 +160,7 @@ def test_regression_on_labels_is_nearly_as_good_as_the_truth(classes):
     assert -300 < model.log_marginal_likelihood_value_ < usual.log_marginal_likelihood_value_  # that bound is the best
 
 
+@pytest.mark.slow
 def test_a_held_kernel_is_computed_once_for_all_steps_and_outputs(pairs):
     labels = np.eye(10)[DIGITS[:100]]
     model = GPRegressor(kernels.NTK(CNN), optimize=False).fit(IMAGES[:100], labels)
@@ -162,6 +169,7 @@ def test_a_held_kernel_is_computed_once_for_all_steps_and_outputs(pairs):
     assert_close(model.predict(IMAGES[100:110])[:, 3], flat.predict(IMAGES[100:110].reshape(10, 64)))
 
 
+@pytest.mark.slow
 def test_a_kernel_too_costly_for_all_pairs_gets_inducing_points(monkeypatch):
     monkeypatch.setattr(two_stage, "_WORK", 64 * 40 * 200)
     ink = IMAGES[:300, 0, :4].sum((1, 2))
@@ -176,6 +184,7 @@ with seeded(0):
     FLAT = nn.Linear(64, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernel",
     [
@@ -200,6 +209,7 @@ def test_a_convolution_on_a_table_names_the_remedy():
         GPRegressor(kernels.NNGP(CNN)).fit(blots()[0].reshape(len(blots()[0]), -1), blots()[1])
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(*[st.lists(st.integers(0, 7), min_size=1)] * 2, st.integers(1, 6)), max_size=12))
 def test_cached_entries_are_never_stale(requests):
     x = points(8, 2)

@@ -28,6 +28,7 @@ def fitted():
     return quick(max_iter=40).fit(X, Y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prior", PRIORS)
 def test_depth_beats_the_exact_gp_on_a_step(prior):
     rng = np.random.default_rng(7)
@@ -38,6 +39,7 @@ def test_depth_beats_the_exact_gp_on_a_step(prior):
     assert deep.log_prob(y[100:]).mean() > plain.log_prob(y[100:]).mean() + 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -64,6 +66,7 @@ def test_each_form_fits_saves_and_conditions(options, tmp_path):
     np.testing.assert_allclose(loaded.sample_prior(X[:4], 2), model.sample_prior(X[:4], 2), atol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_arc_cosine_kernel_learns_a_kink():
     y, y_test = (np.abs(x[:, 0] - 0.5) + x[:, 1] for x in (X, X_TEST))
     assert quick(kernel=kernels.ArcCosine(), max_iter=60).fit(X, y + 0.02 * np.cos(1e3 * y)).score(X_TEST, y_test) > 0.9
@@ -93,6 +96,7 @@ def test_the_bound_is_below_the_evidence_by_monte_carlo_and_close_to_it(exact):
     assert evidence - 0.6 < model.elbo(x, y) < evidence + 0.02
 
 
+@pytest.mark.slow
 def test_a_loader_trains_composed_layers():
     x, y, x_test, y_test = (torch.tensor(part) for part in base(rows=600))
     hidden = [models.GPLayer(25, 2, kernels.Matern()), models.WishartLayer(25, 3)]
@@ -104,6 +108,7 @@ def test_a_loader_trains_composed_layers():
     assert model.elbo(loader) == pytest.approx(model.elbo(x, y), rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("likelihood", ["student_t", "poisson", "heteroscedastic"])
 def test_other_likelihoods(likelihood):
     rng = np.random.default_rng(0)
@@ -199,6 +204,7 @@ def test_shapes_of_prior_draws_and_gram_matrices(fitted):
     assert (both.sample_prior(X[:5], 3).shape, both.gram_matrices(X[:5]).shape) == ((5, 2, 3), (2, 2, 6, 5, 5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inference", ["exact", "variational"])
 @pytest.mark.parametrize("prior", PRIORS)
 def test_awkward_tables(prior, inference):
@@ -212,6 +218,7 @@ def test_awkward_tables(prior, inference):
         assert ((std > 0) & (std < 10 * y.std())).all()
 
 
+@pytest.mark.slow
 def test_many_columns_do_not_let_the_inducing_points_overfit():
     rng = np.random.default_rng(1)
     x = rng.normal(size=(400, 30))
@@ -244,6 +251,7 @@ def test_a_failed_factorisation_is_recovered_and_reported(monkeypatch):
     assert model.score(X_TEST, Y_TEST) > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::dkgp.exceptions.AccuracyWarning", "ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("inference", ["exact", "variational"])
 @pytest.mark.parametrize("prior", PRIORS)

@@ -78,6 +78,7 @@ ARCHITECTURES = {
 IMAGES = normal(3, 2, 5, 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_wide_finite_networks_have_these_kernels(name):
     """Both come from plain autograd. The error allowed is four standard errors, and a little for finite width."""
@@ -155,6 +156,7 @@ def test_row_19_corners_have_finite_values_and_gradients(layer, bias, kind):
     assert kernel(CORNERS).to_dense().isfinite().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_derivatives(name):
     net, (x1, x2) = ARCHITECTURES[name], (part.clone().requires_grad_() for part in IMAGES.split(2))
@@ -169,6 +171,7 @@ def test_the_nngps_curvature_where_points_coincide():
     assert_close(mixed[0, :, 0], torch.eye(3, dtype=x.dtype) / 6)
 
 
+@pytest.mark.slow
 @given(
     name=st.sampled_from(["dense", "pooling", "nested"]),
     rows=st.integers(1, 20),
@@ -193,6 +196,7 @@ def test_tiles_and_recomputation_change_nothing(name, rows, columns, batch, pair
         assert_close(results(), whole, atol=1e-6, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cc") or sys.platform != "linux", reason="needs a C compiler with OpenMP")
 @given(
     name=st.sampled_from(list(ARCHITECTURES)),

@@ -107,6 +107,7 @@ def test_gradients_with_respect_to_the_inputs(name):
     assert torch.autograd.gradcheck(lambda q: kernel(q, x[:1]).to_dense(), x[1:].requires_grad_(), fast_mode=True)
 
 
+@pytest.mark.slow
 @given(numbers=st.integers(1, 3000), outputs=st.sampled_from(["mean", "full"]), same=st.booleans())
 def test_blocks_and_batches_change_nothing(numbers, outputs, same):
     kernel = kernels.EmpiricalNTK(NETWORKS["awkward"][0].double(), outputs, input_shape=(2, 3))

@@ -85,6 +85,7 @@ WRAPPED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRAPPED)
 def test_a_rows_prediction_does_not_depend_on_the_rows_beside_it(name, tmp_path):
     kernel, unit = WRAPPED[name](), np.array([300.0, 0.02])
@@ -118,6 +119,7 @@ def test_a_moving_grid_out_of_reach_is_refused():
         GPRegressor(kernel).fit(X, Y)
 
 
+@pytest.mark.slow
 def test_a_grid_with_bounds_is_trained_and_refuses_rows_beyond_them():
     plain = GPRegressor(theirs.RBFKernel()).fit(X[:, :1], Y)
     model = GPRegressor(theirs.GridInterpolationKernel(theirs.RBFKernel(), 80, grid_bounds=[(-3, 3)])).fit(X[:, :1], Y)
@@ -134,6 +136,7 @@ def with_tasks(count=3, rows=60, **options):
     return GPRegressor(kernels.RBF(columns=0) * theirs.ScaleKernel(index), max_iter=3, **options), x, Y[:rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"n_inducing": 9}, {"inference": "variational", "n_inducing": 9}])
 def test_wrong_task_codes_are_refused_wherever_they_come(options):
     model, x, y = with_tasks(**options)
@@ -161,6 +164,7 @@ def test_a_file_from_before_task_codes_were_checked_opens(tmp_path):
     np.testing.assert_allclose(dkgp.load(tmp_path / "model").predict(x), model.predict(x))
 
 
+@pytest.mark.slow
 def test_a_search_may_have_a_task_among_its_dimensions():
     optimizer = dkgp.bo.Optimizer({"x": (0, 1), "task": dkgp.bo.Integer(0, 2)}, with_tasks()[0], random_state=0)
     optimizer.tell(*with_tasks(rows=9)[1:])
@@ -258,6 +262,7 @@ def test_a_kernel_with_no_random_features_names_the_other_way_to_paths():
         draw_matheron_paths(single_task(kernels.RBF() + kernels.ArcCosine()), torch.Size([2]))
 
 
+@pytest.mark.slow
 def test_a_pickled_botorch_model_draws_paths_in_a_new_process():
     script = """
 import pickle, sys, torch

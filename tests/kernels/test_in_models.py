@@ -41,6 +41,7 @@ FLEXIBLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FLEXIBLE)
 def test_any_kernel_fits_in_any_units_and_is_not_changed(name):
     kernel = FLEXIBLE[name]()
@@ -53,6 +54,7 @@ def test_any_kernel_fits_in_any_units_and_is_not_changed(name):
     np.testing.assert_allclose((rescaled.predict(X_TEST * scale + shift) - 5e6) / 1e5, model.predict(X_TEST), atol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FLEXIBLE)
 def test_the_fitted_kernel_is_the_models_prior_in_the_callers_units(name):
     x, y, query = 100 * X, 30 * Y, 100 * X_TEST[:9]
@@ -69,6 +71,7 @@ def test_the_fitted_kernel_is_the_models_prior_in_the_callers_units(name):
     np.testing.assert_allclose(again.predict(query), mean, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FLEXIBLE)
 def test_sample_paths_have_the_posteriors_spread(name):
     posterior = GPRegressor(FLEXIBLE[name](), max_iter=8).fit(X, Y).posterior_
@@ -78,6 +81,7 @@ def test_sample_paths_have_the_posteriors_spread(name):
     assert paths.error < 0.08
 
 
+@pytest.mark.slow
 def test_poor_sample_paths_say_how_poor():
     x = np.random.default_rng(0).normal(size=(40, 12))
     posterior = GPRegressor(theirs.RQKernel().initialize(lengthscale=0.3), optimize=False).fit(x, x[:, 0]).posterior_
@@ -110,12 +114,14 @@ def test_a_period_is_in_the_callers_units(period):
     assert GPRegressor(kernels.Periodic(period)).fit(t, y).kernel_.period.item() == pytest.approx(37, abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_spectral_mixture_extrapolates_two_cycles():
     t = np.arange(300.0)[:, None]
     y = np.sin(t[:, 0] / 2) + 0.6 * np.cos(t[:, 0] / 7) + 0.05 * np.random.default_rng(0).normal(size=300)
     assert GPRegressor(kernels.SpectralMixture(3)).fit(t[:200], y[:200]).score(t[200:], y[200:]) > 0.95
 
 
+@pytest.mark.slow
 def test_twin_terms_find_different_scales():
     t = np.linspace(0, 10, 200)[:, None]
     y = 3 * np.sin(t[:, 0]) + 0.3 * np.sin(12 * t[:, 0]) + 0.03 * np.random.default_rng(0).normal(size=200)
@@ -137,6 +143,7 @@ CO2_KERNELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CO2_KERNELS)
 def test_mauna_loa_five_year_forecast(name):
     ppm = co2.load_pandas().data.co2.resample("MS").mean().dropna()
@@ -168,6 +175,7 @@ def test_a_gpytorch_kernel_and_its_prior_see_standardised_inputs(standardize, un
     np.testing.assert_allclose(model.lengthscales_, 1.5 * unit, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")  # from inside GPyTorch
 def test_task_codes_reach_an_index_kernel_unscaled():
     task = np.arange(60) % 2
@@ -216,6 +224,7 @@ def test_a_frozen_network_sees_raw_inputs():
     assert_close(kernel(torch.tensor(X)).to_dense(), kernel.base(network(torch.tensor(X))).to_dense())
 
 
+@pytest.mark.slow
 def test_grid_search_over_kernel_parameters():
     grid = {"kernel__nu": [0.5, 2.5], "kernel__lengthscale": [0.001, 0.5]}
     search = GridSearchCV(GPRegressor(kernels.Matern(), optimize=False), grid, cv=3).fit(X, Y)
@@ -231,6 +240,7 @@ class TheirModel(gpytorch.models.ExactGP):
         return gpytorch.distributions.MultivariateNormal(x.new_zeros(x.shape[:-1]), self.kernel(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_our_kernels_train_in_a_gpytorch_model(dtype):
     x, y, query = (torch.tensor(part, dtype=dtype) for part in (X, Y, X_TEST))
@@ -251,6 +261,7 @@ def test_our_kernels_train_in_a_gpytorch_model(dtype):
     assert (prediction.variance > 0).all()
 
 
+@pytest.mark.slow
 def test_botorch_takes_our_kernels_and_importing_it_changes_no_answer():
     script = """
 import numpy as np, torch, dkgp

@@ -23,7 +23,8 @@ KERNELS = {
     "composite": lambda: kernels.Periodic(2.0) * kernels.RBF() + kernels.Linear(),
 }
 # KeOps compiles each formula and each of its gradients, so it gets the cases that share the most.
-CASES = [*((name, "tiles") for name in KERNELS), ("matern52", "keops"), ("deep", "keops")]
+CASES = [(name, "tiles") for name in KERNELS]
+CASES += [pytest.param(name, "keops", marks=[pytest.mark.keops, pytest.mark.slow]) for name in ("matern52", "deep")]
 
 
 @pytest.mark.parametrize(("name", "backend"), CASES)
@@ -39,12 +40,16 @@ def test_products_and_their_gradients(name, backend, symmetric):
     assert_close(*(torch.autograd.grad(product, inputs, weights) for product in (got, expected)), atol=1e-6, rtol=1e-7)
 
 
+@pytest.mark.slow
+@pytest.mark.keops
 @pytest.mark.parametrize("name", ["rbf", "matern12", "matern32"])
 def test_the_other_keops_formulas(name):
     kernel, x = KERNELS[name](), points(50, 2)
     assert_close(kernels.matrix_free(kernel, x, backend="keops") @ x, kernel(x).to_dense() @ x)
 
 
+@pytest.mark.slow
+@pytest.mark.keops
 def test_keops_compiles_few_widths_whatever_the_vectors_have(monkeypatch):
     kernel, x = KERNELS["matern52"](), points(40, 2)
     monkeypatch.setattr(keops, "_compiled", compiled := set())
@@ -58,6 +63,8 @@ def test_keops_compiles_few_widths_whatever_the_vectors_have(monkeypatch):
     assert_close(*(torch.autograd.grad(one @ vectors, inputs, weights) for one in (operator, matrix)))
 
 
+@pytest.mark.slow
+@pytest.mark.keops
 def test_a_new_keops_formula_waits_for_whoever_is_compiling_and_a_known_one_does_not(monkeypatch):
     kernel, x = KERNELS["rbf"](), points(50, 2)
     operator = kernels.matrix_free(kernel, x, backend="keops")
@@ -84,6 +91,7 @@ def test_keops_refuses_a_kernel_without_a_formula():
         kernels.matrix_free(kernels.Linear(), points(3, 2), backend="keops")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["none", "no compiler", "unusable cache", "not installed"])
 def test_row_23_a_bare_environment(trouble, tmp_path):
     (tmp_path / "file").touch()

@@ -35,6 +35,7 @@ class Mixed(nn.Module):
         return self.head(self.body(x).float())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("head_first", [False, True])
 def test_each_part_of_a_network_keeps_its_precision(half, head_first, tmp_path):
@@ -86,6 +87,7 @@ def deep_kernel(network, **options):
     return GPRegressor(kernels.DeepKernel(network, kernels.RBF()), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

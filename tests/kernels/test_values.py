@@ -92,6 +92,7 @@ def test_calling_convention(name):
     assert_close(dense(kernel, b.float()), dense(kernel, b).float())
 
 
+@pytest.mark.slow
 @every_kernel
 @given(seed=st.integers(0, 1000), spread=st.floats(1e-3, 30))
 def test_matrices_are_symmetric_and_positive_semidefinite(name, seed, spread):
@@ -107,6 +108,7 @@ def test_a_timestamps_offset_costs_no_digits(name):
     assert_close(dense(KERNELS[name](), x + 1.7e9), dense(KERNELS[name](), x), atol=1e-12, rtol=0)
 
 
+@pytest.mark.slow
 @every_kernel
 def test_derivatives_at_distinct_points(name):
     kernel, inputs = KERNELS[name](), (points(3, 2).requires_grad_(), points(2, 2, seed=1).requires_grad_())

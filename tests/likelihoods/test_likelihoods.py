@@ -81,6 +81,7 @@ def test_expected_log_prob_and_its_slope(likelihood, log_density):
     assert (curvature > 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_row_15_a_few_bad_readings(seed):
     x, y, x_test, y_test = base(seed)
@@ -106,6 +107,7 @@ def fitted(name):
 NAMES = ["poisson", "heteroscedastic", "student_t"]
 
 
+@pytest.mark.slow
 def test_poisson_recovers_the_rate():
     model, x, _ = fitted("poisson")
     log_rate, truth = model.predict_dist(x, latent=True), 2 + 2 * np.sin(6 * x[:, 0])
@@ -120,6 +122,7 @@ def test_a_mean_count_that_only_a_remote_tail_explains_is_announced():
         model.predict([[0.5, 0.5], [9, 9]])
 
 
+@pytest.mark.slow
 def test_the_spread_of_logits_is_the_one_that_real_leave_one_out_fits_prefer():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(50, 6))
@@ -133,6 +136,7 @@ def test_the_spread_of_logits_is_the_one_that_real_leave_one_out_fits_prefer():
     assert model.fit(x, y).posterior_._likelihood.spread.item() == max(scores, key=scores.get) < 1
 
 
+@pytest.mark.slow
 def test_heteroscedastic_intervals_hold_where_it_is_quiet_and_where_it_is_loud():
     model, x, y = fitted("heteroscedastic")
     low, high = model.predict_dist(x).interval(0.9)
@@ -164,6 +168,7 @@ def test_the_rest_of_the_contract(name, tmp_path):
         torch.testing.assert_close(dkgp.load(tmp_path / "model.dkgp")(x[:9]).quantile(0.9), saved(x[:9]).quantile(0.9))
 
 
+@pytest.mark.slow
 def test_several_outputs_with_heavy_tails():
     dist = (
         GPRegressor(likelihood="student_t", max_iter=20).fit(X, np.column_stack([Y, 100 * Y])).predict_dist(X_TEST[:5])
@@ -172,6 +177,7 @@ def test_several_outputs_with_heavy_tails():
     np.testing.assert_allclose(dist.cdf(dist.quantile(0.9)), 0.9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inference", ["exact", "sparse"])
 def test_a_correlated_output_is_predicted_where_only_the_other_was_seen(inference, tmp_path):
     x, y, x_test, _ = base(rows=100)
@@ -197,6 +203,7 @@ def test_a_correlated_output_is_predicted_where_only_the_other_was_seen(inferenc
         GPRegressor().fit(x, both)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [2, 10])
 def test_a_classifier_with_a_wide_fixed_prior_still_learns(classes):
     x, y = sklearn.datasets.load_digits(n_class=classes, return_X_y=True)

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from hypothesis import given
@@ -59,5 +61,6 @@ def test_multiply_is_a_batched_product(sizes, transposed, add):
     torch.testing.assert_close(linalg.multiply(a, b, out, add), expected)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a C compiler with OpenMP")
 def test_the_compiled_products_build():
     assert build("products") is not None

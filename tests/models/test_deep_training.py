@@ -124,6 +124,7 @@ def test_adamw_takes_torchs_steps_in_any_memory_layout():
     assert_close(list(ours), list(theirs))
 
 
+@pytest.mark.slow
 def test_soap_steps_are_not_slowed_by_correlated_inputs():
     x = points(200, 8) * torch.logspace(0, -2, 8) @ torch.linalg.qr(points(8, 8, seed=1))[0]
     y, losses = x @ torch.linalg.pinv(x) @ points(200, 3, seed=2) / 30, {}

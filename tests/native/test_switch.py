@@ -36,6 +36,7 @@ def compiler_calls(switch, folder):
     return log.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-in compilers are shell scripts")
 @pytest.mark.parametrize("switch", ["0", "1"])
 def test_no_compiler_starts_when_switched_off_and_torch_gives_the_values(switch, tmp_path):

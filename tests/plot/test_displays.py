@@ -61,6 +61,7 @@ def test_slices_pass_through_the_chosen_row(model):
     assert west - north == pytest.approx(0.5, abs=0.2)
 
 
+@pytest.mark.slow
 def test_relevance_residuals_and_calibration(model):
     axes = plot.relevance(model, FRAME)
     assert [axes.get_yticklabels()[i].get_text() for i in (0, -1)] == ["idle", "site"]
@@ -93,6 +94,7 @@ def test_a_comparison_shows_failures_too():
     assert axes[1].lines[0].get_xdata()[0] == table.log_density.iloc[0]
 
 
+@pytest.mark.slow
 def test_a_search():
     optimizer = dkgp.bo.Optimizer(
         {ODD: (0, 1), "b": dkgp.bo.Real(1, 100, log=True), "c": ["$^$", 2]}, directions=["maximize", "minimize"]

@@ -68,6 +68,7 @@ def test_a_temperature_minimises_the_log_loss(classifier):
     np.testing.assert_allclose(shares, mended.predict_proba(X_TEST[:5]), atol=0.015)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", [0.5, 0.9, 0.95])
 def test_conformal_intervals_keep_their_promise_under_heavy_tails(too_sure, level):
     rng, shares = np.random.default_rng(0), []

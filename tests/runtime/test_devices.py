@@ -91,6 +91,7 @@ def compare_with_the_cpu(name, setting, path):
     return (np.abs(found[0] - expected.mean) / expected.std).max(), np.abs(np.log(found[1] / expected.std)).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_no_tensor_is_made_on_the_wrong_device(name, tmp_path):
     assert max(compare_with_the_cpu(name, pretend_gpu(), tmp_path / "model")) < 0.02
@@ -113,6 +114,7 @@ def test_a_real_gpus_kernel_product(backend):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -149,6 +151,7 @@ def test_a_missing_device_is_named():
         dkgp.GPRegressor(device="cuda:99").fit(*base()[:2])
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_at_toy_size():
     script = Path(__file__).parents[2] / "benchmarks/gpu.py"
     command, quiet = [sys.executable, str(script), "--device", "cpu", "--toy"], {"OMP_NUM_THREADS": "1"}

@@ -30,6 +30,7 @@ QUIET = {
     "DKGP_TIMEOUT": "120",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
+LAUNCHES = pytest.mark.skipif(sys.platform == "win32", reason="the ranks need a POSIX loopback device and SIGKILL")
 
 
 def free_port():
@@ -62,7 +63,9 @@ def same_on_both(results, name):
     return first
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::dkgp.exceptions.AccuracyWarning")
+@LAUNCHES
 def test_two_ranks_give_what_one_process_gives(results, subtests):
     for name, (case, tolerance) in cases.EQUAL.items():
         with subtests.test(name):
@@ -72,6 +75,8 @@ def test_two_ranks_give_what_one_process_gives(results, subtests):
                 np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * size, err_msg=key)
 
 
+@pytest.mark.slow
+@LAUNCHES
 def test_every_family_learns_from_both_shards(results, subtests):
     for name in cases.REGRESSORS:
         with subtests.test(name):
@@ -87,6 +92,8 @@ def test_every_family_learns_from_both_shards(results, subtests):
             ).mean() > 0.93
 
 
+@pytest.mark.slow
+@LAUNCHES
 def test_a_mistake_on_one_rank_is_an_error_on_both(results):
     for name, (*_, message) in cases.MISTAKES.items():
         assert message in results[0][name]
@@ -107,7 +114,7 @@ def test_a_process_group_is_required():
             call()
 
 
-@pytest.mark.parametrize("engine", [Tiles, KeOps])
+@pytest.mark.parametrize("engine", [Tiles, pytest.param(KeOps, marks=[pytest.mark.keops, pytest.mark.slow])])
 def test_each_back_end_splits_its_product_by_rows(engine):
     if engine is KeOps and not KeOps.works(points(1, 1).device):
         pytest.skip("KeOps cannot compile here")
@@ -142,6 +149,8 @@ def test_sums_in_pairs_reach_all_of_eight_ranks_alike(monkeypatch):
     torch.testing.assert_close(tensors, [tensors[0]] * 8, rtol=0, atol=0)
 
 
+@pytest.mark.slow
+@LAUNCHES
 def test_torchrun_restarts_from_the_checkpoint(tmp_path):
     torchrun("fragile", tmp_path, "--max-restarts=1")
     assert (tmp_path / "killed").exists()
@@ -151,6 +160,8 @@ def test_torchrun_restarts_from_the_checkpoint(tmp_path):
         np.testing.assert_array_equal(found["resumed"], found["unbroken"])
 
 
+@pytest.mark.slow
+@LAUNCHES
 def test_a_rank_stops_with_a_clear_error_when_the_other_is_killed(tmp_path):
     launch = os.environ | QUIET | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     command = [sys.executable, "-m", "tests.runtime.fragile", str(tmp_path)]

@@ -54,6 +54,7 @@ def searched(surrogate, options, results, count):
     return np.array([[p["x"], p["n"], p["kind"] == "a"] for p in asked])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("plain_hypervolume")
 @pytest.mark.parametrize("name", SEARCHES)
 def test_a_search_on_a_gpu_suggests_what_one_on_the_cpu_does(name):
@@ -64,6 +65,7 @@ def test_a_search_on_a_gpu_suggests_what_one_on_the_cpu_does(name):
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SURROGATES)
 def test_every_family_searches_on_a_gpu(name):
     with pretend_gpu("cuda:1") as gpu:

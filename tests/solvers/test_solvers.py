@@ -81,6 +81,7 @@ def test_a_pass_that_falls_behind_equals_one_on_the_points_that_it_kept():
     torch.testing.assert_close(late.posterior.mean(query), calm.posterior.mean(query))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inference", ["sparse", "iterative"])
 def test_many_added_rows_are_folded_in(inference):
     x, y, query, _ = base(rows=1500)
@@ -91,6 +92,7 @@ def test_many_added_rows_are_folded_in(inference):
     np.testing.assert_allclose(model.predict(query[:20], True, latent=True), expected, atol=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [800, 801, 2000])
 @pytest.mark.parametrize("inference", ["auto", "iterative", "sparse"])
 def test_row_8_no_jump_at_any_size(rows, inference):
@@ -155,6 +157,7 @@ def test_the_stochastic_gradient_tends_to_the_exact_one(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_iterative_training_improves_on_its_subset(monkeypatch):
     monkeypatch.setattr(CG, "search_rows", 40)
     x, y, *_ = base(rows=900)
@@ -203,6 +206,7 @@ def test_one_pass_reaches_the_collapsed_bound_of_gaussian_noise(noise, trained):
     torch.testing.assert_close(found.posterior(query).mean, mean, atol=1e-6, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_variational_gp_streams_from_a_memory_mapped_file(tmp_path):
     x, y, x_test, y_test = base(rows=20_000)
     np.save(tmp_path / "rows.npy", np.column_stack([x, y]))
@@ -220,6 +224,7 @@ def test_a_variational_gp_streams_from_a_memory_mapped_file(tmp_path):
     assert predictive.log_prob(y_test).mean() > 0.8
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::dkgp.exceptions.AccuracyWarning", "ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("likelihood", ["gaussian", "student_t", "poisson", "heteroscedastic"])
 def test_a_wild_learning_rate_never_gives_nan(likelihood):

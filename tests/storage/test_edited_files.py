@@ -67,6 +67,7 @@ def mutate(rng, header, document, data):
     return data
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", [*NAMES, "images", "optimizer"])
 def test_fuzzing_gives_a_model_or_a_refusal(files, name, tmp_path):
@@ -85,6 +86,7 @@ def test_fuzzing_gives_a_model_or_a_refusal(files, name, tmp_path):
     dkgp.load(assemble(tmp_path / "m", *parts(files / name)))  # so the refusals were not for the checksum
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "class_name", "arguments"),
     [
@@ -131,6 +133,7 @@ def doubling(levels):
     return [empty | {"number": i, "children": children} for i, children in enumerate(twice)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("document", "message"),
     [

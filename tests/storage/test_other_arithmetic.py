@@ -58,6 +58,7 @@ class Cauchy(Bell):
     shape = staticmethod(lambda squared: 1 / (1 + squared / 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [1, FORMAT_VERSION])
 @pytest.mark.parametrize("supplied", [{}, {"kernel": Bell()}], ids=["whole", "supplied"])
 @pytest.mark.parametrize("seed", [11, 12])
@@ -78,6 +79,7 @@ def test_a_factorisation_that_no_longer_succeeds(seed, supplied, version, tmp_pa
     np.testing.assert_allclose(loaded.predict(X_TEST, True)[1], model.predict(X_TEST, True)[1], atol=2e-5)
 
 
+@pytest.mark.slow
 def test_another_processor_and_thread_count(tmp_path):
     model = noiseless(13)
     dkgp.save(model.partial_fit(X_TEST[:3], model.predict(X_TEST[:3])), tmp_path / "edge.dkgp")
@@ -125,6 +127,7 @@ ON_IMAGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ON_IMAGES)
 def test_layers_that_were_rounded_as_on_a_gpu(name, tmp_path):
     (make, outputs), path, y = ON_IMAGES[name], tmp_path / "model.dkgp", 300 + IMAGES[:, 0, 2:4, 2:4].sum((1, 2))

@@ -250,6 +250,7 @@ def test_every_public_kernel_can_be_saved():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", sorted(SAVED.glob("*.dkgp")), ids=lambda saved: saved.stem)
 def test_files_of_every_format_version_keep_opening(saved):
     expected, model = json.loads(saved.with_suffix(".json").read_text()), dkgp.load(saved)

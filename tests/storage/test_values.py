@@ -43,6 +43,7 @@ def check(x, points, tmp_path):
     return loaded.inducing_points
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", COLUMNS)
 def test_inducing_points_of_any_kind_of_column(name, tmp_path):

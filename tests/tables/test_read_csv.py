@@ -448,6 +448,7 @@ def written(frame, levels, rng):
     return file.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_whatever_is_written_comes_back_whole_or_is_refused(seed):
     rng, whole = np.random.default_rng(seed), 0

@@ -303,6 +303,7 @@ def test_an_index_that_disagrees_is_announced(own, other, remedy):
         check_indexes(X, y=y, sample_weight=[1, 1, 1], noise_variance=None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("levels", "rows"), [(26_000, 26_000), (4_000, 45_000)])
 def test_a_category_too_large_for_memory_is_refused_by_name(levels, rows, monkeypatch):
     monkeypatch.setattr("dkgp.linalg.memory.free_memory", lambda device: 4e9)
@@ -314,6 +315,7 @@ def test_a_category_too_large_for_memory_is_refused_by_name(levels, rows, monkey
         fitted(frame.astype({"c": "category"}))
 
 
+@pytest.mark.slow
 def test_few_rows_of_a_large_category_take_little_memory():
     encoder = Encoder([Category([f"part {i}" for i in range(200_000)])], ["c"])
     encoded = encoder.transform(read_table(column(["part 7", "part 199999"])), "a model")

@@ -53,6 +53,7 @@ def test_lbfgs_backs_away_from_where_the_loss_is_undefined():
     assert model.w.item() == pytest.approx(0.01, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["tensors", "loader"])
 def test_adam_on_minibatches_is_accurate_and_repeats(source):
     def run():

@@ -47,6 +47,7 @@ def covariance(post, x):
     return joint.covariance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", ["full", "functional", "diag", "kron"])
 @pytest.mark.parametrize("name", NETWORKS)
 def test_any_module(name, structure):
@@ -110,6 +111,7 @@ def test_inducing_points_project_the_curvature():
     assert_close(covariance(post, QUERY), dense_covariance(projected, jacobian(small_network(), QUERY)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", STRUCTURES)
 @pytest.mark.parametrize("per_tensor", [False, True])
 def test_tuning_reaches_the_evidences_maximum(structure, per_tensor):
@@ -123,6 +125,7 @@ def test_tuning_reaches_the_evidences_maximum(structure, per_tensor):
     assert post.log_marginal_likelihood.item() == pytest.approx(-found.fun, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", STRUCTURES)
 def test_the_evidence_is_differentiable(structure):
     def evidence(precision, noise):
@@ -143,6 +146,7 @@ def test_outputs_of_different_sizes_get_their_own_noise():
     assert_close(post.noise_variance.sqrt(), sizes, rtol=0.2, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", STRUCTURES)
 def test_paths_and_conditioning_follow_the_joint_law(structure):
     post = dkgp.linearize(small_network(), (X, Y), structure=structure, **FIXED)
@@ -225,6 +229,7 @@ def sentences(count, length):
     return {"input_ids": ids, "attention_mask": (ids > 1).long(), "labels": ids[:, 0] % 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", STRUCTURES)
 def test_dicts_of_sequences_of_any_length(structure, tmp_path):
     with seeded(0):

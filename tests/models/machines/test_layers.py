@@ -1,6 +1,7 @@
 """The machines' layers, against dense Gaussians, explicit features and Monte Carlo."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -130,6 +131,7 @@ def test_the_free_output_layer_is_a_dense_gaussian():
     assert_close(got.variance, 4 * (k.t + (h * (covariance @ h - k.ti.T)).sum(0)), **CLOSE)
 
 
+@pytest.mark.slow
 def test_stochastic_regularisation_has_wishart_moments():
     layer, k = (
         shaken(GramLayer(8, stochastic=True)).requires_grad_(False),
@@ -265,6 +267,7 @@ def test_augmentation_shifts_and_mirrors():
     assert set(shifts.flatten().tolist()) == {16 * down + right for down in (-1, 0, 1) for right in range(-2, 3)}
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a C compiler with OpenMP")
 @pytest.mark.parametrize("graph", [False, True])
 def test_the_fast_float32_paths_give_float64s_values_and_gradients(graph):
     torch.manual_seed(0)

@@ -292,6 +292,7 @@ def test_with_the_rows_as_pseudo_data_the_bound_is_the_evidence():
     np.testing.assert_allclose(each, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rbf", "matern 3/2", "matern 5/2"])
 def test_hand_written_gradients(name, monkeypatch):
     monkeypatch.setattr("dkgp.models.processes.projection._ENTRIES", {"cpu": 30})

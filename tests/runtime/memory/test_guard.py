@@ -19,6 +19,8 @@ def machine(tmp_path, monkeypatch):
     """Sets up a machine with 50 GB available, and returns the free memory that dkgp finds on it."""
 
     def free(files=None, rlimits=None, platform="linux", used=None):
+        if files and sys.platform == "win32":
+            pytest.skip("the simulated cgroups have POSIX paths, some with a colon")
         for name, text in (files or {}).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")

@@ -21,6 +21,7 @@ def rows(count):
     return np.random.default_rng(1).uniform(size=(count, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("joint", [False, True])
 @pytest.mark.parametrize("name", EVERY)
 def test_too_many_draws_are_refused_and_leave_the_generator_alone(small_model, largest, name, joint):
@@ -104,6 +105,7 @@ def test_other_errors_pass_as_they_are():
         torch.ones(2) @ torch.ones(3)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs resource limits that are enforced")
 def test_under_real_resource_limits_what_fits_runs_and_the_rest_is_refused():
     script = """

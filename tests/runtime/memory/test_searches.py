@@ -10,6 +10,7 @@ from dkgp.bo import pools
 from dkgp.exceptions import TooLargeError
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0.0, 0.03])
 def test_a_vast_pool_gives_new_rows_near_the_optimum(monkeypatch, noise):
     monkeypatch.setattr(pools, "_MOST_PAIRS", 10**5)
