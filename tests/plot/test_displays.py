@@ -162,4 +162,4 @@ def test_every_output_and_class_is_in_the_legend():
 def test_a_named_target_labels_the_axis():
     x = np.linspace(0, 1, 12)[:, None]
     model = dkgp.GPRegressor(max_iter=0).fit(x, pd.Series(np.sin(x[:, 0]), name="flow"))
-    assert dkgp.plot.fit(model).get_ylabel() == "flow"
+    assert plot.fit(model, x).get_ylabel() == "flow"
