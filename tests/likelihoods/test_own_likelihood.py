@@ -164,6 +164,7 @@ def problem(kind, rows, seed=0):
     return X, (noisy | {"gamma": rng.gamma(6, np.exp(f) / 6)})[kind]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("own", "name", "unit"),
     [(OwnPoisson(), "poisson", 1), (OwnStudentT(), "student_t", 1e-6), (OwnStudentT(), "student_t", 1e6)],
@@ -190,6 +191,7 @@ def fitted(family):
     return FAMILIES[family]().set_params(likelihood=Gamma(), random_state=0).fit(*problem("gamma", 300))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_gamma_covers_new_rows(family):
     model, (X, y) = fitted(family), problem("gamma", 600, seed=1)

@@ -166,6 +166,7 @@ def test_the_density_of_different_kinds_integrates_to_the_cdf():
     assert_close(counts.log_prob(torch.arange(10.0)[:, None]).exp().sum(0), counts.cdf(9), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [("exact", "warped", "process", "laplace"), OUTPUTS], ids=str)
 def test_paths_and_reparameterised_draws_have_the_latent_law(names):
     mixture = mixed(*names)
@@ -196,6 +197,7 @@ def test_classifiers_mix_their_probabilities():
     assert mixture(QUERY, latent=True).mean.shape == mixture.sample_paths(2, seeded())(QUERY).shape[1:] == (3, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("update", ["fixed", "bayes"])
 @pytest.mark.parametrize("names", [NUMBERS, OUTPUTS, CLASSES], ids=["numbers", "outputs", "classes"])
 def test_batches_match_their_entries(names, update):
@@ -214,6 +216,7 @@ def test_batches_match_their_entries(names, update):
     assert batched.sample_paths(2, seeded())(query).shape == (2, *found.mean.shape)
 
 
+@pytest.mark.slow
 def test_each_entry_of_a_batch_draws_by_its_own_weights():
     mixture = rbf_mixture("bayes").condition_on(QUERY[2:], [[0.0], [9.0]], noise_variance=[[0.1], [0.2]])
     assert (mixture.weights[0] - mixture.weights[1]).abs().max() > 0.3
@@ -223,6 +226,7 @@ def test_each_entry_of_a_batch_draws_by_its_own_weights():
         assert ((draws.mean(0) - exact.mean) / exact.std).abs().max() < 0.08
 
 
+@pytest.mark.slow
 def test_gradients_in_x_and_through_conditioning():
     mixture = mixed("exact", "warped", "student", "process", update="bayes")
 
@@ -277,6 +281,7 @@ def test_it_can_be_calibrated_and_warns_for_a_conformal_member():
         Mixture([conformal], [1]).condition_on(X[:1], Y[:1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("names", "update"), [(NUMBERS, "tempered"), (OUTPUTS, "fixed"), (CLASSES, "bayes")], ids=str)
 def test_saving_keeps_the_predictions_and_the_rule(names, update, tmp_path):
     y = MODELS[names[0]][1]

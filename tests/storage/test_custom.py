@@ -155,6 +155,7 @@ def test_any_other_object_is_refused_when_it_is_saved(path):
         dkgp.save(GPRegressor(inference=object()), path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
