@@ -63,7 +63,6 @@ hooks: [docs/hooks.py]
 extra_css: [style.css]
 exclude_docs: |
   hooks.py
-  ruff.toml
   __pycache__/
 validation:
   anchors: warn

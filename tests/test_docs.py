@@ -6,6 +6,7 @@ import pkgutil
 import re
 import runpy
 import shutil
+import textwrap
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -15,6 +16,8 @@ import dkgp
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+FENCED = re.compile(r"^ *```.*?\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+SESSION = re.compile(r'^ *>>> .*\n(?: *[^\s"].*\n)*', re.MULTILINE)
 PAGES = [
     page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if EXAMPLE.search(page.read_text("utf-8"))
 ]
@@ -48,6 +51,18 @@ def test_docstring_examples():
     modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(dkgp.__path__, "dkgp.")]
     results = [doctest.testmod(module) for module in modules]
     assert sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
+
+
+def test_examples_fit_the_sites_page():
+    """ruff holds the tutorials to the same width."""
+    blocks = []
+    for page in ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md"):
+        blocks += [(page, block) for block in FENCED.findall(page.read_text("utf-8"))]
+    for module in ROOT.glob("dkgp/**/*.py"):
+        blocks += [(module, block) for block in SESSION.findall(module.read_text("utf-8"))]
+    assert {path.suffix for path, _ in blocks} == {".md", ".py"}
+    lines = ((path, line) for path, block in blocks for line in textwrap.dedent(block).splitlines())
+    assert [f"{path.relative_to(ROOT)}: {line}" for path, line in lines if len(line) > 88] == []
 
 
 def test_the_benchmark_page_shows_the_result_files():

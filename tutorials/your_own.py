@@ -36,7 +36,8 @@ class Change(kernels.Kernel):
         self.shift = torch.nn.Parameter(torch.zeros((), dtype=torch.float64))
 
     def covariance(self, x1, x2, diag):  # (..., n, 1) and (..., m, 1)
-        s1, s2 = (((x - self.near) / self.width - self.shift).sigmoid() for x in (x1, x2))
+        s1 = ((x1 - self.near) / self.width - self.shift).sigmoid()
+        s2 = ((x2 - self.near) / self.width - self.shift).sigmoid()
         return self.variance * ((s1 * s2).sum(-1) if diag else s1 @ s2.mT)
 
 
@@ -46,7 +47,7 @@ smooth = dkgp.GPRegressor(kernels.RBF()).fit(year, flow)
 stepped = dkgp.GPRegressor(kernels.RBF() + Change(near=1900)).fit(year, flow)
 
 _, panels = plt.subplots(1, 2, figsize=(11, 3.6), sharey=True, layout="constrained")
-for axes, name, model in zip(panels, ["smooth", "stepped"], [smooth, stepped], strict=True):
+for axes, name, model in (panels[0], "smooth", smooth), (panels[1], "stepped", stepped):
     score = dkgp.metrics.log_density(model.leave_one_out(), flow)
     print(f"{name}: leave-one-out log density {score:.2f}")
     dkgp.plot.fit(model, year, flow, margin=0, ax=axes).set_title(name)
@@ -54,7 +55,8 @@ plt.show()
 
 # %% [markdown]
 # The kernel sees your own units, and every `Parameter` is fitted. It works in sums and
-# products, and with every solver. So does [any GPyTorch kernel](../kernels.md#gpytorch).
+# products, and with every solver. So does
+# [any GPyTorch kernel](../kernels.md#gpytorch).
 #
 # ## A likelihood
 #
@@ -82,7 +84,7 @@ plain = dkgp.GPRegressor().fit(income[::2], food[::2])
 skewed = dkgp.GPRegressor(likelihood=Gamma()).fit(income[::2], food[::2])
 
 _, panels = plt.subplots(1, 2, figsize=(11, 3.6), sharey=True, layout="constrained")
-for axes, name, model in zip(panels, ["Gaussian", "gamma"], [plain, skewed], strict=True):
+for axes, name, model in (panels[0], "Gaussian", plain), (panels[1], "gamma", skewed):
     score = dkgp.metrics.log_density(model.predict_dist(income[1::2]), food[1::2])
     print(f"{name}: held-out log density {score:.2f}")
     dkgp.plot.fit(model, income[::2], food[::2], margin=0, ax=axes).set_title(name)
