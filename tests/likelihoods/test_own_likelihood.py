@@ -207,6 +207,7 @@ def test_a_gamma_covers_new_rows(family):
     assert model.sample_y(X[:5], 3, random_state=0).shape == (5, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_gamma_is_supplied_again_on_loading(family, tmp_path):
     model, X = fitted(family), np.array([[0.5]])
@@ -216,6 +217,7 @@ def test_a_gamma_is_supplied_again_on_loading(family, tmp_path):
     assert loaded.predict_dist(X).quantile(0.9) == pytest.approx(model.predict_dist(X).quantile(0.9), rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_gamma_takes_more_rows(family):
     model, X = copy.deepcopy(fitted(family)), np.full((60, 1), 0.5)
