@@ -17,7 +17,7 @@ from mkdocs.structure.files import File, Files
 
 TUTORIALS = Path(__file__).parent.parent / "tutorials"
 FORMULA = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>', re.DOTALL)
-PAGE_LINK = re.compile(r"\[([^\]]+)\]\((\.\./)?([\w-]+)\.md(?:#[\w-]+)?\)")
+PAGE_LINK = re.compile(r"\[([^\]]+)\]\((\.\./)?([\w-]+)\.md(?:#[\w.-]+)?\)")
 KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 
 
