@@ -4,7 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dkgp.data.dataset import Dataset
 from dkgp.kernels.summary import location_and_scale
+from dkgp.runtime import ranks
 
 _KEPT, _COLUMNS, _FEWEST = 128, 16, 8
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
@@ -20,16 +22,16 @@ def _hashes(x: Tensor, y: Tensor) -> np.ndarray:
     return (found >> np.uint64(12)).astype(np.int64)  # few enough bits for any reader of JSON
 
 
-def sketch(x: Tensor, y: Tensor) -> list[int]:
-    """Return the smallest hashes of the rows that occur once. A row that repeats may fairly turn up again."""
+def of(data: Dataset, is_table: bool) -> tuple[list[float] | None, list[int]]:
+    """Return the standard deviation of each column of a table, and the smallest hashes of the rows that occur once.
+
+    A row that repeats may fairly turn up again.
+    """
+    sample = data.sample()
+    x, y, weights, _ = sample.take(slice(None, None, 1 + len(sample.x) // ranks.SAMPLE_ROWS))
     hashes, counts = np.unique(_hashes(x, y), return_counts=True)
-    return hashes[counts == 1][:_KEPT].tolist()
-
-
-def spreads(x: Tensor, weights: Tensor) -> list[float]:
-    """Return each column's standard deviation, which is 0 for a constant one."""
-    _, scale, varies = location_and_scale(x, weights)
-    return (scale * varies).tolist()
+    spreads = torch.mul(*location_and_scale(x, weights)[1:]).tolist() if is_table else None
+    return spreads, hashes[counts == 1][:_KEPT].tolist()
 
 
 def were_seen(kept: list[int], x: Tensor, y: Tensor) -> bool:

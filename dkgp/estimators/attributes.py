@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
@@ -36,6 +36,11 @@ class WarmState:
     seen: Tensor | None
     finished: str | None
 
+    @classmethod
+    def of(cls, family: Family, result: FitResult) -> Self:
+        """Return the state after a family's fit."""
+        return cls(family.structure(), result.parameters, result.seen, result.finished)
+
 
 @dataclass(frozen=True, eq=False)
 class Record:
@@ -60,11 +65,9 @@ class Record:
 
 def of_results(family: Family, results: list[FitResult]) -> dict[str, Any]:
     """Return the public fitted attributes."""
-    history, first, posteriors = (
-        _joined([one.history for one in results]),
-        results[0],
-        [one.posterior for one in results],
-    )
+    history = _joined([one.history for one in results])
+    first = results[0]
+    posteriors = [one.posterior for one in results]
     if history.recoveries and history.stopped != "diverged":  # if it gave up, `dkgp.train` has said so already
         warn(
             f"Training went back to an earlier state {history.recoveries} time(s), because a factorisation failed or "
@@ -82,29 +85,19 @@ def of_results(family: Family, results: list[FitResult]) -> dict[str, Any]:
         found["kernel_"] = per_output([one.kernel for one in results])
     if first.likelihood is not None and first.likelihood.constant_variance is not None:
         found["noise_variance_"] = per_output([one.likelihood.constant_variance.item() for one in results])
-    return (
-        found
-        | {name: per_output([one.attributes[name] for one in results]) for name in first.attributes}
-        | {
-            "log_marginal_likelihood_value_": sum(one.log_evidence for one in results),
-            "history_": history,
-            "n_iter_": max(len(one.history) for one in results),
-            "diagnostics_": diagnostics | {"converged": converged, "stopped": history.stopped},
-        }
-    )
+    found |= {name: per_output([one.attributes[name] for one in results]) for name in first.attributes}
+    found["log_marginal_likelihood_value_"] = sum(one.log_evidence for one in results)
+    found["diagnostics_"] = diagnostics | {"converged": converged, "stopped": history.stopped}
+    return found | {"history_": history, "n_iter_": max(len(one.history) for one in results)}
 
 
-def described(family: type[Family], posterior: Posterior, diagnostics: dict[str, Any]) -> dict[str, Any]:
-    """Return a posterior with the attributes that follow from it."""
-    return {"posterior_": posterior} | family.describe(bare(posterior), diagnostics)
-
-
-def unwarped(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Return the attributes with any evidence of warped targets turned into that of the caller's."""
-    posterior, name = attributes["posterior_"], "log_marginal_likelihood_value_"
-    if isinstance(posterior, Warped) and name in attributes:
-        return attributes | {name: attributes[name] + posterior.log_jacobian}
-    return attributes
+def described(family: type[Family], fitted: dict[str, Any]) -> dict[str, Any]:
+    """Return attributes with those that follow from their posterior. The evidence is that of the caller's targets."""
+    posterior = fitted["posterior_"]
+    fitted = fitted | family.describe(bare(posterior), fitted["diagnostics_"])
+    if isinstance(posterior, Warped) and "log_marginal_likelihood_value_" in fitted:
+        fitted["log_marginal_likelihood_value_"] += posterior.log_jacobian
+    return fitted
 
 
 def earlier_result(fitted: dict[str, Any], output: int) -> FitResult:

@@ -148,7 +148,7 @@ class Estimator(BaseEstimator, ABC):
             noise = None if rows.noise is None else rows.noise.squeeze(1)
             posterior = self.posterior_.condition_on(rows.x, rows.y.squeeze(1), noise, weights=rows.weights)
             kept = {key: value for key, value in self.diagnostics_.items() if not key.startswith("validation_")}
-            fitted = attributes.unwarped(attributes.described(self._family, posterior, kept))
+            fitted = attributes.described(self._family, {"posterior_": posterior, "diagnostics_": kept})
         count = self._record.n_rows
         record = replace(self._record, n_rows=count and count + len(rows.x), refit_label=None)
         self.__dict__.update(fitted, _record=record, warnings_=list(dict.fromkeys(self.warnings_ + notes)))

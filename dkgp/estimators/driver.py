@@ -17,7 +17,7 @@ from dkgp.families import Family, History, Output, memory, validation, warping
 from dkgp.likelihoods.classes import for_classes
 from dkgp.linalg.cache import kernel_cache
 from dkgp.linalg.memory import within_memory
-from dkgp.posteriors import Warped, bare
+from dkgp.posteriors import layers
 from dkgp.runtime import ranks
 from dkgp.runtime.checkpoint import checkpointing
 from dkgp.solvers import FitContext, FitResult
@@ -29,33 +29,33 @@ _SMALLER = "Use fewer rows, columns or outputs, or lower batch_size, n_inducing 
 def fit(estimator: Any, X: Any, y: Any, weights: Any, noise: Any, validation_data: Any, classes: Any) -> dict[str, Any]:
     """Return all the fitted attributes of an estimator, public and private. The estimator itself is not changed."""
     options, owner = estimator.get_params(deep=False), type(estimator).__name__
-    with ranks.sharing(estimator.distributed), noting() as notes:
+    with ranks.sharing(estimator.distributed), noting() as notes, differentiating(), within_memory("The fit", _SMALLER):
         context, family = context_of(options), estimator._family.of(options)
         estimator._check(family)
         warping.check(options.get("warp"), family)
-        with differentiating(), kernel_cache(), within_memory("The fit", _SMALLER):
-            if ranks.active():
-                identity.check_ranks(estimator)
-            given, example = reading.read(estimator, X, y, weights, noise, classes)
-            encoder = reading.encoder_for(given, example, family.flattens_images)
-            held_out = reading.validation_rows(estimator, validation_data, example, encoder, context.device)
-            data, (labels, columns) = given and given.encoded(encoder, owner, context.device), encoder.layout()
-            if estimator._targets_attribute == "classes_":
-                family = replace(family, likelihood=for_classes(len(example.targets)))
-            if (points := family.inducing_points) is not None:
-                family = replace(
-                    family, inducing_points=reading.inducing_points(points, encoder, owner, context.device)
-                )
-            with checkpointing(estimator.checkpoint, lambda: identity.of_fit(estimator, data, held_out)) as spent:
-                seed, budget = context.decide("seed", lambda: context.seed), context.budget.reserve(spent)
-                context = replace(context, seed=seed, budget=budget, validation=held_out, columns=columns)
-                # The caller's kernel or mean may draw at its first call, as random Fourier features do.
-                with seeded(seed, [one for name in ("kernel", "mean") if _is_module(one := options.get(name))]):
-                    family = identity.with_common_network(family, estimator.checkpoint)
-                    data, alone = reading.shared_out(family, data)
-                    work = partial(_fit_rows, estimator, family, data, encoder, context)
-                    fitted = ranks.on_first(work, {}) if alone else work()
+        identity.check_ranks(estimator)
+
+        given, example = reading.read(estimator, X, y, weights, noise, classes)
+        encoder = reading.encoder_for(given, example, family.flattens_images)
+        held_out = reading.validation_rows(estimator, validation_data, example, encoder, context.device)
+        data = given and given.encoded(encoder, owner, context.device)
+        family = replace(family, inducing_points=reading.points(family.inducing_points, encoder, owner, context.device))
+        if estimator._targets_attribute == "classes_":
+            family = replace(family, likelihood=for_classes(len(example.targets)))
+        labels, columns = encoder.layout()
+
+        with checkpointing(estimator.checkpoint, lambda: identity.of_fit(estimator, data, held_out)) as spent:
+            seed, budget = context.decide("seed", lambda: context.seed), context.budget.reserve(spent)
+            context = replace(context, seed=seed, budget=budget, validation=held_out, columns=columns)
+            # The caller's kernel or mean may draw at its first call, as random Fourier features do.
+            modules = [one for name in ("kernel", "mean") if isinstance(one := options.get(name), torch.nn.Module)]
+            with seeded(seed, modules), kernel_cache():
+                family = identity.with_common_network(family, estimator.checkpoint)
+                data, alone = reading.shared_out(family, data)
+                work = partial(_fit_rows, estimator, family, data, encoder, context)
+                fitted = ranks.on_first(work, {}) if alone else work()
         fitted = ranks.agreed(fitted | {"warnings_": notes})
+
     if (names := example.table.names) is not None and all(isinstance(name, str) for name in names):
         fitted["feature_names_in_"] = np.array(names, dtype=object)
     label = getattr(y, "name", None)
@@ -66,42 +66,26 @@ def fit(estimator: Any, X: Any, y: Any, weights: Any, noise: Any, validation_dat
 
 def _fit_rows(estimator: Any, family: Family, data: Dataset, encoder: Any, context: FitContext) -> dict[str, Any]:
     """Fit encoded rows, behind any warp of their targets. Of several ranks' results, rank 0's is the one to keep."""
-    earlier, held_out, rows = _earlier(estimator, data, encoder), context.validation, data
-    if name := getattr(estimator, "warp", None):
-        warp = warping.choose(name, data, context)
-        rows, context = (
-            warping.warped(warp, data),
-            replace(context, validation=held_out and warping.warped(warp, held_out)),
-        )
-    outputs = family.outputs(rows, context)
+    earlier, held_out = _earlier(estimator, data, encoder), context.validation
+    warp = warping.choose(getattr(estimator, "warp", None), data, context)
+    context = replace(context, validation=held_out and warping.warped(warp, held_out))
+    outputs = family.outputs(warping.warped(warp, data), context)
     label = identity.of_refit(estimator, outputs) if family.skips_unchanged_refit and not held_out else None
-    if (
-        earlier
-        and label
-        and label == earlier["_record"].refit_label
-        and earlier["posterior_"] is bare(earlier["posterior_"])
-    ):
+    if earlier and label and label == earlier["_record"].refit_label and not layers(earlier["posterior_"]):
         kept = {name: value for name, value in earlier.items() if name.endswith("_") or name == "_record"}
         return kept | {"history_": History(stopped=earlier["history_"].stopped), "n_iter_": 0}
 
     results = _fit_outputs(outputs, context, earlier)
     fitted = attributes.of_results(family, results)
-    posterior = fitted["posterior_"]
-    if name:
-        posterior = Warped(posterior, warp.knee.view(posterior.output_shape), warping.log_jacobian(warp, data))
-    fitted = attributes.unwarped(fitted | attributes.described(type(family), posterior, fitted["diagnostics_"]))
+    posterior = warping.in_callers_units(warp, fitted["posterior_"], data)
+    fitted = attributes.described(type(family), fitted | {"posterior_": posterior})
     if held_out:
         fitted["diagnostics_"] |= ranks.on_first(lambda: validation.scores(posterior, held_out), {})
 
-    sample = data.sample()
-    sample = sample.take(slice(None, None, 1 + len(sample.x) // ranks.SAMPLE_ROWS))
-    warm = [
-        WarmState(output.family.structure(), one.parameters, one.seen, one.finished)
-        for output, one in zip(outputs, results, strict=True)
-    ]
-    spreads = sketch.spreads(sample.x, sample.weights) if isinstance(encoder, Encoder) else None
+    warm = [WarmState.of(output.family, result) for output, result in zip(outputs, results, strict=True)]
     label = label if fitted["diagnostics_"]["converged"] else None
-    return fitted | {"_record": Record(warm, label, data.size(), spreads, sketch.sketch(sample.x, sample.y))}
+    spreads, hashes = sketch.of(data, is_table=isinstance(encoder, Encoder))
+    return fitted | {"_record": Record(warm, label, data.size(), spreads, hashes)}
 
 
 def _fit_outputs(outputs: list[Output], context: FitContext, earlier: dict[str, Any] | None) -> list[FitResult]:
@@ -113,10 +97,9 @@ def _fit_outputs(outputs: list[Output], context: FitContext, earlier: dict[str, 
             memory.require_other_outputs(results[0], len(outputs) - 1, data.x)
         same = len(warm) == len(outputs) and warm[i].structure == family.structure()
         previous = attributes.earlier_result(earlier, i) if earlier and same else None
+        own = replace(context.share(1 / (len(outputs) - i)), validation=held_out)
         with context.stage(f"output {i}"):
-            results.append(
-                family.fit(data, replace(context.share(1 / (len(outputs) - i)), validation=held_out), previous)
-            )
+            results.append(family.fit(data, own, previous))
     return results
 
 
@@ -127,7 +110,3 @@ def _earlier(estimator: Any, data: Dataset, encoder: Any) -> dict[str, Any] | No
     posterior = estimator.posterior_
     before = estimator.encoded_columns_, posterior.input_shape, posterior.output_shape.numel()
     return dict(vars(estimator)) if before == (encoder.layout()[0], data.x.shape[1:], data.y.shape[1]) else None
-
-
-def _is_module(value: Any) -> bool:
-    return isinstance(value, torch.nn.Module)

@@ -45,6 +45,8 @@ def of_fit(estimator: Any, data: Dataset | None, held_out: Dataset | None) -> di
 
 def check_ranks(estimator: Any) -> None:
     """Refuse ranks whose options would take them different ways. Of seeds and starting values, rank 0's count."""
+    if not ranks.active():
+        return
     own = settings(estimator) | {"random_state": "", "checkpoint": str(estimator.checkpoint is None)}
     for name in "network", "kernel":
         if isinstance(module := getattr(estimator, name, None), torch.nn.Module):

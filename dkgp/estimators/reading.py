@@ -132,18 +132,20 @@ def validation_rows(estimator: Any, pair: Any, training: Given, encoder: AnyEnco
         raise type(error)(f"In validation_data: {error}") from None
 
 
-def inducing_points(given: Any, encoder: AnyEncoder, owner: str, device: torch.device) -> Tensor:
-    """Return the caller's distinct inducing points, encoded."""
+def points(given: Any, encoder: AnyEncoder, owner: str, device: torch.device) -> Tensor | None:
+    """Return the caller's distinct inducing points, encoded, if there are any."""
+    if given is None:
+        return None
     try:
         table: Any = read_inputs(given)
         if isinstance(table, Table) and any(cells.missing.any() for cells in table.columns):
             raise ValueError("some cells are missing. Fill them, or drop those rows.")
-        points = encoder.transform(table, owner)
+        encoded = encoder.transform(table, owner)
     except (ValueError, TypeError) as error:
         raise type(error)(f"inducing_points must be rows like those of X: {error}") from None
-    if not len(points):
+    if not len(encoded):
         raise ValueError("inducing_points has no rows. Give at least one, or leave it as None.")
-    return points.unique(dim=0).to(device)
+    return encoded.unique(dim=0).to(device)
 
 
 def shared_out(family: Family, data: Dataset | None) -> tuple[Dataset, bool]:

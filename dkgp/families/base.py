@@ -9,7 +9,7 @@ import torch
 
 from dkgp import likelihoods
 from dkgp._checks import as_float64, check_auto, check_choice, check_non_negative
-from dkgp.data import Dataset
+from dkgp.data import Dataset, holdout
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.predictive import Posterior
 from dkgp.solvers import FitResult
@@ -124,6 +124,13 @@ class Family(ABC):
         if data.noise is not None:
             variances = data.mean(data.weights[:, None] * data.noise) / data.mean(data.weights)
         return [Gaussian(variance) for variance in variances.expand(count).tolist()]
+
+
+def resumable(previous: FitResult | None, data: Dataset, validation: Dataset | None) -> FitResult | None:
+    """Return an earlier fit, if its features can go on training: some rows must be left that they have never seen."""
+    if previous is None or previous.seen is None:
+        return None
+    return previous if validation or holdout.has_new_rows(data, previous.seen) else None
 
 
 def form(part: Any) -> Any:

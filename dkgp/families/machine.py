@@ -15,7 +15,7 @@ from dkgp._state import redirected, seeded
 from dkgp._warnings import warn
 from dkgp.data import Dataset, holdout
 from dkgp.exceptions import AccuracyWarning
-from dkgp.families.base import Family, form
+from dkgp.families.base import Family, form, resumable
 from dkgp.families.schedule import Schedule
 from dkgp.kernels.gram_form import layer_kernel
 from dkgp.kernels.summary import location_and_scale
@@ -99,10 +99,7 @@ class Machine(Family):
 
     def fit(self, data: Dataset, context: FitContext, previous: FitResult | None) -> FitResult:
         """Train on most rows. The others set the confidence, and under `"auto"` decide what to keep."""
-        if previous and (
-            previous.seen is None or not (context.validation or holdout.has_new_rows(data, previous.seen))
-        ):
-            previous = None
+        previous = resumable(previous, data, context.validation)
         weights = [float(weight) for weight in self._regularizations()]
         at_limit, seen = self._dense and all(map(math.isinf, weights)), previous.seen if previous else None
         split = holdout.split(data, self.likelihood, context.seed, seen, context.validation is None and not at_limit)
@@ -191,9 +188,8 @@ class Machine(Family):
         gram, given = {"divergence": self.divergence, "stochastic": self.stochastic}, (rows, self.likelihood, weights)
         if not self._dense:
             return architectures.resnet(*given, self._stage_sizes(), self.blocks, self.kernel, self.standardize, gram)
-        points = (
-            int(unless_auto(self.n_inducing, _DENSE_POINTS)) if self.inducing_points is None else self.inducing_points
-        )
+        points = unless_auto(self.n_inducing, _DENSE_POINTS)
+        points = int(points) if self.inducing_points is None else self.inducing_points
         limits: dict[str, Any] = {"max_iter": context.max_iter, "max_time": context.budget.share(_START_SHARE).max_time}
         return architectures.dense(
             *given, points, self.kernel, context.columns, self.standardize, gram, **limits, seed=context.seed

@@ -11,7 +11,8 @@ from dkgp._warnings import quietly
 from dkgp.data import Dataset
 from dkgp.families.base import Family
 from dkgp.likelihoods import Gaussian, resolve
-from dkgp.posteriors import Warp
+from dkgp.posteriors import Warp, Warped
+from dkgp.predictive import Posterior
 from dkgp.runtime import Budget
 from dkgp.solvers import Cholesky, GPPrior
 from dkgp.training import FitContext
@@ -31,8 +32,10 @@ def check(name: Any, family: Family) -> None:
         raise ValueError("warp cannot be combined with prefit=True, since that network gives raw targets. Drop one.")
 
 
-def choose(name: str, data: Dataset, context: FitContext) -> Warp:
-    """Return the logarithm; or for each output, the knee under which a plain GP on some rows has the best evidence."""
+def choose(name: str | None, data: Dataset, context: FitContext) -> Warp | None:
+    """Return the warp, if any. A learned knee is the one under which a plain GP on some rows has the best evidence."""
+    if name is None:
+        return None
     log = Warp(data.y.new_full(data.y.shape[1:], math.inf))
     log.checked(data.y, data.noise)
     if name == "log":
@@ -50,22 +53,24 @@ def choose(name: str, data: Dataset, context: FitContext) -> Warp:
 def _best_knee(rows: Dataset, context: FitContext, seconds: float | None) -> float:
     rows = rows.take(~rows.y.isnan())
     rows = rows.take(torch.randperm(len(rows.x), generator=context.generator())[:_ROWS])
+    rows = rows._replace(x=rows.x.flatten(1).double())
 
     def evidence(knee: float) -> float:
         warp, own = Warp(rows.y.new_tensor(knee)), FitContext(Budget.of(seconds), _STEPS, columns=context.columns)
-        fit = Cholesky().fit(
-            GPPrior(), Gaussian(), rows._replace(x=rows.x.flatten(1).double(), y=warp.inward(rows.y)), own
-        )
+        fit = Cholesky().fit(GPPrior(), Gaussian(), rows._replace(y=warp.inward(rows.y)), own)
         return fit.log_evidence + (rows.weights @ warp.log_slope(rows.y)).item()
 
     return max((rows.y.quantile(q).item() * multiple for q, multiple in _KNEES), key=evidence)
 
 
-def warped(warp: Warp, data: Dataset) -> Dataset:
+def warped(warp: Warp | None, data: Dataset) -> Dataset:
     """Return the rows with their targets warped."""
-    return data._replace(y=warp.checked(data.y, data.noise))
+    return data if warp is None else data._replace(y=warp.checked(data.y, data.noise))
 
 
-def log_jacobian(warp: Warp, data: Dataset) -> float:
-    """Return what turns the log evidence of the warped rows of all shards into that of the caller's."""
-    return data.total((data.weights @ warp.log_slope(data.y).nan_to_num()).sum().item())[0]
+def in_callers_units(warp: Warp | None, posterior: Posterior, data: Dataset) -> Posterior:
+    """Return a posterior over warped targets as one over those of `data`, the caller's rows."""
+    if warp is None:
+        return posterior
+    (log_jacobian,) = data.total((data.weights @ warp.log_slope(data.y).nan_to_num()).sum().item())
+    return Warped(posterior, warp.knee.view(posterior.output_shape), log_jacobian)

@@ -62,10 +62,9 @@ class CG(Solver):
         """
         training, whole = context.share(_TRAINING_SHARE), data.gather()
         model, history = data.once(lambda: self._search(prior, likelihood, whole, context))
-        rows, shards = whole.canonical(), data.n_shards
-        if len(rows.x) > self.search_rows and data.once(
-            lambda: _STEP_FLOPS * len(rows.x) ** 2 < shards * training.budget.flops(rows.x.device)
-        ):
+        rows = whole.canonical()
+        step = _STEP_FLOPS * len(rows.x) ** 2 / data.n_shards
+        if len(rows.x) > self.search_rows and data.once(lambda: step < training.budget.flops(rows.x.device)):
             with held_as_asked(model, prior):
                 _newton_steps(model, rows, self.backend, history, training)
         solution = self._solve(Prior(model.kernel, model.mean), model.likelihood, rows, context.budget)

@@ -75,11 +75,9 @@ def regress_labels(
     levels = torch.cat([mean(rows.x[:1]) for mean in means])
     labels, rates = torch.nn.functional.one_hot(rows.y.long(), likelihood.n_classes), likelihood.link(levels.squeeze())
     targets = (labels - rates)[:, -len(levels) :] * (2 if len(levels) == 1 else 1)
-    gram, shift, parts = (
-        torch.zeros_like(lower),
-        lower.new_zeros(len(lower), len(levels)),
-        linalg.blocks(len(targets), ROWS_AT_ONCE),
-    )
+    gram = torch.zeros_like(lower)
+    shift = lower.new_zeros(len(lower), len(levels))
+    parts = linalg.blocks(len(targets), ROWS_AT_ONCE)
     for part in parts:
         phi = project(kernel, points, lower, rows.x[part])[0]
         shift += phi @ (rows.weights[part, None] * targets[part])

@@ -106,12 +106,10 @@ class SVGP(Sparse):
         self, prior: GPPrior, likelihood: Likelihood, data: Dataset, context: FitContext, share: float
     ) -> tuple[VariationalGP, History]:
         """Fit the hyperparameters to canonical rows, within that share of the budget."""
-        starting, training, count, sample = (
-            context.share(_START_SHARE),
-            context.share(share),
-            data.size(),
-            data.sample(),
-        )
+        starting = context.share(_START_SHARE)
+        training = context.share(share)
+        count = data.size()
+        sample = data.sample()
         likelihood.check(data.y)
         likelihood.require_memory(count // calibration_stride(count), data.x.device)
         options: dict[str, Any] = {name: getattr(prior, name) for name in ("kernel", "mean", "optimize", "standardize")}

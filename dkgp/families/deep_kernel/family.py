@@ -13,7 +13,7 @@ from dkgp._warnings import quietly, warn
 from dkgp.data import Dataset, holdout
 from dkgp.exceptions import AccuracyWarning
 from dkgp.families import schedule
-from dkgp.families.base import Family, Output, form
+from dkgp.families.base import Family, Output, form, resumable
 from dkgp.families.deep_kernel import final, mixing
 from dkgp.families.deep_kernel.mixing import Mix
 from dkgp.families.deep_kernel.network import check_network, starting_network
@@ -79,10 +79,8 @@ class DeepKernelLearning(Family):
         view = starting_network(self.network, self.kernel, sample.x, table, self.standardize, context)
         sketch = None if view.takes_tokens else mixing.sketch_of(tuple(data.x.shape[1:]))
         if backbone.is_frozen(view.network):
-            features, parts = (
-                _embedded(view, sketch, data).x,
-                [p._replace(data=data.output(i)) for i, p in enumerate(parts)],
-            )
+            features = _embedded(view, sketch, data).x
+            parts = [p._replace(data=data.output(i)) for i, p in enumerate(parts)]
         shared: dict[str, Any] = {"view": view, "sketch": sketch, "table": sketch and table, "features": features}
         return [part._replace(family=replace(part.family, **shared)) for part in parts]
 
@@ -91,11 +89,9 @@ class DeepKernelLearning(Family):
 
     def fit(self, data: Dataset, context: FitContext, previous: FitResult | None) -> FitResult:
         if self.features is not None:
-            view, network, result = (
-                self.view,
-                self.view.network,
-                self._fit_frozen(data._replace(x=self.features), context),
-            )
+            view = self.view
+            network = self.view.network
+            result = self._fit_frozen(data._replace(x=self.features), context)
         else:
             view, network, result = self._fit_trained(data, context, previous)
         posterior = DeepPosterior(view, self.sketch, result.posterior, data.x[:_PROBES])
@@ -107,7 +103,7 @@ class DeepKernelLearning(Family):
     ) -> tuple[DeepKernel, nn.Module, FitResult]:
         """Return the network as it predicts, the network as it trains, and the final GP with its mix."""
         view, seen = copy.deepcopy(self.view), None
-        if previous and previous.seen is not None and holdout.has_new_rows(data, previous.seen):
+        if previous := resumable(previous, data, None):
             view, seen = copy.deepcopy(previous.posterior._kernel), previous.seen
             view.network = copy.deepcopy(previous.attributes["network_"])
         asked = None if self.n_inducing == "auto" else "inducing points were asked for"
@@ -144,10 +140,8 @@ class DeepKernelLearning(Family):
     def _require_room(self, view: DeepKernel, data: Dataset, learned: int | None, budget: Budget) -> None:
         """Refuse a fit whose steps or final GP cannot fit in memory. Up to a fifth of the rows are held out."""
         x, rows = data.x, len(data.x) * 4 // 5
-        size, learned = (
-            min(rows, unless_auto(self.batch_size, schedule.IMAGES.batch_size)),
-            learned and min(rows, learned),
-        )
+        size = min(rows, unless_auto(self.batch_size, schedule.IMAGES.batch_size))
+        learned = learned and min(rows, learned)
         if learned is None:
             require_exact_memory(len(x), x.device, outputs=4)
         elif not budget.is_limited:  # a budget may lower the number of points

@@ -57,10 +57,8 @@ class FinalGP:
         """Select a mix, and condition on all the rows. The result's kernel is the `Mix`."""
         best, scores = data.once(self._select)
         if self.model.likelihood.is_gaussian:
-            (likelihood, points), prior = (
-                best.state,
-                GPPrior(self._kernel(best.mix), constant(self._levels(best.mix)[0])),
-            )
+            (likelihood, points) = best.state
+            prior = GPPrior(self._kernel(best.mix), constant(self._levels(best.mix)[0]))
             asked = {"inducing_points" if isinstance(points, Tensor) else "n_inducing": points}
             solver: Solver = Cholesky(interpolate=False) if self.count is None else SGPR().with_options(**asked)
             solution = solver.condition(prior, likelihood, data, self.context)

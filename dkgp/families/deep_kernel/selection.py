@@ -129,12 +129,8 @@ def try_gaussian(
     # Each ratio multiplies the noise while the kernel stays. Then a factor multiplies both.
     ratios = prior.new_ones(1) if not mix.share else _RATIOS.to(prior) * prior / own.mean()
     if mix.share and not learned:
-        ratios = (
-            1
-            / torch.linspace(
-                math.log(_FACTORS[0]), math.log(_FACTORS[1]), 20, dtype=prior.dtype, device=prior.device
-            ).exp()
-        )
+        least, most = map(math.log, _FACTORS)
+        ratios = 1 / torch.linspace(least, most, 20, dtype=prior.dtype, device=prior.device).exp()
     effective = (ratios + missed / own.mean())[:, None]  # as `collapse` counts what the points miss
     shrink = 1 / (values.clamp_min(0) + effective)
     errors = (held.y - mean(held.x) - (shrink * (shift @ vectors)) @ phi).square()

@@ -7,8 +7,8 @@ import gpytorch
 import torch
 
 from dkgp import kernels
-from dkgp.data import Dataset, holdout
-from dkgp.families.base import Output
+from dkgp.data import Dataset
+from dkgp.families.base import Output, resumable
 from dkgp.families.laplace import small
 from dkgp.families.laplace.network import NetworkFit, exact_side
 from dkgp.families.laplace.options import LaplaceOptions
@@ -55,9 +55,8 @@ class Laplace(LaplaceOptions):
         for part in [slice(i, i + 1) for i in range(len(each))] if self.network is None else [slice(None)]:
             family = replace(self, likelihood=each[0], known_noise=None if known is None else known[part])
             rows, validation = data.output(part), context.validation and context.validation.output(part)
-            found.append(
-                Output(family, _oriented(rows) if self.network is None and rows.x.ndim == 2 else rows, validation)
-            )
+            rows = _oriented(rows) if self.network is None and rows.x.ndim == 2 else rows
+            found.append(Output(family, rows, validation))
         return found
 
     def fit(self, data: Dataset, context: FitContext, previous: FitResult | None) -> FitResult:
@@ -65,12 +64,7 @@ class Laplace(LaplaceOptions):
             most = context.decide("small network", lambda: min(small.MOST_ROWS, exact_side(context)))
             if len(data.x) <= most:
                 return small.SmallNetworkFit(self, data, context, None).run()
-        if previous and (
-            self.prefit
-            or previous.seen is None
-            or not (context.validation or holdout.has_new_rows(data, previous.seen))
-        ):
-            previous = None
+        previous = None if self.prefit else resumable(previous, data, context.validation)
         return NetworkFit(self, data, context, previous).run()
 
 
