@@ -18,7 +18,6 @@ from dkgp.estimators import GPRegressor
 from dkgp.kernels.base import Typical
 from dkgp.kernels.summary import DataSummary
 from dkgp.likelihoods import resolve
-from dkgp.predictive.counts import is_counts
 from dkgp.tables import Table
 
 # A refit is a cold start once the rows have grown by this factor. Warm starts would otherwise keep what a few rows
@@ -108,9 +107,10 @@ def _known_noise(evaluations: Sequence[Evaluation], outcome: int) -> np.ndarray 
 
 
 def mean_and_std(model: Any, table: Table) -> np.ndarray:
-    """The mean and the standard deviation `(2, n)` of the function, or for counts of their rate."""
-    if is_counts((seen := model.predict_dist(table)).tensors):
-        return np.stack([seen.mean, np.sqrt(np.maximum(seen.variance - seen.mean, 0))])
+    """The mean and the standard deviation `(2, n)` of the function, or under a link of the target's mean."""
+    if not resolve(getattr(model, "likelihood", "gaussian")).is_centered:
+        seen = model.predict_dist(table)
+        return np.stack([seen.mean, np.sqrt(seen.epistemic_variance)])
     latent = model.predict_dist(table, latent=True)
     return np.stack([latent.mean, latent.std])
 

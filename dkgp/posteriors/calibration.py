@@ -20,7 +20,10 @@ _TEMPERATURE_WIDTH = 1.0
 
 
 def _best_factor(score: Callable[[float], Tensor], near: float) -> float:
-    found = minimize_scalar(lambda log: -float(score(near * math.exp(log))), bounds=(-6, 3), method="bounded")
+    def loss(log: float) -> float:  # too small a factor can put a row outside a bounded support
+        return min(-float(score(near * math.exp(log))), 1e100)
+
+    found = minimize_scalar(loss, bounds=(-6, 3), method="bounded")
     return near * math.exp(found.x)
 
 

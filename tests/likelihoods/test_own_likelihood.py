@@ -232,6 +232,12 @@ def test_a_gamma_serves_the_optimizer():
     for x in np.linspace(0, 1, 12):
         search.tell({"x": x}, rng.gamma(200, np.exp(12 * (x - 0.3) ** 2) / 200))
     assert search.ask()[0]["x"] == pytest.approx(0.3, abs=0.12)
+    assert search.predict([{"x": 0.6}])[0] == pytest.approx(np.exp(12 * 0.3**2), rel=0.15)
+
+
+def test_calibration_leaves_a_true_gamma_nearly_as_it_is():
+    model, (X, y) = fitted("gp"), problem("gamma", 300, seed=2)
+    assert dkgp.calibrate(model, X, y).predict_dist(X).std == pytest.approx(model.predict_dist(X).std, rel=0.15)
 
 
 class OnlyLogProb(Likelihood):
