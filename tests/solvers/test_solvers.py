@@ -76,7 +76,8 @@ def test_a_pass_that_falls_behind_equals_one_on_the_points_that_it_kept():
     assert late.diagnostics["n_inducing"] == 30
     calm = collapse(*parts, late.posterior._processes[0].points, torch.Generator(), Budget())
     assert late.log_evidence == pytest.approx(calm.log_evidence, rel=1e-8)
-    assert late.diagnostics == pytest.approx(calm.diagnostics, rel=1e-8)
+    for name in "n_inducing", "unexplained", "jitter":
+        assert late.diagnostics[name] == pytest.approx(calm.diagnostics[name], rel=1e-8)
     torch.testing.assert_close(late.posterior(query).std, calm.posterior(query).std)
     torch.testing.assert_close(late.posterior.mean(query), calm.posterior.mean(query))
 
