@@ -1,29 +1,23 @@
 """The `torch.nn.Module` behind each estimator, for people who write their own training code."""
 
-from dkgp.gp import ExactGP, ExactPosterior, VariationalGP, variational_gp
-from dkgp.models.deep import DeepKernelGP, residual_cnn, residual_mlp
-from dkgp.models.laplace import LaplacePosterior
-from dkgp.models.machines import (
-    ConvLayer,
-    DeepKernelMachine,
-    FreeOutputLayer,
-    GramLayer,
-    KernelLayer,
-    MachineLayer,
-    NormLayer,
-    PatchLayer,
-    PoolLayer,
-    SkipLayer,
-)
-from dkgp.models.processes import (
-    DeepKernelProcess,
-    GPLayer,
-    InputLayer,
-    InverseWishartLayer,
-    OutputLayer,
-    WishartLayer,
-    deep_kernel_process,
-)
+from dkgp.gp.exact import ExactGP
+from dkgp.gp.start import variational_gp
+from dkgp.gp.variational import VariationalGP
+from dkgp.models.deep.model import DeepKernelGP
+from dkgp.models.deep.networks import residual_cnn, residual_mlp
+from dkgp.models.laplace.posterior import LaplacePosterior
+from dkgp.models.machines.convolution import ConvLayer, PatchLayer, PoolLayer
+from dkgp.models.machines.layers import GramLayer, KernelLayer, MachineLayer, NormLayer, SkipLayer
+from dkgp.models.machines.model import DeepKernelMachine
+from dkgp.models.machines.output import FreeOutputLayer
+from dkgp.models.processes.global_inducing import GPLayer
+from dkgp.models.processes.inverse_wishart import InverseWishartLayer
+from dkgp.models.processes.layers import InputLayer
+from dkgp.models.processes.model import DeepKernelProcess
+from dkgp.models.processes.output import OutputLayer
+from dkgp.models.processes.start import deep_kernel_process
+from dkgp.models.processes.wishart import WishartLayer
+from dkgp.posteriors.exact import ExactPosterior
 
 __all__ = [
     "ConvLayer",

@@ -11,7 +11,8 @@ from dkgp._state import seeded
 from dkgp.kernels import DeepKernel
 from dkgp.kernels.stationary import is_radial
 from dkgp.kernels.summary import DataSummary
-from dkgp.models.deep import backbone, residual_cnn, residual_mlp
+from dkgp.models import residual_cnn, residual_mlp
+from dkgp.models.deep import backbone
 from dkgp.networks import copy_of
 from dkgp.training import FitContext
 

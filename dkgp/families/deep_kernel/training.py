@@ -14,7 +14,8 @@ from dkgp.data import Dataset
 from dkgp.families import schedule
 from dkgp.families.base import Family
 from dkgp.kernels import DeepKernel
-from dkgp.models.deep import DeepKernelGP, backbone
+from dkgp.models import DeepKernelGP
+from dkgp.models.deep import backbone
 from dkgp.training import FitContext, History
 
 # Early steps move the features further than a kernel with a short or wavy reach can follow. So the default kernel
