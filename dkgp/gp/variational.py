@@ -367,14 +367,22 @@ class VariationalGP(torch.nn.Module):
             yield group.target(x, phi, *own)
 
     def _batch(self, batch: Sequence[Tensor | None]) -> Dataset:
-        like = self.latents[0].points
-        x, y, weights, noise = (None if part is None else part.to(like) for part in (*batch, None, None)[:4])
-        if x is None or y is None or x.shape[1:] != like.shape[1:] or y.shape != (len(x),):
-            raise ValueError(f"A batch must start with x of shape (n, {like.shape[1]}), and y of shape (n,).")
-        noise = self.likelihood.noise(x) if noise is None else noise
-        if noise is not None:
-            noise = noise.clamp_min(self.latents[0].least_noise)
-        return Dataset(x, y, torch.ones_like(y) if weights is None else weights, noise)
+        rows = read_batch(batch, self.latents[0].points[0])
+        noise = self.likelihood.noise(rows.x) if rows.noise is None else rows.noise
+        return rows if noise is None else rows._replace(noise=noise.clamp_min(self.latents[0].least_noise))
+
+
+def read_batch(batch: Sequence[Tensor | None], like: Tensor, images: bool = False) -> Dataset:
+    """Check a batch `x, y`, with any weights and known noise variances, and give it the type and device of `like`.
+
+    `like` has an entry for each column of x, or for each channel of `images`. Those keep their own type.
+    """
+    x, *others = (*batch, None, None)[:4]
+    y, weights, noise = (None if part is None else part.to(like) for part in others)
+    if x is None or y is None or y.shape != (len(x),) or not (images or x.shape[1:] == like.shape):
+        shape = f"(n, {len(like)}{', height, width' if images else ''})"
+        raise ValueError(f"A batch must start with x of shape {shape}, and y of shape (n,).")
+    return Dataset(x.to(like.device if images else like), y, torch.ones_like(y) if weights is None else weights, noise)
 
 
 def _joined(y: Tensor, moments: list[tuple[Tensor, Tensor]], noise: Tensor | None) -> Beliefs:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from dkgp import linalg
 from dkgp._checks import check_choice, check_count
 from dkgp.data import Dataset
+from dkgp.gp.variational import read_batch
 from dkgp.gram import Blocks
 from dkgp.kernels import DeepKernel
 from dkgp.kernels.gram_form import on_blocks
@@ -265,12 +266,4 @@ class DeepKernelMachine(nn.Module):
 
     def rows(self, batch: Sequence[Tensor | None]) -> Dataset:
         """Return `batch`, checked and on the model's device. Images keep their type, and all else is float64."""
-        like, (x, *others) = self.output.level, (*batch, None, None)[:4]
-        y, weights, noise = (None if part is None else part.to(like) for part in others)
-        table = isinstance(self.inputs, InputLayer)
-        if x is None or y is None or y.shape != (len(x),) or (table and x.shape[1:] != self.inputs.center.shape):
-            shape = f"(n, {len(self.inputs.center)}{'' if table else ', height, width'})"
-            raise ValueError(f"A batch must start with x of shape {shape}, and y of shape (n,).")
-        return Dataset(
-            x.to(like if table else like.device), y, torch.ones_like(y) if weights is None else weights, noise
-        )
+        return read_batch(batch, self.inputs.center, images=isinstance(self.inputs, PatchLayer))

@@ -13,6 +13,7 @@ from dkgp._state import seed_from, seeded
 from dkgp.data import Dataset, sharded
 from dkgp.data.replicates import Replicates
 from dkgp.data.stream import Batches
+from dkgp.gp.variational import read_batch
 from dkgp.gram import Features
 from dkgp.gram.wishart import normal
 from dkgp.likelihoods import Gaussian, Likelihood
@@ -318,11 +319,7 @@ class DeepKernelProcess(nn.Module):
 
     def rows(self, batch: Sequence[Tensor | None]) -> Dataset:
         """Return `batch`, a sequence `x, y, ...` as for `loss`, checked and in float64 on the model's device."""
-        like = self.inputs.unit
-        x, y, weights, noise = (None if part is None else part.to(like) for part in (*batch, None, None)[:4])
-        if x is None or y is None or x.shape[1:] != like.shape or y.shape != (len(x),):
-            raise ValueError(f"A batch must start with x of shape (n, {len(like)}), and y of shape (n,).")
-        return Dataset(x, y, torch.ones_like(y) if weights is None else weights, noise)
+        return read_batch(batch, self.inputs.unit)
 
     def _noise(self, rows: Dataset) -> Tensor | None:
         noise = self.likelihood.noise(rows.x) if rows.noise is None else rows.noise
