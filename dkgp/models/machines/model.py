@@ -31,7 +31,7 @@ from dkgp.models.machines.layers import (
     run,
 )
 from dkgp.models.processes.layers import InputLayer
-from dkgp.models.processes.output import Output, OutputLayer
+from dkgp.models.processes.output import Output, OutputLayer, check_output
 from dkgp.predictive import Posterior
 from dkgp.training import FitContext
 
@@ -98,19 +98,9 @@ class DeepKernelMachine(nn.Module):
         if not isinstance(likelihood, Likelihood):
             raise TypeError(f"likelihood must be an object from dkgp.likelihoods, not {likelihood!r}.")
         check_choice("augment", augment, AUGMENTATIONS if isinstance(inputs, PatchLayer) else [False])
-        if dtype not in (torch.float32, torch.float64):
-            raise ValueError(f"dtype={dtype!r} is not an option. Choose torch.float64 or torch.float32.")
-        if len(output.level) != likelihood.n_latent:
-            raise ValueError(
-                f"output has {len(output.level)} function(s), but {type(likelihood).__name__} needs "
-                f"{likelihood.n_latent}. Pass OutputLayer(..., n_outputs={likelihood.n_latent})."
-            )
-        self.inputs, self.layers, self.output, self.likelihood = (
-            inputs,
-            check_layers("layers", layers),
-            output,
-            likelihood,
-        )
+        check_output([output], likelihood, dtype)
+        self.inputs, self.layers = inputs, check_layers("layers", layers)
+        self.output, self.likelihood = output, likelihood
         self.n_rows, self.augment, self.precision, self.rotate = check_count("n_rows", n_rows), augment, dtype, False
 
         self.column_regularization = check_regularization(column_regularization)

@@ -22,7 +22,7 @@ from dkgp.models.limits import require_hidden_draws, require_process
 from dkgp.models.processes.build import build_posterior
 from dkgp.models.processes.global_inducing import GPLayer
 from dkgp.models.processes.layers import HiddenLayer, InputLayer, identity, with_jitter
-from dkgp.models.processes.output import OutputLayer
+from dkgp.models.processes.output import OutputLayer, check_output
 from dkgp.models.processes.posterior import ProcessPosterior
 from dkgp.runtime import Budget
 
@@ -112,16 +112,10 @@ class DeepKernelProcess(nn.Module):
         self.exact, self.precision, self.kl_weight = exact, dtype, 1.0
         if exact and not likelihood.is_gaussian:
             raise ValueError(f"exact=True needs Gaussian noise, not {type(likelihood).__name__}. Leave it as False.")
-        if dtype not in (torch.float32, torch.float64):
-            raise ValueError(f"dtype={dtype!r} is not an option. Choose torch.float64 or torch.float32.")
+        check_output(outputs, likelihood, dtype)
         sizes = {layer.n_inducing for layer in self.hidden} | {layer.n_inducing for layer in self.outputs}
         if len(sizes := sizes | {len(inputs.raw_points)}) > 1:
             raise ValueError(f"The layers have {sorted(sizes)} inducing points. Give every layer the same n_inducing.")
-        if (count := sum(len(layer.level) for layer in self.outputs)) != likelihood.n_latent:
-            raise ValueError(
-                f"output has {count} function(s), but {type(likelihood).__name__} needs {likelihood.n_latent}. "
-                f"Pass OutputLayer(..., n_outputs={likelihood.n_latent})."
-            )
 
     @property
     def hidden(self) -> list[HiddenLayer]:

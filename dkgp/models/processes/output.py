@@ -1,5 +1,6 @@
 """The output layer of the deep kernel processes and machines: a GP with global inducing points, integrated out."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import gpytorch
@@ -11,6 +12,7 @@ from dkgp import linalg
 from dkgp._checks import as_float64, check_count
 from dkgp.gram import Blocks, Features
 from dkgp.kernels.gram_form import between, layer_kernel, on_blocks, own
+from dkgp.likelihoods import Likelihood
 from dkgp.models.limits import require_layer
 from dkgp.models.processes.layers import JITTER, identity, jittered, log_diagonal, with_jitter
 from dkgp.models.processes.projection import project
@@ -162,6 +164,17 @@ class OutputLayer(Output):
         """Take a natural-gradient step, `share` of the way to the pseudo-data that `best` holds."""
         precision, shift = best.tensor_split([len(best)], 1)
         self.precision, self.shift = self.precision.lerp(precision, share), self.shift.lerp(shift, share)
+
+
+def check_output(outputs: Sequence[Output], likelihood: Likelihood, dtype: torch.dtype) -> None:
+    """Refuse output layers that do not have the likelihood's number of functions, or rows in another precision."""
+    if dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"dtype={dtype!r} is not an option. Choose torch.float64 or torch.float32.")
+    if (count := sum(len(layer.level) for layer in outputs)) != likelihood.n_latent:
+        raise ValueError(
+            f"output has {count} function(s), but {type(likelihood).__name__} needs {likelihood.n_latent}. "
+            f"Pass OutputLayer(..., n_outputs={likelihood.n_latent})."
+        )
 
 
 class _Evidence(torch.autograd.Function):
