@@ -1,7 +1,7 @@
 """A network with chosen weights, and its Jacobians for the caller's rows, a few at a time."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -165,10 +165,6 @@ class Linearization(Runner):
     def _to_state(self) -> dict[str, Any]:
         state = {"network": self.network, "names": list(self.sizes), "example": self.example}
         return state | {"center": self.center, "scale": self.scale}
-
-    @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**state)
 
 
 def _identity(outputs: Tensor) -> Tensor:

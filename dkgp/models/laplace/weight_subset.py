@@ -31,11 +31,7 @@ def own_copy(network: Any, device: torch.device | None = None, dtype: torch.dtyp
         raise ValueError("network has no weights to be unsure of. Pass one that has some.")
     coarse = any(p.dtype in (torch.float16, torch.bfloat16) for p in network.parameters())
     with torch.inference_mode(False):
-        network = networks.copy_of(network).to(device, dtype or (torch.float32 if coarse else None))
-    for part in network.modules():
-        if isinstance(part, nn.Embedding | nn.EmbeddingBag):
-            part.sparse = False
-    return network.eval()
+        return networks.copy_of(network).to(device, dtype or (torch.float32 if coarse else None)).eval()
 
 
 def check_weights(network: nn.Module, weights: Any) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dkgp import gram, linalg
 from dkgp._state import standard_normal
-from dkgp.kernels.base import LENGTHSCALE_WIDTH, VARIANCE_WIDTH, Hyperparameter, Kernel, Typical
+from dkgp.kernels.base import LENGTHSCALE_WIDTH, Hyperparameter, Kernel, Typical
 from dkgp.kernels.evaluation import diagonal
 from dkgp.kernels.features import Features, nystrom
 from dkgp.kernels.gram_form import of_gram, on_blocks
@@ -54,9 +54,6 @@ class MachineKernel(Kernel):
         super().__init__(variance=variance, **options)
         self.inputs, self.stages = inputs.requires_grad_(False), nn.ModuleList(stages).requires_grad_(False)
         self.to(inputs.unit.device)
-
-    def typical(self, data: DataSummary, variance: Tensor) -> dict[str, Typical]:
-        return {"variance": Typical(variance, VARIANCE_WIDTH)}
 
     def _scaled(self, x: Tensor) -> gram.Features:
         return self.inputs(x)
@@ -170,9 +167,6 @@ class LowRankPlusDiagonal(Kernel):
 
     def __init__(self, variance: float = 1.0) -> None:
         super().__init__(variance=variance)
-
-    def typical(self, data: DataSummary, variance: Tensor) -> dict[str, Typical]:
-        return {"variance": Typical(variance, VARIANCE_WIDTH)}
 
     def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
         (a, own_a), (b, own_b) = (x.tensor_split([-1], -1) for x in (x1, x2))
