@@ -13,13 +13,18 @@ from dkgp._warnings import silenced
 from dkgp.networks import inputs
 from dkgp.networks.inputs import Inputs
 from dkgp.networks.modules import copy_of
-from dkgp.networks.pieces import Piece
+from dkgp.networks.pieces import Piece, joined
 from dkgp.networks.uses import Use, Watcher
 
 # Maps outputs `(n, c)` to the k cotangents to back-propagate: `(n, k, c)`, or `(1, k, c)` for all rows.
 Directions = Callable[[Tensor], Tensor]
 # Fused attention has no second derivative, and no rule for `vmap`.
 _plain_attention = shared(partial(sdpa_kernel, SDPBackend.MATH))
+
+
+def every_output(outputs: Tensor) -> Tensor:
+    """Return the directions that take each output by itself."""
+    return torch.eye(outputs.shape[1], dtype=outputs.dtype, device=outputs.device)[None]
 
 
 class Jacobians:
@@ -55,24 +60,21 @@ class Jacobians:
         """Return each parameter's Jacobian by name. They are differentiable in x."""
         return self.with_outputs(x)[1]
 
-    def with_outputs(self, x: Inputs, directions: Directions | None = None) -> tuple[Tensor, dict[str, Piece]]:
+    def with_outputs(self, x: Inputs, directions: Directions = every_output) -> tuple[Tensor, dict[str, Piece]]:
         """Return the outputs `(n, c)`, and the Jacobians along `directions`; by default, those of every output."""
         outputs, pieces = self.in_groups(x, directions, [slice(None)])
         return outputs, next(pieces)
 
     def in_groups(
-        self, x: Inputs, directions: Directions | None, groups: Sequence[slice]
+        self, x: Inputs, directions: Directions, groups: Sequence[slice]
     ) -> tuple[Tensor, Iterator[dict[str, Piece]]]:
         """Return the outputs, and an iterator of Jacobians for each group of the directions, from one forward pass."""
         tracked = torch.is_grad_enabled() and any(part.requires_grad for part in inputs.tensors(x))
         with differentiating(), _plain_attention():
             x = x if tracked else inputs.each(Tensor.detach, x)
             watcher, output = self._watched(x)
-            if directions is None:
-                seeds = torch.eye(self.n_outputs, dtype=output.dtype, device=output.device)[None]
-            else:
-                seeds = directions(output.detach()).to(output)
-            seeds, seen = seeds.expand(len(output), -1, -1), self._seen(watcher, tracked)
+            seeds = directions(output.detach()).to(output).expand(len(output), -1, -1)
+            seen = self._seen(watcher, tracked)
 
         @differentiating()
         def pieces(group: slice) -> dict[str, Piece]:
@@ -80,7 +82,7 @@ class Jacobians:
             with torch.set_grad_enabled(tracked):
                 pulls = _output_gradients(watcher.uses, output, seeds[:, group], tracked)
                 for name, roles in watcher.roles.items():
-                    found[name] = _piece(roles[0][0], _joined([pulls[i] for _, i in roles], 2), seen.get(name))
+                    found[name] = _piece(roles[0][0], joined([pulls[i] for _, i in roles], 2), seen.get(name))
             return {name: found[name] for name in self.weights}
 
         each = map(pieces, groups)  # a lone group is taken now, which frees the graph before its pieces are used
@@ -104,7 +106,7 @@ class Jacobians:
             )
         with torch.set_grad_enabled(tracked):
             seen = {
-                name: _joined([watcher.uses[i].inputs() for _, i in roles], 1)
+                name: joined([watcher.uses[i].inputs() for _, i in roles], 1)
                 for name, roles in watcher.roles.items()
                 if roles[0][0] != "bias"
             }
@@ -160,7 +162,3 @@ def _piece(role: str, gradients: Tensor, seen: Tensor | None) -> Piece:
         return Piece(gradients, seen)
     gradients = gradients if seen is None else gradients * seen[:, None]
     return Piece(gradients if gradients.shape[2] == 1 else gradients.sum(2, keepdim=True))
-
-
-def _joined(parts: list[Tensor], dim: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)

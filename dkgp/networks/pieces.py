@@ -90,12 +90,12 @@ class Piece(NamedTuple):
         (rows, count, positions, outputs), vectors = self.gradients.shape, vectors.to(self.gradients)
         if self.inputs is None or positions > 1 or count == 1:
             parts = linalg.blocks(rows, max(64 // count, _AT_ONCE // (count * self.size)))
-            return _joined([linalg.times(self.take(part).dense().gradients[:, :, 0], vectors.T) for part in parts])
+            return joined([linalg.times(self.take(part).dense().gradients[:, :, 0], vectors.T) for part in parts])
         results = []
         for part in linalg.blocks(len(vectors), _AT_ONCE // (rows * outputs)):
             changes = linalg.times(self.inputs[:, 0], vectors[part].reshape(-1, self.inputs.shape[-1]).T)
             results.append(self.gradients[:, :, 0] @ changes.view(rows, -1, outputs).mT)
-        return _joined(results, 2)
+        return joined(results, 2)
 
     def combined(self, amounts: Tensor) -> Tensor:
         """Vector-Jacobian products uᵀ J, `(r, size)`, for vectors u `(n, c, r)`."""
@@ -106,7 +106,7 @@ class Piece(NamedTuple):
             return sum(each, amounts.new_zeros(()))
         parts = linalg.blocks(amounts.shape[2], _AT_ONCE // (rows * outputs))
         pulls = ((amounts[:, :, part].mT @ self.gradients[:, :, 0]).flatten(1) for part in parts)
-        return _joined([(pull.T @ self.inputs[:, 0]).view(-1, self.size) for pull in pulls])
+        return joined([(pull.T @ self.inputs[:, 0]).view(-1, self.size) for pull in pulls])
 
     def squares(self) -> Tensor:
         """The diagonal of Jᵀ J, `(size,)`."""
@@ -159,5 +159,6 @@ def stacked(pieces: Sequence[Piece]) -> Piece:
     return Piece(*(torch.cat([nn.functional.pad(t, (0, 0, 0, most - t.shape[-2])) for t in side]) for side in sides))
 
 
-def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
+def joined(parts: list[Tensor], dim: int = 0) -> Tensor:
+    """Concatenate tensors, with no copy if there is only one."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dkgp import linalg, networks
 from dkgp.networks import Piece, inputs
 from dkgp.networks.inputs import Inputs
-from dkgp.networks.jacobians import Directions
+from dkgp.networks.jacobians import Directions, every_output
 
 # In standard deviations. Anything further is as far as a network can express.
 _FARTHEST = 1e6
@@ -142,7 +142,7 @@ class Linearization(Runner):
 
     def pieces(self, x: Inputs) -> Pieces:
         """Return the Jacobian's pieces for a chunk, for all of its outputs."""
-        return next(self.in_groups(x, _identity, [slice(None)])[1])
+        return next(self.in_groups(x, every_output, [slice(None)])[1])
 
     def in_groups(self, x: Inputs, directions: Directions, groups: Sequence[slice]) -> tuple[Tensor, Iterator[Pieces]]:
         """Return the float64 outputs of a chunk, and its pieces; see `Jacobians.in_groups`."""
@@ -156,7 +156,7 @@ class Linearization(Runner):
 
     def each_output(self, x: Inputs) -> tuple[Tensor, Iterator[Pieces]]:
         """Return the outputs, and the pieces of each output by itself, in as many groups as memory needs."""
-        return self.in_groups(x, _identity, self.direction_blocks(x, self.n_outputs))
+        return self.in_groups(x, every_output, self.direction_blocks(x, self.n_outputs))
 
     def split(self, vectors: Tensor) -> dict[str, Tensor]:
         """Split vectors `(..., weights)` by tensor."""
@@ -165,10 +165,6 @@ class Linearization(Runner):
     def _to_state(self) -> dict[str, Any]:
         state = {"network": self.network, "names": list(self.sizes), "example": self.example}
         return state | {"center": self.center, "scale": self.scale}
-
-
-def _identity(outputs: Tensor) -> Tensor:
-    return torch.eye(outputs.shape[1], dtype=outputs.dtype, device=outputs.device)[None]
 
 
 @torch.no_grad()
