@@ -19,11 +19,13 @@ from dkgp.gram.wishart import normal
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.models.limits import require_hidden_draws, require_process
-from dkgp.models.processes.build import build_posterior
+from dkgp.models.processes.build import calibrate, exact_process, inducing_processes
+from dkgp.models.processes.draws import HiddenDraws
 from dkgp.models.processes.global_inducing import GPLayer
-from dkgp.models.processes.layers import HiddenLayer, InputLayer, identity, with_jitter
+from dkgp.models.processes.layers import JITTER, HiddenLayer, InputLayer, identity, with_jitter
 from dkgp.models.processes.output import OutputLayer, check_output
 from dkgp.models.processes.posterior import ProcessPosterior
+from dkgp.posteriors.gp import GPPosterior
 from dkgp.runtime import Budget
 
 # The noise's least share of the squared scale of the functions, in the bound.
@@ -34,6 +36,8 @@ _ROWS_AT_ONCE = 1024
 # A pass over the data uses enough draws to make about this many rows, within limits.
 _DRAWN_ROWS, _MOST_DRAWS = 60_000, 32
 _PRIOR_JITTER = 1e-9
+# Each component of a posterior has its own draws of the logits, so it needs fewer than a single GP does.
+_SOFTMAX_DRAWS = 128
 
 
 class PriorDraws(NamedTuple):
@@ -280,8 +284,22 @@ class DeepKernelProcess(nn.Module):
             self.settle(*data, deadline=deadline)
             first = self.rows(data if self.exact else next(iter(_batches(data)))).gather()
             seed = first.collect(seed_from("random_state", random_state) % 2**62)[0]
-        parts = self.inputs, self.hidden, self.outputs, self.likelihood
-        return build_posterior(*parts, first, int(n_draws), seed, exact=self.exact, precision=self.precision)
+        return self._mixture(first, int(n_draws), seed)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _mixture(self, rows: Dataset, n: int, seed: int) -> ProcessPosterior:
+        """Return the mixture over n draws. An exact model needs all the rows, and a classifier some to calibrate on."""
+        (draws, points), likelihood = HiddenDraws.of(self.inputs, self.hidden, n, seed), self.likelihood.copy()
+        if self.exact:
+            processes = [exact_process(layer, draws, likelihood, rows) for layer in self.outputs]
+        else:
+            jitter = JITTER[self.precision]
+            processes = [one for layer in self.outputs for one in inducing_processes(layer, points, jitter)]
+        likelihood.limit_draws(_SOFTMAX_DRAWS)
+        if likelihood.is_classifier:
+            calibrate(likelihood, processes, draws(rows.x), rows)
+        return ProcessPosterior(draws, GPPosterior(processes, likelihood))
 
     @torch.no_grad()
     def sample_prior(self, x: Tensor, n: int = 1, random_state: Any = None) -> PriorDraws:
