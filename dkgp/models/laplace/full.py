@@ -65,15 +65,11 @@ class _Root(Covariance):
     columns: dict[str, Tensor]
 
     def terms(self, pieces: Pieces) -> list[Term]:
-        total, done = None, 0
-        for name, piece in pieces.items():
-            part = piece.times(self.columns[name][done:])
-            if total is None:
-                total = part
-            else:
-                total[..., done:] += part
-            done += piece.size
-        assert total is not None
+        first, *others = pieces
+        total, done = pieces[first].times(self.columns[first]), pieces[first].size
+        for name in others:
+            total[..., done:] += pieces[name].times(self.columns[name][done:])
+            done += pieces[name].size
         return [Term(Piece(total[:, :, None]), total.new_ones(()))]
 
     def draw(self, count: int, generator: torch.Generator) -> dict[str, Tensor]:

@@ -99,13 +99,8 @@ class ProcessPosterior(Reweighted):
             return self._in_chunks(function, x.flatten(0, -2)).unflatten(0, x.shape[:-1])
         each = self.draws.count * self._batch_and_count(x)[0].numel()
         most = max(_CHUNK_ENTRIES // self._given._processes[0].size, _LEAST_CHUNK) // each
-        result, count = None, x.shape[-2]
-        for part in linalg.blocks(count, most):
-            piece = function(x[..., part, :])
-            result = piece.new_empty(*piece.shape[:-2], count, piece.shape[-1]) if result is None else result
-            result[..., part, :] = piece
-        assert result is not None
-        return result
+        pieces = (function(x[..., part, :]).movedim(-2, 0) for part in linalg.blocks(x.shape[-2], most))
+        return linalg.in_rows(pieces, x.shape[-2]).movedim(0, -2).contiguous()
 
     def _latents(self, x: Tensor, joint: bool, latent: bool) -> list[GaussianPredictive]:
         """Return the distribution of each latent function under each draw, `(..., n, m)`."""
