@@ -20,6 +20,7 @@ from dkgp.kernels.summary import location_and_scale
 from dkgp.models import DeepKernelProcess, deep_kernel_process
 from dkgp.models.processes.build import require_room
 from dkgp.models.processes.draws import ProcessKernel
+from dkgp.models.processes.model import require_elbo
 from dkgp.models.processes.start import check_architecture
 from dkgp.predictive import Posterior
 from dkgp.runtime import Budget
@@ -135,8 +136,7 @@ class Process(Family):
         """Refuse, before training, a posterior or a closing estimate of the bound that cannot fit in memory."""
         if exact:
             require_room(rows, draws, device)
-        at_once, hidden = rows // math.ceil(rows / 1024), min(32, 60_000 // rows) if self.depth > 1 else 1
-        self.likelihood.require_memory(at_once, device, 32 * max(2, hidden))
+        require_elbo(self.likelihood, rows, self.depth > 1, device)
 
     def _new(self, sample: Dataset, count: int, exact: bool, context: FitContext) -> DeepKernelProcess:
         names = "prior", "depth", "width", "approximation", "kernel", "likelihood"

@@ -23,7 +23,7 @@ _SHARPNESSES = [2 ** (step / 4) for step in range(-6, 5)]
 _TYPICAL_SIZE = 6.0
 _SIZES = [2 ** (step / 3) for step in range(-3, 22)]
 _SPREADS = (1.0, 0.7, 0.5, 0.3)
-_FITTING_DRAWS, _PREDICTING_DRAWS = 32, 1024
+FITTING_DRAWS, _PREDICTING_DRAWS = 32, 1024
 _LABELS_AT_ONCE = 2**24
 _FEWER = "Merge rare classes; or, if y holds quantities and not labels, use a regressor."
 
@@ -196,7 +196,7 @@ class Softmax(Classes):
         self.register_buffer("draws", torch.stack([normal, -normal], 1).flatten(0, 1))
 
     def require_memory(self, rows: int, device: torch.device, draws: int | None = None) -> None:
-        require_logits(rows, self.n_classes, device, draws or 2 * _FITTING_DRAWS)
+        require_logits(rows, self.n_classes, device, draws or 2 * FITTING_DRAWS)
 
     def limit_draws(self, count: int) -> None:
         self.draws = self.draws[:count]
@@ -208,14 +208,14 @@ class Softmax(Classes):
 
     def expected_log_prob(self, beliefs: Beliefs) -> Tensor:
         own = (beliefs.mean * one_hot(beliefs.y.long(), self.n_classes)).sum(-1)
-        return own - self._logits(beliefs.mean, beliefs.variance, _FITTING_DRAWS).logsumexp(-1).mean(-1)
+        return own - self._logits(beliefs.mean, beliefs.variance, FITTING_DRAWS).logsumexp(-1).mean(-1)
 
     def newton(self, beliefs: Beliefs) -> tuple[Tensor, Tensor]:
-        probs = self._logits(beliefs.mean, beliefs.variance, _FITTING_DRAWS).softmax(-1)
+        probs = self._logits(beliefs.mean, beliefs.variance, FITTING_DRAWS).softmax(-1)
         return one_hot(beliefs.y.long(), self.n_classes) - probs.mean(-2), (probs * (1 - probs)).mean(-2)
 
     def _rough(self, mean: Tensor, variance: Tensor) -> Tensor:
-        return self._logits(mean, variance, 2 * _FITTING_DRAWS).softmax(-1).mean(-2)
+        return self._logits(mean, variance, 2 * FITTING_DRAWS).softmax(-1).mean(-2)
 
     def probabilities(self, mean: Tensor, variance: Tensor) -> Tensor:
         means, variances = mean.flatten(0, -2), variance.flatten(0, -2)
@@ -227,7 +227,7 @@ class Softmax(Classes):
         return logits.softmax(-1)
 
 
-def require_logits(rows: int, classes: int, device: torch.device, draws: int = 2 * _FITTING_DRAWS) -> None:
+def require_logits(rows: int, classes: int, device: torch.device, draws: int = 2 * FITTING_DRAWS) -> None:
     """Refuse rows whose draws of the logits and of the probabilities cannot fit. By default, those that calibrate."""
     what = f"A classifier of {classes:,} classes, on {rows:,} rows at once,"
     linalg.require_memory(16 * rows * draws * classes, device, what, _FEWER)

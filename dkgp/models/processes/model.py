@@ -18,6 +18,7 @@ from dkgp.gram import Features
 from dkgp.gram.wishart import normal
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
+from dkgp.likelihoods.classes import FITTING_DRAWS
 from dkgp.models.limits import require_hidden_draws, require_process
 from dkgp.models.processes.build import calibrate, exact_process, inducing_processes
 from dkgp.models.processes.draws import HiddenDraws
@@ -372,6 +373,14 @@ class DeepKernelProcess(nn.Module):
             yield rows, features, kl
             if budget.seconds < 0:
                 break
+
+
+def require_elbo(likelihood: Likelihood, n_rows: int, has_hidden: bool, device: torch.device) -> None:
+    """Refuse, before a process is trained on that many rows, an `elbo` whose expectations will not fit in memory."""
+    at_once = n_rows // math.ceil(n_rows / _ROWS_AT_ONCE)
+    hidden_draws = min(_MOST_DRAWS, _DRAWN_ROWS // n_rows) if has_hidden else 1
+    # The calibration that follows takes twice the draws of an expectation.
+    likelihood.require_memory(at_once, device, FITTING_DRAWS * max(2, hidden_draws))
 
 
 def _batches(data: Sequence[Any]) -> Batches:
