@@ -87,9 +87,7 @@ def variational_gp(
         described = replace(summary(not is_zero(mean)), heavy_tails=True)
         adapted, hints = adapt(kernel or kernels.Matern(), described, rows.y.new_tensor(LOGIT_VARIANCE))
         scales = {one.kernel.raw_lengthscale for one in hints.lengthscales}
-        tied = [
-            prior._replace(spread=_LENGTHSCALE_SPREAD) if prior.parameter in scales else prior for prior in hints.priors
-        ]
+        tied = [one._replace(spread=_LENGTHSCALE_SPREAD) if one.parameter in scales else one for one in hints.priors]
         levels = likelihood.base_rates(rows.y, rows.weights) * (not is_zero(mean))
         group = latents(adapted, [constant(level) for level in levels])
         _start_classes(group, likelihood, rows, n_rows / len(x), generator)
@@ -124,7 +122,7 @@ def variational_gp(
 
     with torch.no_grad():
         group = groups[0]
-        sample = torch.randperm(len(rows.x), generator=generator)[: _ROWS_PER_POINT * max(512, len(group.points))]
+        sample = _site_rows(group, rows, generator)
         variances = (first.likelihood(rows.x) if known is None else known).clamp_min(group.least_noise)
         precision = (rows.weights / variances)[sample, None] * (n_rows / len(x) * len(rows.x) / len(sample))
         phi = group.features(rows.x[sample], group.lower)
@@ -138,14 +136,16 @@ def _start_classes(
     group: Latents, likelihood: Likelihood, rows: Dataset, repeats: float, generator: torch.Generator
 ) -> None:
     """Take a Newton step from the prior mean. Under a wide prior the likelihood is flat, and a step would overshoot."""
-    sample = rows.take(
-        torch.randperm(len(rows.x), generator=generator)[: _ROWS_PER_POINT * max(512, len(group.points))]
-    )
+    sample = rows.take(_site_rows(group, rows, generator))
     mean, weights = group.prior_mean(sample.x), sample.weights[:, None] * (repeats * len(rows.x) / len(sample.x))
     slope, curvature = likelihood.newton(Beliefs(sample.y, mean, torch.zeros_like(mean)))
-    group.keep(
-        group.target(sample.x, group.features(sample.x, group.lower), mean, weights * slope, weights * curvature)
-    )
+    phi = group.features(sample.x, group.lower)
+    group.keep(group.target(sample.x, phi, mean, weights * slope, weights * curvature))
+
+
+def _site_rows(group: Latents, rows: Dataset, generator: torch.Generator) -> Tensor:
+    """Return the indices of enough random rows to give the group its first sites."""
+    return torch.randperm(len(rows.x), generator=generator)[: _ROWS_PER_POINT * max(512, len(group.points))]
 
 
 def function_size(likelihood: Likelihood, y: Tensor, weights: Tensor) -> float:
