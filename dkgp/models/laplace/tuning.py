@@ -31,6 +31,9 @@ _MOST_DECADES, _CLASS_COST = 10, 0.02
 _GUARDED_LOSS, _WARNING_LOSS = 0.08, 0.4
 _GUARDING_ROWS, _CHECKED_ROWS = 256, 64
 
+# Makes the posterior, given the prior precisions and the factor on the noise.
+_Make = Callable[[Tensor, Tensor], LaplacePosterior]
+
 
 @dataclass
 class Tuning:
@@ -86,14 +89,10 @@ class Tuning:
             return LaplacePosterior(own, head, evidence, precisions, factor, name, skipped)
 
         if self.validation is not None and (given is None or fixed is None):
-            with torch.no_grad():
-                precisions, factor = self._validated(
-                    make, precisions, factor, given is None, fixed is None, head.is_classifier
-                )
+            precisions, factor = self._validated(make, precisions, factor, given is None, fixed is None, head)
         posterior = make(precisions, factor)
         if head.is_classifier and given is None and self.validation is None:
-            with torch.no_grad():
-                posterior = self._guarded(posterior, lambda higher: make(higher, factor), data)
+            posterior = self._guarded(posterior, make, data)
         if fixed is None and self.validation is None and factor * ggn.misfit.count > 2 * ggn.misfit.squares:
             _warn_if_noisy(posterior, data.first.y)
         return posterior
@@ -101,9 +100,8 @@ class Tuning:
     def _asks(self, option: str) -> bool:
         return isinstance(self.prior_precision, str) and self.prior_precision == option
 
-    def _guarded(
-        self, posterior: LaplacePosterior, make: Callable[[Tensor], LaplacePosterior], data: Data
-    ) -> LaplacePosterior:
+    @torch.no_grad()
+    def _guarded(self, posterior: LaplacePosterior, make: _Make, data: Data) -> LaplacePosterior:
         """Raise the precision or warn, if the GGN has vanished because the network is sure of its labels."""
         guards, head, own = self._asks("guarded"), posterior._head, posterior._linearization
         assert head.is_classifier
@@ -115,7 +113,7 @@ class Tuning:
         def loses(one: LaplacePosterior) -> float:
             return (plain - torch.cat([one(batch.x).probs for batch in batches]).gather(1, labels).log()).mean().item()
 
-        loss, first = loses(posterior), posterior.prior_precision
+        loss, first, factor = loses(posterior), posterior.prior_precision, posterior._factor
         if not guards and loss > _WARNING_LOSS:
             warn(
                 f"At the evidence's prior precision, the training labels lose {loss:.2f} nats each against the network "
@@ -127,17 +125,12 @@ class Tuning:
         low, high = 0.0, float(_MOST_DECADES)
         for _ in range(6):
             middle = (low + high) / 2
-            low, high = (middle, high) if loses(make(first * 10**middle)) > _GUARDED_LOSS else (low, middle)
-        return make(first * 10**high)
+            low, high = (middle, high) if loses(make(first * 10**middle, factor)) > _GUARDED_LOSS else (low, middle)
+        return make(first * 10**high, factor)
 
+    @torch.no_grad()
     def _validated(
-        self,
-        make: Callable[[Tensor, Tensor], LaplacePosterior],
-        precisions: Tensor,
-        factor: Tensor,
-        free_prior: bool,
-        free_noise: bool,
-        classes: bool,
+        self, make: _Make, precisions: Tensor, factor: Tensor, free_prior: bool, free_noise: bool, head: Head
     ) -> tuple[Tensor, Tensor]:
         """Search along the prior, or else the noise. Where both are free, their common scale has a closed form."""
         assert self.validation is not None
@@ -147,13 +140,11 @@ class Tuning:
             if decades not in found:
                 pair = (precisions * 10.0**decades, factor) if free_prior else (precisions, factor * 10.0**decades)
                 total, widening = _held_out(make(*pair), validation, free_prior and free_noise)
-                found[decades] = (
-                    total - (_CLASS_COST if classes else 1) * decades**2,
-                    (pair[0] / widening, pair[1] * widening),
-                )
+                cost = (_CLASS_COST if head.is_classifier else 1) * decades**2
+                found[decades] = total - cost, (pair[0] / widening, pair[1] * widening)
             return found[decades][0]
 
-        best = max([0.0, 3.0, 6.0] if classes else [0.0], key=score)
+        best = max([0.0, 3.0, 6.0] if head.is_classifier else [0.0], key=score)
         step = 1.0 if score(best + 1) > score(best) else -1.0
         while abs(best) < _MOST_DECADES and score(best + step) > score(best):
             best += step
