@@ -113,9 +113,8 @@ class Piece(NamedTuple):
         if self.inputs is not None and self.positions == 1:
             return (self.gradients.square().sum((1, 2)).T @ self.inputs[:, 0].square()).flatten()
         parts = linalg.blocks(len(self.gradients), _AT_ONCE // (self.gradients.shape[1] * self.size))
-        return sum(
-            (self.take(p).dense().gradients.square().sum((0, 1, 2)) for p in parts), self.gradients.new_zeros(())
-        )
+        each = (self.take(part).dense().gradients.square().sum((0, 1, 2)) for part in parts)
+        return sum(each, self.gradients.new_zeros(()))
 
     def add_outer(self, other: "Piece", out: Tensor) -> None:
         """Add Jᵀ J′ for the same rows, each at one position, to `out`. Its cost does not grow with the outputs.

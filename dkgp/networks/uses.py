@@ -101,9 +101,8 @@ class Watcher(TorchFunctionMode):
         result = (self._pool if function is functional.max_pool2d else function)(*args, **(kwargs or {}))
         if function is functional.relu and result.requires_grad and result is not args[0]:
             self._last_relu = result, args[0], args[0]._version
-        seen = [
-            self._names[id(part)] for part in _tensors([*args, *(kwargs or {}).values()]) if id(part) in self._names
-        ]
+        given = _tensors([*args, *(kwargs or {}).values()])
+        seen = [self._names[id(part)] for part in given if id(part) in self._names]
         if not seen or all(id(part) in self._names for part in _tensors([result])):  # such as reading its shape
             return result
         arguments = dict(zip(_NORM_ARGUMENTS.get(function, _MATRIX_ARGUMENTS), args, strict=False)) | (kwargs or {})

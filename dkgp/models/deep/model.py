@@ -38,20 +38,17 @@ class _GaussianMisfit(torch.autograd.Function):
         *scalars, targets, weights, unit = others
         factor, shift, noise = (scalar.item() for scalar in scalars)
         noise, root = noise / unit**2 + _LEAST_NOISE, math.sqrt(factor)
-        shares = (torch.ones_like(mean) if weights is None else weights[None].to(mean, copy=True)).div_(
-            2 * len(targets)
-        )
+        shares = torch.ones_like(mean) if weights is None else weights[None].to(mean, copy=True)
+        shares.div_(2 * len(targets))
         errors = torch.add(targets - shift, mean, alpha=-root)
         pulls = shares * errors
         sums = torch.cat([shares, pulls, pulls * errors, pulls * mean, shares * variance]).sum(1)
         weight, pull, squares, overlap, spread = sums.tolist()
         misfit = (squares + factor * spread) / noise
-        slopes = [
-            (spread - overlap / (root or math.nan)) / noise,
-            -2 * pull / noise,
-            (weight - misfit) / noise / unit**2,
-        ]
-        ctx.parts = pulls.mul_(-2 * root / noise), shares.mul_(factor / noise), scalars[0].new_tensor(slopes)
+        of_factor = (spread - overlap / (root or math.nan)) / noise
+        of_shift, of_noise = -2 * pull / noise, (weight - misfit) / noise / unit**2
+        slopes = scalars[0].new_tensor([of_factor, of_shift, of_noise])
+        ctx.parts = pulls.mul_(-2 * root / noise), shares.mul_(factor / noise), slopes
         return scalars[0].new_tensor(misfit + weight * math.log(2 * math.pi * noise * unit**2))
 
     @staticmethod

@@ -127,11 +127,8 @@ def kfac(ggn: GGNPass) -> Blockwise:
                 _add_moment(of_outputs, name, piece.gradients)
             if piece.inputs is not None and weights is not None:
                 plain = bool((weights == 1).all())
-                _add_moment(
-                    of_inputs,
-                    name,
-                    piece.inputs if plain else piece.inputs * weights.sqrt().to(piece.inputs)[:, None, None],
-                )
+                weighted = piece.inputs if plain else piece.inputs * weights.sqrt().to(piece.inputs)[:, None, None]
+                _add_moment(of_inputs, name, weighted)
                 counts[name] += weights.sum().item() * piece.positions
     ggn.data.reduce(*of_inputs.values(), *of_outputs.values(), *values.values())
     each = ggn.data.collect(counts)

@@ -53,9 +53,8 @@ class Full(Curvature):
     def covariance(self, linearization: Linearization, precisions: Tensor, factor: float) -> Covariance:
         lower = self._factor(precisions * factor)
         root = linalg.invert_triangle(lower).mul_(factor**0.5)
-        return _Root(
-            {name: part.to(linearization.precision).contiguous() for name, part in linearization.split(root).items()}
-        )
+        columns = linearization.split(root)
+        return _Root({name: part.to(linearization.precision).contiguous() for name, part in columns.items()})
 
 
 @dataclass(frozen=True, eq=False)

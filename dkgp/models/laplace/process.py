@@ -89,9 +89,8 @@ class Linearized:
             each = (one.between(other, left[1]) for one, other in zip(left[0], right[0], strict=True))
             return [sum(each, next(each)).flatten(3).flatten(1, 2)]
 
-        rows = min(
-            own.rows_at_once(a.rows, count), own.rows_at_once(b.rows, count), _TILE_NUMBERS // count // own.widest
-        )
+        fitting = _TILE_NUMBERS // count // own.widest
+        rows = min(own.rows_at_once(a.rows, count), own.rows_at_once(b.rows, count), fitting)
         side = max(1, min(rows, _TILE_SIDE // count))
         most = min(rows // max(a.size, b.size), side**2 // (a.size * b.size)), side, side
         (found,) = assemble(terms_of(a), terms_of(b), tile, (batch.numel(), a.size, b.size), most, a is b, count)

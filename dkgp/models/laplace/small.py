@@ -85,9 +85,8 @@ def refit_last_layer(network: nn.Sequential, rows: Dataset, relative: Tensor, kn
     found = _best(singular.square(), parts.square(), (target - vectors @ parts).square().sum(), len(target), known)
     roots = _roots(rows, relative, copies=True)
     vectors, singular, right = torch.linalg.svd(features * roots[:, None], full_matrices=False)
-    change = right.T @ (
-        singular / (singular.square() + found.precision * found.factor) * (vectors.T @ (residuals * roots))
-    )
+    gains = singular / (singular.square() + found.precision * found.factor)
+    change = right.T @ (gains * (vectors.T @ (residuals * roots)))
     last = network[-1]
     assert isinstance(last, nn.Linear)
     last.weight.add_(change[:-1]), last.bias.add_(change[-1])

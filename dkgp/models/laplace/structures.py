@@ -93,8 +93,6 @@ class Structure:
             "functional": (side, side**2 * subspace.held_for_each_row(own, ggn.directions) / ggn.directions),
         }
         exact = [name for name in sorted(costs, key=costs.__getitem__) if costs[name][0] <= self.exact_side]
-        candidates, free = (
-            [name for name in exact if costs[name][1] <= _EXACT_WORK * self.exact_side**3],
-            linalg.memory.free_memory(own.device),
-        )
+        candidates = [name for name in exact if costs[name][1] <= _EXACT_WORK * self.exact_side**3]
+        free = linalg.memory.free_memory(own.device)
         return next((name for name in (*candidates, "kron") if self._bytes(name, ggn) < free / 2), "diag")

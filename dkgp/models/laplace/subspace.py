@@ -7,7 +7,7 @@ randomised Nyström approximation (Tropp, Yurtsever, Udell & Cevher 2017). Kerne
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -102,13 +102,11 @@ class _Reduced(Covariance):
         """Draw from the prior, and correct the draws by Matheron's rule."""
         rows, mix = {name: Piece(*own) for name, own in self.curvature.rows.items()}, self.curvature.mix
         variances = dict(zip(rows, self.variances, strict=True))
-        prior = {
-            n: v.sqrt() * standard_normal(count, rows[n].size, like=v, generator=generator)
-            for n, v in variances.items()
-        }
+        normal = partial(standard_normal, like=self.variances, generator=generator)
+        prior = {name: variances[name].sqrt() * normal(count, piece.size) for name, piece in rows.items()}
         seen = torch.stack([piece.times(prior[name]) for name, piece in rows.items()]).sum(0)
         values = seen.flatten(0, 1) if mix is None else mix @ seen.flatten(0, 1)
-        values = values + self.noise**0.5 * standard_normal(*values.shape, like=values, generator=generator)
+        values = values + self.noise**0.5 * normal(*values.shape, like=values)
         amounts = self.lower.solve_transposed(self.lower.solve(values))
         amounts = (amounts if mix is None else mix.T @ amounts).reshape(seen.shape)
         return {name: prior[name] - variances[name] * piece.combined(amounts) for name, piece in rows.items()}
@@ -163,9 +161,8 @@ def inducing(ggn: GGNPass, points: list[Inputs]) -> Subspace:
 def low_rank(ggn: GGNPass, rank: int) -> Subspace:
     """Return a low-rank GGN with nearly its largest eigenvalues, from a few passes of subspace iteration."""
     own, like = ggn.linearization, torch.zeros((), dtype=torch.float64, device=ggn.linearization.device)
-    image = standard_normal(
-        min(rank, own.n_weights), own.n_weights, like=like, generator=torch.Generator().manual_seed(0)
-    )
+    generator = torch.Generator().manual_seed(0)
+    image = standard_normal(min(rank, own.n_weights), own.n_weights, like=like, generator=generator)
     for _ in range(_SKETCH_PASSES):
         basis, trace = torch.linalg.qr(image.T)[0].T, 0.0
         vectors = {name: part.contiguous() for name, part in own.split(basis).items()}

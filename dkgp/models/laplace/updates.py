@@ -103,9 +103,8 @@ class Updated:
     def _in_chunks(self, function: Callable[[Points, Tensor], Tensor], x: Points) -> Tensor:
         """A function of points and their reach, with values `(..., m, c, k)`, for a few points at a time."""
         assert self.whitened is not None
-        per_point = (
-            linalg.broadcast(self.batch, x.batch).numel() * self.whitened.shape[-2] * self.start.linearization.n_outputs
-        )
+        entries = linalg.broadcast(self.batch, x.batch).numel()
+        per_point = entries * self.whitened.shape[-2] * self.start.linearization.n_outputs
         parts = (x.take(part) for part in linalg.blocks(x.size, _AT_ONCE // per_point))
         return torch.cat([function(part, self._reach(part)) for part in parts], -3)
 

@@ -67,14 +67,9 @@ def dense(
         layer for weight in regularizations for layer in (KernelLayer(hidden), GramLayer(size, weight, **gram_options))
     ]
     output = OutputLayer(size, len(found.means), last, found.prior_mean(rows.x[:1])[0], found.kernel.variance.sqrt())
-    return DeepKernelMachine(
-        inputs,
-        layers,
-        output,
-        plain.likelihood,
-        n_rows=len(rows.x),
-        column_regularization=next(iter(regularizations), math.inf),
-    ).to(rows.x.device)
+    first = next(iter(regularizations), math.inf)
+    model = DeepKernelMachine(inputs, layers, output, plain.likelihood, n_rows=len(rows.x), column_regularization=first)
+    return model.to(rows.x.device)
 
 
 def check_images(shape: Sequence[int], stages: int) -> None:

@@ -168,10 +168,8 @@ class GramLayer(MachineLayer):
     ) -> None:
         super().__init__()
         check_choice("divergence", divergence, DIVERGENCES)
-        self.n_inducing, self.regularization = (
-            check_count("n_inducing", n_inducing),
-            check_regularization(regularization),
-        )
+        self.n_inducing = check_count("n_inducing", n_inducing)
+        self.regularization = check_regularization(regularization)
         require_layer("GramLayer", 12 * self.n_inducing**2, n_inducing=n_inducing)
         self.divergence, self.stochastic = divergence, stochastic
         self.register_module("norm", NormLayer() if normalize else None)

@@ -42,9 +42,8 @@ class FreeOutputLayer(Output):
         """Return the functions' means and variances, and the KL divergence, at the last layer's blocks `inputs`."""
         blocks, spread, (size, count) = on_blocks(self.kernel, inputs), self.spread, self.mean.shape
         w = blocks.ti.double() @ linalg.cholesky_and_inverse(jittered(blocks))[1].T
-        variance = (
-            (blocks.t - w.square().sum(1)).clamp_min(0) + (w @ spread).square().sum(1) + torch.finfo(w.dtype).tiny
-        )
+        unexplained = (blocks.t - w.square().sum(1)).clamp_min(0)
+        variance = unexplained + (w @ spread).square().sum(1) + torch.finfo(w.dtype).tiny
         kl = self.mean.square().sum() / 2 + count * ((spread.square().sum() - size) / 2 - self.raw_spread.trace())
         return Marginals(self.level + self.scale * w @ self.mean, self.scale.square() * variance, kl)
 

@@ -96,9 +96,8 @@ def deep_kernel_process(
         max_time: Its budget in seconds.
         seed: Chooses the subset and the points.
     """
-    check_architecture(
-        prior, depth, width, len(inducing) if isinstance(inducing, Tensor) else inducing, approximation, kernel
-    )
+    n_inducing = len(inducing) if isinstance(inducing, Tensor) else inducing
+    check_architecture(prior, depth, width, n_inducing, approximation, kernel)
     rows, given = Dataset.of(x, y, weights, noise_variance), None if kernel is None else gram_kernel(kernel)
     sign = rows.orientation()
     turned = rows._replace(x=rows.x * sign)
