@@ -75,7 +75,7 @@ class RadialTerm:
             self.slopes.append((rows, columns, storage.view_as(slope).copy_(slope)))
 
     def _times_slopes(self, vectors: Tensor, evidence: "Evidence | None" = None) -> Tensor:
-        """Row vectors `(k, n)` times the matrix of slopes, which an evidence weights by its 2W.
+        """Multiply row vectors `(k, n)` by the matrix of slopes, weighted entrywise by 2W if an evidence is given.
 
         BLAS is twice as fast with the thin matrix on the left.
         """

@@ -23,7 +23,7 @@ _WIDTH = 2.0
 # In standard deviations of the targets: a mean whose error is below the first explains them, and one whose error is
 # above the second cannot be meant in standardised units.
 _EXPLAINS, _ABSURD = 0.7, 10.0
-_JUDGING_ROWS = 2048
+_CHECKED_ROWS = 2048
 
 
 class Plane(gpytorch.means.Mean):
@@ -97,11 +97,11 @@ def adapt_mean(mean: str | gpytorch.means.Mean, data: DataSummary) -> tuple[gpyt
 
 @torch.no_grad()
 def _is_in_raw_units(scaled: StandardizedMean, data: DataSummary) -> bool:
-    """Whether a caller's mean was written for the raw columns and targets, judged by its values on the data.
+    """Whether a caller's mean was written for the raw columns and targets, going by its values on the data.
 
     Nothing in a GPyTorch mean states its units, and one that is read in the wrong ones gives no other sign of it.
     """
-    scaled, rows = _at_prior_means(scaled), slice(None, None, 1 + len(data.x) // _JUDGING_ROWS)
+    scaled, rows = _at_prior_means(scaled), slice(None, None, 1 + len(data.x) // _CHECKED_ROWS)
     x, y, mean = data.x[rows], data.y[rows], scaled.base_mean
     (raw, raw_shape), (standard, standard_shape) = (_errors(one, x, y, scaled.y_scale) for one in (mean, scaled))
     if min(raw, standard) < _EXPLAINS or math.inf in (raw, standard):

@@ -110,7 +110,7 @@ class ExactObjective(Objective):
         return torch.block_diag(of_covariance, information[split:, split:]) + torch.diag(self._prior_curvature())
 
     def _kernel_responses(self, evidence: Evidence) -> list[Tensor] | None:
-        """Rows of V for the kernel's parameters, or `None` if they would cost too much."""
+        """Return the rows of V for the kernel's parameters, or `None` if they would cost too much."""
         term, known = evidence.term, {}
         if isinstance(term, RadialTerm) and (kernel := term.kernel) is self.model.kernel:
             if is_logarithm(kernel, "lengthscale") and kernel.raw_lengthscale.requires_grad:

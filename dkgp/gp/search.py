@@ -108,7 +108,7 @@ class _Guard:
             self.objective.set(self.best.point)
 
     def _descend(self, rival: float) -> tuple[Minimum, Tensor | None]:
-        """A descent, and the leave-one-out errors at its end."""
+        """Run L-BFGS from the present parameters. Return its minimum, and the leave-one-out errors there."""
         self.count += 1
         self.run.stage = f"start {self.count}{self.label}"
         self.objective.restart()

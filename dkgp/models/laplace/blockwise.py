@@ -27,7 +27,7 @@ class Blockwise(Curvature):
     Attributes:
         values: That diagonal: `(outputs, inputs)` for a matrix, and otherwise flat.
         left: The rotations of the outputs, or of a whole flat tensor, for those that have one.
-        right: Those of the inputs.
+        right: The rotations of the inputs.
     """
 
     values: dict[str, Tensor]

@@ -113,7 +113,7 @@ class _Reduced(Covariance):
 
 
 def _products(piece: Piece, known: Piece) -> Tensor:
-    """J J′ᵀ, `(n, c, m · k)`."""
+    """Return the products J J′ᵀ `(n, c, m · k)` of a piece's Jacobian with that of the known rows."""
     if known.inputs is None:
         return piece.times(known.gradients.flatten(0, 2))
     per_row = piece.gradients.shape[1:3].numel() * known.gradients.shape[:3].numel()

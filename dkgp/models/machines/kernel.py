@@ -25,7 +25,7 @@ _SAME = 1e-3
 
 
 class Stage(nn.Module):
-    """A kernel, and any Gram layer's `Update` after it. `diagonal` is that of the inducing block below."""
+    """A kernel, any Gram layer's `Update` after it, and the `diagonal` of the inducing block below it."""
 
     whiten: Tensor | None
     mix: Tensor
@@ -95,7 +95,7 @@ class MachineKernel(Kernel):
         return self.variance * g
 
     def random_features(self, x: Tensor, generator: torch.Generator) -> Features:
-        """A Nyström basis around the data, and waves that make up the variance which it misses."""
+        """Return a Nyström basis around the data, with Fourier features that make up the variance which it misses."""
         near = nystrom(self, x, generator).map
         frequencies = standard_normal(x.shape[-1], _WAVES, like=x, generator=generator)
 
@@ -177,7 +177,7 @@ class LowRankPlusDiagonal(Kernel):
         return self.variance * (product + scale * gram.RBF.of_squared_distance(squared / _SAME**2))
 
     def random_features(self, x: Tensor, generator: torch.Generator) -> Features:
-        """The rows themselves, and waves so short that no two different rows are alike."""
+        """Return the rows as features, with Fourier features so rough that no two different rows are alike."""
         frequencies = standard_normal(x.shape[-1] - 1, _WAVES, like=x, generator=generator) / _SAME
         size = math.sqrt(self.variance.item())
         return Features(lambda q: size * torch.cat([q[..., :-1], q[..., -1:] * waves(q[..., :-1], frequencies)], -1))

@@ -1,4 +1,4 @@
-"""The one part of a layer whose cost grows with the data rows."""
+"""The projection of data rows onto a layer's inducing points: the only work that grows with the rows."""
 
 import math
 from typing import Any
@@ -21,7 +21,7 @@ _FAR = 1e6
 def project(
     kernel: gpytorch.kernels.Kernel, rows: Tensor, points: Tensor, whiten: Tensor, weights: Tensor, twice: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """With w = `whiten` k(points, x) for each row x: wᵀ `weights` `(..., N, c)`, and ‖w‖² `(..., N)`.
+    """Return wᵀ `weights` `(..., N, c)` and ‖w‖² `(..., N)`, where w = `whiten` k(points, x) for each row x.
 
     Unless `twice` is set, the result may have no second derivative.
     """
