@@ -122,14 +122,6 @@ class Ensemble(TensorPredictive):
         return self._log_weights.exp()
 
     @property
-    def mean(self) -> Tensor:
-        return self._mean
-
-    @property
-    def variance(self) -> Tensor:
-        return self._variance
-
-    @property
     def epistemic_variance(self) -> Tensor:
         return self._average(self._each(lambda part: part.epistemic_variance) + self._offsets.square())
 

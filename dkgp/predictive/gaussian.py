@@ -36,18 +36,6 @@ class GaussianPredictive(TensorPredictive):
         self._covariance, self._event_dims, self.joint = covariance, event_dims, covariance is not None
 
     @property
-    def mean(self) -> Tensor:
-        return self._mean
-
-    @property
-    def variance(self) -> Tensor:
-        return self._variance
-
-    @property
-    def epistemic_variance(self) -> Tensor:
-        return self._epistemic.expand_as(self._mean)
-
-    @property
     def covariance(self) -> Tensor:
         if self._covariance is None:
             raise ValueError("This prediction treats points one by one. For a covariance, pass joint=True.")

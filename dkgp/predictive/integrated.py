@@ -61,7 +61,7 @@ class IntegratedPredictive(TensorPredictive):
             support = constraints.interval(low - 2, high + 1)
         self._to_y = biject_to(support)  # from the real line, on which the table is spaced
         moments = linalg.pointwise(self._moments, latent.mean, latent.std, width=_NODES)
-        self._mean, self._epistemic, self._noise = moments.unbind(-1)
+        self._mean, self._epistemic, self._variance = moments.unbind(-1)
 
     def _at_nodes(self, mean: Tensor, std: Tensor) -> tuple[Distribution, Tensor]:
         """Return the conditional distribution at Gauss-Hermite nodes along a new last axis, and their weights."""
@@ -71,19 +71,8 @@ class IntegratedPredictive(TensorPredictive):
     def _moments(self, mean: Tensor, std: Tensor) -> Tensor:
         given, weights = self._at_nodes(mean, std)
         center = given.mean @ weights
-        return torch.stack([center, (given.mean - center[..., None]).square() @ weights, given.variance @ weights], -1)
-
-    @property
-    def mean(self) -> Tensor:
-        return self._mean
-
-    @property
-    def variance(self) -> Tensor:
-        return self._epistemic + self._noise
-
-    @property
-    def epistemic_variance(self) -> Tensor:
-        return self._epistemic
+        epistemic = (given.mean - center[..., None]).square() @ weights
+        return torch.stack([center, epistemic, epistemic + given.variance @ weights], -1)
 
     @property
     def covariance(self) -> Tensor:

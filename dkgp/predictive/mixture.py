@@ -29,6 +29,7 @@ class NoiseMixture(TensorPredictive):
 
     def __init__(self, latent: GaussianPredictive, noises: Tensor, weights: Tensor, noise_variance: Tensor) -> None:
         self.latent, self._weights, self.joint = latent, weights, latent.joint
+        self._mean, self._epistemic = latent.mean, latent.variance
         self._noises, self._noise_variance = noises.expand(*latent.mean.shape, -1), noise_variance
 
     def _pointwise(self, function: Callable[[Tensor, Tensor, Tensor], Tensor], values: Tensor) -> Tensor:
@@ -50,16 +51,8 @@ class NoiseMixture(TensorPredictive):
         return self._weights
 
     @property
-    def mean(self) -> Tensor:
-        return self.latent.mean
-
-    @property
     def variance(self) -> Tensor:
         return self.latent.variance + self._noise_variance
-
-    @property
-    def epistemic_variance(self) -> Tensor:
-        return self.latent.variance
 
     @property
     def covariance(self) -> Tensor:

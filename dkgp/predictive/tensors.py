@@ -26,6 +26,22 @@ class TensorPredictive(Predictive[Tensor]):
     _copies = 2
     # The joint covariance, if it is stored. A batch may share one, which then has a single root.
     _covariance: Tensor | None = None
+    # A subclass stores each of these moments, or else overrides the property that returns it.
+    _mean: Tensor
+    _variance: Tensor
+    _epistemic: Tensor
+
+    @property
+    def mean(self) -> Tensor:
+        return self._mean
+
+    @property
+    def variance(self) -> Tensor:
+        return self._variance
+
+    @property
+    def epistemic_variance(self) -> Tensor:
+        return self._epistemic.expand_as(self._mean)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         if self.threshold is None:
