@@ -28,6 +28,15 @@ def in_order(y: Any, names: list[str] | None) -> Any:
     return np.asarray(y)[:, [given.index(name) for name in names]]
 
 
+def _as_array(name: str, large: bool = False) -> Any:
+    """Return a property that converts the tensor of that name, and reports a lack of memory if it can be `large`."""
+
+    def convert(self: "ArrayPredictive") -> np.ndarray:
+        return to_array(getattr(self.tensors, name))
+
+    return property(_within_memory(convert) if large else convert, doc=getattr(Predictive, name).__doc__)
+
+
 class ArrayPredictive(Predictive[np.ndarray]):
     """A view of a `Predictive` of tensors that takes array-likes and returns NumPy arrays.
 
@@ -36,43 +45,20 @@ class ArrayPredictive(Predictive[np.ndarray]):
         names: The names of the outputs, by which the columns of a data frame of targets are matched.
     """
 
+    mean = _as_array("mean")
+    variance = _as_array("variance")
+    epistemic_variance = _as_array("epistemic_variance", large=True)
+    mutual_information = _as_array("mutual_information", large=True)
+    covariance = _as_array("covariance", large=True)
+    probs = _as_array("probs")
+    weights = _as_array("weights")
+
     def __init__(self, tensors: Predictive[Tensor], names: list[str] | None = None) -> None:
         self.tensors, self.names = tensors, names
 
     @property
-    def mean(self) -> np.ndarray:
-        return to_array(self.tensors.mean)
-
-    @property
-    def variance(self) -> np.ndarray:
-        return to_array(self.tensors.variance)
-
-    @property
-    @_within_memory
-    def epistemic_variance(self) -> np.ndarray:
-        return to_array(self.tensors.epistemic_variance)
-
-    @property
-    @_within_memory
-    def mutual_information(self) -> np.ndarray:
-        return to_array(self.tensors.mutual_information)
-
-    @property
-    @_within_memory
-    def covariance(self) -> np.ndarray:
-        return to_array(self.tensors.covariance)
-
-    @property
-    def probs(self) -> np.ndarray:
-        return to_array(self.tensors.probs)
-
-    @property
     def components(self) -> list[Predictive[np.ndarray]]:
         return [ArrayPredictive(part, self.names) for part in self.tensors.components]
-
-    @property
-    def weights(self) -> np.ndarray:
-        return to_array(self.tensors.weights)
 
     @_within_memory
     def log_prob(self, y: Any) -> np.ndarray:
