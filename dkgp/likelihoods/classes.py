@@ -14,7 +14,7 @@ from dkgp.likelihoods.base import Beliefs, Likelihood
 from dkgp.predictive import GaussianPredictive
 from dkgp.predictive.classes import ClassPredictive
 from dkgp.predictive.independent import stack_outputs
-from dkgp.predictive.quadrature import normal_cdf, normal_rule
+from dkgp.predictive.quadrature import normal_cdf, normal_rule, sobol_normals
 
 # The typical prior variance of a logit.
 LOGIT_VARIANCE = 16.0
@@ -188,10 +188,7 @@ class Softmax(Classes):
         self.n_classes = self.n_latent = self.n_shown = check_count("n_classes", n_classes, least=2)
         if n_classes > (most := torch.quasirandom.SobolEngine.MAXDIM):
             raise TooLargeError(f"There are {n_classes:,} classes, but Softmax takes at most {most:,}. {_FEWER}")
-        uniform = torch.quasirandom.SobolEngine(n_classes, scramble=True, seed=0).draw(
-            _PREDICTING_DRAWS // 2, dtype=torch.float64
-        )
-        normal = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9))
+        normal = sobol_normals(_PREDICTING_DRAWS // 2, n_classes)
         self.draws: Tensor
         self.register_buffer("draws", torch.stack([normal, -normal], 1).flatten(0, 1))
 

@@ -11,7 +11,7 @@ from dkgp._checks import check_count, check_level
 from dkgp._state import generator_or_fresh, standard_normal
 from dkgp.predictive.gaussian import GaussianPredictive
 from dkgp.predictive.limits import require_draws
-from dkgp.predictive.quadrature import normal_cdf
+from dkgp.predictive.quadrature import normal_cdf, sobol_normals
 from dkgp.predictive.tensors import TensorPredictive
 
 _DRAWS, _DRAWS_AT_ONCE = 256, 16
@@ -39,8 +39,7 @@ class ClassPredictive(TensorPredictive):
         """The mutual information, estimated from fixed Sobol draws of each point's logits, taken as independent."""
         mean, std = self.latent.mean, self.latent.std
         width = mean.shape[-1] if mean.ndim == self._probs.ndim else 1
-        uniform = torch.quasirandom.SobolEngine(width, scramble=True, seed=0).draw(_DRAWS, dtype=torch.float64)
-        normals = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).to(mean).split(_DRAWS_AT_ONCE)
+        normals = sobol_normals(_DRAWS, width).to(mean).split(_DRAWS_AT_ONCE)
 
         def information(center: Tensor, spread: Tensor) -> Tensor:
             average = noise = center.new_zeros(())

@@ -33,6 +33,12 @@ def log_gamma_rule(shape: Tensor, count: int = 96) -> tuple[Tensor, Tensor]:
     return nodes, (shape * (nodes - nodes.exp())).softmax(-1)
 
 
+def sobol_normals(count: int, width: int) -> Tensor:
+    """Return `count` quasi-random standard normal vectors, `(count, width)`, which are the same at every call."""
+    uniform = torch.quasirandom.SobolEngine(width, scramble=True, seed=0).draw(count, dtype=torch.float64)
+    return torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9))
+
+
 def normal_cdf(z: Tensor) -> Tensor:
     """Return the standard normal distribution function Φ(z), accurately in the lower tail."""
     return torch.erfc(z / -math.sqrt(2)) / 2
