@@ -17,7 +17,7 @@ from dkgp import linalg
 from dkgp._state import generator_or_fresh, seed_from, seeded
 from dkgp.predictive.gaussian import GaussianPredictive
 from dkgp.predictive.limits import require_prediction
-from dkgp.predictive.quadrature import normal_cdf, normal_rule
+from dkgp.predictive.quadrature import mehler_covariance, normal_cdf, normal_rule
 from dkgp.predictive.tensors import TensorPredictive
 
 Conditional = Callable[[Tensor], Distribution]
@@ -76,14 +76,9 @@ class IntegratedPredictive(TensorPredictive):
 
     @property
     def covariance(self) -> Tensor:
-        """The covariance of the conditional means, as a power series in the correlation of f (Mehler's formula)."""
-        std, nodes = self.latent.std, normal_rule(_NODES, self._mean)[0]
-        correlation = self.latent.covariance / (std[..., :, None] * std[..., None, :])
-        (given, weights), total = self._at_nodes(self.latent.mean, std), torch.zeros_like(correlation)
-        for order in range(1, _HERMITE_TERMS + 1):
-            term = (given.mean - self._mean[..., None]) @ (weights * torch.special.hermite_polynomial_he(nodes, order))
-            total = total + term[..., :, None] * term[..., None, :] * correlation**order / float(math.factorial(order))
-        return total.diagonal_scatter(self.variance, 0, -2, -1)
+        """The covariance of the conditional means, with the noise on its diagonal."""
+        means = self._at_nodes(self.latent.mean, self.latent.std)[0].mean - self._mean[..., None]
+        return mehler_covariance(means, self.latent.covariance, self.variance, _HERMITE_TERMS)
 
     def log_prob(self, y: Any) -> Tensor:
         self._require_marginal()

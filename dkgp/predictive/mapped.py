@@ -11,7 +11,7 @@ from dkgp import linalg
 from dkgp.predictive.base import Predictive
 from dkgp.predictive.gaussian import GaussianPredictive
 from dkgp.predictive.limits import require_prediction
-from dkgp.predictive.quadrature import normal_cdf, normal_rule
+from dkgp.predictive.quadrature import mehler_covariance, normal_cdf, normal_rule
 from dkgp.predictive.tensors import TensorPredictive
 
 _NODES, _ORDERS = 32, 16
@@ -42,22 +42,24 @@ class Mapped(TensorPredictive):
         self.base, self.map, self.joint = base, map, base.joint
 
     @cached_property
-    def _rule(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Standard normal nodes, their weights, and the values at those quantiles, along a first axis."""
+    def _rule(self) -> tuple[Tensor, Tensor]:
+        """Gauss-Hermite weights, and the values at the quantiles of their nodes, along a first axis."""
         base, mean = self.base, self.base.mean
         require_prediction(mean.numel(), 3 * _NODES, mean.device)
         nodes, weights = (part.view(-1, *[1] * mean.ndim) for part in normal_rule(_NODES, mean))
         if isinstance(base, GaussianPredictive):
-            return nodes, weights, self.map.outward(mean + base.std * nodes)
-        return nodes, weights, self.map.outward(base.quantile(normal_cdf(nodes).clamp(1e-15, 1 - 1e-15)))
+            return weights, self.map.outward(mean + base.std * nodes)
+        return weights, self.map.outward(base.quantile(normal_cdf(nodes).clamp(1e-15, 1 - 1e-15)))
 
     @property
     def mean(self) -> Tensor:
-        return (self._rule[1] * self._rule[2]).sum(0)
+        weights, values = self._rule
+        return (weights * values).sum(0)
 
     @property
     def variance(self) -> Tensor:
-        return (self._rule[1] * (self._rule[2] - self.mean).square()).sum(0)
+        weights, values = self._rule
+        return (weights * (values - self.mean).square()).sum(0)
 
     @property
     def epistemic_variance(self) -> Tensor:
@@ -67,16 +69,11 @@ class Mapped(TensorPredictive):
     @property
     def covariance(self) -> Tensor:
         """The covariance, by Mehler's series in the correlation before the map, which holds for a Gaussian base."""
-        (nodes, weights, values), before = self._rule, self.base.covariance
-        _require_covariances(before, 4)
-        std, shape = before.diagonal(dim1=-2, dim2=-1).sqrt(), before.shape[:-1]
-        correlation, total = before / (std[..., None] * std[..., None, :]), torch.zeros_like(before)
-        earlier, hermite = torch.ones_like(nodes), nodes
-        for order in range(1, 1 + _ORDERS):
-            share = (weights * hermite * values).sum(0).reshape(shape)
-            total = total + share[..., None] * share[..., None, :] * correlation**order
-            earlier, hermite = hermite, (nodes * hermite - math.sqrt(order) * earlier) / math.sqrt(order + 1)
-        return total.diagonal_scatter(self.variance.reshape(shape), 0, -2, -1)
+        before = self.base.covariance
+        what = f"The covariance of {before.shape[-1]:,} warped values"
+        linalg.require_memory(32 * before.numel(), before.device, what, "Ask for fewer points.")
+        values = self._rule[1].movedim(0, -1).reshape(*before.shape[:-1], _NODES)
+        return mehler_covariance(values, before, self.variance.reshape(before.shape[:-1]), _ORDERS)
 
     @property
     def components(self) -> list[Predictive[Tensor]]:
@@ -115,11 +112,6 @@ class Mapped(TensorPredictive):
 
     def from_normal(self, normal: Tensor) -> Tensor:
         return self.map.outward(self.base.from_normal(normal))
-
-
-def _require_covariances(covariance: Tensor, copies: int) -> None:
-    what, remedy = f"The covariance of {covariance.shape[-1]:,} warped values", "Ask for fewer points."
-    linalg.require_memory(8 * copies * covariance.numel(), covariance.device, what, remedy)
 
 
 class _Stretch:

@@ -33,6 +33,24 @@ def log_gamma_rule(shape: Tensor, count: int = 96) -> tuple[Tensor, Tensor]:
     return nodes, (shape * (nodes - nodes.exp())).softmax(-1)
 
 
+def mehler_covariance(values: Tensor, covariance: Tensor, variance: Tensor, terms: int) -> Tensor:
+    """Return the covariance of pointwise functions of a Gaussian vector, by Mehler's series in its correlation.
+
+    Args:
+        values: Each function at the nodes of `normal_rule` for its own marginal, `(..., m, nodes)`.
+        covariance: The Gaussian's covariance, `(..., m, m)`.
+        variance: The diagonal of the result, `(..., m)`.
+        terms: The number of terms of the series.
+    """
+    nodes, weights = normal_rule(values.shape[-1], values)
+    std = covariance.diagonal(dim1=-2, dim2=-1).sqrt()
+    correlation, total = covariance / (std[..., :, None] * std[..., None, :]), torch.zeros_like(covariance)
+    for order in range(1, terms + 1):
+        term = values @ (weights * torch.special.hermite_polynomial_he(nodes, order) / math.sqrt(math.factorial(order)))
+        total = total + term[..., :, None] * term[..., None, :] * correlation**order
+    return total.diagonal_scatter(variance, 0, -2, -1)
+
+
 def sobol_normals(count: int, width: int) -> Tensor:
     """Return `count` quasi-random standard normal vectors, `(count, width)`, which are the same at every call."""
     uniform = torch.quasirandom.SobolEngine(width, scramble=True, seed=0).draw(count, dtype=torch.float64)
