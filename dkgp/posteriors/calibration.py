@@ -69,9 +69,6 @@ class Rescaled(Adjusted):
         paths = self.inner._sample_paths(n, generator)
         return SamplePaths(lambda x: torch.lerp(self.inner._mean(x), paths(x), self.factor), paths.error)
 
-    def _arguments(self) -> dict[str, Any]:
-        return {"inner": self.inner, "factor": self.factor}
-
 
 class Tempered(Adjusted):
     """A classifier's posterior under temperature scaling. The latent logits are left as they are.
@@ -104,9 +101,6 @@ class Tempered(Adjusted):
 
     def _mean(self, x: Tensor) -> Tensor:
         return self._predict(x, False, False).mean
-
-    def _arguments(self) -> dict[str, Any]:
-        return {"inner": self.inner, "temperature": self.temperature}
 
 
 class _TemperedClasses(ClassPredictive):

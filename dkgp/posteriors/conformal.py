@@ -56,6 +56,3 @@ class Conformal(Adjusted):
         message = "New rows change the model, so its conformal coverage is no longer guaranteed. Conformalize it again."
         warn(message, AccuracyWarning)
         return super()._condition_on(x, y, noise, weights)
-
-    def _arguments(self) -> dict[str, Any]:
-        return {"inner": self.inner, "scores": self.scores}

@@ -41,11 +41,8 @@ class Process(ABC):
         """Return the covariance `(..., n, m)` between n points `known` and m points `query`."""
 
     @abstractmethod
-    def _to_state(self) -> dict[str, Any]: ...
-
-    @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**state)
+    def _to_state(self) -> dict[str, Any]:
+        """Return the saved fields. They are the constructor's arguments, unless the class has a `_from_state`."""
 
 
 class Prior(Process):

@@ -1,6 +1,7 @@
 """One posterior seen through maps of its inputs, its targets and its predictions."""
 
 import copy
+import inspect
 from abc import abstractmethod
 from typing import Any, Self
 
@@ -76,6 +77,10 @@ class Adjusted(Transformed):
     @abstractmethod
     def describe(self) -> str:
         """Return one line for a model's summary, which says what is adjusted."""
+
+    def _arguments(self) -> dict[str, Any]:
+        """Return the constructor's arguments, which a subclass keeps in attributes of the same names."""
+        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
 
 
 def layers(posterior: Posterior) -> list[Adjusted]:

@@ -69,12 +69,12 @@ class Warped(Adjusted):
 
     def __init__(self, inner: Posterior, knee: Tensor, log_jacobian: float) -> None:
         super().__init__(inner)
-        self.warp, self.log_jacobian = Warp(knee), log_jacobian
+        self.knee, self.warp, self.log_jacobian = knee, Warp(knee), log_jacobian
 
     def describe(self) -> str:
-        if self.warp.knee.isinf().all():
+        if self.knee.isinf().all():
             return "warp: logarithm"
-        return f"warp: logarithmic below about {numbers(self.warp.knee)}, then linear"
+        return f"warp: logarithmic below about {numbers(self.knee)}, then linear"
 
     def changed(self, base: Any, latent: bool) -> Predictive[Tensor]:
         return Mapped(base, self.warp)
@@ -90,6 +90,3 @@ class Warped(Adjusted):
 
     def _values(self, values: Tensor) -> Tensor:
         return self.warp.outward(values)
-
-    def _arguments(self) -> dict[str, Any]:
-        return {"inner": self.inner, "knee": self.warp.knee, "log_jacobian": self.log_jacobian}
