@@ -172,9 +172,8 @@ class Likelihood(torch.nn.Module):
         Returns:
             The targets `(n,)`, and their noise variances `(n,)`, or `None` to learn one.
         """
-        return generic.link(self.distribution, y) if self._overrides(
-            "distribution"
-        ) and not self.is_centered else y, None
+        has_link = self._overrides("distribution") and not self.is_centered
+        return (generic.link(self.distribution, y) if has_link else y), None
 
     @differentiating()
     def start(self, noise_variance: Tensor) -> None:

@@ -28,6 +28,11 @@ _LABELS_AT_ONCE = 2**24
 _FEWER = "Merge rare classes; or, if y holds quantities and not labels, use a regressor."
 
 
+def _log_likelihood(probs: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+    """Return the weighted log likelihood of class indices y `(n,)` under `probs` `(n, classes)`."""
+    return weights @ probs.gather(1, y.long()[:, None])[:, 0].log()
+
+
 class Classes(Likelihood):
     """The base of likelihoods whose latent functions are logits.
 
@@ -69,8 +74,8 @@ class Classes(Likelihood):
         slope, curvature = (part * weights.clamp_max(1)[:, None] for part in self.newton(beliefs))
         reached = (beliefs.variance - unexplained[:, None]).clamp_min(0)
         cavity = reached / (1 - curvature * reached).clamp_min(0.1)
-        mean, variance, labels = beliefs.mean - cavity * slope, cavity + unexplained[:, None], beliefs.y.long()[:, None]
-        scores = [weights @ self._rough(mean, s**2 * variance).gather(1, labels)[:, 0].log() for s in _SPREADS]
+        mean, variance = beliefs.mean - cavity * slope, cavity + unexplained[:, None]
+        scores = [_log_likelihood(self._rough(mean, s**2 * variance), beliefs.y, weights) for s in _SPREADS]
         self.spread.fill_(_SPREADS[int(torch.stack(scores).argmax())])
 
     def recalibrate(self, beliefs: Beliefs, weights: Tensor) -> None:
@@ -80,11 +85,10 @@ class Classes(Likelihood):
             beliefs: The validation rows' labels and marginals.
             weights: The rows' weights, `(n,)`.
         """
-        labels = beliefs.y.long()[:, None]
 
         def total(sharpness: float, spread: float) -> float:
             probs = self._rough(sharpness * beliefs.mean, (sharpness * spread) ** 2 * beliefs.variance)
-            return (weights @ probs.gather(1, labels)[:, 0].log()).item() - 4 * math.log(sharpness) ** 2
+            return _log_likelihood(probs, beliefs.y, weights).item() - 4 * math.log(sharpness) ** 2
 
         sharpness = max(_SHARPNESSES, key=lambda factor: total(factor, 1.0))
         self.sharpness.fill_(sharpness)
@@ -104,13 +108,12 @@ class Classes(Likelihood):
         Returns:
             The best log likelihood less a weak penalty, and the factor and the spread that reach it.
         """
-        labels = beliefs.y.long()[:, None]
 
         def total(size: float, spread: float) -> float:
             mean = levels + size * beliefs.mean
             probs = self._rough(mean, spread**2 * beliefs.variance) if spread else self.link(mean.squeeze(1))
             # The prior keeps the size finite if no row is wrong.
-            return (weights @ probs.gather(1, labels)[:, 0].log()).item() - math.log(size / _TYPICAL_SIZE) ** 2
+            return _log_likelihood(probs, beliefs.y, weights).item() - math.log(size / _TYPICAL_SIZE) ** 2
 
         return max((total(size, spread), size, spread) for size in _SIZES for spread in spreads)
 
