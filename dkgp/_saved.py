@@ -6,21 +6,9 @@ A name, once written to a file, is kept for good. To change a class's fields, ra
 
 import inspect
 
-from dkgp import bo, infinite, kernels, likelihoods, models, posteriors
+from dkgp import bo, estimators, infinite, kernels, likelihoods, models, posteriors
 from dkgp.bo.space import Categorical
 from dkgp.bo.surrogates import SearchKernel, Surrogates
-from dkgp.estimators import (
-    DeepKernelClassifier,
-    DeepKernelMachineClassifier,
-    DeepKernelMachineRegressor,
-    DeepKernelProcessClassifier,
-    DeepKernelProcessRegressor,
-    DeepKernelRegressor,
-    GPClassifier,
-    GPRegressor,
-    LaplaceClassifier,
-    LaplaceRegressor,
-)
 from dkgp.estimators.attributes import Record, WarmState
 from dkgp.gp.means import Plane, StandardizedMean
 from dkgp.infinite.base import Finite
@@ -44,16 +32,14 @@ from dkgp.posteriors.inducing import Inducing
 from dkgp.posteriors.iterative import Iterative
 from dkgp.posteriors.process import Conditioned, Prior
 from dkgp.solvers.selection import SOLVERS
-from dkgp.storage import register_module, register_object
+from dkgp.storage.registry import register_module, register_object
 from dkgp.tables import Encoder, fields
 from dkgp.tables.images import ImageEncoder
 from dkgp.training import History
 
-for _estimator in (
-    *(GPRegressor, GPClassifier, DeepKernelRegressor, DeepKernelClassifier, LaplaceRegressor, LaplaceClassifier),
-    *(DeepKernelProcessRegressor, DeepKernelProcessClassifier, DeepKernelMachineRegressor, DeepKernelMachineClassifier),
-):
-    register_object(_estimator.__name__, _estimator, "options attributes encoder record target_names notes")
+for _family in "GP", "DeepKernel", "DeepKernelProcess", "DeepKernelMachine", "Laplace":
+    for _name in f"{_family}Regressor", f"{_family}Classifier":
+        register_object(_name, getattr(estimators, _name), "options attributes encoder record target_names notes")
 register_object("Record", Record, "warm refit_label n_rows spreads sketch target_label")
 register_object("WarmState", WarmState, "structure parameters seen finished")
 for _solver in SOLVERS:  # its fields are its public arguments
