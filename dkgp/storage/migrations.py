@@ -52,11 +52,8 @@ def _split_estimator_state(document: Any) -> None:
             record = _object("Record", **_record(family, old)) if "posterior_" in old else None
             private = {"encoder": old.pop("_encoder", None), "target_names": old.pop("_target_names", None)}
             public = {name: old.pop(name) for name in list(old) if name in _ATTRIBUTES_OF_2}
-            state["attributes"] = {
-                "type": "dict",
-                "items": public | {"warnings_": public.get("warnings_", [])} if record else {},
-            }
-            state |= private | {"record": record, "notes": {"type": "dict", "items": old}}
+            attributes = public | {"warnings_": public.get("warnings_", [])} if record else {}
+            state |= private | {"attributes": _dict(attributes), "record": record, "notes": _dict(old)}
 
 
 def _record(family: str, old: dict[str, Any]) -> dict[str, Any]:
@@ -78,7 +75,7 @@ def _record(family: str, old: dict[str, Any]) -> dict[str, Any]:
         _object(
             "WarmState",
             structure=structure,
-            parameters=parameters[i] if parameters else {"type": "dict", "items": {}},
+            parameters=parameters[i] if parameters else _dict({}),
             seen=seen and seen[i],
             finished=finished[i] if family == "DeepKernelProcess" else None,
         )
@@ -88,8 +85,12 @@ def _record(family: str, old: dict[str, Any]) -> dict[str, Any]:
     return facts | {"warm": warm, "refit_label": None, "sketch": old.pop("_sketch", [])}
 
 
+def _dict(items: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "dict", "items": items}
+
+
 def _object(class_name: str, **fields: Any) -> dict[str, Any]:
-    return {"type": "object", "class": class_name, "state": {"type": "dict", "items": fields}}
+    return {"type": "object", "class": class_name, "state": _dict(fields)}
 
 
 _ATTRIBUTES_OF_2 = {

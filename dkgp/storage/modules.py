@@ -44,11 +44,8 @@ def can_rebuild(module: nn.Module) -> bool:
 def prior_target(module: Any, name: str) -> str | None:
     """Return the attribute that a GPyTorch prior is on, or `None` if it is on some other function of the module."""
     value = module._priors[name][1](module)
-    candidates = [
-        name.removesuffix("_prior"),
-        *(raw.removeprefix("raw_") for raw in module._parameters),
-        *module._parameters,
-    ]
+    constrained = [raw.removeprefix("raw_") for raw in module._parameters]
+    candidates = [name.removesuffix("_prior"), *constrained, *module._parameters]
     matches = (c for c in candidates if isinstance(own := getattr(module, c, None), Tensor) and own.equal(value))
     return next(matches, None)
 
@@ -144,9 +141,8 @@ def refill(template: nn.Module, tensors: dict[str, Tensor], training: bool, key:
         except AttributeError:
             owner = module
         shapes = [tuple(side[name].shape) if name in side else "nothing" for side in (present, tensors)]
-        if shapes[0] != shapes[1] and not (
-            getattr(owner, "_takes_saved_shapes", False) and hasattr(owner, leaf) and name in tensors
-        ):
+        resizable = getattr(owner, "_takes_saved_shapes", False) and hasattr(owner, leaf) and name in tensors
+        if shapes[0] != shapes[1] and not resizable:
             raise ModelFileError(
                 f"{key}= does not match the saved model: at {name!r} it has {shapes[0]}, and the file has "
                 f"{shapes[1]}. Supply an object built like the original."

@@ -33,10 +33,8 @@ def describe(value: Any) -> tuple[str, dict[str, Any]] | None:
     match value:
         case np.ndarray() | np.generic():  # dates and durations keep their whole numbers, and so their precision
             items = value.astype(np.int64) if value.dtype.kind in "Mm" else value
-            return "array" if isinstance(value, np.ndarray) else "scalar", {
-                "dtype": value.dtype.str,
-                "items": items.tolist(),
-            }
+            builder = "array" if isinstance(value, np.ndarray) else "scalar"
+            return builder, {"dtype": value.dtype.str, "items": items.tolist()}
         case datetime.datetime():
             return "datetime", {"value": value.isoformat()}
         case datetime.date() | datetime.time():

@@ -75,23 +75,18 @@ class Writer:
             return {"type": plain[0]} | {key: self.encode(part, path) for key, part in plain[1].items()}
         if isinstance(value, os.PathLike):
             return os.fspath(value)
-        if (
-            isinstance(value, np.dtype)
-            or value is float
-            or (isinstance(value, type) and issubclass(value, np.floating))
-        ):
+        is_float_type = value is float or (isinstance(value, type) and issubclass(value, np.floating))
+        if isinstance(value, np.dtype) or is_float_type:
             return np.dtype(value).name
         for name, function in FUNCTIONS.items():
             if value is function:
                 return {"type": "function", "name": name}
         if hasattr(value, "__array__"):
             return self.encode(np.asarray(value), path)
-        remedy = (
-            "Use a torch.nn.Module in its place."
-            if callable(value)
-            else "Replace it, or decorate its class with dkgp.register."
-        )
-        raise TypeError(f"{'__'.join(path)} is a {type(value).__name__}, which cannot be saved. {remedy}")
+        problem = f"{'__'.join(path)} is a {type(value).__name__}, which cannot be saved."
+        if callable(value):
+            raise TypeError(f"{problem} Use a torch.nn.Module in its place.")
+        raise TypeError(f"{problem} Replace it, or decorate its class with dkgp.register.")
 
     def _module(self, module: nn.Module, path: list[str]) -> Any:
         for number, seen in enumerate(self._seen):
