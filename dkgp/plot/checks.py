@@ -74,8 +74,7 @@ def residuals(model: Any, X: Any, y: Any, column: Any = None, *, output: Any = 0
     """
     model, X = fitted(model, X)
     dist, shown = model.predict_dist(X), Output(model, output)
-    shown.targets(dist, y, "plot.residuals")
-    scores = shown.of(_normal_scores(*with_targets(dist, y, "plot.residuals")))
+    scores = shown.of(_normal_scores(*with_targets(dist, y, "plot.residuals", "numbers")))
     name, places, chosen = f"predicted {shown.name}", shown.of(dist.mean), None
     if column is not None:
         every = columns_of(model, X)
@@ -122,9 +121,8 @@ def comparison(table: Any, metric: str | None = None, *, ax: Any = None) -> Any:
     axes = canvas.panels(ax, len(shown), (2.6 if len(shown) > 1 else 5.0, 0.7 + 0.33 * len(names)), share=True)
     for panel, name in zip(axes, shown, strict=True):
         values, errors = (np.array(table[key], dtype=float) for key in (name, f"{name}_se"))
-        panel.errorbar(
-            np.where(np.isfinite(values), values, np.nan), range(len(names)), xerr=2 * errors, fmt="o", markersize=5
-        )
+        finite = np.where(np.isfinite(values), values, np.nan)
+        panel.errorbar(finite, range(len(names)), xerr=2 * errors, fmt="o", markersize=5)
         for row in np.isinf(values).nonzero()[0]:
             panel.text(0.02, row, "−∞", transform=panel.get_yaxis_transform(), va="center", color="C3")
         if name in ("coverage", "accuracy"):

@@ -51,6 +51,7 @@ class Output:
     Attributes:
         name: The caller's name for it, or `"y"`.
         index: Its position.
+        predicted: The label of an axis of predictions: the name, or for a classifier `"probability"`.
     """
 
     def __init__(self, model: Any, key: Any) -> None:
@@ -58,6 +59,7 @@ class Output:
         names = getattr(model, "_target_names", None) or ([single] if count == 1 else [f"y{i}" for i in range(count)])
         self.index = position("output", key, names)
         self.name = names[self.index]
+        self.predicted = "probability" if hasattr(model, "classes_") else self.name
 
     def of(self, values: np.ndarray) -> np.ndarray:
         """Return this output's column `(m,)` of `values` `(m,)` or `(m, c)`."""

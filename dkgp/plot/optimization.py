@@ -50,14 +50,8 @@ def convergence(search: Any, optimum: float | None = None, *, objective: int = 0
             if (barred := ~feasible & ~np.isnan(values)).any():
                 ax.plot(steps[barred], values[barred], "o", color="0.5", mfc="none", ms=4, label="infeasible")
             if (failed := np.isnan(values)).any():
-                ax.plot(
-                    steps[failed],
-                    np.full(failed.sum(), 0.97 if best is np.fmin else 0.03),
-                    "x",
-                    color="C3",
-                    transform=ax.get_xaxis_transform(),
-                    label="failed",
-                )
+                edge = np.full(failed.sum(), 0.97 if best is np.fmin else 0.03)  # the worse end of the axis
+                ax.plot(steps[failed], edge, "x", color="C3", transform=ax.get_xaxis_transform(), label="failed")
     ax.xaxis.get_major_locator().set_params(integer=True)
     if optimum is not None:
         ax.set_yscale("log")
@@ -82,13 +76,10 @@ def front(search: Any, objectives: tuple[int, int] = (0, 1), *, ax: Any = None) 
     for index in objectives:
         check_choice("objectives", index, range(len(optimizer.directions)))
     ax, good = canvas.single(ax), [one for one in optimizer.history if not one.failed]
+    dominated = [one for one in good if one.feasible and one not in optimizer.best]
     groups: list[tuple[str, list[Any], dict[str, Any]]] = [
         ("infeasible", [one for one in good if not one.feasible], {"color": "0.5", "mfc": "none"}),
-        (
-            "dominated",
-            [one for one in good if one.feasible and one not in optimizer.best],
-            {"color": "C0", "alpha": 0.4},
-        ),
+        ("dominated", dominated, {"color": "C0", "alpha": 0.4}),
         ("front", optimizer.best, {"color": "C1"}),
     ]
     for name, group, style in groups:
@@ -116,9 +107,8 @@ def surrogate(search: Any, dimensions: str | Sequence[str] | None = None, *, out
     canvas.pyplot()
     optimizer = _optimizer(search)
     space, good = optimizer._space, [one for one in optimizer.history if not one.failed]
-    names = (
-        list(space.dimensions) if dimensions is None else [dimensions] if isinstance(dimensions, str) else dimensions
-    )
+    given = space.dimensions if dimensions is None else dimensions
+    names = [given] if isinstance(given, str) else list(given)
     for name in names:
         check_choice("dimensions", name, list(space.dimensions))
     check_choice("outcome", outcome, range(len(optimizer.directions) + optimizer.n_constraints))

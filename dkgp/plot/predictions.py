@@ -50,7 +50,7 @@ def fit(
     elif y is not None:
         labels = to_array(with_targets(model.predict_dist(X), y, "plot.fit")[1]).astype(int)
         ax.scatter(column.places(), 0.02 * labels - 0.01, c=[f"C{label}" for label in labels], marker="|", alpha=0.6)
-    return canvas.label(ax, column.name, "probability" if hasattr(model, "classes_") else shown.name, legend=True)
+    return canvas.label(ax, column.name, shown.predicted, legend=True)
 
 
 def _against_targets(model: Any, X: Any, y: Any, level: float, shown: Output, ax: Any) -> Any:
@@ -58,16 +58,11 @@ def _against_targets(model: Any, X: Any, y: Any, level: float, shown: Output, ax
         raise ValueError("With several columns, plot.fit needs a regressor and y. Otherwise use plot.slices.")
     dist = model.predict_dist(X)
     targets, (low, high) = shown.targets(dist, y, "plot.fit"), map(shown.of, dist.interval(level))
-    ax, some, inside = (
-        canvas.single(ax, (4.6, 4.2)),
-        slice(None, None, 1 + len(low) // _MOST_BARRED),
-        (low <= targets) & (targets <= high),
-    )
+    mean, inside = shown.of(dist.mean), (low <= targets) & (targets <= high)
+    ax, some = canvas.single(ax, (4.6, 4.2)), slice(None, None, 1 + len(low) // _MOST_BARRED)
     ax.vlines(targets[some], low[some], high[some], color="C0", alpha=0.2, label=f"{100 * level:g}% interval")
     for rows, color, name in (inside, "C0", "inside"), (~inside & ~np.isnan(targets), "C3", "outside"):
-        ax.plot(
-            targets[rows], shown.of(dist.mean)[rows], ".", color=color, markersize=4, label=f"{name} ({rows.sum()})"
-        )
+        ax.plot(targets[rows], mean[rows], ".", color=color, markersize=4, label=f"{name} ({rows.sum()})")
     ax.plot(*[[np.nanmin(targets), np.nanmax(targets)]] * 2, "k:", linewidth=1)
     return canvas.label(ax, shown.name, f"predicted {shown.name}", legend=True)
 
@@ -143,8 +138,7 @@ def slices(
         if len(every) > 1:
             panel.axvline(center[index].places()[0], color="0.5", linestyle=":", linewidth=1)
         first = panel is axes[0] or getattr(panel.get_subplotspec(), "is_first_col", bool)()
-        up = "probability" if hasattr(model, "classes_") else shown.name
-        canvas.label(panel, column.name, up if first else None, legend=panel is axes[0])
+        canvas.label(panel, column.name, shown.predicted if first else None, legend=panel is axes[0])
     return axes
 
 
@@ -170,7 +164,7 @@ def relevance(model: Any, X: Any, *, output: Any = 0, ax: Any = None) -> Any:
     ax = canvas.single(ax, (5.5, 0.7 + 0.28 * len(order)))
     ax.barh(range(len(order)), changes[order])
     canvas.name_ticks(ax.yaxis, [every[i].name for i in order])
-    return canvas.label(ax, f"change in {'probability' if hasattr(model, 'classes_') else shown.name} when shuffled")
+    return canvas.label(ax, f"change in {shown.predicted} when shuffled")
 
 
 def _changes(model: Any, every: list[Variable], shown: Output) -> np.ndarray:

@@ -28,9 +28,8 @@ def history(model: Any, *, ax: Any = None) -> Any:
     ax = canvas.single(ax)
     stages: dict[str, list[dict[str, Any]]] = {}
     for record in records:
-        stages.setdefault(record["stage"] + (f", output {record['output']}" if "output" in record else ""), []).append(
-            record
-        )
+        name = record["stage"] + (f", output {record['output']}" if "output" in record else "")
+        stages.setdefault(name, []).append(record)
     for name, own in stages.items():
         steps, losses = (np.array([record[key] for record in own]) for key in ("step", "loss"))
         window = len(own) // 50
@@ -76,11 +75,8 @@ def gram_matrices(model: Any, X: Any, y: Any = None, *, output: Any = 0, ax: Any
         kernel: Any = model.kernel_[shown.index] if isinstance(model.kernel_, list) else model.kernel_
         kernel = getattr(kernel, "base", kernel) if hasattr(model, "output_correlation_") else kernel
         grams = [kernel(x.flatten(1).double()).to_dense().detach().cpu().numpy()]
-    order = (
-        np.arange(len(x))
-        if y is None
-        else np.argsort(shown.of(np.asarray(y)) if np.ndim(y) > 1 else np.asarray(y), kind="stable")
-    )
+    keys = np.arange(len(x)) if y is None else np.asarray(y)
+    order = np.argsort(shown.of(keys) if keys.ndim > 1 else keys, kind="stable")
     axes = canvas.panels(ax, len(grams), (2.8, 2.6))
     for panel, gram, title in zip(axes, grams, titles, strict=True):
         gram = gram - gram.mean(0) - gram.mean(1, keepdims=True) + gram.mean()
