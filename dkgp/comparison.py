@@ -135,10 +135,10 @@ def _task(task: str, models: Any, y: Any) -> str:
 
 
 def _every_family(task: str, images: bool) -> dict[str, Any]:
+    kind = "Regressor" if task == "regression" else "Classifier"
+
     def make(family: str, *arguments: Any, **options: Any) -> Any:
-        return getattr(estimators, family + ("Regressor" if task == "regression" else "Classifier"))(
-            *arguments, **options
-        )
+        return getattr(estimators, family + kind)(*arguments, **options)
 
     hidden = infinite.Conv(3, 1, "same", 1.4, 0.1) if images else infinite.Dense(1.4, 0.1)
     net = infinite.Sequential(*[hidden, infinite.ReLU()] * 3, *[infinite.Flatten()] * images, infinite.Dense(1.0, 0.1))
@@ -194,11 +194,9 @@ def _prepared(model: Any, max_time: float | None) -> Any:
 def _scores(model: Any, X: Any, y: Any, task: str, level: float) -> dict[str, float]:
     if (dist := predictive_of(model, X)) is None:  # it has no error bars
         guess, truth = np.ravel(model.predict(X)), np.ravel(y)
-        return (
-            {"rmse": np.sqrt(np.mean((guess - truth) ** 2))}
-            if task == "regression"
-            else {"accuracy": np.mean(guess == truth)}
-        )
+        if task == "regression":
+            return {"rmse": np.sqrt(np.mean((guess - truth) ** 2))}
+        return {"accuracy": np.mean(guess == truth)}
     names = [name for name in _COLUMNS[task] if name not in ("coverage", "seconds")]
     return {name: getattr(metrics, name)(dist, y) for name in names} | {"coverage": metrics.coverage(dist, y, level)}
 

@@ -38,7 +38,8 @@ def tensors_of(dist: Any, metric: str, task: Task = None) -> Any:
 def with_targets(dist: Any, y: Any, metric: str, task: Task = None) -> tuple[Any, Tensor]:
     """Return `tensors_of(dist)`, and y as targets or class indices of its shape. An unobserved output is NaN."""
     tensors = tensors_of(dist, metric, task)
-    like = tensors.mean[..., 0] if isinstance(tensors, ClassPredictive) else tensors.mean
+    classes = tensors.probs.shape[-1] if isinstance(tensors, ClassPredictive) else 0
+    like = tensors.mean[..., 0] if classes else tensors.mean
     if (rows := len(y) if hasattr(y, "__len__") else 0) != len(like):
         raise ValueError(f"y has {rows} rows, but there are {len(like)} predictions. Give a target for each.")
     if isinstance(dist, LabelPredictive):
@@ -52,11 +53,8 @@ def with_targets(dist: Any, y: Any, metric: str, task: Task = None) -> tuple[Any
         raise ValueError(
             f"y has shape {tuple(values.shape)}, but the predictions have {tuple(like.shape)}. Match them."
         )
-    if (
-        isinstance(tensors, ClassPredictive)
-        and not torch.isin(values.cpu(), torch.arange(tensors.probs.shape[-1])).all()
-    ):
-        raise ValueError(f"y must hold class indices from 0 to {tensors.probs.shape[-1] - 1}.")
+    if classes and not torch.isin(values.cpu(), torch.arange(classes)).all():
+        raise ValueError(f"y must hold class indices from 0 to {classes - 1}.")
     return tensors, values.to(like.device)
 
 

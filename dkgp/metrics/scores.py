@@ -158,12 +158,10 @@ def pair_log_density(model: Any, X: Any, y: Any, pairs: str = "nearest", random_
         raise ValueError("pair_log_density needs at least two rows, with every target observed. Give it more.")
     order = torch.randperm(len(x), generator=generator).to(x.device)
     index = torch.stack([order, _nearest(x)[order] if pairs == "nearest" else order.roll(1)], 1)
-    totals = []
+    totals, classes = [], isinstance(alone, ClassPredictive)
     for part in index.split(_PAIRS_AT_ONCE):
         both = model.posterior_(x[part], joint=True)
-        totals.append(
-            _class_pairs(both, y[part], generator) if isinstance(alone, ClassPredictive) else both.log_prob(y[part])
-        )
+        totals.append(_class_pairs(both, y[part], generator) if classes else both.log_prob(y[part]))
     return torch.cat(totals).mean().item() / (2 * y[0].numel())
 
 
@@ -179,8 +177,7 @@ def _nearest(x: Tensor) -> Tensor:
 def _class_pairs(both: Any, y: Tensor, generator: torch.Generator) -> Tensor:
     """Return each pair's log probability: its rows' exact marginals, plus a Monte Carlo estimate of the dependence."""
     index = y.long()[..., None]
-    chances = (
-        both.sample_probs(_DRAWS, generator).gather(-1, index.expand(_DRAWS, -1, -1, -1))[..., 0].clamp_min(1e-150)
-    )
+    draws = both.sample_probs(_DRAWS, generator)
+    chances = draws.gather(-1, index.expand(_DRAWS, -1, -1, -1))[..., 0].clamp_min(1e-150)
     together = chances.prod(-1).mean(0).log() - chances.mean(0).log().sum(-1)
     return both.probs.gather(-1, index).log().sum((-2, -1)) + together

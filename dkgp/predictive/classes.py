@@ -71,10 +71,8 @@ class ClassPredictive(TensorPredictive):
     def log_prob(self, y: Any) -> Tensor:
         self._require_marginal()
         index, count = torch.as_tensor(y, device=self._probs.device), self._probs.shape[-1]
-        if (
-            index.shape[-1:] != self._probs.shape[-2:-1]
-            or not ((index >= 0) & (index < count) & (index % 1 == 0)).all()
-        ):
+        is_index = (index >= 0) & (index < count) & (index % 1 == 0)
+        if index.shape[-1:] != self._probs.shape[-2:-1] or not is_index.all():
             raise ValueError(f"y must have a class index from 0 to {count - 1} for each of the points.")
         shape = linalg.broadcast(index.shape, self._probs.shape[:-1])
         return self._probs.expand(*shape, -1).gather(-1, index.long().expand(shape)[..., None])[..., 0].log()
