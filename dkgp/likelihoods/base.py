@@ -45,6 +45,7 @@ class Likelihood(torch.nn.Module):
         damping: The share of a natural-gradient step that is safe to take.
         is_gaussian: Whether it is conjugate, so that the closed-form solvers serve it.
         is_classifier: Whether observations are class labels.
+        is_learned: Whether the noise is left to the fit. It is false only for a Gaussian of given variance.
 
     Example:
         >>> import numpy as np, torch, dkgp
@@ -68,6 +69,7 @@ class Likelihood(torch.nn.Module):
     damping = 0.6
     is_gaussian = False
     is_classifier = False
+    is_learned = True
     # For a class in `NAMED`: the constructor's arguments that files keep, separated by spaces.
     _saved_arguments = ""
 
@@ -118,11 +120,6 @@ class Likelihood(torch.nn.Module):
     def is_discrete(self) -> bool:
         """Whether observations are whole numbers: counts or class indices."""
         return self._overrides("distribution") and support_of(self._probe()[1]).is_discrete
-
-    @property
-    def is_learned(self) -> bool:
-        """Whether the noise is left to the fit. It is false only for a Gaussian of given variance."""
-        return True
 
     @property
     def constant_variance(self) -> Tensor | None:

@@ -34,7 +34,7 @@ class Gaussian(Likelihood):
         super().__init__()
         variance, learned = (1.0, True) if variance is None else (variance, learned)
         check_non_negative("variance", as_float64("variance", variance))
-        self.learned = learned
+        self.learned = self.is_learned = learned
         # A fixed variance is all floor, so it is kept to the last digit and may be zero.
         self.register_buffer("floor", torch.tensor(floor if learned else variance, dtype=torch.float64))
         self.register_buffer("gaps", torch.tensor(list(gaps), dtype=torch.long))
@@ -49,10 +49,6 @@ class Gaussian(Likelihood):
     @property
     def constant_variance(self) -> Tensor:
         return self.variance
-
-    @property
-    def is_learned(self) -> bool:
-        return self.learned
 
     def sensitivities(self, x: Tensor) -> Tensor:
         """Return the noise variance's derivative in each raw variance, `(k, m)`, at inputs `x` `(m, d)`."""
