@@ -245,6 +245,7 @@ def test_bad_arguments(good_file, path):
 
 def test_every_public_kernel_can_be_saved():
     assert {getattr(kernels, name) for name in kernels.__all__} - registry.BY_CLASS.keys() == {
+        kernels.Hyperparameter,
         kernels.Kernel,
         kernels.matrix_free,
     }
