@@ -118,10 +118,8 @@ class ArcCosine(DotProduct):
         self.bias = 1.0 if self.bias is None else self.bias
 
     def typical(self, data: DataSummary, variance: Tensor) -> dict[str, Typical]:
-        return {
-            "lengthscale": Typical(self.reach(data) * math.sqrt(data.dimension), LENGTHSCALE_WIDTH),
-            "variance": Typical(variance, VARIANCE_WIDTH),
-        }
+        lengthscale = Typical(self.reach(data) * math.sqrt(data.dimension), LENGTHSCALE_WIDTH)
+        return super().typical(data, variance) | {"lengthscale": lengthscale}
 
     def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
         z1, z2, bias = x1 / self.lengthscale, x2 / self.lengthscale, self.bias or 0.0

@@ -10,21 +10,14 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp._checks import check_count
-from dkgp.kernels.base import (
-    LENGTHSCALE_WIDTH,
-    VARIANCE_WIDTH,
-    Columns,
-    Hyperparameter,
-    Kernel,
-    Typical,
-    Values,
-    centered,
-)
+from dkgp.kernels.base import LENGTHSCALE_WIDTH, Columns, Hyperparameter, Kernel, Typical, Values, centered
 from dkgp.kernels.periodogram import strongest_cycles
 from dkgp.kernels.summary import DataSummary
 
-# For memory checks: the entries that a mixture's parameters count as, and the smallest side of a fit's tiles.
-_LEAST_ENTRIES, _LEAST_TILE = 1, 160
+# The standard deviation of the weak prior on a mixture's weights, in natural-log units.
+_WEIGHTS_WIDTH = 5.0
+# For memory checks: the smallest side of a fit's tiles.
+_LEAST_TILE = 160
 
 
 def _cycles(data: DataSummary, count: int) -> tuple[Tensor, Tensor]:
@@ -69,10 +62,8 @@ class Periodic(Kernel):
         return self.period
 
     def typical(self, data: DataSummary, variance: Tensor) -> dict[str, Typical]:
-        typical = {
-            "lengthscale": Typical(torch.full_like(data.scale, data.dimension), 2 * LENGTHSCALE_WIDTH),
-            "variance": Typical(variance, VARIANCE_WIDTH),
-        }
+        typical = super().typical(data, variance)
+        typical["lengthscale"] = Typical(torch.full_like(data.scale, data.dimension), 2 * LENGTHSCALE_WIDTH)
         if self.is_unset("period"):
             typical["period"] = Typical(1 / _cycles(data, 1)[0][0], None)
         return typical
@@ -140,7 +131,7 @@ class SpectralMixture(Kernel):
         **options: Any,
     ) -> None:
         self.n_components = check_count("n_components", n_components)
-        self._require_room(_LEAST_ENTRIES, torch.device("cpu"))
+        self._require_room(1, torch.device("cpu"))  # for the parameters
         super().__init__(
             columns, frequencies=frequencies, bandwidths=bandwidths, weights=weights, variance=variance, **options
         )
@@ -155,18 +146,16 @@ class SpectralMixture(Kernel):
         count = self.n_components
         self._require_room(min(len(data.x), _LEAST_TILE) ** 2 * data.x.shape[1], data.x.device)
         slow = 1 / (2 * math.pi * data.scale * math.sqrt(data.dimension))
-        typical = {
-            "bandwidths": Typical(slow.expand(count, -1) / 2, LENGTHSCALE_WIDTH),
-            "weights": Typical(variance.new_full((count,), 1 / count), 2 * VARIANCE_WIDTH),
-            "variance": Typical(variance, VARIANCE_WIDTH),
-        }
+        typical = super().typical(data, variance)
+        typical["bandwidths"] = Typical(slow.expand(count, -1) / 2, LENGTHSCALE_WIDTH)
+        typical["weights"] = Typical(variance.new_full((count,), 1 / count), _WEIGHTS_WIDTH)
         if self.is_unset("frequencies"):
             frequencies, shares = _cycles(data, count)
             if count > 1 or shares.mean() < 0.25:
                 frequencies = torch.cat([slow[None] / 2, frequencies[:-1]])
                 shares = torch.cat([1 - shares[:-1].sum(0, keepdim=True), shares[:-1]])
             typical["frequencies"] = Typical(frequencies, None)
-            typical["weights"] = Typical(shares.mean(1).clamp_min(1e-4), 2 * VARIANCE_WIDTH)
+            typical["weights"] = Typical(shares.mean(1).clamp_min(1e-4), _WEIGHTS_WIDTH)
         return typical
 
     def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
