@@ -24,6 +24,8 @@ from dkgp.linalg import blocks, broadcast, lower_tiles
 
 _TILE_ENTRIES = {"cpu": 2**17}
 _ACCELERATOR_TILE_ENTRIES = 2**24
+# GPyTorch's sum and product of kernels, each with the operation that joins the values of its parts.
+COMBINATIONS = {AdditiveKernel: operator.add, ProductKernel: operator.mul}
 
 
 def evaluate(
@@ -43,8 +45,7 @@ def _values(kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor, diag: bool,
         return kernel.outputscale * _values(kernel.base_kernel, x1, x2, diag, by_column)
     if kernel.ard_num_dims not in (None, 1, x1.shape[-1]):
         raise RuntimeError(f"it has ard_num_dims={kernel.ard_num_dims}, but reads {x1.shape[-1]} column(s)")
-    if type(kernel) in (AdditiveKernel, ProductKernel):
-        combine = operator.add if type(kernel) is AdditiveKernel else operator.mul
+    if combine := COMBINATIONS.get(type(kernel)):
         return reduce(combine, (evaluate(part, x1, x2, diag, by_column) for part in kernel.kernels))
     if type(kernel) is GridKernel and not kernel.interpolation_mode:  # only a shortcut for rows that fill its grid
         return _values(kernel.base_kernel, x1, x2, diag, by_column)

@@ -1,11 +1,9 @@
 """Kernels that depend on two points only through their inner products, and so can follow a Gram matrix."""
 
 import copy
-import operator
 from functools import reduce
 from typing import Any
 
-import gpytorch
 import torch
 from gpytorch.kernels import AdditiveKernel, MaternKernel, ProductKernel, RBFKernel, RQKernel, ScaleKernel
 from gpytorch.kernels import Kernel as AnyKernel
@@ -14,10 +12,9 @@ from torch import Tensor
 from dkgp.gram import Blocks
 from dkgp.kernels.base import Kernel
 from dkgp.kernels.dot_product import ArcCosine, Linear, NormalizedGaussian
-from dkgp.kernels.evaluation import cross, diagonal
+from dkgp.kernels.evaluation import COMBINATIONS, cross, diagonal
 from dkgp.kernels.stationary import RBF, Matern, RationalQuadratic, is_radial
 
-_COMBINATIONS = (AdditiveKernel, ProductKernel)
 _OWN = (RBF, Matern, RationalQuadratic, ArcCosine, NormalizedGaussian, Linear)
 
 
@@ -30,28 +27,20 @@ def gram_kernel(kernel: Any) -> AnyKernel:
             f"kernel {type(kernel).__name__} reads only some columns, so it has no Gram form: a hidden layer has no "
             "columns. Remove columns= or active_dims=, and choose the columns in X."
         )
-    if type(kernel) in _COMBINATIONS:
+    if type(kernel) in COMBINATIONS:
         return type(kernel)(*(gram_kernel(part) for part in kernel.kernels))
     if type(kernel) in _OWN:
         return copy.deepcopy(kernel).double()
     if type(kernel) is ScaleKernel:
         return gram_kernel(kernel.base_kernel)
-    if type(kernel) in (RBFKernel, MaternKernel, RQKernel):
-        return _from_gpytorch(kernel)
+    # A GPyTorch kernel's parameters have no known units, so only its form is kept.
+    if type(kernel) is MaternKernel:
+        return Matern(kernel.nu)
+    if type(kernel) in (RBFKernel, RQKernel):
+        return RBF() if type(kernel) is RBFKernel else RationalQuadratic()
     raise ValueError(
         f"kernel {type(kernel).__name__} has no Gram form: it depends on more than the inner products of two points. "
         "Use RBF, Matern, RationalQuadratic, ArcCosine, NormalizedGaussian or Linear, or a sum or product of them."
-    )
-
-
-def _from_gpytorch(kernel: gpytorch.kernels.Kernel) -> Kernel:
-    """dkgp's kernel of the same form. A GPyTorch kernel's parameters have no known units, so they are dropped."""
-    return (
-        Matern(kernel.nu)
-        if type(kernel) is MaternKernel
-        else RBF()
-        if type(kernel) is RBFKernel
-        else RationalQuadratic()
     )
 
 
@@ -88,11 +77,10 @@ def blank(kernel: AnyKernel) -> AnyKernel:
 @torch.no_grad()
 def rescaled(kernel: AnyKernel, length: float, variance: float) -> AnyKernel:
     """A copy of k that is `variance · k(a / length, b / length)`."""
-    if type(kernel) in _COMBINATIONS:
-        shares = (variance if i == 0 or type(kernel) is AdditiveKernel else 1.0 for i in range(len(kernel.kernels)))
-        return type(kernel)(
-            *(rescaled(part, length, share) for part, share in zip(kernel.kernels, shares, strict=True))
-        )
+    if type(kernel) is AdditiveKernel:
+        return AdditiveKernel(*(rescaled(part, length, variance) for part in kernel.kernels))
+    if type(kernel) is ProductKernel:  # its first factor carries the variance
+        return ProductKernel(*(rescaled(part, length, 1.0 if i else variance) for i, part in enumerate(kernel.kernels)))
     kernel = copy.deepcopy(kernel)
     if isinstance(kernel, Linear):
         variance /= length**2
@@ -132,8 +120,7 @@ def own(kernel: AnyKernel, rows: Tensor) -> Tensor:
 
 def of_gram(kernel: AnyKernel, g_aa: Tensor, g_ab: Tensor, g_bb: Tensor) -> Tensor:
     """Evaluate a layer's kernel from Gram matrix entries, in the shape and precision of `g_ab`."""
-    if type(kernel) in _COMBINATIONS:
-        combine = operator.add if type(kernel) is AdditiveKernel else operator.mul
+    if combine := COMBINATIONS.get(type(kernel)):
         return reduce(combine, (of_gram(part, g_aa, g_ab, g_bb) for part in kernel.kernels))
     same = g_aa is g_ab is g_bb  # an angular kernel keeps each point's length
     variance, g_aa, g_bb = kernel.variance.to(g_ab).squeeze(), g_aa.to(g_ab), g_bb.to(g_ab)
@@ -148,11 +135,9 @@ def of_gram(kernel: AnyKernel, g_aa: Tensor, g_ab: Tensor, g_bb: Tensor) -> Tens
     squared = torch.addcmul(g_aa / squared_length + g_bb / squared_length, g_ab, -2 / squared_length)
     if isinstance(kernel, RationalQuadratic):
         return variance * (1 + squared / (2 * kernel.alpha.to(g_ab))).clamp_min(0.5) ** -kernel.alpha.to(g_ab)
-    return (
-        kernel.map.scaled(squared, variance)
-        if is_smooth_radial(kernel)
-        else variance * kernel.map.of_squared_distance(squared)
-    )
+    if is_smooth_radial(kernel):
+        return kernel.map.scaled(squared, variance)
+    return variance * kernel.map.of_squared_distance(squared)
 
 
 def on_blocks(kernel: AnyKernel, g: Blocks) -> Blocks:
