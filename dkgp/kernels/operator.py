@@ -66,15 +66,8 @@ def matrix_free(
             remedy = "Give each all of the rows, since matrix_free shares out the product itself."
             ranks.check_same(lambda: {name: digest([x]) for name, x in inputs.items()}, remedy)
     parameters = [parameter for parameter in kernel.parameters() if parameter.requires_grad]
-    return _KernelOperator(
-        x1,
-        x1 if x2 is None else x2,
-        *parameters,
-        kernel=kernel,
-        symmetric=x2 is None,
-        backend=backend,
-        distributed=distributed,
-    )
+    options = {"kernel": kernel, "symmetric": x2 is None, "backend": backend, "distributed": distributed}
+    return _KernelOperator(x1, x1 if x2 is None else x2, *parameters, **options)
 
 
 class _KernelOperator(LinearOperator):

@@ -5,7 +5,6 @@ import io
 import math
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
 
 import gpytorch
 import torch
@@ -28,21 +27,25 @@ _DISTANCE_ERROR = {torch.float32: 1e-4, torch.float64: 1e-12}
 _KEOPS_WIDTHS = 1, 16, 64
 
 
-class Tiles:
-    """Products with k(x1, x2), a tile at a time. If x2 is `None` it is x1, and only the lower tiles are computed.
+class _Products:
+    """Products with k(x1, x2), where an x2 of `None` is x1.
 
-    With `turn=(i, k)`, results are the part that comes from every k-th row of tiles, starting at the i-th.
+    With `turn=(i, k)`, results are the part that comes from every k-th row, or row of tiles, starting at the i-th.
     """
 
     def __init__(self, kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor | None, turn: tuple[int, int] = (0, 1)):
-        self.turn = turn
+        self.rows = slice(turn[0], None, turn[1])
         self.kernel, self.x1, self.x2, self.symmetric = kernel, x1, x1 if x2 is None else x2, x2 is None
+
+
+class Tiles(_Products):
+    """Kernel products a tile at a time. Of a symmetric matrix, only the lower tiles are computed."""
 
     def _tiles(self, element_size: int) -> Iterator[tuple[slice, slice, bool]]:
         """Yield each tile's rows and columns, and whether it also stands for its transpose."""
         side = math.isqrt(_TILE_BYTES.get(self.x1.device.type, _ACCELERATOR_TILE_BYTES) // element_size)
         across = blocks(len(self.x2), side)
-        for i, rows in list(enumerate(blocks(len(self.x1), side)))[self.turn[0] :: self.turn[1]]:
+        for i, rows in list(enumerate(blocks(len(self.x1), side)))[self.rows]:
             for columns in across[: i + 1] if self.symmetric else across:
                 yield rows, columns, self.symmetric and rows != columns
 
@@ -87,12 +90,8 @@ class Tiles:
         return totals
 
 
-class KeOps:
+class KeOps(_Products):
     """Products with k(x1, x2) as KeOps reductions. Each formula and precision compiles at most three times."""
-
-    def __init__(self, kernel: gpytorch.kernels.Kernel, x1: Tensor, x2: Tensor | None, turn: tuple[int, int] = (0, 1)):
-        self.kernel, self.x1, self.x2 = kernel, x1, x1 if x2 is None else x2
-        self.rows = slice(turn[0], None, turn[1])
 
     @staticmethod
     def serves(kernel: gpytorch.kernels.Kernel) -> bool:
@@ -108,7 +107,8 @@ class KeOps:
         try:
             with contextlib.redirect_stdout(io.StringIO()), compiling(device):
                 one = torch.ones(2, 1, device=device)
-                return bool((_lazy(one[:, None]) * _lazy(one[None])).sum(1).sum() == 4)
+                product = pykeops.torch.LazyTensor(one[:, None]) * pykeops.torch.LazyTensor(one[None])
+                return bool(product.sum(1).sum() == 4)
         except Exception:
             return False
 
@@ -119,7 +119,7 @@ class KeOps:
         vectors = torch.nn.functional.pad(vectors, (0, next(w for w in _KEOPS_WIDTHS if w >= count) - count))
         kernel, x1, x2 = peel(self.kernel, self.x1[self.rows], self.x2)
         z1, z2 = (z.to(vectors.dtype).contiguous() for z in _scaled(kernel, x1, x2))
-        squared = ((_lazy(z1[:, None]) - _lazy(z2[None])) ** 2).sum(-1)
+        squared = ((pykeops.torch.LazyTensor(z1[:, None]) - pykeops.torch.LazyTensor(z2[None])) ** 2).sum(-1)
         formula, divisor = kernel.map.symbolic(squared)
         operands = ((part.shape[1], part.requires_grad) for part in (z1, z2, vectors))
         with compiling((kernel.map, vectors.dtype, vectors.device, torch.is_grad_enabled(), *operands)):
@@ -144,10 +144,6 @@ class KeOps:
             for total, part in zip(totals, parts, strict=True):
                 total += part
         return totals
-
-
-def _lazy(tensor: Tensor) -> Any:
-    return pykeops.torch.LazyTensor(tensor)
 
 
 def _scaled(kernel: Radial, x1: Tensor, x2: Tensor) -> list[Tensor]:
