@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dkgp import linalg, networks
 from dkgp._checks import check_choice, listing, suggestion
 from dkgp.kernels.base import VARIANCE_WIDTH, Columns, Typical, Values
-from dkgp.kernels.network import COSTLY, NetworkKernel
+from dkgp.kernels.network import EXPENSIVE, NetworkKernel
 from dkgp.kernels.summary import DataSummary
 from dkgp.linalg.assembly import assemble
 from dkgp.networks.pieces import Piece, merged
@@ -96,7 +96,7 @@ class EmpiricalNTK(NetworkKernel):
     def cost(self, shape: tuple[int, ...]) -> float:
         # Roughly: a matrix costs its two sides, and any other weight its size, for each of some ten outputs.
         weights = [self.network.get_parameter(name) for name in self.weights]
-        return max(COSTLY, sum(sum(w.shape) if w.ndim == 2 else w.numel() for w in weights) / 20)
+        return max(EXPENSIVE, sum(sum(w.shape) if w.ndim == 2 else w.numel() for w in weights) / 20)
 
     def identity(self) -> Iterator[str | Tensor]:
         yield from (*super().identity(), repr(self.network), self.outputs, *self.weights)

@@ -14,7 +14,7 @@ from dkgp.kernels.base import Columns, Hyperparameter, Kernel
 from dkgp.kernels.summary import DataSummary
 
 # From this cost per entry up, entries go through the kernel cache, and the hyperparameters get a two-stage fit.
-COSTLY = 32
+EXPENSIVE = 32
 
 
 class NetworkKernel(Kernel):
@@ -66,7 +66,7 @@ class NetworkKernel(Kernel):
         batch = linalg.broadcast(x1.shape[:-2], x2.shape[:-2])
         first, second = (x.expand(*batch, -1, -1).reshape(batch.numel(), *x.shape[-2:]) for x in (x1, x2))
         tracked = torch.is_grad_enabled() and any(t.requires_grad for t in (x1, x2, *self.inner_parameters()))
-        if batch or tracked or not x1.numel() * x2.numel() or not linalg.is_caching() or self.cost(shape) < COSTLY:
+        if batch or tracked or not x1.numel() * x2.numel() or not linalg.is_caching() or self.cost(shape) < EXPENSIVE:
             values = self.entries(first, None if same else second)
         else:
             values = linalg.cached(self.identity(), lambda a, b: self.entries(a[None], b[None])[0], x1, x2)[None]
@@ -74,8 +74,8 @@ class NetworkKernel(Kernel):
         return self.variance * (values.diagonal(dim1=-2, dim2=-1).flatten(-2) if diag else values)
 
 
-def costly_parts(kernel: gpytorch.kernels.Kernel | None, shape: tuple[int, ...]) -> dict[NetworkKernel, float]:
+def cached_parts(kernel: gpytorch.kernels.Kernel, shape: tuple[int, ...]) -> dict[NetworkKernel, float]:
     """The network kernels within a kernel that are expensive enough to cache, with their costs per entry."""
-    parts = [] if kernel is None else [part for part in kernel.modules() if isinstance(part, NetworkKernel)]
+    parts = [part for part in kernel.modules() if isinstance(part, NetworkKernel)]
     costs = {part: part.cost(part.input_shape or shape) for part in parts}
-    return {part: cost for part, cost in costs.items() if cost >= COSTLY}
+    return {part: cost for part, cost in costs.items() if cost >= EXPENSIVE}

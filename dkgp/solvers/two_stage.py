@@ -15,7 +15,7 @@ from dkgp.data import Dataset
 from dkgp.gp.means import is_zero
 from dkgp.gp.start import function_size
 from dkgp.kernels.adaptation import adapt
-from dkgp.kernels.network import costly_parts
+from dkgp.kernels.network import cached_parts
 from dkgp.kernels.summary import DataSummary
 from dkgp.likelihoods import Likelihood
 from dkgp.solvers.base import FitResult, GPPrior, Solution, Solver
@@ -38,7 +38,7 @@ _SCHEDULE = 40, 0.2
 
 def expensive_parts(kernel: Any, context: FitContext) -> dict[Any, float]:
     """Return the parts of a kernel that call for two stages on the context's columns, with the work of an entry."""
-    return {} if kernel is None else costly_parts(kernel, _shape(context))
+    return {} if kernel is None else cached_parts(kernel, _shape(context))
 
 
 def affordable_entries(kernel: Any, context: FitContext) -> float:
