@@ -55,9 +55,8 @@ class Hyperparameter:
         if kernel is None:
             return self  # type: ignore[return-value]
         raw = getattr(kernel, self.raw)
-        return kernel._constraints[f"{self.raw}_constraint"].transform(
-            kernel.tied(raw) if self.name == "lengthscale" else raw
-        )
+        raw = kernel.tied(raw) if self.name == "lengthscale" else raw
+        return kernel._constraints[f"{self.raw}_constraint"].transform(raw)
 
     def __set__(self, kernel: "Kernel", value: Values) -> None:
         label = f"{type(kernel).__name__}'s {self.name}"

@@ -61,10 +61,9 @@ class EmpiricalNTK(NetworkKernel):
         if weights is None:
             weights = [name for name, weight in known.items() if weight.requires_grad] or list(known)
         self.outputs, self.weights = outputs, [weights] if isinstance(weights, str) else list(dict.fromkeys(weights))
-        if (name := next((name for name in self.weights if name not in known), None)) is not None:
-            raise ValueError(
-                f"weights names {name!r}, but network has {listing(list(known))}.{suggestion(name, known)}"
-            )
+        if unknown := [name for name in self.weights if name not in known]:
+            hint = suggestion(unknown[0], known)
+            raise ValueError(f"weights names {unknown[0]!r}, but network has {listing(list(known))}.{hint}")
         if not self.weights:
             raise ValueError("EmpiricalNTK's network has no weights, so its kernel is zero. Pass one that has some.")
         with torch.inference_mode(False):
@@ -112,7 +111,8 @@ class EmpiricalNTK(NetworkKernel):
             f"The tangent kernel of {unit * size[1]:,} by {unit * size[2]:,} entries",
             "Use fewer rows, or outputs='mean'.",
         )
-        held, positions = _footprint(_cheapest(jacobians(self._inputs(x1[0, :1].detach()))))
+        one_row = _cheapest(jacobians(self._inputs(x1[0, :1].detach())))
+        held, positions = sum(piece.held for piece in one_row), max(piece.positions for piece in one_row)
         rows, side = max(1, _BLOCK_NUMBERS // held), max(1, math.isqrt(_TILE_NUMBERS) // (positions * unit))
 
         def pieces_of(x: Tensor) -> Callable[[slice, slice], list[Piece]]:
@@ -151,8 +151,3 @@ class EmpiricalNTK(NetworkKernel):
 
 def _cheapest(pieces: dict[str, Piece]) -> list[Piece]:
     return [piece.cheapest() for piece in merged(pieces.values())]
-
-
-def _footprint(row: list[Piece]) -> tuple[int, int]:
-    """How many numbers one row's Jacobian factors hold, and the most positions that any of them has."""
-    return sum(piece.held for piece in row), max(piece.positions for piece in row)

@@ -74,10 +74,9 @@ class _Infinite(NetworkKernel):
         scales = iter(self._variances().sqrt().tolist())
 
         def rescaled(layer: Any) -> Any:
-            own: Any = layer
             if isinstance(layer, Weighted):
                 weight_std, bias_std = next(scales)
-                return replace(own, weight_std=weight_std, bias_std=bias_std)
+                return replace(layer, weight_std=weight_std, bias_std=bias_std)  # type: ignore[type-var]
             return layer
 
         return self.architecture.replacing(rescaled)
