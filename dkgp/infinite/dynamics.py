@@ -1,5 +1,6 @@
 """What an infinite ensemble of infinitely wide networks predicts after training (Lee et al. 2019)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -64,37 +65,32 @@ def predict_trained(
     x, query = x.flatten(1)[None], query.flatten(1)[None]
     known, between, new = ([one[0] for one in limit(*pair)] for pair in ((x, None), (query, x), (query, None)))
     ridge = diag_reg * (1 if diag_reg_absolute else known[-1].diagonal().mean())
-    flow = _Flow(known[-1] + ridge * torch.eye(len(y), dtype=y.dtype, device=y.device), between[-1], t is None)
+    gain_at = _flow(known[-1] + ridge * torch.eye(len(y), dtype=y.dtype, device=y.device), between[-1], t is None)
     means, covariances = [], []
     for time in times.flatten() * learning_rate / y.numel():
-        gain = flow.gain(time)
+        gain = gain_at(time)
         if kind == "ntk":  # the first outputs are a draw from the NNGP, and training subtracts a linear map of them
             covariance = new[0] + gain @ (known[0] @ gain.T - 2 * between[0].T)
         else:
-            covariance = new[-1] - (gain if t is None else flow.gain(2 * time)) @ between[-1].T
+            covariance = new[-1] - (gain if t is None else gain_at(2 * time)) @ between[-1].T
         covariance = (covariance + covariance.T) / 2
         means.append(gain @ y)
         covariances.append(covariance - covariance.diagonal().clamp_max(0).diag())
     return (torch.stack(means), torch.stack(covariances)) if times.ndim else (means[0], covariances[0])
 
 
-class _Flow:
-    """The map G(S, X) G⁻¹ (I − exp(−τG)) from the training residuals to the change at the test points."""
+def _flow(matrix: Tensor, between: Tensor, for_ever: bool) -> Callable[[Tensor], Tensor]:
+    """Return the gain as a function of the training time τ.
 
-    def __init__(self, matrix: Tensor, between: Tensor, for_ever: bool) -> None:
-        self._limit, rounding = None, len(matrix) * torch.finfo(matrix.dtype).eps
-        if for_ever:
-            lower, failed = torch.linalg.cholesky_ex(matrix)
-            if not failed and (lower.diagonal().square() > 100 * rounding * matrix.diagonal()).all():
-                self._limit = torch.cholesky_solve(between.T, lower).T
-                return
-        values, self._vectors = torch.linalg.eigh(matrix)
-        moving = values > rounding * values[-1]  # training never moves along a null direction, as of a repeated row
-        self._values, self._vectors = values[moving], self._vectors[:, moving]
-        self._between = between @ self._vectors
-
-    def gain(self, time: Tensor) -> Tensor:
-        """The map's matrix `(m, n)` at a training time τ."""
-        if self._limit is not None:
-            return self._limit
-        return (self._between * (-torch.expm1(-time * self._values) / self._values)) @ self._vectors.T
+    The gain G(S, X) G⁻¹ (I − exp(−τG)), `(m, n)`, maps the training residuals to the change at the test points.
+    """
+    rounding = len(matrix) * torch.finfo(matrix.dtype).eps
+    if for_ever:
+        lower, failed = torch.linalg.cholesky_ex(matrix)
+        if not failed and (lower.diagonal().square() > 100 * rounding * matrix.diagonal()).all():
+            return lambda _: torch.cholesky_solve(between.T, lower).T
+    values, vectors = torch.linalg.eigh(matrix)
+    moving = values > rounding * values[-1]  # training never moves along a null direction, as of a repeated row
+    values, vectors = values[moving], vectors[:, moving]
+    projected = between @ vectors
+    return lambda time: (projected * (-torch.expm1(-time * values) / values)) @ vectors.T
