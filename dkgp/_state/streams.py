@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -27,11 +27,9 @@ class _Stream:
 _stream: ContextVar[_Stream | None] = ContextVar("stream", default=None)
 
 
-@contextmanager
-def streaming(seed: int) -> Iterator[None]:
+def streaming(seed: int) -> AbstractContextManager[None]:
     """Give this thread a new seeded stream until the block ends."""
-    with set_for_block(_stream, _Stream(seed)):
-        yield
+    return set_for_block(_stream, _Stream(seed))
 
 
 def new_generator(device: torch.device) -> torch.Generator:

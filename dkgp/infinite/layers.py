@@ -51,9 +51,8 @@ class Weighted(Layer):
         weight, bias = weights[0], weights[1] if self.bias_std else None
         # Scaling around the map, and not its weights, keeps the structure that `EmpiricalNTK` looks for.
         outer, linear = self.bias_std or 1.0, functional.linear if weight.ndim == 2 else functional.conv2d
-        return outer * linear(
-            x * (self.weight_std / math.sqrt(weight.shape[1:].numel()) / outer), weight, bias, *stride
-        )
+        inner = self.weight_std / math.sqrt(weight.shape[1:].numel()) / outer
+        return outer * linear(x * inner, weight, bias, *stride)
 
 
 @dataclass(frozen=True)
