@@ -74,9 +74,9 @@ class Acquisition:
         self._seen, feasible = space.codes([one.point for one in good]), np.array([one.feasible for one in good])
         self._gains = self._model.posterior(self._seen[:, None]).mean[:, 0, : self._count].cpu()
         self._feasible, self._space = torch.from_numpy(feasible), space
-        self._reference = (
-            None if reference is None else (scale.new_tensor(reference) - center[: self._count]) / scale[: self._count]
-        )
+        self._penalized = self._gains - 1e6 * ~self._feasible[:, None]  # so that infeasible evaluations rank last
+        center, scale = center[: self._count], scale[: self._count]
+        self._reference = None if reference is None else (scale.new_tensor(reference) - center) / scale
 
     def is_safe(self, codes: Tensor) -> Tensor:
         """Which points the failure model expects, by a margin, to succeed."""
@@ -102,9 +102,11 @@ class Acquisition:
         return lambda codes: linalg.pointwise(score, codes, width=width, core=2)
 
     def _chosen(self, pending: Tensor) -> Any:
-        model, limits = self._model, range(self._count, self._model.num_outputs)
-        if self._count == 1 and not len(pending) and not (self._feasible.any() and self._is_noisy):
-            return self._analytic(dict.fromkeys(limits, (None, 0.0)))
+        model, limits = self._model, dict.fromkeys(range(self._count, self._model.num_outputs), (None, 0.0))
+        if not len(pending) and not self._feasible.any():
+            return analytic.LogProbabilityOfFeasibility(model, limits)
+        if not len(pending) and self._count == 1 and not self._is_noisy:
+            return self._analytic(limits)
         options: dict[str, Any] = {
             "X_baseline": self._baseline(len(pending)).to(self._device),
             "X_pending": pending if len(pending) else None,
@@ -116,8 +118,6 @@ class Acquisition:
             first = LinearMCObjective(torch.eye(model.num_outputs, dtype=torch.float64, device=self._device)[0])
             sampler = SobolQMCNormalSampler(torch.Size([_DRAWS]))
             return qLogNoisyExpectedImprovement(model, sampler=sampler, objective=first, **options)
-        if not self._feasible.any() and not len(pending):
-            return analytic.LogProbabilityOfFeasibility(model, dict.fromkeys(limits, (None, 0.0)))
         objective = IdentityMCMultiOutputObjective(list(range(self._count))).to(self._device)
         sampler = SobolQMCNormalSampler(torch.Size([_HYPERVOLUME_DRAWS]))
         return qLogNoisyExpectedHypervolumeImprovement(
@@ -132,8 +132,7 @@ class Acquisition:
         most = max(1, torch.quasirandom.SobolEngine.MAXDIM // self._model.num_outputs - n_pending - 1)
         if len(self._seen) <= (most := min(most, self.most_baseline or most)):
             return self._seen
-        gains = self._gains - 1e6 * ~self._feasible[:, None]
-        rank = gains.sum(1) + 1e3 * torch.from_numpy(pareto_front(gains.numpy()))
+        rank = self._penalized.sum(1) + 1e3 * torch.from_numpy(pareto_front(self._penalized.numpy()))
         return self._seen[rank.argsort(descending=True, stable=True)[:most]]
 
     @property
@@ -144,8 +143,6 @@ class Acquisition:
 
     def _analytic(self, limits: dict[int, Any]) -> Any:
         """Analytic LogEI over the best posterior mean, since the best observed value is biased by noise."""
-        if not self._feasible.any():
-            return analytic.LogProbabilityOfFeasibility(self._model, limits)
         best = self._gains[self._feasible].max()
         if limits:
             return analytic.LogConstrainedExpectedImprovement(self._model, best, 0, limits)
@@ -154,10 +151,9 @@ class Acquisition:
     @property
     def incumbents(self) -> Tensor:
         """The codes of the incumbents: the three best evaluations by posterior mean, or the Pareto front."""
-        gains = self._gains - 1e6 * ~self._feasible[:, None]
         if self._count > 1:
-            return self._seen[pareto_front(gains.numpy())]
-        return self._seen[gains[:, 0].argsort(descending=True, stable=True)[:3]]
+            return self._seen[pareto_front(self._penalized.numpy())]
+        return self._seen[self._penalized[:, 0].argsort(descending=True, stable=True)[:3]]
 
     def _reference_point(self) -> Tensor:
         """The hypervolume's reference point: the caller's, or a little beyond the front of the posterior means."""
