@@ -74,9 +74,8 @@ class Optimizer:
         if surrogate is not None and not isinstance(surrogate, Regressor):
             raise TypeError(f"surrogate must be a dkgp regressor, such as dkgp.GPRegressor(), not {surrogate!r}.")
         self._space = Space.around(candidates) if space is None and candidates is not None else Space(space)  # type: ignore[arg-type]
-        self.directions: list[Any] = (
-            list(directions) if isinstance(directions, list | tuple) and directions else [directions]
-        )
+        listed = isinstance(directions, list | tuple) and directions
+        self.directions: list[Any] = list(directions) if listed else [directions]
         for direction in self.directions:
             check_choice("directions", direction, list(_SIGNS))
         self.surrogate = None if surrogate is None else surrogate.__sklearn_clone__()
@@ -168,9 +167,8 @@ class Optimizer:
     @property
     def space(self) -> dict[str, Any]:
         """The dimensions, by name."""
-        return {
-            name: list(one.levels) if hasattr(one, "levels") else one for name, one in self._space.dimensions.items()
-        }
+        dimensions = self._space.dimensions
+        return {name: list(one.levels) if hasattr(one, "levels") else one for name, one in dimensions.items()}
 
     @property
     def history(self) -> list[Evaluation]:
@@ -185,8 +183,7 @@ class Optimizer:
     @property
     def best(self) -> Any:
         """The feasible `Evaluation` with the best value, or `None`. For several objectives, the Pareto front's list."""
-        feasible = [one for one in self.history if one.feasible]
-        return self._best_of(feasible, np.array([one.outcomes for one in feasible]))
+        return self._best_of(self.history)
 
     @locked
     def recommend(self) -> Any:
@@ -199,9 +196,7 @@ class Optimizer:
         good = [one.point for one in self.history if not one.failed]
         means, count = self.predict(good)[0].reshape(len(good), -1), len(self.directions)
         limits = means[:, count:] if self.n_constraints else None
-        predicted = read_evaluations(good, means[:, :count], limits, None, count, self.n_constraints)
-        feasible = [one for one in predicted if one.feasible]
-        return self._best_of(feasible, np.array([one.outcomes for one in feasible]))
+        return self._best_of(read_evaluations(good, means[:, :count], limits, None, count, self.n_constraints))
 
     @locked
     def predict(self, points: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -277,12 +272,14 @@ class Optimizer:
             self._latest = self._start.updated(self.surrogate, self._space, self._history, self._seed, most)
         return self._latest
 
-    def _best_of(self, evaluations: list[Evaluation], outcomes: np.ndarray) -> Any:
+    def _best_of(self, evaluations: list[Evaluation]) -> Any:
+        """The best feasible evaluation, or `None`. For several objectives, the list of those on the Pareto front."""
         count = len(self.directions)
-        if not evaluations:
+        feasible = [one for one in evaluations if one.feasible]
+        if not feasible:
             return None if count == 1 else []
-        gains = outcomes[:, :count] * self._signs
-        return evaluations[gains.argmax()] if count == 1 else [evaluations[i] for i in pareto_front(gains).nonzero()[0]]
+        gains = np.array([one.outcomes[:count] for one in feasible]) * self._signs
+        return feasible[gains.argmax()] if count == 1 else [feasible[i] for i in pareto_front(gains).nonzero()[0]]
 
     def _is_new(self, codes: Tensor, told: Tensor, pending: list[Point]) -> Tensor:
         space, alike = self._space, _ALIKE if self._candidates is None else _SAME
