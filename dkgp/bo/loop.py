@@ -74,8 +74,9 @@ def minimize(
     bar, message = progress_bar(verbose, "Minimising", total - len(optimizer.history), "calls"), None
     try:
         while message is None and len(optimizer.history) < total:
-            point = (optimizer.pending or _ask(optimizer) or [{}])[0]
-            if not point:
+            try:
+                point = (optimizer.pending or optimizer.ask())[0]
+            except ExhaustedError:
                 message = "Every point of the space was evaluated."
                 break
             optimizer.tell(point, _one_number(f(_argument(point, named))))
@@ -129,23 +130,12 @@ def _resumed(resume: Any, fresh: Optimizer) -> Optimizer:
     return copy.copy(earlier)  # an optimiser replaces its lists, and never changes them
 
 
-def _ask(optimizer: Optimizer) -> list[Point]:
-    try:
-        return optimizer.ask()
-    except ExhaustedError:
-        return []
-
-
 def _argument(point: Point, named: bool) -> Any:
     return dict(point) if named else np.array(list(point.values()), dtype=float)
 
 
 def _one_number(value: Any) -> Any:
-    if (
-        value is None
-        or isinstance(value, str)
-        or np.size(value.detach().cpu() if isinstance(value, Tensor) else value) != 1
-    ):
+    if isinstance(value, str | None) or (value.numel() if isinstance(value, Tensor) else np.size(value)) != 1:
         raise TypeError(f"f must return one number, or NaN for a failure, not {value!r}.")
     return value
 
