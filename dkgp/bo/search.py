@@ -29,9 +29,8 @@ def maximize(
 ) -> tuple[Tensor, Tensor]:
     """Search the space. Return the codes of all points tried, local maxima among them, and their scores."""
     with redirected():
-        far = space.spread(
-            torch.quasirandom.SobolEngine(len(space.kinds), scramble=True).draw(_FAR, dtype=torch.float64)
-        )
+        design = torch.quasirandom.SobolEngine(len(space.kinds), scramble=True).draw(_FAR, dtype=torch.float64)
+        far = space.spread(design)
         near = incumbents[torch.randint(len(incumbents), (_NEAR,))]
         reach = _REACHES[0] * (_REACHES[1] / _REACHES[0]) ** torch.rand(_NEAR, 1, dtype=torch.float64)
         swapped = torch.rand_like(near) < 1 / len(space.kinds)

@@ -308,11 +308,8 @@ class Space:
         (rows, loose), names, points = as_records(data, argument), list(self.dimensions), []
         for i, row in enumerate(rows):
             if type(row) is not dict and not isinstance(row, Mapping):
-                if (
-                    not isinstance(row, Sequence | np.ndarray | Tensor)
-                    or isinstance(row, str)
-                    or len(row) != len(names)
-                ):
+                is_sequence = isinstance(row, Sequence | np.ndarray | Tensor) and not isinstance(row, str)
+                if not is_sequence or len(row) != len(names):
                     raise ValueError(f"{argument}[{i}] is {row!r}, but must give a value for each of {listing(names)}.")
                 row = dict(zip(names, row, strict=True))
             if row.keys() != self.dimensions.keys():
