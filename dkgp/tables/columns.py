@@ -20,6 +20,7 @@ ERROR = re.compile(r"#[¡¿]?[^\W\d][\w/]*[!?]|#NV|Err:\d+|#{3,}")
 _WITH_UNIT = re.compile(r"(?P<before>[$€£¥₹]?)\s*+(?P<number>[-+−]?[\d.,\s']*\d)\s*+(?P<after>[^\d\s]{0,8})")
 _ISO_LINES = re.compile(r"(?:(?:\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?+)?+)?+)?+\n)*+", re.ASCII)
 _FRACTION = re.compile(r":\d\d[.,]\d{4}")
+_GROUP_SEPARATOR = re.compile(r"[\s'’]|(?:[.,](?=\d{3}[.,]))|(?<=[.,]\d{3})[.,]")
 _DITTOS = ['"', "〃"]
 
 
@@ -53,12 +54,10 @@ def typed(
     for i, column in enumerate(body):
         if i not in texts:
             found[i] = dates[i] if i in dates else _numbers(column, codes)
-        elif reading := readings[i]:
-            found[i] = (
-                _dates(texts[i], reading.values)
-                if reading.kind == "date"
-                else _exact(texts[i], _numbers(reading.values, codes))
-            )
+        elif (reading := readings[i]) and reading.kind == "date":
+            found[i] = _dates(texts[i], reading.values)
+        elif reading:
+            found[i] = _exact(texts[i], _numbers(reading.values, codes))
         elif names[i] or not texts[i].missing.all():
             found[i] = _unsettled(texts[i], mark, codes)
     return found
@@ -121,24 +120,18 @@ def _numbers(values: np.ndarray, codes: list[float]) -> np.ndarray:
 def _exact(cells: Cells, values: np.ndarray) -> Any:
     """Keep whole numbers that float64 would round, as integers; or failing that as text, with a warning."""
     large = np.flatnonzero(np.abs(values) >= 2**53).tolist()
-    digits = {
-        i: re.sub(r"[\s'’]|(?:[.,](?=\d{3}[.,]))|(?<=[.,]\d{3})[.,]", "", cells.values[i]).replace("−", "-")
-        for i in large
-    }
+    digits = {i: _GROUP_SEPARATOR.sub("", cells.values[i]).replace("−", "-") for i in large}
     whole = {i: Decimal(cell) for i, cell in digits.items() if re.fullmatch(r"[-+]?\d+", cell)}
     if all(number == Decimal(values[i]) for i, number in whole.items()):
         return values
     if (values == values.round())[~np.isnan(values)].all() and np.nanmax(np.abs(values)) < 2**63:
         exact = [None if value != value else int(whole.get(i, value)) for i, value in enumerate(values)]
         return require("pandas", "pandas", "read_csv").array(exact, dtype="Int64" if None in exact else "int64")
-    if rounded := [
-        number for i, number in whole.items() if number not in (Decimal(values[i]), Decimal(str(values[i])))
-    ]:
-        warn(
-            f"{cells.label} has whole numbers such as {rounded[0]:.40} that float64 rounds, so it stays text.",
-            DataWarning,
-        )
-        return cells.values
+    for i, number in whole.items():
+        if number not in (Decimal(values[i]), Decimal(str(values[i]))):
+            message = f"{cells.label} has whole numbers such as {number:.40} that float64 rounds, so it stays text."
+            warn(message, DataWarning)
+            return cells.values
     return values
 
 

@@ -27,11 +27,9 @@ def without_comments(sheet: Sheet, comment: str | None, header_given: bool) -> S
 
     def without(count: int) -> Sheet:
         comments = sum(line[0][0] == "#" for line in lines[:count])
-        return (
-            replace(sheet, content=re.sub(r"(?<![^\r\n])#[^\r\n]*", "", sheet.content, count=comments))
-            if comments
-            else sheet
-        )
+        if not comments:  # to `re.sub`, a count of 0 means all
+            return sheet
+        return replace(sheet, content=re.sub(r"(?<![^\r\n])#[^\r\n]*", "", sheet.content, count=comments))
 
     if comment == "" or header_given or not lines:
         return without(min(len(lines), sheet.skip))
@@ -42,9 +40,8 @@ def without_comments(sheet: Sheet, comment: str | None, header_given: bool) -> S
     if named[at := _find_header(rows, named, sheet.skip)[0]]:
         return rest
     # No header is evident under them, so the last lines are the table's own if they are as wide: `#,name` or `# x,y`.
-    narrow = [
-        i for i, line in enumerate(lines) if line[0].strip() and line[0].count(rest.delimiter) < len(rows[at].cells) - 1
-    ]
+    delimiters = len(rows[at].cells) - 1
+    narrow = [i for i, line in enumerate(lines) if line[0].strip() and line[0].count(rest.delimiter) < delimiters]
     return without(narrow[-1] + 1 if narrow else 0)
 
 
@@ -96,9 +93,8 @@ def _rival(row: Row, skip: int) -> str:
 
 def _could_be_data(names: list[str]) -> bool:
     """Whether a header has numbers, other than a rising series such as years or wavelengths."""
-    numbers = [
-        number for name in names if (number := text.NUMBERS["decimal point"](name.replace(",", "."))) is not None
-    ]
+    read = text.NUMBERS["decimal point"]
+    numbers = [number for name in names if (number := read(name.replace(",", "."))) is not None]
     whole = all(number % 1 == 0 for number in numbers)
     return bool(numbers) and (len(numbers) < 3 - whole or numbers != sorted(set(numbers)))
 

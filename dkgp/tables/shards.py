@@ -32,9 +32,9 @@ def common_encoder(table: Table | None, weights: np.ndarray) -> Encoder:
 
 
 def _in_order(table: Table, names: list[object] | None) -> list[Cells]:
-    return (
-        table.columns if names is None or table.names is None else [table.columns[table.names.index(n)] for n in names]
-    )
+    if names is None or table.names is None:
+        return table.columns
+    return [table.columns[table.names.index(name)] for name in names]
 
 
 def _representative_rows(table: Table) -> Table:
@@ -43,10 +43,8 @@ def _representative_rows(table: Table) -> Table:
     kept[:: 1 + table.rows // _SAMPLE_ROWS] = True
     for cells in table.columns:
         kept[cells.missing.argmin()] = True
-        if (
-            cells.values.dtype == object
-            and len(last := dict(zip(cells.values, range(table.rows), strict=True))) <= _MOST_LEVELS
-        ):
+        last = {label: row for row, label in enumerate(cells.values)} if cells.values.dtype == object else {}
+        if len(last) <= _MOST_LEVELS:
             kept[list(last.values())] = True
     return table.take(kept)
 
