@@ -166,12 +166,10 @@ def _read(cells: Cells, different: list[Any], notations: Mapping[str, Notation])
     for second, other in others:
         if other != values:
             cell = next(cell for cell, a, b in zip(different, values, other, strict=True) if a != b)
-            remedy = (
-                "pandas.to_datetime(column, format=...)" if first in DATES else "read_csv(decimal=..., thousands=...)"
-            )
+            call = "to_datetime(column, format=...)" if first in DATES else "read_csv(decimal=..., thousands=...)"
             raise ValueError(
                 f"{cells.label} is ambiguous: {cell!r} means one thing with the {first} and another with the "
-                f"{second}. Convert the column yourself, for example with {remedy}."
+                f"{second}. Convert the column yourself, for example with pandas.{call}."
             )
     table = dict(zip(different, values, strict=True))
     return Reading(np.array([table.get(cell, math.nan) for cell in cells.values]), [name for name, _ in fitting])
