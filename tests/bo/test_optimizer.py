@@ -405,3 +405,13 @@ def test_a_level_in_another_case_is_that_level_unless_case_matters():
     assert optimizer.to_frame().x.tolist() == ["water", "CO"]
     with pytest.raises(ValueError, match="outside the space"):
         optimizer.tell({"x": "co"}, 3)
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_the_objective_may_return_a_tensor(shape):
+    result = minimize(
+        lambda x: torch.tensor(x, requires_grad=True).square().reshape(shape), [(1, 2)], 2, random_state=0
+    )
+    np.testing.assert_allclose(result.func_vals, result.x_iters[:, 0] ** 2)
+    with pytest.raises(TypeError, match="one number"):
+        minimize(torch.tensor, [(1, 2)] * 2)
