@@ -156,6 +156,7 @@ def main(action, path, *words):
     recorded, changes = json.loads(Path(path).read_text()), []
     for name, case in chosen:
         now, before = observe(case), recorded[name]
+        now["facts"]["attributes"] = sorted({*now["facts"]["attributes"]} & {*before["facts"]["attributes"]})
         changes.append(change := difference(now["numbers"], before["numbers"]))
         facts = {
             key: (old, now["facts"].get(key)) for key, old in before["facts"].items() if old != now["facts"].get(key)

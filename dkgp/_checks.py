@@ -51,10 +51,10 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
 def check_auto(options: object, *names: str) -> None:
     """Require each of these attributes to be `"auto"` or a number: positive for a rate, and otherwise a count."""
     for name in names:
-        if isinstance(value := getattr(options, name), str):
-            check_choice(name, value, ["auto"])
-        else:
+        if not isinstance(value := getattr(options, name), str):
             (check_positive if name == "learning_rate" else check_count)(name, value)
+        elif value != "auto":
+            raise ValueError(f"{name}={value!r} is not an option. Pass 'auto' or a number.")
 
 
 def unless_auto(value: Any, default: Any) -> Any:

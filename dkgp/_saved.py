@@ -37,13 +37,20 @@ from dkgp.tables import Encoder, fields
 from dkgp.tables.images import ImageEncoder
 from dkgp.training import History
 
+
+def _arguments(cls: type) -> str:
+    """Return the names of a constructor's arguments. They are the schema of a class in a registry."""
+    named = inspect.signature(cls).parameters.values()
+    return " ".join(one.name for one in named if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD))
+
+
 for _family in "GP", "DeepKernel", "DeepKernelProcess", "DeepKernelMachine", "Laplace":
     for _name in f"{_family}Regressor", f"{_family}Classifier":
         register_object(_name, getattr(estimators, _name), "options attributes encoder record target_names notes")
 register_object("Record", Record, "warm refit_label n_rows spreads sketch target_label")
 register_object("WarmState", WarmState, "structure parameters seen finished")
-for _solver in SOLVERS:  # its fields are its public arguments
-    register_object(f"solvers.{_solver.__name__}", _solver, " ".join(inspect.signature(_solver).parameters))
+for _solver in SOLVERS:
+    register_object(f"solvers.{_solver.__name__}", _solver, _arguments(_solver))
 register_object("History", History, "records stopped evaluations recoveries")
 
 # A posterior saves its constructor's arguments, and a probe: its predictions at a few inputs.
@@ -131,7 +138,7 @@ register_module("Plane", Plane, "slopes")
 register_module("StandardizedMean", StandardizedMean, "base_mean center scale y_center y_scale")
 register_module("GaussianLikelihood", likelihoods.Gaussian, "learned", variance=lambda noise: noise.variance.item())
 for _kind in set(likelihoods.NAMED.values()) - {likelihoods.Gaussian}:
-    register_module(_kind.__name__, _kind, _kind._saved_arguments)
+    register_module(_kind.__name__, _kind, _kind._saved_arguments or _arguments(_kind))
 register_module("Bernoulli", likelihoods.Bernoulli)
 register_module("Softmax", likelihoods.Softmax, "n_classes")
 register_module("Coregional", Coregional, "base n_outputs")

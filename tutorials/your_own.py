@@ -88,6 +88,7 @@ for axes, name, model in (panels[0], "Gaussian", plain), (panels[1], "gamma", sk
     score = dkgp.metrics.log_density(model.predict_dist(income[1::2]), food[1::2])
     print(f"{name}: held-out log density {score:.2f}")
     dkgp.plot.fit(model, income[::2], food[::2], margin=0, ax=axes).set_title(name)
+print(f"the fitted shape is {skewed.likelihood_.log_shape.exp():.0f}")
 plt.show()
 
 # %% [markdown]

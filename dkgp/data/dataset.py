@@ -92,7 +92,10 @@ class Dataset(_Tensors, Sharded):
         return self._replace(y=self.y[:, i].double(), noise=None if self.noise is None else self.noise[:, i])
 
     def sample(self, most: int | None = None) -> Self:
-        """Return up to about `most` random rows of all shards, the same in each. A single process keeps all."""
+        """Return rows that stand for all shards: about `most` random ones, the same in each.
+
+        A fit that is not distributed gets all its rows back. To draw a subset, use `take`.
+        """
         return type(self)(*ranks.sampled(self, most))
 
     def gather(self) -> Self:
@@ -100,7 +103,7 @@ class Dataset(_Tensors, Sharded):
         return type(self)(*ranks.joined(self))
 
     def orientation(self) -> Tensor:
-        """Return a sign `(d,)` for each column that makes it skew to the right."""
+        """Return the sign `(d,)` of each column's skew. A fit that uses it does not notice a negated column."""
         center, scale, _ = location_and_scale(self.x, self.weights)
         skew = self.weights @ ((self.x - center) / scale) ** 3
         return torch.where(skew < -1e-6 * self.weights.sum(), -1.0, 1.0).to(scale)

@@ -11,6 +11,7 @@ from dkgp._warnings import warn
 from dkgp.exceptions import AccuracyWarning
 from dkgp.families import Family, History
 from dkgp.posteriors import IndependentOutputs, Warped, bare
+from dkgp.posteriors.gp import GPPosterior
 from dkgp.predictive import Posterior
 from dkgp.predictive.arrays import to_array
 from dkgp.solvers import FitResult
@@ -113,6 +114,14 @@ def earlier_result(fitted: dict[str, Any], output: int) -> FitResult:
 def outputs_of(posterior: Posterior) -> list[Any]:
     """Return each output's own posterior, behind any warp or calibration."""
     return list(getattr(own := bare(posterior), "outputs", [own]))
+
+
+def likelihood_of(posterior: Any) -> Any:
+    """Return a copy of the likelihood of one output's posterior, behind any network or hidden layers."""
+    gp = getattr(posterior, "inner", None) or getattr(posterior, "_given", posterior)
+    if posterior.output_shape or not isinstance(gp, GPPosterior):
+        raise AttributeError("This model has no likelihood_. For its noise, see noise_variance_.")
+    return gp._likelihood.copy()
 
 
 def per_output(values: list[Any]) -> Any:

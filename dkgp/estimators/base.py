@@ -22,6 +22,7 @@ from dkgp.families import Family
 from dkgp.predictive import ArrayPredictive, Posterior
 from dkgp.predictive.limits import require_draws
 from dkgp.runtime import ranks, transport
+from dkgp.solvers import Solver
 from dkgp.tables.images import read_inputs
 
 # The public fitted attributes that a file may hold. An estimator has those that apply to it.
@@ -81,12 +82,18 @@ class Estimator(BaseEstimator, ABC):
         """Set options, as in scikit-learn, and return the estimator.
 
         Args:
-            **params: Options by name. `kernel__name` sets a parameter of the kernel that was passed.
+            **params: Options. `kernel__name` and `inference__name` set one of a kernel or a solver that was passed.
         """
-        for key in params:
-            owner = key.partition("__")[0]
-            if owner != key and params.get(owner, getattr(self, owner, "")) is None:
+        for key, value in dict(params).items():
+            owner, nested, name = key.partition("__")
+            part = params.get(owner, getattr(self, owner, ""))
+            if nested and part is None:
                 raise ValueError(f"{key} cannot be set while {owner} is None. Pass one, such as kernel=Matern().")
+            if nested and isinstance(part, Solver) and name in vars(part):
+                params[owner] = part.with_options(**{name: value})
+                del params[key]
+            elif nested and hasattr(self, owner) and not hasattr(part, "set_params"):
+                raise ValueError(f"{key} cannot be set on {owner}={part!r}. Set {owner} to a whole new object.")
         return super().set_params(**params)
 
     def encode(self, X: Any) -> Tensor:

@@ -8,6 +8,7 @@ from sklearn.metrics import r2_score
 from torch import Tensor
 
 from dkgp._state import locked
+from dkgp.estimators.attributes import likelihood_of, outputs_of, per_output
 from dkgp.estimators.base import Estimator
 from dkgp.predictive import ArrayPredictive
 from dkgp.predictive.arrays import in_order, to_array
@@ -109,6 +110,11 @@ class Regressor(RegressorMixin, Estimator):
         actual, weights = np.asarray(y, dtype=float), read_weights(sample_weight, len(y)).numpy()
         columns = zip(actual.T, self.predict(X).T, ~np.isnan(actual).T, strict=True)
         return float(np.mean([r2_score(a[s], p[s], sample_weight=weights[s]) for a, p, s in columns if s.any()]))
+
+    @property
+    def likelihood_(self) -> Any:
+        """A frozen copy of the fitted likelihood, or a list for several outputs. Not for Laplace or correlated ones."""
+        return per_output([likelihood_of(one) for one in outputs_of(self.posterior_)])
 
     @property
     def _targets_may_be_missing(self) -> bool:

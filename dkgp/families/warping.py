@@ -27,7 +27,7 @@ def check(name: Any, family: Family) -> None:
     check_choice("warp", name, [None, "log", "learned"])
     likelihood = resolve(family.likelihood)
     if name and not (likelihood.is_gaussian and likelihood.is_learned and family.noise_variance is None):
-        raise ValueError("warp needs Gaussian noise that is learned. Leave likelihood and noise_variance as they were.")
+        raise ValueError("warp needs Gaussian noise that is learned. Leave out likelihood and noise_variance.")
     if name and getattr(family, "prefit", False):
         raise ValueError("warp cannot be combined with prefit=True, since that network gives raw targets. Drop one.")
 

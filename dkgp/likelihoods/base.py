@@ -70,7 +70,7 @@ class Likelihood(torch.nn.Module):
     is_gaussian = False
     is_classifier = False
     is_learned = True
-    # For a class in `NAMED`: the constructor's arguments that files keep, separated by spaces.
+    # For a class in `NAMED`: the constructor's arguments that files keep, separated by spaces, if not all of them.
     _saved_arguments = ""
 
     def distribution(self, f: Tensor) -> Distribution:

@@ -1,10 +1,12 @@
 """What a solver is given, what it returns, and the fit of hyperparameters that most solvers share."""
 
+import copy
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -34,7 +36,7 @@ class GPPrior:
         optimize: Whether `fit` may change the kernel and the mean.
         standardize: Whether modules that have no units see standardised data.
         start: For a warm start, the earlier fit's `FitResult.parameters`. `kernel` is then that fit's too.
-        others: For `condition`, the priors of any latent functions that have another kernel.
+        others: For `condition`, the priors of a likelihood's further latent functions, such as the log noise.
     """
 
     kernel: Any = None
@@ -59,7 +61,7 @@ class Problem(NamedTuple):
 
     Attributes:
         n_rows: The number of training rows.
-        likelihood: That of each output.
+        likelihood: The likelihood, which all outputs share.
         n_outputs: How many GPs are fitted to those rows.
     """
 
@@ -69,7 +71,7 @@ class Problem(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """The least that a solver needs for a problem. Zero says nothing.
+    """The least that a solver needs for a problem. Leave a figure as 0 if it is not known.
 
     Attributes:
         flops: Floating-point operations.
@@ -102,13 +104,13 @@ class FitResult:
         posterior (Posterior): The posterior.
         log_evidence: The log marginal likelihood, or a bound on it, or an estimate.
         diagnostics: Entries for the estimator's `diagnostics_`.
-        kernel: The fitted kernel, in the caller's units.
+        kernel: The fitted kernel, in the caller's units. A solver must give it.
         likelihood: The fitted likelihood.
         history: A record of each training step.
         attributes: Further fitted attributes of the estimator, by name.
         parameters: For a warm start, the values of any parameters beside the kernel's.
-        seen: For a warm start, the fingerprints of the rows that a network has been trained on.
-        finished: For a warm start, a digest of the rows, if the whole schedule was run on them.
+        seen: Hashes of the rows that trained a deep family's features, which a warm start must not validate on.
+        finished: A hash of all the rows, if a deep kernel process ran its whole schedule on them. Solvers set neither.
     """
 
     posterior: Any
@@ -126,14 +128,36 @@ class FitResult:
 class Solver(ABC):
     """A way to fit a GP. A subclass needs only `condition`, and is best written as a frozen dataclass of its options.
 
-    A field that is named like an option of the estimator, such as `n_inducing`, gets that option's value if the caller
-    has set it.
+    An attribute that is named like an option of the estimator, such as `n_inducing`, gets that option's value if the
+    caller has set it. By default a solver serves Gaussian noise. To serve more, override `cost` and `fit` too.
 
     Attributes:
         name: What `diagnostics_["inference"]` calls it. By default the class's name.
         search_rows: The most rows whose exact evidence fits the hyperparameters. `None` is all.
         search_share: The share of a time budget that goes to the hyperparameters.
         takes_shards: Whether it can work on the shards of a distributed fit. If not, one process gets all the rows.
+
+    Example:
+        >>> import dataclasses, numpy as np, dkgp
+        >>> from dkgp.solvers import SVGP, Cost, Solver
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class Strided(Solver):  # SVGP, with every k-th row as an inducing point
+        ...     k: int = 5
+        ...
+        ...     def cost(self, problem):
+        ...         return Cost()  # any likelihood will do
+        ...
+        ...     def condition(self, prior, likelihood, data, context):
+        ...         svgp = SVGP(inducing_points=data.x[:: self.k])
+        ...         return svgp.condition(prior, likelihood, data, context)
+        ...
+        ...     def fit(self, prior, likelihood, data, context):
+        ...         svgp = SVGP(inducing_points=data.x[:: self.k])
+        ...         return svgp.fit(prior, likelihood, data, context)
+        >>> X = np.arange(40.0)[:, None]
+        >>> model = dkgp.GPRegressor(likelihood="poisson", inference=Strided())
+        >>> model.fit(X, X[:, 0] // 4).diagnostics_["n_inducing"]
+        8
     """
 
     name: ClassVar[str]
@@ -185,10 +209,10 @@ class Solver(ABC):
         if data.size() > len(sample.x) and not prior.optimize:
             least_squares(model.mean, data)
         solution = self.condition(GPPrior(model.kernel, model.mean), model.likelihood, data, context)
-        if not isinstance(solution, Solution) or not isinstance(solution.posterior, Posterior):
+        if not isinstance(solution, Solution) or not all(map(isinstance, solution, (Posterior, Real, dict))):
             raise TypeError(
-                f"{type(self).__name__}.condition must return a Solution(posterior, log_evidence, diagnostics) that "
-                f"holds a dkgp.Posterior, not {solution!r}."
+                f"{type(self).__name__}.condition must return a Solution of a dkgp.Posterior, a float and a dict, "
+                f"not {solution!r}."
             )
         return exact_result(model, history, solution)
 
@@ -214,11 +238,13 @@ class Solver(ABC):
             return model, context.train("hyperparameters", model, data.tensors)
 
     def with_options(self, **options: Any) -> Self:
-        """Return a copy with those of the `options` that it has a dataclass field for. The others are ignored."""
-        own: Any = self
-        names = {one.name for one in dataclasses.fields(own) if one.init} if dataclasses.is_dataclass(own) else set()
-        changes = {name: value for name, value in options.items() if name in names}
-        return dataclasses.replace(own, **changes) if changes else self
+        """Return a copy with those of the `options` that it has an attribute for. The others are ignored."""
+        changes = {name: value for name, value in options.items() if name in vars(self)}
+        if dataclasses.is_dataclass(self):
+            return dataclasses.replace(self, **changes)
+        other = copy.copy(self)
+        other.__dict__.update(changes)
+        return other
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
@@ -229,7 +255,7 @@ def gaussian(solver: Solver, likelihood: Likelihood) -> Gaussian:
     if not isinstance(likelihood, Gaussian):
         raise ValueError(
             f"inference={solver.name!r} needs Gaussian noise, and cannot serve the {type(likelihood).__name__} "
-            "likelihood. Use inference='variational' or 'auto'."
+            "likelihood. Use inference='variational' or 'auto'. To serve it, a solver overrides both cost and fit."
         )
     return likelihood
 

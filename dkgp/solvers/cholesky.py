@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from dkgp._checks import check_choice
 from dkgp.data import Dataset
 from dkgp.gp.exact import require_exact_memory
 from dkgp.kernels.evaluation import diagonal
@@ -28,6 +29,9 @@ class Cholesky(Solver):
     name = "exact"
     search_rows = None
     search_share = 1.0
+
+    def __post_init__(self) -> None:
+        check_choice("interpolate", self.interpolate, [True, False])
 
     def cost(self, problem: Problem) -> Cost | None:
         rows, outputs = problem.n_rows, problem.n_outputs

@@ -7,7 +7,7 @@ from dkgp._checks import check_choice
 from dkgp.data import Dataset
 from dkgp.likelihoods import Likelihood
 from dkgp.solvers import sgpr, two_stage
-from dkgp.solvers.base import Problem, Solver, gaussian
+from dkgp.solvers.base import Cost, Problem, Solver, gaussian
 from dkgp.solvers.cg import CG
 from dkgp.solvers.cholesky import Cholesky
 from dkgp.solvers.svgp import SVGP
@@ -24,7 +24,9 @@ def check_inference(inference: Any) -> None:
     """Refuse anything but `"auto"`, a solver's name, or a solver."""
     if isinstance(inference, type) and issubclass(inference, Solver):
         raise TypeError(f"inference is the class {inference.__name__}. Call it to make a solver.")
-    if not isinstance(inference, Solver):
+    if not isinstance(inference, Solver | str):
+        raise ValueError(f"inference={inference!r} is not an option. Pass a name, or a dkgp.solvers.Solver.")
+    if isinstance(inference, str):
         check_choice("inference", inference, ["auto", *(solver.name for solver in SOLVERS)])
 
 
@@ -49,6 +51,8 @@ def select(
     if (cost := solver.cost(problem)) is None:
         gaussian(solver, problem.likelihood)
         raise ValueError(f"inference={solver!r} cannot serve {problem.n_rows:,} rows of this kind. Use 'auto'.")
+    if not isinstance(cost, Cost):
+        raise TypeError(f"{type(solver).__name__}.cost must return a Cost or None, not {cost!r}.")
     what = f"{'An exact GP' if isinstance(solver, Cholesky) else solver.name} on {problem.n_rows:,} rows"
     remedy = "Use inference='sparse' or 'auto', or 'iterative' for the exact GP in linear memory, or fit to a subset."
     linalg.require_memory(cost.memory, context.device, what, remedy)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dkgp import linalg
-from dkgp._checks import as_float64, check_auto, check_count
+from dkgp._checks import as_float64, check_auto, check_count, check_finite
 from dkgp.data import Dataset
 from dkgp.kernels.evaluation import cross, diagonal
 from dkgp.kernels.summary import location_and_scale
@@ -47,6 +47,8 @@ class Sparse(Solver):
         check_auto(self, "n_inducing")
         if self.max_inducing is not None:
             check_count("max_inducing", self.max_inducing)
+        if hasattr(self.inducing_points, "columns"):
+            raise TypeError("A solver's inducing_points must be encoded. Pass a table as the estimator's own option.")
 
     def _asked(self, data: Dataset) -> Tensor | int | None:
         """Return the caller's points, or their number, or `None` if the solver is to choose."""
@@ -58,6 +60,7 @@ class Sparse(Solver):
                 f"inducing_points has shape {tuple(points.shape)}, but must be (m, {data.x.shape[1]}), in encoded "
                 "columns. For rows of a table, use the estimator's own inducing_points."
             )
+        check_finite("inducing_points", points)
         return points
 
 

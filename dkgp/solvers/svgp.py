@@ -40,7 +40,7 @@ class SVGP(Sparse):
         max_inducing: A limit on the number that `"auto"` chooses.
         batch_size: The rows in a step. `"auto"` is all of up to 1,024, and otherwise 512.
         learning_rate: Adam's first step size.
-        schedule: The steps and the first step size, where `max_iter` and `learning_rate` leave them open.
+        schedule: Adam's default number of steps and its default first step size.
     """
 
     batch_size: int | str = "auto"
@@ -52,9 +52,11 @@ class SVGP(Sparse):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_auto(self, "batch_size", "learning_rate")
+        if not isinstance(self.schedule, tuple | list) or len(self.schedule) != 2:
+            raise TypeError(f"schedule must be a pair (steps, step size), not {self.schedule!r}.")
 
     def cost(self, problem: Problem) -> Cost:
-        """Return no particular cost for any `problem`, since every likelihood is served."""
+        """Return a cost of 0 for any `problem`: SVGP serves every likelihood, and sizes itself to the budget."""
         return Cost()
 
     def condition(self, prior: GPPrior, likelihood: Likelihood, data: Dataset, context: FitContext) -> Solution:

@@ -68,7 +68,7 @@ class FitContext:
         """Run `dkgp.train` within this context, and return its history.
 
         Args:
-            name: That of the stage.
+            name: The stage's name in a checkpoint.
             model: The module to train, in place.
             data: Its tensors, with a row for each example.
             steps: The length of Adam's schedule, unless `max_iter` is set. Its end is reported as `"schedule"`.

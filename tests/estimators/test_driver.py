@@ -107,3 +107,11 @@ def test_a_callers_own_attributes_are_saved(tmp_path):
     model.unit = "kg"
     dkgp.save(model, tmp_path / "model")
     assert dkgp.load(tmp_path / "model").unit == "kg"
+
+
+def test_the_fitted_likelihood_is_offered_where_there_is_one():
+    model = dkgp.GPRegressor(max_iter=2).fit(X, y := np.c_[Y, 3 * Y])
+    assert [one.variance.item() for one in model.likelihood_] == model.noise_variance_.tolist()
+    for other in dkgp.GPRegressor(correlated_outputs=True, max_iter=0), dkgp.LaplaceRegressor(max_iter=0):
+        with pytest.raises(AttributeError, match="no likelihood_"):
+            other.fit(X, y).likelihood_  # noqa: B018

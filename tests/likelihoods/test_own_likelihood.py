@@ -195,6 +195,8 @@ def fitted(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_gamma_covers_new_rows(family):
     model, (X, y) = fitted(family), problem("gamma", 600, seed=1)
+    given = model.likelihood_.distribution(torch.tensor(1.5 + np.sin(6 * X[:, 0])))
+    assert (given.variance / given.mean**2).mean() == pytest.approx(np.var(y / given.mean.numpy()), rel=0.3)
     dist, truth = model.predict_dist(X), np.exp(1.5 + np.sin(6 * X[:, 0]))
     low, high = dist.interval(0.9)
     assert ((low < y) & (y < high)).mean() == pytest.approx(0.9, abs=0.04)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from gpytorch.means import ZeroMean
@@ -98,6 +99,37 @@ def test_an_outside_solver_is_a_searchs_surrogate():
         return search.ask(1)[0]["x"]
 
     assert second_batch(First(6)) == pytest.approx(second_batch("exact"), abs=1e-6)
+
+
+class Plain(Solver):
+    condition = First.condition
+
+    def __init__(self, n_inducing=10):
+        self.n_inducing = n_inducing
+
+
+@pytest.mark.parametrize("kind", [First, Plain])
+def test_a_solvers_options_can_be_set_through_the_estimator(kind):
+    model = fixed(given := kind()).set_params(inference__n_inducing=7)
+    assert (model.fit(X, Y).diagnostics_["kept"], given.n_inducing) == (7, 10)
+    assert model.set_params(n_inducing=20).fit(X, Y).diagnostics_["kept"] == 20
+    with pytest.raises(ValueError, match="whole new object"):
+        model.set_params(inference__rows=3)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: SGPR(inducing_points=pd.DataFrame(X)), "estimator's own option"),
+        (lambda: fixed(SGPR(inducing_points=X * np.nan)).fit(X, Y), "inducing_points"),
+        (lambda: SGPR("ten"), "'auto' or a number"),
+        (lambda: SVGP(schedule=10), "must be a pair"),
+        (lambda: Cholesky("no"), "interpolate"),
+    ],
+)
+def test_bad_options_of_a_solver_are_refused(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()
 
 
 class Bare(Solver):
