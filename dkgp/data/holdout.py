@@ -13,6 +13,10 @@ from dkgp.runtime import ranks
 # With fewer rows there are too few to hold out.
 _FEWEST_ROWS = 10
 _RARE_CLASS = 5
+# Held-out rows change the variances only as far as they outweigh this many rows that ask for no change.
+_PSEUDO_COUNT = 4.0
+# With heavy tails, the likeliest 95% intervals hold too few rows. Their variance may rise until they hold this share.
+LEAST_COVERED, MOST_WIDENING = 0.94, 1.3
 
 
 class Split(NamedTuple):
@@ -67,6 +71,13 @@ def has_new_rows(data: Dataset, seen: Tensor) -> bool:
     """Return whether enough rows are new to an earlier fit to validate a warm start."""
     new, total = data.total(int((~torch.isin(fingerprints(data.x), seen.to(data.x.device))).sum()), len(data.x))
     return new >= max(2, min(total // 10, 100))
+
+
+def variance_factor(squares: Tensor, weights: Tensor) -> float:
+    """Return the factor on predictive variances that held-out rows ask for, by their squared standardised errors."""
+    likeliest = ((weights @ squares + _PSEUDO_COUNT) / (weights.sum() + _PSEUDO_COUNT)).item()
+    covering = squares.quantile(LEAST_COVERED).item() / 1.96**2
+    return min(max(likeliest, covering), MOST_WIDENING * likeliest)
 
 
 def fingerprints(x: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp.data import Dataset
+from dkgp.data.holdout import LEAST_COVERED, MOST_WIDENING
 from dkgp.families.deep_kernel.mixing import Mix
 from dkgp.kernels.evaluation import diagonal
 from dkgp.likelihoods import Gaussian
@@ -24,10 +25,9 @@ from dkgp.runtime import Budget
 _RATIOS = torch.logspace(-9, 1, 81, dtype=torch.float64)
 # The kernel's variance may be multiplied by a factor in this range, under a log-normal prior of this width.
 _FACTORS, _FACTOR_WIDTH = (0.5, 300.0), 2.0
-# Early stopping and this choice both flatter the held-out rows, by about this many rows' worth of error.
+# Early stopping and this choice both flatter the held-out rows, by about this many rows' worth of error. That is
+# why this takes the place of the pseudo-count in `holdout.variance_factor`.
 _FLATTERY = 10.0
-# With heavy tails, the likeliest 95% intervals hold too few rows. Their variance may rise until they hold this share.
-_LEAST_COVERED, _MOST_WIDENING = 0.94, 1.3
 # To win, a mix must gain this many nats, and this many standard errors more.
 _LEAST_GAIN, _STANDARD_ERRORS = 2.0, 1.5
 # A shorter lengthscale must leave the prior variance this many times the posterior's. Else it just mimics noise.
@@ -140,8 +140,8 @@ def try_gaussian(
     if mix.share and learned:
         squares = errors / variances
         likeliest = squares @ held.weights / weight * (1 + _FLATTERY / len(held.y))
-        covering = squares.kthvalue(math.ceil(_LEAST_COVERED * len(held.y))).values / 1.96**2
-        factors = covering.clamp(likeliest, _MOST_WIDENING * likeliest).clamp(*_FACTORS)
+        covering = squares.kthvalue(math.ceil(LEAST_COVERED * len(held.y))).values / 1.96**2
+        factors = covering.clamp(likeliest, MOST_WIDENING * likeliest).clamp(*_FACTORS)
     variances = factors[:, None] * variances
     scores = -(errors / variances + (2 * math.pi * variances).log()) / 2
     best = (scores @ held.weights - (factors.log() / _FACTOR_WIDTH).square() / 2).argmax()

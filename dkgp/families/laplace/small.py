@@ -23,7 +23,8 @@ _BATCH, _RATE = 128, 0.01
 _LEAST_STEPS, _MOST_STEPS = 20, 2500
 # A fit of no more steps than this is too rough to be worth calibrating. Logits need as many to grow.
 _ROUGH_STEPS = 60
-_PSEUDO_COUNT, _MOST_SQUARE = 5, 25.0
+# One of so few rows may count for no more than this squared error, in units of its variance.
+_MOST_SQUARE = 25.0
 _FOLDS, _FOLDED_ROWS = 4, 200
 # Training sees standardised values on this grid. Rounding errors from the caller's units then change no step.
 _GRID = 2.0**-16
@@ -79,12 +80,12 @@ class SmallNetworkFit(NetworkFit):
 
     @torch.no_grad()
     def _widening(self, trials: list[tuple[FitResult, Dataset]]) -> float:
-        """Return the factor on all variances that the trials' held-out rows ask for, shrunk by a pseudo-count."""
+        """Return the factor on all variances that the trials' held-out rows ask for."""
         if not trials or self.options.known_noise is not None or self.options.prior_precision is not None:
             return 1.0
         pairs = [(trial.posterior(held.x), held.y[:, 0]) for trial, held in trials]
         squares = torch.cat([(y - found.mean).square() / found.variance for found, y in pairs]).clamp_max(_MOST_SQUARE)
-        return (squares.sum().item() + _PSEUDO_COUNT) / (len(squares) + _PSEUDO_COUNT)
+        return holdout.variance_factor(squares, torch.cat([held.weights for _, held in trials]))
 
     def _tensors(self, head: Head, data: Dataset) -> tuple[Tensor, Tensor, Tensor]:
         x, y, weights = super()._tensors(head, data)

@@ -8,7 +8,7 @@ import gpytorch
 import torch
 from torch import Tensor
 
-from dkgp.data import Dataset
+from dkgp.data import Dataset, holdout
 from dkgp.gp.means import constant
 from dkgp.kernels import DeepKernel
 from dkgp.likelihoods.base import Beliefs
@@ -26,9 +26,6 @@ _HURRIED_SECONDS, _HURRIED_ROWS = 3.0, 5000
 _CALIBRATION_SHARE = 0.2
 # The passes over the rows for a likelihood that is not Gaussian, and the most rows in all of them.
 _PASSES, _PASSED_ROWS = 12, 200_000
-# Held-out rows change the variances only as far as they outweigh this many rows that ask for no change.
-_PSEUDO_COUNT = 4.0
-_LEAST_COVERAGE, _MOST_WIDENING = 0.94, 1.3
 
 
 class FinalGP:
@@ -77,8 +74,7 @@ class FinalGP:
         squares, factor = (held.y - mean[:, 0]).square() / total, 1.0
         if likelihood.learned and self._rows.noise is None:
             # Scaling the kernel and the noise alike leaves the mean as it is.
-            factor = ((held.weights @ squares + _PSEUDO_COUNT) / (held.weights.sum() + _PSEUDO_COUNT)).item()
-            factor = min(max(factor, squares.quantile(_LEAST_COVERAGE).item() / 1.96**2), _MOST_WIDENING * factor)
+            factor = holdout.variance_factor(squares, held.weights)
             self._base.variance = self._base.variance * factor
             likelihood.raw_variances.add_(math.log(factor))
         return -(squares / factor + (2 * math.pi * factor * total).log()) / 2
