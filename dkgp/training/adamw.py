@@ -1,12 +1,13 @@
-"""torch's fused AdamW update, without the bookkeeping of its optimiser class.
+"""The optimiser of minibatch training: torch's fused AdamW, with SOAP and gradient clipping where a model asks.
 
-That bookkeeping takes a tenth of a deep kernel's step, and a second or more of imports at first use.
+It calls torch's functional `adamw`, because the class `torch.optim.AdamW` imports torch's compiler at first use.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from dkgp.training.soap import SOAP, suits_soap
 
@@ -14,36 +15,26 @@ _CONSTANTS: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgra
 
 
 class _Alike:
-    """Parameters of one group, precision and device, with their moments."""
+    """Parameters of one group, precision and device, with their moments and step counts."""
 
     def __init__(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         self.pace, self.decay = group.get("pace", 1), group.get("weight_decay", 0.0)
-        self.states = [(p, torch.zeros_like(p), torch.zeros_like(p)) for p in parameters]
-        self.count = parameters[0].new_zeros((), dtype=torch.float32)
+        self.counts = parameters[0].new_zeros(len(parameters), dtype=torch.float32)
+        self.states = [(p, torch.zeros_like(p), torch.zeros_like(p), self.counts[i]) for i, p in enumerate(parameters)]
 
     def state(self) -> list[Any]:
-        return [self.count, *(moment for _, *moments in self.states for moment in moments)]
+        return [self.counts, *(moment for _, *moments, _ in self.states for moment in moments)]
 
     def restore(self, state: list[Any]) -> None:
         for own, saved in zip(self.state(), state, strict=True):
             own.copy_(saved)
 
     def step(self, rate: float) -> None:
-        used = [(p, p.grad, *moments) for p, *moments in self.states if p.grad is not None]
+        used = [(p, p.grad, *rest) for p, *rest in self.states if p.grad is not None]
         if used:
-            parameters, grads, means, squares = zip(*used, strict=True)
-            counts = [self.count.add_(1)] * len(used)
-            torch._fused_adamw_(
-                parameters,
-                grads,
-                means,
-                squares,
-                [],
-                counts,
-                lr=rate * self.pace,
-                weight_decay=self.decay,
-                **_CONSTANTS,
-            )
+            parameters, grads, means, squares, counts = map(list, zip(*used, strict=True))
+            settings = {"lr": rate * self.pace, "weight_decay": self.decay, **_CONSTANTS}
+            adamw(parameters, grads, means, squares, [], counts, fused=True, **settings)
 
 
 class AdamW:
@@ -99,8 +90,10 @@ class AdamW:
 
     def _clip_gradient(self, most: float) -> None:
         grads = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        size = torch.stack(torch._foreach_norm(grads)).norm() + 1e-30
+        size = torch.nn.utils.get_total_norm(grads) + 1e-30
         recent = size if self._recent is None else self._recent
         allowed = torch.minimum(size, most * recent)
-        torch._foreach_mul_(grads, allowed / size)
+        factor = allowed / size
+        for grad in grads:
+            grad.mul_(factor)
         self._recent = recent.lerp(allowed, 0.05)

@@ -58,8 +58,8 @@ class SOAP:
         self.square.lerp_(gradient.square_(), 1 - _SQUARE_MEMORY)
         change = left @ self.square.add(1e-16).rsqrt_().mul_(self.mean) @ right.mT
         unbiased = (1 - _SQUARE_MEMORY**self.count) ** 0.5 / (1 - _MEAN_MEMORY**self.count)
-        torch._foreach_mul_(self.parameters, 1 - rate * self.pace * self.decay)
-        torch._foreach_add_(self.parameters, change.unbind(), alpha=-rate * self.pace * unbiased)
+        for parameter, own in zip(self.parameters, change, strict=True):
+            parameter.mul_(1 - rate * self.pace * self.decay).add_(own, alpha=-rate * self.pace * unbiased)
 
     def _update_bases(self) -> None:
         """Move to the present eigenbases, which change ever more slowly, and take the moments along."""
