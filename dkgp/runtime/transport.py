@@ -17,10 +17,6 @@ from dkgp.exceptions import DistributedError
 
 _LAUNCH = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
 _TIMEOUT_SECONDS = 600
-# Up to here a sum's time goes by its trips, and not its bytes.
-_SHORT_BYTES = 2**20
-# Our tags start here, clear of those that a caller's own messages are likely to have.
-_TAG = 2**20
 
 
 def is_launched() -> bool:
@@ -75,31 +71,12 @@ def add_up(tensors: Sequence[Tensor]) -> None:
     served = dist.get_backend_config()
     other = "cpu" if "cpu" in served else "cuda"
     sent = [(one if one.device.type in served else one.to(other)).contiguous() for one in map(Tensor.detach, tensors)]
-    in_pairs = dist.get_world_size().bit_count() == 1 and sum(one.nbytes for one in sent) <= _SHORT_BYTES
     with _contact():
-        if in_pairs and all(one.is_cpu for one in sent):
-            _add_in_pairs([one for one in sent if one.numel()])
-        else:
-            for work in [dist.all_reduce(one, async_op=True) for one in sent]:
-                work.wait()
+        for work in [dist.all_reduce(one, async_op=True) for one in sent]:
+            work.wait()
     for one, result in zip(tensors, sent, strict=True):
         if one.data_ptr() != result.data_ptr():
             one.detach().copy_(result)
-
-
-def _add_in_pairs(tensors: list[Tensor]) -> None:
-    """Recursive doubling (Thakur, Rabenseifner & Gropp 2005): log₂ R trips, where gloo's ring takes 2(R − 1).
-
-    Partners add the same two numbers, so every rank ends with the same bits.
-    """
-    for level in range(dist.get_world_size().bit_length() - 1):
-        partner, received = dist.get_rank() ^ 2**level, [torch.empty_like(one) for one in tensors]
-        works = [dist.irecv(one, partner, tag=_TAG + i) for i, one in enumerate(received)]
-        works += [dist.isend(one, partner, tag=_TAG + i) for i, one in enumerate(tensors)]
-        for work in filter(None, works):
-            work.wait()
-        for own, theirs in zip(tensors, received, strict=True):
-            own.add_(theirs)
 
 
 def broadcast(value: Any) -> Any:

@@ -5,22 +5,15 @@ import pickle
 import socket
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from itertools import product
 from pathlib import Path
-from queue import Queue
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from filelock import FileLock
 
 import dkgp
 from dkgp import kernels
 from dkgp.kernels.products import KeOps, Tiles
-from dkgp.runtime import transport
 from tests.problems import points, small_network
 from tests.runtime import cases
 
@@ -122,31 +115,6 @@ def test_each_back_end_splits_its_product_by_rows(engine):
     parts = [engine(kernel, x, None, (rank, 3)).times(vectors) for rank in range(3)]
     assert all(part.any() for part in parts)
     np.testing.assert_allclose(sum(parts), (kernel(x).to_dense() @ vectors).detach(), atol=1e-10)
-
-
-def test_sums_in_pairs_reach_all_of_eight_ranks_alike(monkeypatch):
-    """Threads stand in for the ranks, and queues for the links between them."""
-    own, links = threading.local(), {key: Queue() for key in product(range(8), range(8), range(2))}
-    fake = SimpleNamespace(
-        get_world_size=lambda: 8,
-        get_rank=lambda: own.rank,
-        isend=lambda tensor, to, tag: links[own.rank, to, tag % 2].put(tensor.clone()),
-        irecv=lambda tensor, source, tag: SimpleNamespace(
-            wait=lambda: tensor.copy_(links[source, own.rank, tag % 2].get(timeout=30))
-        ),
-    )
-    monkeypatch.setattr(transport, "dist", fake)
-    tensors = [[points(3, 2, seed=rank), points(1, 5, seed=rank + 8)] for rank in range(8)]
-    expected = [sum(alike) for alike in zip(*tensors, strict=True)]
-
-    def work(rank):
-        own.rank = rank
-        transport._add_in_pairs(tensors[rank])
-
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(work, range(8)))
-    torch.testing.assert_close(tensors[0], expected)
-    torch.testing.assert_close(tensors, [tensors[0]] * 8, rtol=0, atol=0)
 
 
 @pytest.mark.slow
