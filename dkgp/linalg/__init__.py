@@ -12,7 +12,7 @@ from dkgp.linalg.cholesky import (
 )
 from dkgp.linalg.factor import Factor
 from dkgp.linalg.memory import require_memory, within_memory
-from dkgp.linalg.products import multiply, times
+from dkgp.linalg.products import times
 from dkgp.linalg.tiles import blocks, lower_tiles
 
 __all__ = [
@@ -30,7 +30,6 @@ __all__ = [
     "is_caching",
     "kernel_cache",
     "lower_tiles",
-    "multiply",
     "pointwise",
     "require_memory",
     "root",

@@ -8,8 +8,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.linalg import LinAlgError
 
-from dkgp.linalg.products import multiply
-
 _LARGEST_JITTER = 1e-3
 _INVERSE_BLOCK = 96
 
@@ -139,10 +137,9 @@ class _WithInverse(torch.autograd.Function):
     def backward(ctx: Any, of_lower: Tensor, of_inverse: Tensor, _: Tensor) -> Tensor:
         """Return a gradient that is right for symmetric changes, though it is not symmetric itself."""
         lower, inverse = ctx.saved_tensors
-        product = multiply if lower.ndim == 3 and lower.shape[-1] >= _INVERSE_BLOCK else torch.matmul
-        middle = product(lower.mT, of_lower).sub_(scratch := product(of_inverse, inverse.mT)).tril_()
+        middle = (lower.mT @ of_lower).sub_(scratch := of_inverse @ inverse.mT).tril_()
         middle.diagonal(dim1=-2, dim2=-1).div_(2)
-        return product(inverse.mT, product(middle, inverse, out=scratch), out=middle)
+        return torch.matmul(inverse.mT, torch.matmul(middle, inverse, out=scratch), out=middle)
 
 
 def root(covariance: Tensor) -> Tensor:

@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 import torch
 from hypothesis import given
@@ -7,7 +5,6 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from dkgp import linalg
-from dkgp._native.builder import build
 from tests.problems import points
 
 
@@ -50,17 +47,3 @@ def test_blocks_cover_a_range(length, most):
     parts = [list(range(length))[part] for part in linalg.blocks(length, most)]
     assert [i for part in parts for i in part] == list(range(length))
     assert max(map(len, parts)) <= most
-
-
-@given(st.tuples(*[st.integers(1, most) for most in (3, 20, 30, 75)]), st.booleans(), st.booleans())
-def test_multiply_is_a_batched_product(sizes, transposed, add):
-    (count, m, k, n), generator = sizes, torch.Generator().manual_seed(0)
-    a, b, out = (torch.randn(count, *shape, generator=generator).double() for shape in ((m, k), (k, n), (m, n)))
-    a, b = (part.mT.contiguous().mT if transposed else part for part in (a, b))
-    expected = a @ b + add * out
-    torch.testing.assert_close(linalg.multiply(a, b, out, add), expected)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs a C compiler with OpenMP")
-def test_the_compiled_products_build():
-    assert build("products") is not None

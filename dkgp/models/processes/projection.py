@@ -49,9 +49,9 @@ class _Projection(torch.autograd.Function):
         scratch = _scratch(left, right, parts)
         means, norms, ctx.kept = left.new_empty(count, rows, weights.shape[-1]), left.new_empty(count, rows), []
         for part in parts:
-            squared = linalg.multiply(left[part], right[part].mT, out=scratch[: part.stop - part.start])
-            w = linalg.multiply(radial.consume(squared.clamp_max_(_FAR)), whiten[part].mT)
-            linalg.multiply(w, weights[part], out=means[part])
+            squared = torch.bmm(left[part], right[part].mT, out=scratch[: part.stop - part.start])
+            w = torch.bmm(radial.consume(squared.clamp_max_(_FAR)), whiten[part].mT)
+            torch.bmm(w, weights[part], out=means[part])
             torch.linalg.vector_norm(w, dim=-1, out=norms[part])
             ctx.kept.append(w if any(ctx.needs_input_grad) else None)
         ctx.save_for_backward(left, right, whiten, weights)
@@ -67,15 +67,15 @@ class _Projection(torch.autograd.Function):
         of_right, of_weights = left.new_empty(right.mT.shape), left.new_empty(weights.mT.shape)
         for part, w in zip(parts, ctx.kept, strict=True):
             squared, of_w, of_value = (space[: len(w)] for space in scratch)
-            linalg.multiply(left[part], right[part].mT, out=squared).clamp_max_(_FAR)
+            torch.bmm(left[part], right[part].mT, out=squared).clamp_max_(_FAR)
             # The RBF's slope is its value times −1/2, which is left for the end.
             value, slope = (ctx.radial.consume(squared),) * 2 if gaussian else ctx.radial.consume_with_slope(squared)
-            linalg.multiply(of_mean[part], weights[part].mT, torch.mul(w, of_norm[part], out=of_w), add=True)
-            of_squared = linalg.multiply(of_w, whiten[part], out=of_value).mul_(slope)
-            linalg.multiply(of_squared, right[part], out=of_left[part])
-            linalg.multiply(left[part].mT, of_squared, out=of_right[part])
-            linalg.multiply(of_w.mT, value, out=of_whiten[part])
-            linalg.multiply(of_mean[part].mT, w, out=of_weights[part])
+            torch.mul(w, of_norm[part], out=of_w).baddbmm_(of_mean[part], weights[part].mT)
+            of_squared = torch.bmm(of_w, whiten[part], out=of_value).mul_(slope)
+            torch.bmm(of_squared, right[part], out=of_left[part])
+            torch.bmm(left[part].mT, of_squared, out=of_right[part])
+            torch.bmm(of_w.mT, value, out=of_whiten[part])
+            torch.bmm(of_mean[part].mT, w, out=of_weights[part])
         factor = -0.5 if gaussian else 1.0
         return of_left.mul_(factor), of_right.mul_(factor).mT, of_whiten, of_weights.mT, None
 
