@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 from botorch.acquisition import LinearMCObjective, analytic, qLogNoisyExpectedImprovement
-from botorch.acquisition.multi_objective.logei import qLogNoisyExpectedHypervolumeImprovement
+from botorch.acquisition.multi_objective import logei
 from botorch.acquisition.multi_objective.objective import IdentityMCMultiOutputObjective
 from botorch.sampling import SobolQMCNormalSampler
 from torch import Tensor
 
 from dkgp import linalg
 from dkgp._checks import trusting
+from dkgp._native.builder import may_compile
 from dkgp._state import redirected
 from dkgp.bo.adapter import Block, BotorchModel
 from dkgp.bo.evaluations import Evaluation, pareto_front
@@ -120,7 +121,9 @@ class Acquisition:
             return qLogNoisyExpectedImprovement(model, sampler=sampler, objective=first, **options)
         objective = IdentityMCMultiOutputObjective(list(range(self._count))).to(self._device)
         sampler = SobolQMCNormalSampler(torch.Size([_HYPERVOLUME_DRAWS]))
-        return qLogNoisyExpectedHypervolumeImprovement(
+        if not may_compile():
+            logei._load_attempted = True  # BoTorch has no public switch for its C++ extension
+        return logei.qLogNoisyExpectedHypervolumeImprovement(
             model, self._reference_point().to(self._device), sampler=sampler, objective=objective, **options
         )
 

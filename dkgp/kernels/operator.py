@@ -57,8 +57,8 @@ def matrix_free(
         raise ValueError(f"backend='keops' serves RBF and Matern kernels, not {type(kernel).__name__}. Use 'tiles'.")
     elif backend == "keops" and not KeOps.works(x1.device):
         raise ValueError(
-            "backend='keops' needs dkgp's keops extra, a C++ compiler and a writable cache folder. "
-            "Install them, or use 'tiles', which gives the same answers."
+            "backend='keops' needs dkgp's keops extra, a C++ compiler and a writable cache folder, and is off "
+            "under DKGP_NATIVE=0. Provide those, or use 'tiles', which gives the same answers."
         )
     if distributed:
         with ranks.sharing(True):

@@ -20,6 +20,11 @@ squares = x.float().square().sum(1)
 mapped = dkgp.gram.normalized_gaussian(squares[:, None], (x @ x[:20].T).float(), squares[:20])
 torch.save([x, nngp[:20, :20].clone(), mapped], sys.argv[1])
 """
+SEARCH = """
+search = dkgp.bo.Optimizer({"x": (0.0, 1.0)}, directions=["minimize"] * 2, n_initial=3, random_state=0)
+search.tell([{"x": 0.1}, {"x": 0.5}, {"x": 0.9}], [[0.1, 0.8], [0.5, 0.3], [0.9, 0.1]])
+search.ask()
+"""
 
 
 def compiler_calls(switch, folder):
@@ -30,7 +35,8 @@ def compiler_calls(switch, folder):
         (folder / name).chmod(0o755)
     path, cache = f"{folder}{os.pathsep}{os.environ['PATH']}", str(folder / "cache")
     changes = {"DKGP_NATIVE": switch, "PATH": path, "CC": "cc", "CXX": "c++", "KEOPS_CACHE_FOLDER": cache}
-    command = [sys.executable, "-c", SCRIPT, str(folder / "values")]
+    changes["TORCH_EXTENSIONS_DIR"] = cache
+    command = [sys.executable, "-c", SCRIPT + (SEARCH if switch == "0" else ""), str(folder / "values")]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | changes)
     assert done.returncode == 0, done.stderr
     return log.read_text()
