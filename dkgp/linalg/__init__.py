@@ -12,6 +12,7 @@ from dkgp.linalg.cholesky import (
 )
 from dkgp.linalg.factor import Factor
 from dkgp.linalg.memory import require_memory, within_memory
+from dkgp.linalg.products import times
 from dkgp.linalg.tiles import blocks, lower_tiles
 
 __all__ = [
@@ -32,5 +33,6 @@ __all__ = [
     "pointwise",
     "require_memory",
     "root",
+    "times",
     "within_memory",
 ]

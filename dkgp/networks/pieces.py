@@ -90,10 +90,10 @@ class Piece(NamedTuple):
         (rows, count, positions, outputs), vectors = self.gradients.shape, vectors.to(self.gradients)
         if self.inputs is None or positions > 1 or count == 1:
             parts = linalg.blocks(rows, max(64 // count, _AT_ONCE // (count * self.size)))
-            return joined([self.take(part).dense().gradients[:, :, 0] @ vectors.T for part in parts])
+            return joined([linalg.times(self.take(part).dense().gradients[:, :, 0], vectors.T) for part in parts])
         results = []
         for part in linalg.blocks(len(vectors), _AT_ONCE // (rows * outputs)):
-            changes = self.inputs[:, 0] @ vectors[part].reshape(-1, self.inputs.shape[-1]).T
+            changes = linalg.times(self.inputs[:, 0], vectors[part].reshape(-1, self.inputs.shape[-1]).T)
             results.append(self.gradients[:, :, 0] @ changes.view(rows, -1, outputs).mT)
         return joined(results, 2)
 

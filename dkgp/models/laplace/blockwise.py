@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dkgp import linalg
 from dkgp._state import standard_normal
 from dkgp.models.laplace.ggn import GGNPass
 from dkgp.models.laplace.linearization import Linearization, Pieces
@@ -85,7 +86,7 @@ class _Rotated(Covariance):
 def _turned(values: Tensor, basis: Tensor | None) -> Tensor:
     if basis is None:
         return values
-    return (values[:1] @ basis).expand_as(values) if is_shared(values) else values @ basis
+    return (values[:1] @ basis).expand_as(values) if is_shared(values) else linalg.times(values, basis)
 
 
 def diagonal(ggn: GGNPass) -> Blockwise:

@@ -34,7 +34,7 @@ class Term(NamedTuple):
             found = torch.cat([Term(self.piece.take(part).dense(), v).own() for part in parts])
             return found if bias is None else found + _weighted_squares(gradients.sum(2), bias)
         squares = inputs[:, 0].square()
-        reach = squares @ v.T if v.ndim else v * squares.sum(1, keepdim=True)
+        reach = linalg.times(squares, v.T) if v.ndim else v * squares.sum(1, keepdim=True)
         reach = reach if bias is None else reach.add_(bias)
         if is_shared(gradients):
             return reach.expand(-1, gradients.shape[-1]) @ gradients[0, :, 0].square().T

@@ -136,7 +136,7 @@ class PoolLayer(MachineLayer):
         ti, t = blocks.ti.flatten(1, 2), blocks.t.flatten(1)
         if not self.independent:
             return Blocks(blocks.ii, ti.mean(1), t.mean(1)), 0.0
-        w = ti @ linalg.cholesky_and_inverse(jittered(blocks))[1].T.to(ti)
+        w = linalg.times(ti, linalg.cholesky_and_inverse(jittered(blocks))[1].T.to(ti))
         missed = (t - (w * w).sum(-1)).clamp_min(0)
         return Blocks(blocks.ii, ti.mean(1), w.mean(1).square().sum(-1) + missed.mean(1) / t.shape[1]), 0.0
 

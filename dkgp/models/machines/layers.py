@@ -194,7 +194,7 @@ class GramLayer(MachineLayer):
             rows = blocks.ti.reshape(-1, size)
             locations, least = blocks.t[0].numel(), 1 + len(rows) // _MEASURED_ROWS
             stride = next(step for step in itertools.count(least) if math.gcd(step, locations) == 1)
-            w = rows[::stride] @ inverse.T.to(rows)
+            w = linalg.times(rows[::stride], inverse.T.to(rows))
             moment = (w.T @ w).double() / len(w)
             typical = (1.0001 * moment.trace() - w.mean(0).double().square().sum()) / size
             prior = blocks.t.mean() + 1e-6 * blocks.ii.diagonal().mean()
@@ -226,7 +226,7 @@ class GramLayer(MachineLayer):
         if self.norm is not None:
             a, b = self.norm.factors(ii.diagonal(), t)
             ii, root, t = ii * (a * a), root * (a * b), t * (b * b)
-        return Blocks(ii, blocks.ti @ (mix @ root.T).to(blocks.ti), t), penalty
+        return Blocks(ii, linalg.times(blocks.ti, (mix @ root.T).to(blocks.ti)), t), penalty
 
 
 class _Lengths(torch.autograd.Function):
@@ -235,7 +235,7 @@ class _Lengths(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, t: Tensor, rows: Tensor, a: Tensor, b: Tensor) -> Tensor:
         ctx.save_for_backward(rows, a, b)
-        old, new = (torch.linalg.vector_norm(rows @ one.to(rows), dim=-1).square_() for one in (a, b))
+        old, new = (torch.linalg.vector_norm(linalg.times(rows, one.to(rows)), dim=-1).square_() for one in (a, b))
         return (t - old).clamp_min_(0).add_(new)
 
     @staticmethod
@@ -245,7 +245,7 @@ class _Lengths(torch.autograd.Function):
         flat = rows.reshape(-1, len(a))
         scaled = flat * (2 * grad).reshape(-1, 1)
         moment = (flat.T @ scaled).to(a)
-        return grad, (scaled @ (b @ b.T - a @ a.T).to(rows)).view(rows.shape), -moment @ a, moment @ b
+        return grad, linalg.times(scaled, (b @ b.T - a @ a.T).to(rows)).view(rows.shape), -moment @ a, moment @ b
 
 
 class SkipLayer(MachineLayer):

@@ -104,14 +104,14 @@ class OutputLayer(Output):
         (size, count), ridge = self.shift.shape, _RIDGE * self.precision.diagonal().mean() + 1e-290
         root = linalg.cholesky(self.precision + ridge * identity(self.shift))[0]
         blocks = on_blocks(self.kernel, inputs) if isinstance(inputs, Blocks) else inputs
-        seen = (self._matrix(blocks) @ root).mT @ root
+        seen = linalg.times(linalg.times(self._matrix(blocks), root).mT, root)
         c, spread, _ = linalg.cholesky_and_inverse(identity(root) + seen)
         whitened = spread @ torch.linalg.solve_triangular(root, self.shift, upper=False)
         if isinstance(blocks, Blocks):
             w, prior = blocks.ti.double() @ (root @ spread.mT), blocks.t
             mean, explained = w @ whitened, w.square().sum(-1)
         else:
-            mean, explained = project(self.kernel, blocks.data, blocks.inducing, spread @ root.T, whitened)
+            mean, explained = project(self.kernel, blocks.data, blocks.inducing, linalg.times(spread, root.T), whitened)
             prior = own(self.kernel, blocks.data)
         variance = (prior - explained).clamp_min(0) + 1e-14 * prior
         energy = (whitened.square() - (spread.mT @ whitened).square()).sum((-2, -1))
