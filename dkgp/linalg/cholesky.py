@@ -156,10 +156,8 @@ def invert_triangle(lower: Tensor) -> Tensor:
     if (size := len(lower)) <= 2 * _INVERSE_BLOCK:
         return torch.linalg.solve_triangular(lower, torch.eye(size).to(lower), upper=False)
     half, inverse = size // 2, torch.zeros(size, size, dtype=lower.dtype, device=lower.device)
-    inverse[:half, :half], inverse[half:, half:] = (
-        invert_triangle(lower[:half, :half]),
-        invert_triangle(lower[half:, half:]),
-    )
+    inverse[:half, :half] = invert_triangle(lower[:half, :half])
+    inverse[half:, half:] = invert_triangle(lower[half:, half:])
     below = lower[half:, :half] @ inverse[:half, :half]
     inverse[half:, :half] = torch.linalg.solve_triangular(lower[half:, half:], below, upper=False).neg_()
     return inverse

@@ -1,4 +1,4 @@
-"""Internal: what a fit needs of the machine. Only this package reads the clock, or calls `torch.distributed`."""
+"""Internal: what a fit needs of the machine. It keeps a fit's time, and alone calls `torch.distributed`."""
 
 from dkgp.runtime.budget import Budget
 

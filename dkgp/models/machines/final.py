@@ -60,10 +60,8 @@ class FinalGP:
     @torch.no_grad()
     def calibrate(self, own: Tensor, validation: Dataset | Tensor) -> Tensor:
         """Suit the confidence of the GP on some rows to others, by index or as rows, and give their log densities."""
-        held, likelihood = (
-            self._rows.take(validation).gather() if isinstance(validation, Tensor) else self._embedded(validation),
-            self.likelihood,
-        )
+        held = self._rows.take(validation).gather() if isinstance(validation, Tensor) else self._embedded(validation)
+        likelihood = self.likelihood
         rows = self._rows.take(own[:_HURRIED_ROWS] if self._context.budget.seconds < _HURRIED_SECONDS else own)
         mean, variance = self._solve(rows, self._context.share(_CALIBRATION_SHARE)).posterior.latent_moments(held.x)
         if not likelihood.is_gaussian:
