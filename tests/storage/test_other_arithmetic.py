@@ -43,6 +43,11 @@ def as_format_1(path):
     header, document, data = parts(path)
     for node in nodes(document, "ExactPosterior"):
         del node["state"]["items"]["arguments"]["items"]["alpha"]
+    state = document["state"]["items"]  # an estimator then had its options, and one dict of all the rest
+    fitted, _, _ = state.pop("attributes"), state.pop("record"), state.pop("notes")
+    fitted["items"] |= {"_encoder": state.pop("encoder"), "_target_names": state.pop("target_names")}
+    fitted["items"] |= {"_recipe": [], "_other_parameters": [{"type": "dict", "items": {}}]}
+    state["fitted"] = fitted
     header["__metadata__"]["format_version"] = "1"
     assemble(path, header, document, data)
 
