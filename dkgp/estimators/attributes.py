@@ -10,9 +10,8 @@ from torch import Tensor
 from dkgp._warnings import warn
 from dkgp.exceptions import AccuracyWarning
 from dkgp.families import Family, History
-from dkgp.posteriors import IndependentOutputs, Warped, bare
+from dkgp.posteriors import IndependentOutputs, Warped, bare, outputs_of
 from dkgp.posteriors.gp import GPPosterior
-from dkgp.predictive import Posterior
 from dkgp.predictive.arrays import to_array
 from dkgp.solvers import FitResult
 
@@ -109,11 +108,6 @@ def earlier_result(fitted: dict[str, Any], output: int) -> FitResult:
         posterior, modules = outputs_of(posterior)[output], {name: each[output] for name, each in modules.items()}
     state = {name: getattr(warm[output], name) for name in ("parameters", "seen", "finished")}
     return FitResult(posterior, 0.0, {}, modules.pop("kernel_", None), attributes=modules, **state)
-
-
-def outputs_of(posterior: Posterior) -> list[Any]:
-    """Return each output's own posterior, behind any warp or calibration."""
-    return list(getattr(own := bare(posterior), "outputs", [own]))
 
 
 def likelihood_of(posterior: Any) -> Any:

@@ -13,7 +13,7 @@ from dkgp.estimators.regressor import Regressor
 from dkgp.families import GP, Family, Verbose
 from dkgp.families.gp import exact_outputs
 from dkgp.likelihoods import Likelihood
-from dkgp.posteriors import bare, layers
+from dkgp.posteriors import layers
 from dkgp.predictive import ArrayPredictive
 from dkgp.predictive.independent import stack_outputs
 from dkgp.solvers import Solver
@@ -126,7 +126,7 @@ class GPRegressor(Regressor):
             The distribution at the n rows in their training order, without those of weight 0.
         """
         self._require_fit()
-        if not (outputs := exact_outputs(bare(self.posterior_), self.diagnostics_)):
+        if not (outputs := exact_outputs(self.posterior_, self.diagnostics_)):
             raise ValueError("leave_one_out needs inference='exact' and independent outputs. Use held-out rows.")
         parts = [output.leave_one_out(latent) for output in outputs]
         result: Any = parts[0] if len(parts) == 1 else stack_outputs(parts)

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from dkgp.data import sharded
-from dkgp.estimators.attributes import outputs_of, per_output
+from dkgp.estimators.attributes import per_output
 from dkgp.estimators.base import Estimator
 from dkgp.estimators.classifier import Classifier
 from dkgp.estimators.regressor import Regressor
 from dkgp.families import Verbose
 from dkgp.families.laplace import Laplace, MissingClassesError, prior_kernel
 from dkgp.networks import copy_of
+from dkgp.posteriors import outputs_of
 from dkgp.tables.targets import read_labels
 
 

@@ -9,12 +9,13 @@ import torch
 
 from dkgp._checks import check_count
 from dkgp._state import generator_from
-from dkgp.estimators.attributes import outputs_of, per_output
+from dkgp.estimators.attributes import per_output
 from dkgp.estimators.base import Estimator
 from dkgp.estimators.classifier import Classifier
 from dkgp.estimators.regressor import Regressor
 from dkgp.families import Process, Verbose
 from dkgp.likelihoods import Likelihood
+from dkgp.posteriors import outputs_of
 from dkgp.predictive.arrays import to_array
 
 

@@ -8,8 +8,9 @@ from sklearn.metrics import r2_score
 from torch import Tensor
 
 from dkgp._state import locked
-from dkgp.estimators.attributes import likelihood_of, outputs_of, per_output
+from dkgp.estimators.attributes import likelihood_of, per_output
 from dkgp.estimators.base import Estimator
+from dkgp.posteriors import outputs_of
 from dkgp.predictive import ArrayPredictive
 from dkgp.predictive.arrays import in_order, to_array
 from dkgp.tables import read_targets, read_weights

@@ -17,6 +17,7 @@ from dkgp.gp.means import check_mean
 from dkgp.kernels.adaptation import lengthscales
 from dkgp.kernels.operator import BACKENDS
 from dkgp.likelihoods.regression import robust_spread
+from dkgp.posteriors import outputs_of
 from dkgp.posteriors.exact import ExactPosterior
 from dkgp.predictive import Posterior
 from dkgp.solvers import SGPR, FitResult, GPPrior, Problem, selection, sgpr, two_stage
@@ -161,7 +162,7 @@ def _is_set(value: Any) -> bool:
 
 def exact_outputs(posterior: Posterior, diagnostics: dict[str, Any]) -> list[ExactPosterior]:
     """Return each output's posterior if it is exact on the training rows as they were given, or else none."""
-    outputs = getattr(posterior, "outputs", [posterior]) if diagnostics.get("inference") == "exact" else []
+    outputs = outputs_of(posterior) if diagnostics.get("inference") == "exact" else []
     return [output for output in outputs if isinstance(output, ExactPosterior)]
 
 

@@ -20,8 +20,9 @@ from dkgp.kernels.summary import location_and_scale
 from dkgp.models import DeepKernelProcess, deep_kernel_process
 from dkgp.models.processes.build import require_room
 from dkgp.models.processes.draws import ProcessKernel
-from dkgp.models.processes.model import require_elbo
+from dkgp.models.processes.model import DRAWN_ROWS, MOST_DRAWS, require_elbo
 from dkgp.models.processes.start import check_architecture
+from dkgp.posteriors import outputs_of
 from dkgp.predictive import Posterior
 from dkgp.runtime import Budget
 from dkgp.solvers import FitResult, selection
@@ -115,7 +116,7 @@ class Process(Family):
 
     @staticmethod
     def describe(posterior: Posterior, diagnostics: dict[str, Any]) -> dict[str, Any]:
-        parts: Any = getattr(posterior, "outputs", [posterior])
+        parts = outputs_of(posterior)
         effective = min(part.effective_draws for part in parts)
         if effective < _FEW_DRAWS <= parts[0].draws.count / 4:
             warn(
@@ -199,7 +200,8 @@ def _final_seconds(model: DeepKernelProcess, data: Dataset, draws: int) -> float
     with seeded(0):
         model.eval().loss(*some.tensors)
     each = watch.elapsed / model.train().n_samples
-    return 0.2 + each * (2 * draws + 32 if model.exact else 4 * max(rows, min(32 * rows, 60_000)) / len(some.x))
+    drawn_rows = max(rows, min(MOST_DRAWS * rows, DRAWN_ROWS))
+    return 0.2 + each * (2 * draws + 32 if model.exact else 4 * drawn_rows / len(some.x))
 
 
 def _lengthscales(model: DeepKernelProcess) -> Tensor:

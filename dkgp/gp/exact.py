@@ -28,6 +28,9 @@ from dkgp.training.run import Stop
 _TYPICAL_NOISE = 0.1
 _NOISE_WIDTH = 3.0
 _NOISE_FLOOR = {torch.float64: 1e-10, torch.float32: 1e-4}
+MEMORY_REMEDY = (
+    "Use inference='sparse' or 'auto', or 'iterative' for the exact GP in linear memory, or fit to a subset."
+)
 
 
 class ExactGP(torch.nn.Module):
@@ -194,11 +197,11 @@ def check_kernel(kernel: object) -> None:
         )
 
 
+def exact_memory(rows: int, outputs: int) -> int:
+    """Return the bytes of an exact fit: each output keeps one n-by-n factor, and a training step needs one more."""
+    return 8 * rows**2 * (outputs + 1)
+
+
 def require_exact_memory(rows: int, device: torch.device, outputs: int = 1) -> None:
-    """Refuse an exact fit that cannot fit: each output keeps one n-by-n factor, and a step needs one more."""
-    linalg.require_memory(
-        8 * rows**2 * (outputs + 1),
-        device,
-        f"An exact GP on {rows:,} rows",
-        "Use inference='sparse' or 'auto', or 'iterative' for the exact GP in linear memory, or fit to a subset.",
-    )
+    """Refuse an exact fit that would not fit in memory."""
+    linalg.require_memory(exact_memory(rows, outputs), device, f"An exact GP on {rows:,} rows", MEMORY_REMEDY)

@@ -29,7 +29,7 @@ from dkgp.runtime import Budget
 # Relative jitter while hyperparameters move, so that the loss stays smooth in them.
 _TRAINING_JITTER = 1e-7
 _LEAST_SHARE = 0.1
-_MOST_PASSES = 60
+MOST_PASSES = 60
 _CALIBRATION_ROWS = 4096
 _TOLERANCE = 1e-3
 # A step's graph holds at least this many matrices of the inducing points by the points and the batch.
@@ -244,7 +244,7 @@ class VariationalGP(torch.nn.Module):
     def settle(
         self,
         data: Any,
-        most_passes: int = _MOST_PASSES,
+        most_passes: int = MOST_PASSES,
         deadline: float = math.inf,
         *,
         guess: Guess | None = None,

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from dkgp.posteriors.transformed import bare
 from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
 from dkgp.predictive.independent import Stacked, stack_outputs
 from dkgp.predictive.limits import for_each
@@ -46,3 +47,8 @@ class IndependentOutputs(Posterior):
 
     def _probe_inputs(self) -> Tensor:
         return self.outputs[0]._probe_inputs()
+
+
+def outputs_of(posterior: Posterior) -> list[Any]:
+    """Return each output's own posterior, behind any warp or calibration."""
+    return list(getattr(own := bare(posterior), "outputs", [own]))

@@ -6,7 +6,7 @@ import torch
 
 from dkgp._checks import check_choice
 from dkgp.data import Dataset
-from dkgp.gp.exact import require_exact_memory
+from dkgp.gp.exact import exact_memory, require_exact_memory
 from dkgp.kernels.evaluation import diagonal
 from dkgp.likelihoods import Likelihood
 from dkgp.posteriors.exact import ExactPosterior
@@ -35,13 +35,15 @@ class Cholesky(Solver):
 
     def cost(self, problem: Problem) -> Cost | None:
         rows, outputs = problem.n_rows, problem.n_outputs
-        # Each output keeps one factor, and a training step needs one more.
-        return super().cost(problem) and Cost(outputs * rows**3, 8 * rows**2 * (outputs + 1))
+        return super().cost(problem) and Cost(outputs * rows**3, exact_memory(rows, outputs))
 
     @torch.no_grad()
     def condition(self, prior: GPPrior, likelihood: Likelihood, data: Dataset, context: FitContext) -> Solution:
-        (kernel, (mean,)), noise, data, jitter = prior._modules(), gaussian(self, likelihood), Dataset.of(*data), None
+        kernel, (mean,) = prior._modules()
+        noise = gaussian(self, likelihood)
+        data = Dataset.of(*data)
         require_exact_memory(len(data.x), data.x.device)
+        jitter = None
         if not self.interpolate:
             variances = (noise(data.x) if data.noise is None else data.noise) / data.weights
             jitter = (LEAST_NOISE * diagonal(kernel, data.x).mean() - variances).clamp_min(0)

@@ -5,6 +5,7 @@ from typing import Any
 from dkgp import linalg
 from dkgp._checks import check_choice
 from dkgp.data import Dataset
+from dkgp.gp.exact import MEMORY_REMEDY
 from dkgp.likelihoods import Likelihood
 from dkgp.solvers import sgpr, two_stage
 from dkgp.solvers.base import Cost, Problem, Solver, gaussian
@@ -54,8 +55,7 @@ def select(
     if not isinstance(cost, Cost):
         raise TypeError(f"{type(solver).__name__}.cost must return a Cost or None, not {cost!r}.")
     what = f"{'An exact GP' if isinstance(solver, Cholesky) else solver.name} on {problem.n_rows:,} rows"
-    remedy = "Use inference='sparse' or 'auto', or 'iterative' for the exact GP in linear memory, or fit to a subset."
-    linalg.require_memory(cost.memory, context.device, what, remedy)
+    linalg.require_memory(cost.memory, context.device, what, MEMORY_REMEDY)
     return solver, reason
 
 

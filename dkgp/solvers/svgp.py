@@ -13,7 +13,7 @@ from dkgp._checks import check_auto, unless_auto
 from dkgp._state import frozen
 from dkgp.data import Dataset
 from dkgp.gp.start import variational_gp
-from dkgp.gp.variational import Guess, Latents, VariationalGP, calibration_stride, require_sites
+from dkgp.gp.variational import MOST_PASSES, Guess, Latents, VariationalGP, calibration_stride, require_sites
 from dkgp.kernels.summary import location_and_scale
 from dkgp.likelihoods import Likelihood
 from dkgp.posteriors.inducing import ROWS_AT_ONCE, choose_points
@@ -141,7 +141,8 @@ def solve(
     The diagnostics' `unexplained` is the mean prior variance that the points miss, as a share of the prior's.
     """
     model.n_rows, size, sample = data.size(), len(model.latents[0].points), data.sample()
-    passes = passes or min(60, max(3, int(_PASSES_FLOPS / (5 * model.likelihood.n_latent * model.n_rows * size**2))))
+    pass_flops = 5 * model.likelihood.n_latent * model.n_rows * size**2
+    passes = passes or min(MOST_PASSES, max(3, int(_PASSES_FLOPS / pass_flops)))
     found = model.settle(data.tensors, passes, context.budget.deadline, guess=guess, calibrate=calibrate)
     missed, variance, jitter = model.shortfall(sample.x, sample.noise)
     diagnostics = {"solver": "natural gradients", "jitter": jitter, "settled": found.converged}

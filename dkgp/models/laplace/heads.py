@@ -20,6 +20,7 @@ from dkgp.networks import inputs
 from dkgp.networks.inputs import Inputs
 from dkgp.predictive import GaussianPredictive, Predictive
 from dkgp.predictive.classes import ClassPredictive
+from dkgp.predictive.quadrature import sobol_normals
 
 LIKELIHOODS, LINKS = ["gaussian", "categorical", "bernoulli"], ["probit", "sample"]
 _LEAST_PROBABILITY = 1e-14
@@ -287,8 +288,7 @@ def _gaussian(mean: Tensor, variance: Tensor, covariance: Tensor | None) -> Gaus
 @cache
 @torch.inference_mode(False)
 def _normal_draws(size: int) -> Tensor:
-    uniform = torch.quasirandom.SobolEngine(size, scramble=True, seed=0).draw(_DRAWS // 2, dtype=torch.float64)
-    half = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9))
+    half = sobol_normals(_DRAWS // 2, size)
     return torch.cat([half, -half])
 
 

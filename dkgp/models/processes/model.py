@@ -35,7 +35,7 @@ _LEAST_NOISE = 1e-7
 _NATURAL_SHARE = 0.2
 _ROWS_AT_ONCE = 1024
 # A pass over the data uses enough draws to make about this many rows, within limits.
-_DRAWN_ROWS, _MOST_DRAWS = 60_000, 32
+DRAWN_ROWS, MOST_DRAWS = 60_000, 32
 _PRIOR_JITTER = 1e-9
 # Each component of a posterior has its own draws of the logits, so it needs fewer than a single GP does.
 _SOFTMAX_DRAWS = 128
@@ -229,7 +229,7 @@ class DeepKernelProcess(nn.Module):
         with seeded(0, [self]):
             if self.exact:
                 rows, bounds = self.rows(data), list[float]()
-                while len(bounds) < _MOST_DRAWS // 4 and not (bounds and budget.seconds < 0):
+                while len(bounds) < MOST_DRAWS // 4 and not (bounds and budget.seconds < 0):
                     bounds.append(self._exact_bound(rows, 4 if len(rows.x) < 500 else 2).item())
                 return sum(bounds) / len(bounds)
             total, seen = 0.0, 0
@@ -366,7 +366,7 @@ class DeepKernelProcess(nn.Module):
         return [layer.best(some, *own) for layer, *own in zip(self.outputs, *columns, strict=True)]
 
     def _pass(self, batches: Batches, budget: Budget, thinning: int = 1) -> Iterator[tuple[Dataset, Features, Tensor]]:
-        n = max(1, min(_MOST_DRAWS, _DRAWN_ROWS // self.n_rows) // thinning)
+        n = max(1, min(MOST_DRAWS, DRAWN_ROWS // self.n_rows) // thinning)
         for batch in batches:
             rows = self.rows(batch)
             features, kl = self(rows.x, n)
@@ -378,7 +378,7 @@ class DeepKernelProcess(nn.Module):
 def require_elbo(likelihood: Likelihood, n_rows: int, has_hidden: bool, device: torch.device) -> None:
     """Refuse, before a process is trained on that many rows, an `elbo` whose expectations will not fit in memory."""
     at_once = n_rows // math.ceil(n_rows / _ROWS_AT_ONCE)
-    hidden_draws = min(_MOST_DRAWS, _DRAWN_ROWS // n_rows) if has_hidden else 1
+    hidden_draws = min(MOST_DRAWS, DRAWN_ROWS // n_rows) if has_hidden else 1
     # The calibration that follows takes twice the draws of an expectation.
     likelihood.require_memory(at_once, device, FITTING_DRAWS * max(2, hidden_draws))
 
