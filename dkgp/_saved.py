@@ -9,7 +9,9 @@ import inspect
 from dkgp import bo, estimators, infinite, kernels, likelihoods, models, posteriors
 from dkgp.bo.space import Categorical
 from dkgp.bo.surrogates import SearchKernel, Surrogates
+from dkgp.data.kept import KeptRows
 from dkgp.estimators.attributes import Record, WarmState
+from dkgp.estimators.stream import Stream
 from dkgp.gp.means import Plane, StandardizedMean
 from dkgp.infinite.base import Finite
 from dkgp.kernels.coregional import Coregional
@@ -26,10 +28,12 @@ from dkgp.models.machines.kernel import InducingFeatures, LowRankPlusDiagonal, M
 from dkgp.models.processes.draws import FixedLayer, HiddenDraws, ProcessKernel
 from dkgp.models.processes.posterior import InducingDraws, ProcessPosterior, RowPrior
 from dkgp.networks import Residual
+from dkgp.posteriors.collapsed import Collapsed
 from dkgp.posteriors.correlated import CorrelatedOutputs
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.inducing import Inducing
 from dkgp.posteriors.iterative import Iterative
+from dkgp.posteriors.neighbors import Neighbors
 from dkgp.posteriors.process import Conditioned, Prior
 from dkgp.solvers.selection import SOLVERS
 from dkgp.storage.registry import register_module, register_object
@@ -47,7 +51,9 @@ def _arguments(cls: type) -> str:
 for _family in "GP", "DeepKernel", "DeepKernelProcess", "DeepKernelMachine", "Laplace":
     for _name in f"{_family}Regressor", f"{_family}Classifier":
         register_object(_name, getattr(estimators, _name), "options attributes encoder record target_names notes")
-register_object("Record", Record, "warm refit_label n_rows spreads sketch target_label")
+register_object("Record", Record, "warm refit_label n_rows spreads sketch target_label rows stream")
+register_object("Stream", Stream, "table y weights noise fitted scheduled extra")
+register_object("KeptRows", KeptRows, "x y weights noise fitted")
 register_object("WarmState", WarmState, "structure parameters seen finished")
 for _solver in SOLVERS:
     register_object(f"solvers.{_solver.__name__}", _solver, _arguments(_solver))
@@ -79,6 +85,8 @@ register_object("RowPrior", RowPrior, "kernel mean")
 register_object("Conditioned", Conditioned, "parent x y noise jitter alpha")
 register_object("Iterative", Iterative, "parent x y noise alpha backend")
 register_object("Inducing", Inducing, "parent points shift triangles root_diagonal")
+register_object("Collapsed", Collapsed, "parent points shift triangles root_diagonal trust")
+register_object("Neighbors", Neighbors, "parent x y noise count basis carried origin is_added")
 register_object("InducingDraws", InducingDraws, "parent points shift triangles root_diagonal")
 
 register_object("laplace.Linearization", Linearization, "network names example center scale")
@@ -130,6 +138,8 @@ register_module("bo.SearchKernel", SearchKernel, "nu columns")
 register_module("RationalQuadratic", kernels.RationalQuadratic, "columns")
 register_module("Periodic", kernels.Periodic, "columns")
 register_module("SpectralMixture", kernels.SpectralMixture, "n_components columns")
+register_module("Geographic", kernels.Geographic, "base latitude longitude")
+register_module("Sum", kernels.Sum, "names")
 register_module("Linear", kernels.Linear, "columns")
 register_module("ArcCosine", kernels.ArcCosine, "columns bias")
 register_module("DeepKernel", kernels.DeepKernel, "network base columns input_shape")

@@ -118,6 +118,11 @@ class Dataset(_Tensors, Sharded):
         """Return a label of the rows of all shards, by which a warm start knows that nothing has changed."""
         return "".join(self.collect(digest(self.tensors)))
 
+    def distinct(self) -> tuple[Tensor, Tensor]:
+        """Return the distinct inputs of `canonical` rows, and each row's position among them."""
+        starts = torch.cat([self.x.new_ones(1, dtype=torch.bool), (self.x[1:] != self.x[:-1]).any(1)])
+        return self.x[starts], starts.cumsum(0) - 1
+
     def canonical(self) -> Self:
         """Return the rows sorted, and with exact copies turned into weight.
 

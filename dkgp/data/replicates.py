@@ -33,9 +33,8 @@ class Replicates(NamedTuple):
     @classmethod
     def of(cls, rows: Dataset, variances: Tensor | None) -> Self:
         """Group canonical rows, given their noise variances, or `None` if the noise is learned."""
-        starts = torch.cat([rows.x.new_ones(1, dtype=torch.bool), (rows.x[1:] != rows.x[:-1]).any(1)])
-        group, weights = starts.cumsum(0) - 1, rows.weights
-        x, first = rows.x[starts], rows.y[starts]
+        (x, group), weights = rows.distinct(), rows.weights
+        first = rows.y[torch.searchsorted(group, torch.arange(len(x), device=x.device))]
 
         def total(values: Tensor) -> Tensor:
             return values.new_zeros(len(x)).index_add_(0, group, values)
@@ -57,5 +56,9 @@ class Replicates(NamedTuple):
 
     def scatter_loss(self, level: Tensor) -> Tensor:
         """Return the negative log likelihood of all rows, less that of the group means, at a noise level."""
+        return self.scatter_losses(level).sum()
+
+    def scatter_losses(self, level: Tensor) -> Tensor:
+        """Return each group's part of `scatter_loss`."""
         spare = (self.weight - 1) * (2 * torch.pi * level).log()
-        return (self.constant + (self.scatter / level + spare) / 2).sum()
+        return self.constant + (self.scatter / level + spare) / 2

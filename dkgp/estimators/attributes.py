@@ -8,6 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from dkgp._warnings import warn
+from dkgp.data.kept import KeptRows
+from dkgp.estimators.stream import Stream
 from dkgp.exceptions import AccuracyWarning
 from dkgp.families import Family, History
 from dkgp.posteriors import IndependentOutputs, Warped, bare, outputs_of
@@ -53,6 +55,8 @@ class Record:
         spreads: The standard deviation of each encoded column, for the summary.
         sketch: Hashes of some training rows, by which calibration knows them again.
         target_label: The name of a single target.
+        rows: A GP's encoded rows as its solver saw them, for `leave_one_out`, unless the posterior has them.
+        stream: The rows as they came, while `partial_fit` is still to refit the model.
     """
 
     warm: list[WarmState]
@@ -61,6 +65,8 @@ class Record:
     spreads: list[float] | None = None
     sketch: list[int] = field(default_factory=list)
     target_label: str | None = None
+    rows: KeptRows | None = None
+    stream: Stream | None = None
 
 
 def of_results(family: Family, results: list[FitResult]) -> dict[str, Any]:
@@ -75,7 +81,8 @@ def of_results(family: Family, results: list[FitResult]) -> dict[str, Any]:
             AccuracyWarning,
         )
     diagnostics = {
-        key: _combined(family, key, [one.diagnostics.get(key) for one in results]) for key in first.diagnostics
+        key: _combined(family, key, [one.diagnostics[key] for one in results if key in one.diagnostics])
+        for key in dict.fromkeys(key for one in results for key in one.diagnostics)
     }
     diagnostics.setdefault("jitter", max(getattr(posterior, "jitter", 0.0) for posterior in posteriors))
     # Adam has no test of convergence, but natural-gradient passes that follow it do.

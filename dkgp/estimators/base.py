@@ -14,11 +14,13 @@ from dkgp._checks import check_count
 from dkgp._state import generator_from, locked
 from dkgp._warnings import noting
 from dkgp.data import Dataset
-from dkgp.estimators import attributes, driver, reading
+from dkgp.estimators import attributes, driver, left_out, reading
 from dkgp.estimators.attributes import Record
 from dkgp.estimators.reading import AnyEncoder
 from dkgp.estimators.summary import Summary, summarize
 from dkgp.families import Family
+from dkgp.families.added import Addition
+from dkgp.posteriors import bare
 from dkgp.predictive import ArrayPredictive, Posterior
 from dkgp.predictive.limits import require_draws
 from dkgp.runtime import ranks, transport
@@ -52,6 +54,8 @@ class Estimator(BaseEstimator, ABC):
     _family: ClassVar[type[Family]]
     # Where the targets' names or classes are kept.
     _targets_attribute: ClassVar[str]
+    # Whether it has a `leave_one_out`, which needs the training rows.
+    _keeps_rows: ClassVar[bool] = False
 
     def _store(self, arguments: dict[str, Any]) -> None:
         """Keep the arguments of `__init__`, given as its `locals()`, unchanged and under their own names."""
@@ -106,8 +110,13 @@ class Estimator(BaseEstimator, ABC):
             `(m, d)` with a column for each of `encoded_columns_`, and numbers unscaled. Images stay `(m, ...)`,
             except for the models whose kernels take them flat.
         """
+        return self._posterior_and_inputs(X)[1]
+
+    def _posterior_and_inputs(self, X: Any) -> tuple[Posterior, Tensor]:
+        """Return the posterior and the rows as it takes them, even if another thread's `partial_fit` refits now."""
         self._require_fit()
-        return self._encoder.transform(read_inputs(X), type(self).__name__).to(self.posterior_.device)
+        posterior, encoder = (own := vars(self))["posterior_"], own["_encoder"]
+        return posterior, encoder.transform(read_inputs(X), type(self).__name__).to(posterior.device)
 
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0, latent: bool = False) -> np.ndarray:
         """Draw jointly at the rows of X.
@@ -153,11 +162,18 @@ class Estimator(BaseEstimator, ABC):
             with ranks.sharing(self.distributed and transport.is_launched()):
                 rows = self._rows_like_training(X, y, sample_weight, noise_variance)
             noise = None if rows.noise is None else rows.noise.squeeze(1)
-            posterior = self.posterior_.condition_on(rows.x, rows.y.squeeze(1), noise, weights=rows.weights)
             kept = {key: value for key, value in self.diagnostics_.items() if not key.startswith("validation_")}
+            posterior, kept = self._family.for_more_rows(
+                self.posterior_, kept, len(rows.x), vars(self).get("inference")
+            )
+            posterior = posterior.condition_on(rows.x, rows.y.squeeze(1), noise, weights=rows.weights)
+            rows, count = reading.behind_layers(posterior, rows), self._record.n_rows
+            count = count and count + len(rows.x)
+            evidence = vars(self)["log_marginal_likelihood_value_"]
+            kept = self._family.review(Addition(bare(posterior), rows, count, evidence), kept)
             fitted = attributes.described(self._family, {"posterior_": posterior, "diagnostics_": kept})
-        count = self._record.n_rows
-        record = replace(self._record, n_rows=count and count + len(rows.x), refit_label=None)
+            held = left_out.rows_after_adding(vars(self), fitted, rows) if self._keeps_rows else None
+        record = replace(self._record, n_rows=count, refit_label=None, rows=held)
         self.__dict__.update(fitted, _record=record, warnings_=list(dict.fromkeys(self.warnings_ + notes)))
         return self
 

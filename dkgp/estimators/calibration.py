@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -115,6 +116,7 @@ def _calibrated(model: Model, x: Tensor, y: Tensor, fit: Callable[..., Posterior
         )
     calibrated = copy.copy(model)  # a fit replaces attributes and never changes them, so the two can share the rest
     calibrated.posterior_ = outer
+    calibrated._record = replace(model._record, stream=None)  # a refit by `partial_fit` would undo the calibration
     calibrated.diagnostics_ = {
         key: value for key, value in model.diagnostics_.items() if not key.startswith("validation_")
     }

@@ -7,6 +7,7 @@ from sklearn.base import ClassifierMixin
 from torch import Tensor
 
 from dkgp._state import locked
+from dkgp.estimators import growth
 from dkgp.estimators.base import Estimator
 from dkgp.predictive import ArrayPredictive
 from dkgp.predictive.arrays import LabelPredictive, class_indices
@@ -37,7 +38,10 @@ class Classifier(ClassifierMixin, Estimator):
 
     @locked
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Condition on more rows, keeping the hyperparameters. On an unfitted model this is `fit`.
+        """Condition on more rows. After `fit`, the scaling, the levels and the hyperparameters stay as they are.
+
+        On an unfitted model this is `fit`, and later calls fit again on all rows whenever those have grown by more than
+        half, or show something new such as a class. The first such fit that growth brings to 2,000 rows is the last.
 
         Args:
             X: k new rows with the training columns.
@@ -50,12 +54,15 @@ class Classifier(ClassifierMixin, Estimator):
         """
         named = None if classes is None else np.unique(read_labels(classes, len(classes), "classes"))
         if not self.__sklearn_is_fitted__():
-            return self._fit_anew(X, y, sample_weight, None, None, named)
+            self._fit_anew(X, y, sample_weight, None, None, named)
+            growth.begin(self, X, y, sample_weight, None)
+            return self
         if named is not None and not np.array_equal(np.unique(respell(named, self.classes_)), self.classes_):
             raise ValueError(
                 f"classes is {named}, but the model was fitted with {self.classes_}. Refit to change them."
             )
-        return self._add_rows(X, y, sample_weight, None)
+        growth.add(self, X, y, sample_weight, None)
+        return self
 
     def predict_dist(self, X: Any, joint: bool = False, latent: bool = False) -> ArrayPredictive:
         """Return the distribution of the labels, with `probs`, `log_prob` and `sample`.
@@ -65,8 +72,8 @@ class Classifier(ClassifierMixin, Estimator):
             joint: Include the dependence between the rows.
             latent: Describe the logits instead: `(m,)` log odds for two classes, and otherwise `(m, classes)`.
         """
-        x = self.encode(X)
-        tensors = self.posterior_(x, joint=joint, latent=latent)
+        posterior, x = self._posterior_and_inputs(X)
+        tensors = posterior(x, joint=joint, latent=latent)
         return ArrayPredictive(tensors) if latent else LabelPredictive(tensors, self.classes_)
 
     def predict_proba(self, X: Any) -> np.ndarray:

@@ -10,7 +10,7 @@ import torch
 from dkgp._state import differentiating, seeded
 from dkgp._warnings import noting
 from dkgp.data import Dataset, sketch
-from dkgp.estimators import attributes, identity, reading
+from dkgp.estimators import attributes, identity, left_out, reading
 from dkgp.estimators.attributes import Record, WarmState
 from dkgp.estimators.options import context_of
 from dkgp.families import Family, History, Output, memory, validation, warping
@@ -59,7 +59,7 @@ def fit(estimator: Any, X: Any, y: Any, weights: Any, noise: Any, validation_dat
     if (names := example.table.names) is not None and all(isinstance(name, str) for name in names):
         fitted["feature_names_in_"] = np.array(names, dtype=object)
     label = getattr(y, "name", None)
-    fitted["_record"] = replace(fitted["_record"], target_label=label if isinstance(label, str) else None)
+    fitted["_record"] = replace(fitted["_record"], target_label=label if isinstance(label, str) else None, stream=None)
     fitted |= {"n_features_in_": encoder.n_features, "encoded_columns_": labels}
     return fitted | {"_encoder": encoder, estimator._targets_attribute: example.targets}
 
@@ -69,7 +69,7 @@ def _fit_rows(estimator: Any, family: Family, data: Dataset, encoder: Any, conte
     earlier, held_out = _earlier(estimator, data, encoder), context.validation
     warp = warping.choose(getattr(estimator, "warp", None), data, context)
     context = replace(context, validation=held_out and warping.warped(warp, held_out))
-    outputs = family.outputs(warping.warped(warp, data), context)
+    outputs = family.outputs(inner := warping.warped(warp, data), context)
     label = identity.of_refit(estimator, outputs) if family.skips_unchanged_refit and not held_out else None
     if earlier and label and label == earlier["_record"].refit_label and not layers(earlier["posterior_"]):
         kept = {name: value for name, value in earlier.items() if name.endswith("_") or name == "_record"}
@@ -85,7 +85,8 @@ def _fit_rows(estimator: Any, family: Family, data: Dataset, encoder: Any, conte
     warm = [WarmState.of(output.family, result) for output, result in zip(outputs, results, strict=True)]
     label = label if fitted["diagnostics_"]["converged"] else None
     spreads, hashes = sketch.of(data, is_table=isinstance(encoder, Encoder))
-    return fitted | {"_record": Record(warm, label, data.size(), spreads, hashes)}
+    rows = left_out.rows_after_fit(fitted, inner) if estimator._keeps_rows else None
+    return fitted | {"_record": Record(warm, label, data.size(), spreads, hashes, rows=rows)}
 
 
 def _fit_outputs(outputs: list[Output], context: FitContext, earlier: dict[str, Any] | None) -> list[FitResult]:

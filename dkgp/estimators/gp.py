@@ -8,18 +8,18 @@ import gpytorch
 import torch
 
 from dkgp._checks import check_choice
+from dkgp.estimators import left_out
+from dkgp.estimators.additive import Additive
 from dkgp.estimators.classifier import Classifier
 from dkgp.estimators.regressor import Regressor
 from dkgp.families import GP, Family, Verbose
-from dkgp.families.gp import exact_outputs
 from dkgp.likelihoods import Likelihood
-from dkgp.posteriors import layers
 from dkgp.predictive import ArrayPredictive
-from dkgp.predictive.independent import stack_outputs
+from dkgp.predictive.arrays import LabelPredictive
 from dkgp.solvers import Solver
 
 
-class GPRegressor(Regressor):
+class GPRegressor(Regressor, Additive):
     """Gaussian process regression that needs no tuning.
 
     By default it learns a Matérn-5/2 kernel with a lengthscale for each column (ARD), a constant mean and the noise, by
@@ -28,15 +28,16 @@ class GPRegressor(Regressor):
 
     Args:
         kernel: One of `dkgp.kernels` or of GPyTorch's, or any sum or product of them. It is copied. By default
-            Matérn-5/2 with ARD.
+            Matérn-5/2 with ARD; on large data, held-out rows may choose a rougher Matérn.
         mean: `"constant"`, `"zero"`, `"linear"` or a GPyTorch mean.
         likelihood: `"gaussian"`, `"student_t"` for outliers, `"poisson"` for counts, `"heteroscedastic"` for noise that
             varies with x, or a `dkgp.likelihoods.Likelihood`.
         noise_variance: A fixed Gaussian noise variance, or one for each output. `None` learns it. For a variance for
             each row, pass it to `fit`.
         inference: `"exact"` (Cholesky), `"iterative"` (conjugate gradients), `"sparse"` (SGPR), `"variational"` (SVGP),
-            or a `dkgp.solvers.Solver`. `"auto"` chooses by the size, the likelihood and the budget.
-        n_inducing: The most inducing points, for sparse and variational inference.
+            `"vecchia"` (nearest neighbours), or a `dkgp.solvers.Solver`. `"auto"` chooses by the size, the likelihood
+            and the budget, and above 5,000 rows by held-out rows.
+        n_inducing: The most inducing points, for sparse and variational inference, or beside the neighbours.
         optimize: `False` keeps the kernel as given, and the mean at its least-squares value. The noise is still
             learned, unless it is given.
         inducing_points: Rows like those of X, to use in place of chosen points.
@@ -58,6 +59,8 @@ class GPRegressor(Regressor):
         verbose: Show a progress bar. `"auto"` shows one for long work at a terminal or in a notebook.
         checkpoint: A file that keeps the state of a long fit. If it exists, the fit goes on from there.
         distributed: Under `torchrun`, each rank passes its own rows, and all end with the same model.
+        n_neighbors: The rows that each prediction of the nearest-neighbour GP draws on. `"auto"` takes 32 to 256. A
+            number makes `inference="auto"` use that solver.
 
     Attributes:
         posterior_ (Posterior): The torch-level posterior, which takes `encode(X)`.
@@ -84,6 +87,7 @@ class GPRegressor(Regressor):
     """
 
     _family = GP
+    _keeps_rows = True
 
     def __init__(
         self,
@@ -111,13 +115,15 @@ class GPRegressor(Regressor):
         verbose: Verbose = "auto",
         checkpoint: str | os.PathLike[str] | None = None,
         distributed: bool = False,
+        n_neighbors: int | str = "auto",
     ) -> None:
         self._store(locals())
 
     def leave_one_out(self, latent: bool = False) -> ArrayPredictive:
-        """Predict each training row from all the others, at the cost of about one training step.
+        """Predict each training row from all the others, at about the cost of predicting it.
 
-        It needs exact inference, and independent outputs. Hyperparameters are not refitted.
+        Hyperparameters and inducing points stay as they are. It is in closed form for Gaussian noise, and approximate
+        for other likelihoods. Outputs must be independent. Iterative inference is limited to 20,000 rows.
 
         Args:
             latent: Describe the function itself, and not a noisy observation.
@@ -125,21 +131,14 @@ class GPRegressor(Regressor):
         Returns:
             The distribution at the n rows in their training order, without those of weight 0.
         """
-        self._require_fit()
-        if not (outputs := exact_outputs(self.posterior_, self.diagnostics_)):
-            raise ValueError("leave_one_out needs inference='exact' and independent outputs. Use held-out rows.")
-        parts = [output.leave_one_out(latent) for output in outputs]
-        result: Any = parts[0] if len(parts) == 1 else stack_outputs(parts)
-        for layer in reversed(layers(self.posterior_)):
-            result = layer.changed(result, latent)
-        return ArrayPredictive(result, self._target_names)
+        return ArrayPredictive(left_out.predictions(self, latent), self._target_names)
 
     @property
     def _targets_may_be_missing(self) -> bool:
         return bool(vars(self)["correlated_outputs"])
 
 
-class GPClassifier(Classifier):
+class GPClassifier(Classifier, Additive):
     """Gaussian process classification for any number of classes, with uncertainty about the logits.
 
     Two classes have one latent function, their log odds. More have a logit each, and share one kernel.
@@ -148,7 +147,8 @@ class GPClassifier(Classifier):
         kernel: One of `dkgp.kernels` or of GPyTorch's, or any sum or product of them. It is copied. By default
             Matérn-5/2 with ARD.
         mean: `"constant"` makes predictions far from the data the classes' frequencies; `"zero"` makes them equal.
-        inference: `"variational"` (SVGP), which is also what `"auto"` chooses, or a `dkgp.solvers.Solver`.
+        inference: `"variational"` (SVGP), `"vecchia"` (nearest neighbours), or a `dkgp.solvers.Solver`. `"auto"` is
+            variational, unless there are over 5,000 rows and neighbours predict them better.
         n_inducing: The most inducing points.
         optimize: `False` keeps the kernel as given.
         inducing_points: Rows like those of X, to use in place of chosen points.
@@ -164,6 +164,8 @@ class GPClassifier(Classifier):
         verbose: Show a progress bar. `"auto"` shows one for long work at a terminal or in a notebook.
         checkpoint: A file that keeps the state of a long fit. If it exists, the fit goes on from there.
         distributed: Under `torchrun`, each rank passes its own rows, and all end with the same model.
+        n_neighbors: The rows that each prediction of the nearest-neighbour GP draws on. `"auto"` takes 32 to 256. A
+            number makes `inference="auto"` use that solver.
 
     Attributes:
         posterior_ (Posterior): The torch-level posterior, which takes `encode(X)`.
@@ -187,6 +189,7 @@ class GPClassifier(Classifier):
     """
 
     _family = GP
+    _keeps_rows = True
 
     def __init__(
         self,
@@ -209,8 +212,23 @@ class GPClassifier(Classifier):
         verbose: Verbose = "auto",
         checkpoint: str | os.PathLike[str] | None = None,
         distributed: bool = False,
+        n_neighbors: int | str = "auto",
     ) -> None:
         self._store(locals())
+
+    def leave_one_out(self, latent: bool = False) -> ArrayPredictive:
+        """Predict each training row's label from all the others, approximately, at about the cost of predicting it.
+
+        Hyperparameters and inducing points stay as they are.
+
+        Args:
+            latent: Describe the logits instead.
+
+        Returns:
+            The distribution at the n rows in their training order, without those of weight 0. It has `probs`.
+        """
+        tensors = left_out.predictions(self, latent)
+        return ArrayPredictive(tensors) if latent else LabelPredictive(tensors, self.classes_)
 
     def _check(self, family: Family) -> None:
         check_choice("mean", vars(self)["mean"], ["constant", "zero"])

@@ -9,6 +9,8 @@ from torch import Tensor
 from dkgp._checks import listing
 from dkgp.data import Dataset
 from dkgp.families import Family
+from dkgp.posteriors import Warped, layers
+from dkgp.predictive import Posterior
 from dkgp.runtime import ranks
 from dkgp.storage import digest
 from dkgp.tables import Encoder, Table, read_noise, read_weights
@@ -167,3 +169,12 @@ def shared_out(family: Family, data: Dataset | None) -> tuple[Dataset, bool]:
             data = Dataset(*(None if own is None else torch.cat([own, lent]) for own, lent in pairs))  # type: ignore[arg-type,list-item]
     assert data is not None
     return data, False
+
+
+def behind_layers(posterior: Posterior, rows: Dataset) -> Dataset:
+    """Return new rows as the family's own posterior takes them, behind any warp or calibration."""
+    x, y, weights, noise = rows
+    for layer in layers(posterior):
+        y = layer.warp.inward(y.squeeze(1)).view_as(y) if isinstance(layer, Warped) else y
+        x, y, noise, weights = layer._observed(x, y, noise, weights)
+    return Dataset(x, y, weights, noise)

@@ -8,6 +8,7 @@ from sklearn.metrics import r2_score
 from torch import Tensor
 
 from dkgp._state import locked
+from dkgp.estimators import growth
 from dkgp.estimators.attributes import likelihood_of, per_output
 from dkgp.estimators.base import Estimator
 from dkgp.posteriors import outputs_of
@@ -45,9 +46,10 @@ class Regressor(RegressorMixin, Estimator):
 
     @locked
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, noise_variance: Any = None) -> Self:
-        """Condition on more rows, keeping the scaling, the levels and the hyperparameters.
+        """Condition on more rows. After `fit`, the scaling, the levels and the hyperparameters stay as they are.
 
-        On an unfitted model this is `fit`.
+        On an unfitted model this is `fit`, and later calls fit again on all rows whenever those have grown by more than
+        half, or show something new such as a level. The first such fit that growth brings to 2,000 rows is the last.
 
         Args:
             X: k new rows with the training columns.
@@ -58,9 +60,12 @@ class Regressor(RegressorMixin, Estimator):
         Returns:
             The estimator itself.
         """
-        if not self.__sklearn_is_fitted__():
-            return self.fit(X, y, sample_weight, noise_variance=noise_variance)
-        return self._add_rows(X, y, sample_weight, noise_variance)
+        if self.__sklearn_is_fitted__():
+            growth.add(self, X, y, sample_weight, noise_variance)
+        else:
+            self.fit(X, y, sample_weight, noise_variance=noise_variance)
+            growth.begin(self, X, y, sample_weight, noise_variance)
+        return self
 
     def predict_dist(self, X: Any, joint: bool = False, latent: bool = False) -> ArrayPredictive:
         """Return the predictive distribution at the m rows of X. Its mean is `(m,)`, or `(m, c)`.
@@ -70,8 +75,8 @@ class Regressor(RegressorMixin, Estimator):
             joint: Include the covariance between the rows.
             latent: Describe the function itself, and not a new noisy observation.
         """
-        x = self.encode(X)
-        return ArrayPredictive(self.posterior_(x, joint=joint, latent=latent), self._target_names)
+        posterior, x = self._posterior_and_inputs(X)
+        return ArrayPredictive(posterior(x, joint=joint, latent=latent), self._target_names)
 
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False, latent: bool = False) -> Any:
         """Return the predictive mean, `(m,)` or `(m, c)`.
@@ -85,8 +90,8 @@ class Regressor(RegressorMixin, Estimator):
         if return_std and return_cov:
             raise ValueError("Ask for return_std or return_cov, not both. The covariance's diagonal is std squared.")
         if not (return_std or return_cov):
-            x = self.encode(X)
-            return to_array(self.posterior_.mean(x))
+            posterior, x = self._posterior_and_inputs(X)
+            return to_array(posterior.mean(x))
         dist = self.predict_dist(X, joint=return_cov, latent=latent)
         mean = dist.mean
         if return_std:

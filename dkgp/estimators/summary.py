@@ -1,6 +1,7 @@
 """What a fitted model has learned, as text and as HTML."""
 
 import html
+import re
 import textwrap
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Self
@@ -101,7 +102,10 @@ def _overview(model: Any) -> list[list[str]]:
     if hasattr(model, "noise_variance_"):
         rows[f"noise sd{scale}"] = np.sqrt(model.noise_variance_)
     if type(model).__name__.startswith("GP") and not isinstance(model.kernel_, list):
-        rows[f"kernel{scale}"] = _kernel(model.kernel_, brief=hasattr(model, "lengthscales_"))
+        if type(model.kernel_).__name__ == "Sum":
+            rows |= {f"kernel{scale}: {name}": _kernel(model.kernel_[name], False) for name in model.kernel_.names}
+        else:
+            rows[f"kernel{scale}"] = _kernel(model.kernel_, brief=hasattr(model, "lengthscales_"))
     rows["prior precision"] = getattr(model, "prior_precision_", None)
     rows["log evidence, or its bound"] = model.log_marginal_likelihood_value_
     settled = "" if report.get("converged") or report["stopped"] == "schedule" else ", before it had converged"
@@ -115,6 +119,10 @@ def _kernel(kernel: Any, brief: bool) -> str:
         product = type(kernel).__name__ == "ProductKernel"
         parts = [(_kernel(part, False), hasattr(part, "kernels")) for part in kernel.kernels]
         return (" × " if product else " + ").join(f"({text})" if product and many else text for text, many in parts)
+    if type(kernel).__name__ == "Geographic":
+        text, count = re.subn(r"lengthscale=[^,\[]+", r"\g<0> km", _kernel(kernel.base, False))
+        text = text if count and kernel.base.has_lengthscale else f"{_kernel(kernel.base, False)} in km"
+        return f"Geographic({text}, latitude={kernel.latitude!r}, longitude={kernel.longitude!r})"
     if brief and "variance" in getattr(kernel, "declared", {}):  # the table of columns has its lengthscales
         return f"{type(kernel).__name__}, with a prior sd of {_brief(kernel.variance.sqrt().item())}"
     return textwrap.shorten(repr(kernel), 300, placeholder=" …")

@@ -10,6 +10,8 @@ import torch
 from dkgp import likelihoods
 from dkgp._checks import as_float64, check_auto, check_choice, check_non_negative
 from dkgp.data import Dataset, holdout
+from dkgp.families.added import Addition
+from dkgp.kernels import Sum
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.predictive import Posterior
 from dkgp.solvers import FitResult
@@ -98,6 +100,18 @@ class Family(ABC):
         """Return the fitted attributes that change when the posterior takes more rows, `diagnostics_` among them."""
         return {"diagnostics_": diagnostics}
 
+    @staticmethod
+    def for_more_rows(
+        posterior: Posterior, diagnostics: dict[str, Any], count: int, inference: Any
+    ) -> tuple[Posterior, dict[str, Any]]:
+        """Return the posterior that is to take `count` more rows, and its diagnostics. `inference` is the option."""
+        return posterior, diagnostics
+
+    @staticmethod
+    def review(addition: Addition, diagnostics: dict[str, Any]) -> dict[str, Any]:
+        """Return `diagnostics_` once the posterior has taken more rows, and warn if it has not learned them."""
+        return diagnostics
+
     def _prepared(self, rows: Dataset) -> Dataset:
         """Return one output's rows in the form that `fit` takes."""
         return rows
@@ -143,4 +157,5 @@ def form(part: Any) -> Any:
     forms = {
         name: [type(p).__name__, getattr(p, "nu", None), getattr(p, "columns", None)] for name, p in pieces.items()
     }
+    forms |= {f"{name}.names": list(p.names) for name, p in pieces.items() if isinstance(p, Sum)}
     return forms | {f"{name}.net": [repr(p.architecture)] for name, p in pieces.items() if hasattr(p, "architecture")}

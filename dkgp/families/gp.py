@@ -14,17 +14,20 @@ from dkgp.families import correlated
 from dkgp.families.base import Family, Output, form
 from dkgp.gp.exact import check_kernel
 from dkgp.gp.means import check_mean
+from dkgp.gp.structure import Structure
 from dkgp.kernels.adaptation import lengthscales
 from dkgp.kernels.operator import BACKENDS
 from dkgp.likelihoods.regression import robust_spread
-from dkgp.posteriors import outputs_of
+from dkgp.posteriors import IndependentOutputs, layers, outputs_of
 from dkgp.posteriors.exact import ExactPosterior
 from dkgp.predictive import Posterior
-from dkgp.solvers import SGPR, FitResult, GPPrior, Problem, selection, sgpr, two_stage
+from dkgp.solvers import SGPR, SVGP, FitResult, GPPrior, Problem, selection, sgpr, two_stage
+from dkgp.solvers.automatic import Automatic, as_neighbors, outgrown
+from dkgp.solvers.check import BEFORE_CHECK, is_unchecked, left_in_residuals
 from dkgp.training import FitContext
 
 # The options that go on to a solver that has a field of that name.
-_SOLVER_OPTIONS = "n_inducing", "inducing_points", "batch_size", "learning_rate", "backend"
+_SOLVER_OPTIONS = "n_inducing", "inducing_points", "n_neighbors", "batch_size", "learning_rate", "backend"
 # Inducing points are too few if they leave this share of the function's variance unexplained.
 _POOR_COVERAGE = 0.5
 _POOR_RESIDUAL = 1e-3
@@ -44,6 +47,7 @@ class GP(Family):
 
     mean: Any = "constant"
     optimize: bool = True
+    n_neighbors: Any = "auto"
     backend: str = "auto"
     correlated_outputs: bool = False
     solver: Any = None
@@ -55,7 +59,7 @@ class GP(Family):
         check_kernel(self.kernel)
         check_mean(self.mean)
         selection.check_inference(self.inference)
-        check_auto(self, "n_inducing")
+        check_auto(self, "n_inducing", "n_neighbors")
         check_choice("backend", self.backend, BACKENDS)
         for name in "optimize", "correlated_outputs":
             check_choice(name, getattr(self, name), [True, False])
@@ -80,12 +84,16 @@ class GP(Family):
     def with_solver(self, data: Dataset, context: FitContext, n_outputs: int = 1) -> Self:
         """Return a copy that has selected its solver, for so many outputs on these rows."""
         given = {name: value for name in _SOLVER_OPTIONS if _is_set(value := getattr(self, name))}
-        inducing, problem = bool(given.keys() & _SOLVER_OPTIONS[:2]), Problem(data.size(), self.likelihood, n_outputs)
-        solver, reason = selection.select(self.inference, problem, self.kernel, inducing, context)
+        problem = Problem(data.size(), self.likelihood, n_outputs, data.n_shards)
+        solver, reason = selection.select(self.inference, problem, self.kernel, given, context)
         return replace(self, solver=solver.with_options(**given), reason=reason)
 
     def fit(self, data: Dataset, context: FitContext, previous: FitResult | None) -> FitResult:
-        result = self.solve(data, context, previous)
+        checks = not two_stage.expensive_parts(self.kernel, context)
+        after = checks and isinstance(self.solver, SGPR | SVGP) and data.size() > sgpr.MOST_POINTS
+        result = self.solve(data, context.share(BEFORE_CHECK) if after else context, previous)
+        if checks:
+            _check_residuals(result, data, context)
         if self.likelihood.is_gaussian:
             result.diagnostics["outliers"] = _count_outliers(result, data)
         if (scales := lengthscales(result.kernel, data.x.shape[1])) is not None:
@@ -98,7 +106,7 @@ class GP(Family):
         if data.n_shards > 1 and (in_two_stages or not solver.takes_shards):
             whole = data.gather()
             return data.once(lambda: self.solve(whole, context, previous))
-        if self.outputs_left and isinstance(solver, SGPR):
+        if self.outputs_left and isinstance(solver, SGPR | Automatic):
             solver = sgpr.capped(solver, sgpr.points_that_fit(self.outputs_left, context.device))
         prior = GPPrior(self.kernel, self.mean, self.optimize, self.standardize)
         if previous and self.optimize:
@@ -111,19 +119,38 @@ class GP(Family):
             warn(
                 f"The {result.diagnostics.get('n_inducing', 0):,} inducing points leave {min(share, 1):.0%} of the "
                 "function's variance unexplained, so predictions miss detail. Their intervals allow for that. Raise "
-                "n_inducing or max_time, or spread any inducing_points over the data.",
+                "n_inducing or max_time, or spread any inducing_points over the data. For a map or a series, use "
+                "inference='vecchia'.",
                 AccuracyWarning,
             )
         if result.history.stopped == "max_iter" and context.max_iter is None:
             message = "The hyperparameters had not settled at the default limit on steps. Pass a larger max_iter."
             warn(message, ConvergenceWarning)
         choice = {"inference": self.solver.name, "reason": self.reason}
-        return replace(result, diagnostics=choice | result.diagnostics | choice)
+        return replace(
+            result, diagnostics=choice | result.diagnostics | ({} if isinstance(solver, Automatic) else choice)
+        )
 
     @staticmethod
     def combine(values: list[Any]) -> Any:
         """Return the worst of the outputs' numbers."""
         return max(values) if isinstance(values[0], int | float) else values
+
+    @staticmethod
+    def for_more_rows(
+        posterior: Posterior, diagnostics: dict[str, Any], count: int, inference: Any
+    ) -> tuple[Posterior, dict[str, Any]]:
+        """Go over to neighbours once an exact GP that `"auto"` chose outgrows it, since its updates take time n²."""
+        outputs = exact_outputs(posterior, diagnostics) if inference == "auto" else []
+        if not outputs or not (limit := outgrown(outputs[0].n_rows, count)):
+            return posterior, diagnostics
+        each = [as_neighbors(output) for output in outputs]
+        inner = each[0].posterior if len(each) == 1 else IndependentOutputs([one.posterior for one in each])
+        for layer in reversed(layers(posterior)):
+            inner = layer.around(inner)
+        choice = {"inference": "vecchia", "reason": f"partial_fit has taken the rows over {limit:,}"}
+        kept = {key: value for key, value in diagnostics.items() if key != "residual"}
+        return inner, kept | each[0].diagnostics | choice
 
     @staticmethod
     def describe(posterior: Posterior, diagnostics: dict[str, Any]) -> dict[str, Any]:
@@ -154,6 +181,32 @@ class _Correlated(GP):
         context = replace(context, columns=stack.columns(context.columns), validation=None)
         gp = replace(self, likelihood=stack.likelihood, inducing_points=None if points is None else stack.pairs(points))
         return stack.unstacked(gp.with_solver(stack.rows, context).solve(stack.rows, context, previous))
+
+
+def _check_residuals(result: FitResult, data: Dataset, context: FitContext) -> None:
+    """Warn if a fit to many rows has taken detail for noise. A solver may have made the test itself."""
+    diagnostics = result.diagnostics
+    if "residual_correlation" not in diagnostics and is_unchecked(result.posterior, data):
+        diagnostics["residual_correlation"] = max(
+            data.collect(left_in_residuals(result.posterior, data, context.budget).correlation)
+        )
+    correlation, announced = (
+        diagnostics.get("residual_correlation", 0),
+        diagnostics.get("unexplained", 0) > _POOR_COVERAGE,
+    )
+    if not Structure(correlation).matters or announced:
+        return
+    remedy = "Use inference='vecchia', or 'auto' with no limit on time or steps."
+    if diagnostics["inference"] in ("vecchia", "exact") or "held_out" in diagnostics:
+        remedy = (
+            "Add a short-range term to the kernel, such as kernels.Matern(nu=1.5), or a Periodic one for a cycle; free "
+            "any fixed lengthscale or noise; or allow more max_time or max_iter."
+        )
+    warn(
+        f"The residuals of neighbouring rows have a correlation of {correlation:.2f}, so the fit has taken detail for "
+        f"noise. {remedy}",
+        AccuracyWarning,
+    )
 
 
 def _is_set(value: Any) -> bool:

@@ -14,6 +14,7 @@ from dkgp._state import seeded
 from dkgp._warnings import warn
 from dkgp.data import Dataset
 from dkgp.exceptions import AccuracyWarning
+from dkgp.families import added
 from dkgp.families.base import Family, form
 from dkgp.kernels.gram_form import leaves
 from dkgp.kernels.summary import location_and_scale
@@ -125,6 +126,11 @@ class Process(Family):
                 AccuracyWarning,
             )
         return {"diagnostics_": diagnostics | {"effective_draws": effective}}
+
+    @staticmethod
+    def review(addition: added.Addition, diagnostics: dict[str, Any]) -> dict[str, Any]:
+        own = outputs_of(addition.posterior)[0]
+        return added.misfit(addition, own._added, own._given._likelihood.is_classifier, diagnostics)
 
     def _is_exact(self, data: Dataset) -> bool:
         batched = "there are minibatches" if unless_auto(self.batch_size, math.inf) < data.size() else None

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+from collections.abc import Callable
 
 import gpytorch
 import torch
@@ -165,6 +166,19 @@ def least_squares(mean: gpytorch.means.Mean, rows: Dataset) -> None:
     moments = moments / moments[0, 0]
     best = torch.linalg.solve(moments[:-1, :-1] + 1e-12 * torch.eye(len(moments) - 1).to(moments), moments[:-1, -1])
     plane.intercept.copy_(best[0]), plane.slopes.copy_(best[1:])
+
+
+def linear_form(mean: gpytorch.means.Mean, x: Tensor) -> tuple[Tensor, Callable[[Tensor], None]] | None:
+    """Return the design `(n, p)` of one of dkgp's own means, and a function that adds to its coefficients."""
+    if not isinstance(mean, StandardizedMean) or not isinstance(plane := mean.base_mean, Plane):
+        return None
+
+    def move(change: Tensor) -> None:
+        plane.intercept.data += change[0]
+        plane.slopes.data += change[1:]
+
+    z = ((x - mean.center) / mean.scale)[:, : len(plane.slopes)]
+    return mean.y_scale * torch.column_stack([torch.ones_like(x[:, 0]), z]), move
 
 
 @torch.no_grad()

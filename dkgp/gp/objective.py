@@ -124,7 +124,7 @@ class ExactObjective(Objective):
                 return None
             # Each difference is a pass over the kernel, and a step costs about four.
             self._steps_until_refresh = passes // 4
-            known |= zip(others, _differences(lambda: self._kernel_times(evidence.alpha), others), strict=True)
+            known |= zip(others, differences(lambda: self._kernel_times(evidence.alpha), others), strict=True)
         return [known[p] for p in self._of_kernel]
 
     def _kernel_times(self, vector: Tensor) -> Tensor:
@@ -140,7 +140,7 @@ class ExactObjective(Objective):
     def _mean_slopes(self) -> Tensor:
         """The mean's derivatives, taken once: the usual means are linear in their parameters."""
         x = self.data.x
-        return torch.cat([x.new_zeros(0, len(x)), *_differences(lambda: self.model.mean(x), self._of_mean)])
+        return torch.cat([x.new_zeros(0, len(x)), *differences(lambda: self.model.mean(x), self._of_mean)])
 
     def _prior_curvature(self) -> Tensor:
         weak = self._weak_precisions
@@ -162,7 +162,7 @@ class ExactObjective(Objective):
         return flatten(self.data.y.new_ones(p.numel()) * values.get(p, 0.0) for p in self.parameters)
 
 
-def _differences(function: Callable[[], Tensor], parameters: list[Tensor]) -> Iterator[Tensor]:
+def differences(function: Callable[[], Tensor], parameters: list[Tensor]) -> Iterator[Tensor]:
     """For each parameter, the forward differences `(parameter.numel(), n)` of a function's n values."""
     now = function().clone()
     for parameter in parameters:

@@ -14,7 +14,7 @@ from dkgp.data import Dataset
 from dkgp.gp.exact import ExactGP
 from dkgp.gp.means import constant, is_zero
 from dkgp.gp.variational import Latents, VariationalGP, require_sites
-from dkgp.kernels.adaptation import WeakPrior, adapt
+from dkgp.kernels.adaptation import Hints, WeakPrior, adapt
 from dkgp.kernels.summary import Column, DataSummary, location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
@@ -79,19 +79,14 @@ def variational_gp(
         points = inducing if isinstance(inducing, Tensor) else choose_points(covariance, rows, inducing, generator)[0]
         return Latents(covariance, means, points.to(rows.x, copy=True))
 
-    def summary(intercept: bool) -> DataSummary:
-        return DataSummary.of(rows.x, rows.y, rows.weights, columns, standardize, intercept)
+    def summary() -> DataSummary:
+        return DataSummary.of(rows.x, rows.y, rows.weights, columns, standardize)
 
     if likelihood.is_classifier:
-        # The lengthscales stay near their typical values, which a column's rare large values must not spoil.
-        described = replace(summary(not is_zero(mean)), heavy_tails=True)
-        adapted, hints = adapt(kernel or kernels.Matern(), described, rows.y.new_tensor(LOGIT_VARIANCE))
-        scales = {one.kernel.raw_lengthscale for one in hints.lengthscales}
-        tied = [one._replace(spread=_LENGTHSCALE_SPREAD) if one.parameter in scales else one for one in hints.priors]
-        levels = likelihood.base_rates(rows.y, rows.weights) * (not is_zero(mean))
-        group = latents(adapted, [constant(level) for level in levels])
+        adapted, hints, means = class_prior(kernel, mean, likelihood, summary())
+        group = latents(adapted, means)
         _start_classes(group, likelihood, rows, n_rows / len(x), generator)
-        return VariationalGP([group], likelihood, tied, n_rows)
+        return VariationalGP([group], likelihood, hints.priors, n_rows)
 
     targets, known = likelihood.stand_in(rows.y, rows.weights)
     known = rows.noise if known is None else known
@@ -116,7 +111,7 @@ def variational_gp(
     groups = [latents(first.kernel, [first.mean])]
     priors: list[WeakPrior] = first.hints.priors
     for level, variance in likelihood.further_latents(noise):
-        adapted, hints = adapt(kernels.Matern(), summary(True), rows.y.new_tensor(variance))
+        adapted, hints = adapt(kernels.Matern(), summary(), rows.y.new_tensor(variance))
         groups.append(latents(adapted, [constant(level)]))
         priors = priors + hints.priors
 
@@ -129,6 +124,21 @@ def variational_gp(
         group.keep(group.target(rows.x[sample], phi, targets[sample, None], 0 * precision, precision))
     trained = {id(p) for part in (*groups, likelihood) for p in part.parameters()}
     return VariationalGP(groups, likelihood, [prior for prior in priors if id(prior.parameter) in trained], n_rows)
+
+
+def class_prior(
+    kernel: gpytorch.kernels.Kernel | None, mean: str | gpytorch.means.Mean, likelihood: Likelihood, data: DataSummary
+) -> tuple[gpytorch.kernels.Kernel, Hints, list[gpytorch.means.Mean]]:
+    """Return a classifier's kernel as it suits the data, its weak priors, and the mean of each logit."""
+    # The lengthscales stay near their typical values, which a column's rare large values must not spoil.
+    described = replace(data, intercept=not is_zero(mean), heavy_tails=True)
+    adapted, hints = adapt(kernel or kernels.Matern(), described, data.y.new_tensor(LOGIT_VARIANCE))
+    scales = {one.kernel.raw_lengthscale for one in hints.lengthscales}
+    hints.priors = [
+        one._replace(spread=_LENGTHSCALE_SPREAD) if one.parameter in scales else one for one in hints.priors
+    ]
+    levels = likelihood.base_rates(data.y, data.weights) * (not is_zero(mean))
+    return adapted, hints, [constant(level) for level in levels]
 
 
 @torch.no_grad()

@@ -19,6 +19,7 @@ from dkgp.data.stream import Batches
 from dkgp.gp.priors import LogPrior
 from dkgp.kernels.adaptation import WeakPrior
 from dkgp.kernels.evaluation import cross, diagonal
+from dkgp.kernels.periodic import cycles_over
 from dkgp.likelihoods import Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.posteriors.gp import GPPosterior
@@ -32,6 +33,8 @@ _LEAST_SHARE = 0.1
 MOST_PASSES = 60
 _CALIBRATION_ROWS = 4096
 _TOLERANCE = 1e-3
+# Adam's step in a period shifts the last cycle by the learning rate over this.
+_PERIOD_CAUTION = 5.0
 # A step's graph holds at least this many matrices of the inducing points by the points and the batch.
 _STEP_COPIES = 6
 
@@ -207,6 +210,12 @@ class VariationalGP(torch.nn.Module):
     def kernel(self) -> gpytorch.kernels.Kernel:
         """The prior covariance of the first latent functions."""
         return self.latents[0].kernel
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """Return Adam's groups. A period takes small steps, since a change in it adds up over all its cycles."""
+        cycles = {raw: count for one in self.latents for raw, count in cycles_over(one.kernel, one.points).items()}
+        periods = [{"params": [raw], "pace": 1 / max(1.0, _PERIOD_CAUTION * count)} for raw, count in cycles.items()]
+        return [{"params": [one for one in self.parameters() if one not in cycles]}, *periods]
 
     def loss(self, x: Tensor, y: Tensor, weights: Tensor | None = None, noise_variance: Tensor | None = None) -> Tensor:
         """Return the negative ELBO per row, less the log priors. Each call also takes a natural-gradient step.

@@ -120,6 +120,13 @@ class RadialMap:
             return (value := self.consume(squared.clamp_min_(0))), value * -0.5
         return self.profile(squared.clamp_(0, _FAR**2).sqrt_())
 
+    def consume_with_capped_slope(self, squared: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the same three times as fast at a cusp, for a caller that multiplies the slope by differences."""
+        if not self.has_cusp:
+            return self.consume_with_slope(squared)
+        inverse = squared.clamp_(0, _FAR**2).clamp_min(1e-14).rsqrt_()
+        return (value := _decay(squared.mul_(inverse), 1.0)), inverse.mul_(value).mul_(-0.5)
+
     def symbolic(self, squared: Any) -> tuple[Any, int]:
         """Return a KeOps formula in r², and its whole divisor, since KeOps rounds fractions to float32."""
         if math.isinf(self.degrees_of_freedom):

@@ -4,10 +4,12 @@ from dkgp.kernels.base import Hyperparameter, Kernel
 from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.dot_product import ArcCosine, Linear, NormalizedGaussian
 from dkgp.kernels.empirical import EmpiricalNTK
+from dkgp.kernels.geographic import Geographic
 from dkgp.kernels.infinite_width import NNGP, NTK
 from dkgp.kernels.operator import matrix_free
 from dkgp.kernels.periodic import Periodic, SpectralMixture
 from dkgp.kernels.stationary import RBF, Matern, RationalQuadratic
+from dkgp.kernels.sums import Sum
 
 __all__ = [
     "NNGP",
@@ -16,6 +18,7 @@ __all__ = [
     "ArcCosine",
     "DeepKernel",
     "EmpiricalNTK",
+    "Geographic",
     "Hyperparameter",
     "Kernel",
     "Linear",
@@ -24,5 +27,6 @@ __all__ = [
     "Periodic",
     "RationalQuadratic",
     "SpectralMixture",
+    "Sum",
     "matrix_free",
 ]

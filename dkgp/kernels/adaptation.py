@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import gpytorch
 import torch
 from gpytorch.kernels import (
-    AdditiveKernel,
     AdditiveStructureKernel,
     GridInterpolationKernel,
     GridKernel,
@@ -30,15 +29,18 @@ from dkgp.kernels.base import Kernel, Typical, inside
 from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.dot_product import DotProduct
-from dkgp.kernels.evaluation import evaluate
+from dkgp.kernels.evaluation import COMBINATIONS, evaluate
+from dkgp.kernels.geographic import Geographic, places
 from dkgp.kernels.network import NetworkKernel
+from dkgp.kernels.periodic import with_periods_of
 from dkgp.kernels.standardized import Standardized
 from dkgp.kernels.summary import DataSummary
+from dkgp.kernels.sums import Sum, is_sum
 from dkgp.storage.modules import all_tensors
 
 _MIXING_WIDTH = 2.0
-# GPyTorch's kernels whose parts `evaluate` reaches by itself.
-_OPENED = AdditiveKernel, ProductKernel, ScaleKernel, AdditiveStructureKernel, ProductStructureKernel, GridKernel
+# The kernels whose parts `evaluate` reaches by itself.
+_OPENED = *COMBINATIONS, ScaleKernel, AdditiveStructureKernel, ProductStructureKernel, GridKernel
 
 
 class WeakPrior(NamedTuple):
@@ -101,7 +103,7 @@ def adapt(kernel: AnyKernel, data: DataSummary, variance: Tensor) -> tuple[AnyKe
     with torch.no_grad():
         kernel = _adapt(kernel, data, variance, hints)
         _check_evaluates(kernel, data)
-    if not any(isinstance(part, DeepKernel) for part in kernel.modules()):
+    if not any(isinstance(part, DeepKernel | Geographic) for part in kernel.modules()):
         hints.lengthscales = [
             one._replace(per_input_column=one.typical.numel() == data.x.shape[1] and _columns_read(one.kernel) is None)
             for one in hints.lengthscales
@@ -140,7 +142,8 @@ def _columns_read(kernel: AnyKernel) -> Tensor | None:
 
 
 def _knows_units(kernel: AnyKernel) -> bool:
-    return any(isinstance(part, Kernel | Standardized) for part in kernel.modules())
+    """Whether a kernel is adapted part by part. A `Sum` always is, so that its terms stay within reach by name."""
+    return any(isinstance(part, Kernel | Standardized | Sum) for part in kernel.modules())
 
 
 def _adapt(kernel: AnyKernel, data: DataSummary, variance: Tensor, hints: Hints) -> AnyKernel:
@@ -160,9 +163,9 @@ def _adapt(kernel: AnyKernel, data: DataSummary, variance: Tensor, hints: Hints)
         return _standardized(kernel, data, variance)
     if kernel.active_dims is not None:
         data = data.select(kernel.active_dims.flatten())
-    if type(kernel) is AdditiveKernel:
+    if is_sum(kernel):
         for i, part in enumerate(kernel.kernels):
-            kernel.kernels[i] = _adapt(part, data, variance / len(kernel.kernels), hints)
+            kernel.kernels[i] = _adapt(part, with_periods_of(kernel, data), variance / len(kernel.kernels), hints)
     elif type(kernel) is ProductKernel:
         _adapt_product(kernel, data, variance, hints)
     else:
@@ -208,8 +211,9 @@ def _adapt_product(kernel: ProductKernel, data: DataSummary, variance: Tensor, h
     carrier = (given or scalable)[0]
     for i, factor in enumerate(factors):
         if i in scalable and i != carrier and _has_one_variance(factor) and _has_one_variance(factors[carrier]):
-            factor.raw_variance.requires_grad_(False)  # it would only trade off against the carrier's
-        kernel.kernels[i] = _adapt(factor, data, variance if i == carrier else torch.ones_like(variance), hints)
+            _scaled(factor).raw_variance.requires_grad_(False)  # it would only trade off against the carrier's
+        share = variance if i == carrier else torch.ones_like(variance)
+        kernel.kernels[i] = _adapt(factor, with_periods_of(kernel, data), share, hints)
 
 
 def _variance_is_open(kernel: AnyKernel) -> bool:
@@ -221,7 +225,13 @@ def _variance_is_open(kernel: AnyKernel) -> bool:
     )
 
 
+def _scaled(kernel: AnyKernel) -> AnyKernel:
+    """The kernel whose variance is this one's."""
+    return kernel.base if isinstance(kernel, Geographic) else kernel
+
+
 def _has_one_variance(kernel: AnyKernel) -> bool:
+    kernel = _scaled(kernel)
     variance = kernel.declared.get("variance") if isinstance(kernel, Kernel) else None
     return variance is not None and not variance.per_column and kernel.raw_variance.requires_grad
 
@@ -232,6 +242,8 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
         # A fitted kernel remembers where its named columns were, so it also serves the encoded tensor.
         if not (nameless and kernel.column_index is not None and any(isinstance(k, str) for k in kernel.columns)):
             kernel.column_index = data.locate(kernel.columns, type(kernel).__name__)
+        if isinstance(kernel, Geographic):
+            kernel.base = _adapt(kernel.base, places(kernel, data), variance, hints)
         data = data.select(kernel.column_index)
     if isinstance(kernel, DotProduct | NetworkKernel):
         kernel.place(data)
@@ -327,7 +339,8 @@ def _start(kernel: Kernel, name: str, typical: Typical, data: DataSummary) -> No
     """Initialise a parameter left as `None`, or expand values given per table column to the encoded columns."""
     if kernel.is_unset(name):
         # Pixels are too many, and too alike, to have a lengthscale each.
-        start = typical.value.log().mean().exp() if name == "lengthscale" and data.image else typical.value
+        shared = name == "lengthscale" and (data.image or data.isotropic)
+        start = typical.value.log().mean().exp() if shared else typical.value
         if f"{name}_prior" in kernel._priors:
             start = _likely(kernel._priors[f"{name}_prior"][0], start)
         setattr(kernel, name, kernel.within(name, start))

@@ -16,6 +16,7 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp._checks import as_float64, listing, suggestion
 from dkgp.kernels.summary import DataSummary
+from dkgp.kernels.sums import Sum
 from dkgp.storage.modules import attach_prior
 
 Columns = int | str | Sequence[int | str] | None
@@ -337,7 +338,7 @@ class Kernel(gpytorch.kernels.Kernel):
         return next((raw.dtype for raw in self._parameters.values()), torch.float64)
 
     def __add__(self, other: Any) -> gpytorch.kernels.Kernel:
-        return super().__add__(_as_kernel(other))
+        return other.__radd__(self) if isinstance(other, Sum) else super().__add__(_as_kernel(other))
 
     def __mul__(self, other: Any) -> gpytorch.kernels.Kernel:
         return super().__mul__(_as_kernel(other))

@@ -20,12 +20,18 @@ from linear_operator import to_dense
 from torch import Tensor
 
 from dkgp.kernels import foreign
+from dkgp.kernels.sums import Sum, is_plain_sum
 from dkgp.linalg import blocks, broadcast, lower_tiles
 
 _TILE_ENTRIES = {"cpu": 2**17}
 _ACCELERATOR_TILE_ENTRIES = 2**24
-# GPyTorch's sum and product of kernels, each with the operation that joins the values of its parts.
-COMBINATIONS = {AdditiveKernel: operator.add, ProductKernel: operator.mul}
+# The sums and the product of kernels, each with the operation that joins the values of its parts.
+COMBINATIONS = {AdditiveKernel: operator.add, Sum: operator.add, ProductKernel: operator.mul}
+
+
+def terms(kernel: gpytorch.kernels.Kernel) -> list[gpytorch.kernels.Kernel]:
+    """The modules that a kernel adds up, through any nested sums. A kernel that is no sum is its own one term."""
+    return [term for part in kernel.kernels for term in terms(part)] if is_plain_sum(kernel) else [kernel]
 
 
 def evaluate(

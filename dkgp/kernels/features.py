@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import gpytorch
 import torch
-from gpytorch.kernels import AdditiveKernel
+from gpytorch.kernels import ProductKernel
 from torch import Tensor
 
 from dkgp._state import standard_normal
@@ -13,9 +13,11 @@ from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.dot_product import Linear
 from dkgp.kernels.evaluation import cross
+from dkgp.kernels.geographic import Geographic, on_earth
 from dkgp.kernels.landmarks import choose_landmarks
-from dkgp.kernels.spectra import COUNT, Spectrum, spectrum
+from dkgp.kernels.spectra import COUNT, Spectrum, product, spectrum
 from dkgp.kernels.standardized import Standardized
+from dkgp.kernels.sums import is_plain_sum
 from dkgp.linalg import Factor
 
 _LANDMARKS = 1024
@@ -69,10 +71,10 @@ def global_features(
 def _features(
     kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Generator, count: int, other: Callable[..., Features]
 ) -> Features:
-    if type(kernel) is AdditiveKernel:
+    if is_plain_sum(kernel):
         terms = [_features(term, x, generator, count, other) for term in kernel.kernels]
         return Features(lambda q: torch.cat([t.map(q) for t in terms], -1), any(t.local for t in terms))
-    if isinstance(kernel, DeepKernel):
+    if isinstance(kernel, DeepKernel | Geographic):
         base = _features(kernel.base, kernel.embed(x), generator, count, other)
         return Features(lambda q: base.map(kernel.embed(q)), base.local)
     if isinstance(kernel, Standardized):
@@ -84,8 +86,34 @@ def _features(
         return own(x, generator)
     if type(kernel) is Linear:
         return Features(lambda q: kernel.select(q) * kernel.variance.sqrt())
+    if (on_map := _of_product_on_map(kernel, x, generator, count)) is not None:
+        return on_map
     drawn = spectrum(kernel, x, generator, count)
     return other(kernel, x, generator) if drawn is None else _fourier(drawn, x.mean(0))
+
+
+def _of_product_on_map(
+    kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Generator, count: int
+) -> Features | None:
+    """Fourier features of a product with a `Geographic` factor, which is stationary once x has its places in km."""
+    factors = list(kernel.kernels) if type(kernel) is ProductKernel and kernel.active_dims is None else []
+    maps = [factor for factor in factors if isinstance(factor, Geographic)]
+    if len(maps) != 1:
+        return None
+    on_map = spectrum(maps[0].base, maps[0].embed(x), generator, count)
+    rest = [spectrum(factor, x, generator, count) for factor in factors if factor is not maps[0]]
+
+    def padded(one: Spectrum | None, before: int, after: int) -> Spectrum | None:
+        return one and Spectrum(torch.nn.functional.pad(one.frequencies, (before, after)), one.weights)
+
+    def lifted(query: Tensor) -> Tensor:
+        return torch.cat([query, maps[0].embed(query)], -1)
+
+    drawn = product([padded(on_map, x.shape[-1], 0), *(padded(one, 0, 3) for one in rest)])
+    if drawn is None:
+        return None
+    waves = _fourier(drawn, lifted(x).mean(0))
+    return Features(lambda query: waves.map(lifted(query)))
 
 
 def _fourier(drawn: Spectrum, origin: Tensor) -> Features:
@@ -100,7 +128,7 @@ def _fourier(drawn: Spectrum, origin: Tensor) -> Features:
 
 def nystrom(kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Generator) -> Features:
     """Nyström features, on landmarks chosen among the rows of x and random points around them."""
-    around = [nearby(x, _CANDIDATES, reach, generator) for reach in (0.05, 0.5)]
+    around = [on_earth(kernel, nearby(x, _CANDIDATES, reach, generator)) for reach in (0.05, 0.5)]
     candidates = torch.cat([x[:: 1 + len(x) // (2 * _CANDIDATES)], *around])
     chosen = choose_landmarks(kernel, candidates, _LANDMARKS, generator)
     points, factor = candidates[chosen.index], Factor(chosen.lower)

@@ -14,6 +14,7 @@ from dkgp.kernels.base import Kernel
 from dkgp.kernels.dot_product import ArcCosine, Linear, NormalizedGaussian
 from dkgp.kernels.evaluation import COMBINATIONS, cross, diagonal
 from dkgp.kernels.stationary import RBF, Matern, RationalQuadratic, is_radial
+from dkgp.kernels.sums import is_sum
 
 _OWN = (RBF, Matern, RationalQuadratic, ArcCosine, NormalizedGaussian, Linear)
 
@@ -28,7 +29,7 @@ def gram_kernel(kernel: Any) -> AnyKernel:
             "columns. Remove columns= or active_dims=, and choose the columns in X."
         )
     if type(kernel) in COMBINATIONS:
-        return type(kernel)(*(gram_kernel(part) for part in kernel.kernels))
+        return (AdditiveKernel if is_sum(kernel) else ProductKernel)(*(gram_kernel(part) for part in kernel.kernels))
     if type(kernel) in _OWN:
         return copy.deepcopy(kernel).double()
     if type(kernel) is ScaleKernel:
@@ -64,7 +65,7 @@ def layer_kernel(kernel: Any) -> AnyKernel:
 
 def blank(kernel: AnyKernel) -> AnyKernel:
     """A kernel of the same form with parameters of about 1. The terms of a sum share the variance, and differ."""
-    if type(kernel) is AdditiveKernel:
+    if is_sum(kernel):
         count = len(kernel.kernels)
         return AdditiveKernel(*(rescaled(blank(part), 2.0**-i, 1 / count) for i, part in enumerate(kernel.kernels)))
     if type(kernel) is ProductKernel:
@@ -77,7 +78,7 @@ def blank(kernel: AnyKernel) -> AnyKernel:
 @torch.no_grad()
 def rescaled(kernel: AnyKernel, length: float, variance: float) -> AnyKernel:
     """A copy of k that is `variance · k(a / length, b / length)`."""
-    if type(kernel) is AdditiveKernel:
+    if is_sum(kernel):
         return AdditiveKernel(*(rescaled(part, length, variance) for part in kernel.kernels))
     if type(kernel) is ProductKernel:  # its first factor carries the variance
         return ProductKernel(*(rescaled(part, length, 1.0 if i else variance) for i, part in enumerate(kernel.kernels)))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from dkgp._checks import listing
 from dkgp.kernels.base import Kernel
 from dkgp.kernels.features import global_features
+from dkgp.kernels.sums import Sum
 
 
 class _Map(FeatureMap):
@@ -46,6 +47,6 @@ def _of_combination(kernel: gpytorch.kernels.Kernel, **options: Any) -> _Map:
 
 
 GenKernelFeatures.add((Kernel,), _Map)
-for _combination in AdditiveKernel, ProductKernel:
+for _combination in Sum, AdditiveKernel, ProductKernel:
     if GenKernelFeatures.dispatch(_combination) is None:
         GenKernelFeatures.add((_combination,), _of_combination)

@@ -1,6 +1,7 @@
 """The periodic and spectral mixture kernels. GPyTorch evaluates them; dkgp adds units and initial values."""
 
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +12,9 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp._checks import check_count
 from dkgp.kernels.base import LENGTHSCALE_WIDTH, Columns, Hyperparameter, Kernel, Typical, Values, centered
+from dkgp.kernels.evaluation import COMBINATIONS
 from dkgp.kernels.periodogram import strongest_cycles
+from dkgp.kernels.periods import starting_periods
 from dkgp.kernels.summary import DataSummary
 
 # The standard deviation of the weak prior on a mixture's weights, in natural-log units.
@@ -33,7 +36,8 @@ class Periodic(Kernel):
 
     Args:
         period: In the columns' units; days for a column of dates. One for all columns, or one for each. `None` starts
-            from the strongest cycle in the data. Add `fixed="period"` if you know it exactly.
+            from each column's strongest cycle that no other `Periodic` in the kernel has, at whichever multiple its
+            harmonics show. Add `fixed="period"` if you know it exactly.
         lengthscale: How smooth the pattern is within a period. It has no units, and as in GPyTorch it is not squared:
             it is the square of scikit-learn's `length_scale`.
         variance: The function's prior variance, in the target's units squared. `None` starts from the data.
@@ -65,7 +69,7 @@ class Periodic(Kernel):
         typical = super().typical(data, variance)
         typical["lengthscale"] = Typical(torch.full_like(data.scale, data.dimension), 2 * LENGTHSCALE_WIDTH)
         if self.is_unset("period"):
-            typical["period"] = Typical(1 / _cycles(data, 1)[0][0], None)
+            typical["period"] = Typical(starting_periods(data), None)
         return typical
 
     def covar_dist(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
@@ -82,6 +86,37 @@ class Periodic(Kernel):
         size, what = 16 * x1.numel() * (1 if diag else x2.shape[-2]), f"Periodic on {x1.shape[-1]:,} columns"
         linalg.require_memory(size, x1.device, what, "Give it only the periodic ones, through columns=.")
         return self.variance * gpytorch.kernels.PeriodicKernel.forward(self, *centered(x1, x2), diag=diag)
+
+
+def with_periods_of(kernel: gpytorch.kernels.Kernel, data: DataSummary) -> DataSummary:
+    """The summary, with the periods that are set so far among the parts of a sum or product on these columns."""
+    if type(kernel) in COMBINATIONS:
+        for part in kernel.kernels:
+            data = with_periods_of(part, data) if part.active_dims is None else data
+    if not isinstance(kernel, Periodic) or kernel.is_unset("period"):
+        return data
+    columns = data.columns
+    if kernel.columns is not None:
+        by_name = any(isinstance(key, str) for key in kernel.columns)
+        if by_name and all(column.name is None for column in columns):
+            return data  # a fitted kernel on the encoded tensor
+        columns = data.select(data.locate(kernel.columns, type(kernel).__name__)).columns
+    periods = kernel.period.flatten().tolist()
+    pairs = zip(
+        (one.position for one in columns), periods * len(columns) if len(periods) == 1 else periods, strict=False
+    )
+    return replace(data, periods=tuple(dict.fromkeys([*data.periods, *pairs])))
+
+
+def cycles_over(kernel: gpytorch.kernels.Kernel, x: Tensor) -> dict[Tensor, float]:
+    """For each raw period in a kernel's sums and products, the most cycles that it makes over the rows x `(n, d)`."""
+    if isinstance(kernel, Periodic):
+        own = kernel.select(x)
+        return {kernel.raw_period: ((own.amax(0) - own.amin(0)) / kernel.period).max().item()}
+    parts = kernel.kernels if type(kernel) in COMBINATIONS else []
+    parts = [kernel.base_kernel] if type(kernel) is gpytorch.kernels.ScaleKernel else parts
+    x = x if kernel.active_dims is None else x[:, kernel.active_dims.flatten()]
+    return {raw: count for part in parts for raw, count in cycles_over(part, x).items()}
 
 
 class _PerComponent(Hyperparameter):

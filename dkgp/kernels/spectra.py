@@ -44,7 +44,7 @@ def spectrum(
         inner = spectrum(kernel.base_kernel, x, generator, count)
         return inner and Spectrum(inner.frequencies, inner.weights * kernel.outputscale)
     if type(kernel) is ProductKernel:
-        return _product([spectrum(part, x, generator, count) for part in kernel.kernels])
+        return product([spectrum(part, x, generator, count) for part in kernel.kernels])
     index = kernel.column_index if isinstance(kernel, Kernel) else kernel.active_dims
     index = slice(None) if index is None else index.flatten()
     own = _own_columns(kernel, x[:1, index], generator, count)
@@ -55,7 +55,7 @@ def spectrum(
     return Spectrum(frequencies, own.weights * (kernel.variance if isinstance(kernel, Kernel) else 1))
 
 
-def _product(factors: list[Spectrum | None]) -> Spectrum | None:
+def product(factors: list[Spectrum | None]) -> Spectrum | None:
     """The spectrum of a product of kernels, whose frequencies are the sums of the factors'."""
     known = [factor for factor in factors if factor is not None]
     if len(known) < len(factors):

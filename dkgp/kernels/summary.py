@@ -68,6 +68,8 @@ class DataSummary:
         standardize: Whether things without units see standardised data.
         intercept: Whether the model has a mean that can absorb a shift of the origin.
         heavy_tails: Whether `spread` allows for columns that are mostly still, with rare large values.
+        isotropic: Whether the columns are the axes of one space, and so share a lengthscale.
+        periods: The periods that other kernels have already, each after the position of its column.
     """
 
     x: Tensor
@@ -80,6 +82,8 @@ class DataSummary:
     standardize: bool = True
     intercept: bool = True
     heavy_tails: bool = False
+    isotropic: bool = False
+    periods: tuple[tuple[int, float], ...] = ()
 
     @classmethod
     def of(

@@ -12,7 +12,7 @@ from dkgp.metrics.inputs import last_step, result, with_targets
 from dkgp.predictive import GaussianPredictive
 from dkgp.predictive.classes import ClassPredictive
 from dkgp.predictive.counts import is_counts
-from dkgp.predictive.quadrature import normal_cdf
+from dkgp.predictive.gaussian import gaussian_crps
 
 _CELLS, _TAIL = 256, 1e-7
 _DRAWS, _PAIRS_AT_ONCE = 2000, 64
@@ -110,9 +110,7 @@ def crps(dist: Any, y: Any, per_row: bool = False) -> Any:
     tensors, y = with_targets(dist, y, "crps", "numbers")
     if not isinstance(tensors, GaussianPredictive):
         return result(_integrated(tensors, y.nan_to_num(1.0)), y, per_row)
-    z = (y - tensors.mean) / tensors.std
-    standard = z * (2 * normal_cdf(z) - 1) + math.sqrt(2 / math.pi) * (-z.square() / 2).exp() - 1 / math.sqrt(math.pi)
-    return result(tensors.std * standard, y, per_row)
+    return result(gaussian_crps(y, tensors.mean, tensors.std), y, per_row)
 
 
 def _integrated(tensors: Any, y: Tensor) -> Tensor:

@@ -3,11 +3,14 @@
 from dkgp.plot.checks import calibration, comparison, residuals
 from dkgp.plot.optimization import convergence, front, surrogate
 from dkgp.plot.predictions import fit, relevance, slices
+from dkgp.plot.surfaces import surface
+from dkgp.plot.terms import components
 from dkgp.plot.training import gram_matrices, history
 
 __all__ = [
     "calibration",
     "comparison",
+    "components",
     "convergence",
     "fit",
     "front",
@@ -16,5 +19,6 @@ __all__ = [
     "relevance",
     "residuals",
     "slices",
+    "surface",
     "surrogate",
 ]

@@ -14,14 +14,16 @@ def pyplot() -> Any:
     return require("matplotlib.pyplot", "plot", "dkgp.plot")
 
 
-def panels(ax: Any, count: int, size: tuple[float, float] = (3.2, 2.7), share: bool = False) -> np.ndarray:
+def panels(
+    ax: Any, count: int, size: tuple[float, float] = (3.2, 2.7), share: bool = False, across: int = 4
+) -> np.ndarray:
     """Return a flat array of `count` axes: the caller's `ax`, or a new figure's.
 
-    New panels are `size` inches each, and have a common vertical scale if `share` is set.
+    New panels are `size` inches each, at most `across` in a row, and have a common vertical scale if `share` is set.
     """
     plt = pyplot()
     if ax is None:
-        rows = math.ceil(count / 4)
+        rows = math.ceil(count / across)
         columns = math.ceil(count / rows)
         shape = (size[0] * columns + 0.4, size[1] * rows + 0.3)
         grid = plt.subplots(rows, columns, figsize=shape, squeeze=False, sharey=share, layout="constrained")[1].ravel()

@@ -1,6 +1,6 @@
 """What the plots need to know of a fitted model: its estimator, its columns and its outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from dkgp.metrics.inputs import last_step, with_targets
 from dkgp.plot import canvas
 from dkgp.predictive.arrays import to_array
 from dkgp.tables import Encoder, read_table
-from dkgp.tables.variables import Variable, variables
+from dkgp.tables.variables import Variable, table_of, variables
 
 
 def fitted(model: Any, X: Any) -> tuple[Any, Any]:
@@ -31,6 +31,17 @@ def columns_of(model: Any, X: Any) -> list[Variable]:
     if not (table := read_table(X)).rows:
         raise ValueError("X has no rows. Give some, to show the columns' ranges.")
     return variables(model._encoder, table, type(model).__name__)
+
+
+def held(model: Any, every: list[Variable], at: Any) -> list[Variable]:
+    """Return the columns at one row: `at`, a table or a dict with some of them, and otherwise their typical values."""
+    names, center = [one.name for one in every], [one.holding([one.typical]) for one in every]
+    if isinstance(at, Mapping):
+        table = table_of(center)
+        for key, value in at.items():
+            table.columns[position("at", key, names)] = read_table(np.array([[value]], dtype=object), "at").columns[0]
+        at = table
+    return center if at is None else columns_of(model, at)
 
 
 def position(argument: str, key: Any, names: Sequence[Any]) -> int:

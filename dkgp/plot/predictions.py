@@ -1,6 +1,6 @@
 """Plots of what a model predicts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,8 @@ from dkgp._checks import check_level
 from dkgp._warnings import quietly
 from dkgp.metrics.inputs import with_targets
 from dkgp.plot import canvas
-from dkgp.plot.models import Output, columns_of, fitted, position
+from dkgp.plot.models import Output, columns_of, fitted, held, position
 from dkgp.predictive.arrays import to_array
-from dkgp.tables import read_table
 from dkgp.tables.variables import Variable, table_of
 
 _MOST_PANELS, _MOST_BARS = 12, 20
@@ -115,13 +114,7 @@ def slices(
     """
     (model, X), level = fitted(model, X), check_level(level)
     every, shown = columns_of(model, X), Output(model, output)
-    names, center = [one.name for one in every], [one.holding([one.typical]) for one in every]
-    if isinstance(at, Mapping):
-        table = table_of(center)
-        for key, value in at.items():
-            table.columns[position("at", key, names)] = read_table(np.array([[value]], dtype=object), "at").columns[0]
-        at = table
-    center = center if at is None else columns_of(model, at)
+    names, center = [one.name for one in every], held(model, every, at)
     if columns is not None:
         chosen = [position("columns", key, names) for key in ([columns] if isinstance(columns, str | int) else columns)]
     elif len(every) > _MOST_PANELS:

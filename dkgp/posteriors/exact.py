@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from dkgp import linalg
+from dkgp.data import Dataset
 from dkgp.likelihoods import Gaussian
 from dkgp.posteriors.gp import GPPosterior
-from dkgp.posteriors.process import Conditioned, Prior, floored, prior_of
+from dkgp.posteriors.process import Conditioned, Prior, prior_of
 from dkgp.predictive import GaussianPredictive
 from dkgp.predictive.gaussian import gaussian_log_density, weighting_constant
 
@@ -57,6 +58,10 @@ class ExactPosterior(GPPosterior):
         return len(self._weights)
 
     @property
+    def _rows(self) -> Dataset:
+        return Dataset(self._processes[0].points, self._processes[0].y, self._weights, self._noise)
+
+    @property
     def jitter(self) -> float:
         """The largest jitter that was added to any row's noise variance so that the factorisation would succeed."""
         return self._processes[0].jitter.max().item()
@@ -87,14 +92,9 @@ class ExactPosterior(GPPosterior):
         Returns:
             The marginal predictions, whose values are `(*batch_shape, n_rows)`.
         """
-        (process,), pieces = self._processes, []
-        for part in linalg.blocks(self.n_rows, self._chunk(self.batch_shape)):
-            columns = process.y.new_zeros(self.n_rows, part.stop - part.start)
-            columns[part].diagonal().fill_(1)
-            pieces.append(process.factor.solve(columns).square().sum(-2))
-        variance = 1 / torch.cat(pieces, -1)
-        mean = process.y - process.alpha[..., 0] * variance
-        unknown = floored(variance - process.noise - process.jitter, variance)
+        index = torch.arange(self.n_rows, device=self.device)
+        pieces = (self._processes[0].without(part) for part in index.split(self._chunk(self.batch_shape)))
+        mean, unknown, variance = (torch.cat(parts, -1) for parts in zip(*pieces, strict=True))
         return GaussianPredictive(mean, unknown if latent else variance, epistemic_variance=unknown)
 
     def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:

@@ -11,8 +11,11 @@ from dkgp import linalg
 from dkgp.kernels.features import nearby
 from dkgp.likelihoods import Likelihood
 from dkgp.likelihoods.base import Beliefs
+from dkgp.posteriors.left_out import latents_left_out
+from dkgp.posteriors.neighbors import Neighbors
 from dkgp.posteriors.paths import draw
 from dkgp.posteriors.process import Updated, floored, prior_of
+from dkgp.posteriors.streams import with_rows
 from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
 from dkgp.predictive.independent import stack_outputs
 from dkgp.predictive.limits import for_each, require_path_values, require_prediction
@@ -21,8 +24,11 @@ from dkgp.storage import Tolerance
 _CHUNK_ENTRIES = 2**21
 _LEAST_CHUNK = 256
 _PATH_ENTRIES, _LEAST_PATH_CHUNK = 2**23, 32
-_SITE_ROWS = 256
+# New rows get their sites together, so many at a time. Among neighbours, a joint covariance costs far more.
+_SITE_ROWS, _LOCAL_SITE_ROWS = 256, 32
 _SITE_STEPS = 25
+# A step that lowers the ELBO by more than this many nats has overshot.
+_OVERSHOOT = 1.0
 
 
 class GPPosterior(Posterior):
@@ -46,8 +52,8 @@ class GPPosterior(Posterior):
 
     def _hold(self, processes: Sequence[Updated]) -> None:
         self._processes, first = tuple(processes), processes[0]
-        self.input_shape, self.batch_shape = first.points.shape[-1:], first.alpha.shape[:-2]
-        self.device = first.alpha.device
+        self.input_shape, self.batch_shape = first.points.shape[-1:], first.batch_shape
+        self.device = first.points.device
 
     def _chunk(self, batch: torch.Size) -> int:
         return max(_LEAST_CHUNK, _CHUNK_ENTRIES // max(1, self._processes[0].size)) // max(1, batch.numel()) or 1
@@ -76,6 +82,47 @@ class GPPosterior(Posterior):
         """
         latents = stack_outputs(self._marginals(process, x) for process in self._processes)
         return latents.mean, latents.variance
+
+    @torch.no_grad()
+    @linalg.within_memory("Leaving rows out", "Use held-out rows.")
+    def left_out(
+        self,
+        x: Tensor,
+        y: Tensor,
+        weights: Tensor,
+        noise: Tensor | None = None,
+        latent: bool = False,
+        *,
+        fitted: int | None = None,
+    ) -> Predictive[Tensor]:
+        """Predict rows that it is conditioned on, each from all the others. Hyperparameters and inducing points stay.
+
+        Unless the noise is Gaussian, a row counts as the Gaussian observation that stands for it in variational
+        inference. Under conjugate gradients up to 256 rows take a solve each, and more take one Cholesky factorisation,
+        which is refused for a GP on over 20,000 rows.
+
+        Args:
+            x: The inputs `(n, d)` of any of the rows.
+            y: Their targets or class indices, `(n,)`.
+            weights: The weights that they had, `(n,)`. A row is left out with all its weight.
+            noise: The known noise variances that they had, `(n,)`. NaN or `None` is the likelihood's.
+            latent: Predict the function. Otherwise Gaussian noise is the row's own, divided by its weight.
+            fitted: How many of these rows, from the first, the solver was given, if `condition_on` added the rest.
+
+        Returns:
+            The marginal predictions.
+        """
+        if self.batch_shape:
+            raise ValueError("left_out needs a posterior with no batch. Condition on one set of rows at a time.")
+        likelihood, rows, count = self._likelihood, (x, y, weights), len(x) if fitted is None else fitted
+        if likelihood.is_gaussian:
+            own: Any = likelihood.noise(x)
+            rows = x, y, (own if noise is None else own.where(noise.isnan(), noise)) / weights
+        with linalg.kernel_cache():
+            latents = latents_left_out(self._processes, likelihood, rows, count, self._chunk(self.batch_shape))
+        if likelihood.is_gaussian and not latent:
+            return latents[0].plus_noise(rows[2])
+        return self._seen(x, latents[: likelihood.n_shown] if latent else latents, latent)
 
     def _mean(self, x: Tensor) -> Tensor:
         if not self._likelihood.is_centered:
@@ -106,15 +153,17 @@ class GPPosterior(Posterior):
         self._require_room(x, y)
         if likelihood.is_gaussian:
             variances: Any = likelihood.noise(x) if noise is None else noise
-            processes = [processes[0].condition(x, y, variances / weights)]
+            processes = [with_rows(processes[0], x, y, variances / weights)]
         elif noise is not None:
             raise ValueError(f"noise_variance applies to Gaussian noise, not to {type(likelihood).__name__}. Omit it.")
         else:
             likelihood.check(y)
-            for part in linalg.blocks(x.shape[-2], _SITE_ROWS):
+            local = any(isinstance(one, Neighbors) for one in (processes[0], processes[0].parent))
+            for part in linalg.blocks(x.shape[-2], _LOCAL_SITE_ROWS if local else _SITE_ROWS):
                 points = x[..., part, :]
                 values, noises = _gaussian_sites(likelihood, processes, points, y[..., part], weights[part])
-                processes = [p.condition(points, values[..., i, :], noises[..., i, :]) for i, p in enumerate(processes)]
+                sites = zip(processes, values.unbind(-2), noises.unbind(-2), strict=True)
+                processes = [with_rows(process, points, *site) for process, *site in sites]
         updated = copy.copy(self)
         updated._hold(processes)
         return updated
@@ -181,16 +230,29 @@ def _gaussian_sites(
     joints = [process.joint(x) for process in processes]
     prior_mean, covariance = torch.stack([j[0] for j in joints], -2), torch.stack([j[2] for j in joints], -3)
     prior_variance = covariance.diagonal(dim1=-2, dim2=-1)
-    mean, variance, identity = prior_mean, prior_variance, torch.eye(x.shape[-2], dtype=x.dtype, device=x.device)
-    precision = shift = x.new_zeros(())
-    for step in range(_SITE_STEPS):
+    least, identity = 1e-9 / prior_variance, torch.eye(x.shape[-2], dtype=x.dtype, device=x.device)
+
+    def expected(mean: Tensor, variance: Tensor) -> Tensor:
+        return (likelihood.expected_log_prob(Beliefs(y, mean.mT, variance.mT)) @ weights)[..., None, None]
+
+    state = [least, x.new_zeros(()), prior_mean, prior_variance, expected(prior_mean, prior_variance)]
+    share = x.new_ones(())
+    for _ in range(_SITE_STEPS):
+        precision, shift, mean, variance, before = state
         slope, curvature = (weights * part.mT for part in likelihood.newton(Beliefs(y, mean.mT, variance.mT)))
-        curvature, share = torch.maximum(curvature, 1e-9 / prior_variance), likelihood.damping if step else 1.0
+        curvature = torch.maximum(curvature, least)
         precision = (1 - share) * precision + share * curvature
         shift = (1 - share) * shift + share * (slope + curvature * (mean - prior_mean))
         scaled = precision.sqrt()[..., None] * covariance
-        lower = linalg.cholesky(identity + scaled * precision.sqrt()[..., None, :])[0]
-        reduction = linalg.Factor(lower).solve(scaled)
-        mean = prior_mean + ((covariance - reduction.mT @ reduction) @ shift[..., None])[..., 0]
-        variance = floored(prior_variance - reduction.square().sum(-2), prior_variance)
-    return torch.broadcast_tensors(prior_mean + shift / precision, 1 / precision)
+        factor = linalg.Factor(linalg.cholesky(identity + scaled * precision.sqrt()[..., None, :])[0])
+        reduction = factor.solve(scaled)
+        change = (covariance @ shift[..., None] - reduction.mT @ (reduction @ shift[..., None]))[..., 0]
+        mean, variance = prior_mean + change, floored(prior_variance - reduction.square().sum(-2), prior_variance)
+        divergence = factor.diagonal.log() + (change * (shift - precision * change) - precision * variance) / 2
+        bound = expected(mean, variance) - divergence.sum((-2, -1), keepdim=True)
+        overshot = bound < before - _OVERSHOOT
+        state = [
+            old.where(overshot, new) for old, new in zip(state, (precision, shift, mean, variance, bound), strict=True)
+        ]
+        share = torch.where(overshot, share / 3, (1.5 * share).clamp_max(likelihood.damping))
+    return torch.broadcast_tensors(prior_mean + state[1] / state[0], 1 / state[0])

@@ -4,6 +4,7 @@ With L Lᵀ = k(Z, Z), the features φ(x) = L⁻¹ k(Z, x) have weights that are
 Rows with precisions β and targets r add Σ β φφᵀ to those weights' precision, and Σ β r φ to their shift.
 """
 
+import copy
 from typing import Any, Self
 
 import gpytorch
@@ -14,7 +15,8 @@ from dkgp import linalg
 from dkgp.data import Dataset
 from dkgp.kernels.evaluation import cross, diagonal, fill_lower
 from dkgp.kernels.landmarks import choose_landmarks
-from dkgp.posteriors.process import Prior, Updated
+from dkgp.posteriors.cavity import cavity
+from dkgp.posteriors.process import LEAST_NOISE, Dense, Prior, floored
 
 ROWS_AT_ONCE = 2048
 _CANDIDATES_PER_POINT = 2.5
@@ -73,7 +75,7 @@ def add_outer(total: Tensor, columns: Tensor) -> None:
         total[rows, : rows.stop].addmm_(columns[rows], columns[: rows.stop].T)
 
 
-class Inducing(Updated):
+class Inducing(Dense):
     """A process whose whitened inducing values have precision R Rᵀ and mean (R Rᵀ)⁻¹ shift.
 
     Args:
@@ -85,6 +87,8 @@ class Inducing(Updated):
     """
 
     parent: Prior
+    # The factor by which the precision of each row of the fit was multiplied.
+    trust = 1.0
 
     def __init__(self, parent: Prior, points: Tensor, lower: Tensor, root: Tensor, shift: Tensor) -> None:
         self.parent, self.points, self.shift = parent, points, shift
@@ -92,8 +96,51 @@ class Inducing(Updated):
         self.whitened = self._root.solve(shift[..., None])
         self.alpha = self._lower.solve_transposed(self._root.solve_transposed(self.whitened))
 
+    @classmethod
+    def unobserved(cls, parent: Prior, points: Tensor, lower: Tensor) -> Self:
+        """Return the process before any rows: the prior, as those points see it."""
+        return cls(parent, points, lower, torch.eye(len(points)).to(lower), lower.new_zeros(len(points)))
+
+    @property
+    def root(self) -> Tensor:
+        """The Cholesky factor R of the whitened values' precision."""
+        return self._root.corner
+
+    def with_weights(self, root: Tensor, shift: Tensor) -> "Inducing":
+        """Return the process on the same points with another `root` and `shift`."""
+        other = copy.copy(self)
+        Inducing.__init__(other, self.parent, self.points, self._lower.corner, root, shift)
+        return other
+
+    def whiten(self, values: Tensor) -> Tensor:
+        """Return L⁻¹ `values`, for values `(m, k)` at the points."""
+        return self._lower.solve(values)
+
+    def features(self, x: Tensor) -> Tensor:
+        """Return φ `(m, n)` at rows x `(n, d)`."""
+        return self.whiten(self.parent.covariance(self.points, x))
+
+    def unexplained(self, x: Tensor) -> Tensor:
+        """Return the prior variance `(n,)` that the points miss at rows x `(n, d)`."""
+        return project(self.parent.kernel, self.points, self._lower.corner, x)[1]
+
     def solve(self, rhs: Tensor) -> Tensor:
         return self._lower.solve_transposed(self._lower.solve(rhs))
+
+    def left_out(self, x: Tensor, y: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Take out each row, which had a hold only on the part of its value that the points explain."""
+        (mean, prior), covariance = self.parent.moments(x), self.parent.covariance(self.points, x)
+        explained, unknown = (a.square().sum(0) for a, _ in self.reduction(covariance, prior))
+        noise = noise.clamp_min(LEAST_NOISE * prior) / self.trust
+        mean, unknown = cavity(mean + self._shift(covariance), unknown, y, noise, explained)
+        return mean, floored((prior - explained).clamp_min(0) + unknown, prior)
+
+    def added_noise(self, x: Tensor, y: Tensor, noise: Tensor) -> Tensor:
+        return self.trust * (noise + self.unexplained(x))
+
+    def influence(self, known: Tensor, x: Tensor) -> Tensor:
+        a, b = (self._root.solve(self.features(one)) for one in (known, x))
+        return a.T @ b / b.square().sum(0).clamp_min(torch.finfo(b.dtype).tiny)
 
     def reduction(self, covariance: Tensor, prior_variance: Tensor) -> list[tuple[Tensor, Tensor]]:
         phi = self._lower.solve(covariance)

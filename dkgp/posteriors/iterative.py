@@ -19,7 +19,8 @@ from dkgp.kernels import matrix_free
 from dkgp.kernels.evaluation import diagonal
 from dkgp.kernels.landmarks import choose_landmarks
 from dkgp.linalg.cg import LowRankPlusDiagonal, Solve, conjugate_gradients, log_quadrature
-from dkgp.posteriors.process import LEAST_NOISE, Prior, Updated
+from dkgp.posteriors.cavity import observation_places
+from dkgp.posteriors.process import LEAST_NOISE, Dense, Prior, floored
 from dkgp.runtime import Budget
 
 _MOST_ITERATIONS = 1000
@@ -134,7 +135,7 @@ class _Solved(torch.autograd.Function):
         return ctx.process.solve(grad), None, None
 
 
-class Iterative(Updated):
+class Iterative(Dense):
     """A process conditioned by conjugate gradients. Each variance takes a solve, and errs only upwards.
 
     Args:
@@ -196,6 +197,20 @@ class Iterative(Updated):
 
     def disturbance(self, normal: Tensor, transposed: bool = False) -> Tensor:
         return self.system.noise.sqrt()[:, None] * normal
+
+    def left_out(self, x: Tensor, y: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Take out each row. This is slow: each takes a solve with all the rows."""
+        noises, mean, variance = self.system.noise, torch.empty_like(y), torch.empty_like(y)
+        index = observation_places((x, y, noise.clamp_min(noises.min())), (self.points, self.y, noises))
+        if (own := index >= 0).any():  # the cavity formula would magnify the errors of the means and variances
+            columns = y.new_zeros(self.size, int(own.sum())).scatter_(0, index[own][None], 1)
+            solved = self.solve(columns)
+            total = 1 / (solved * columns).sum(0)
+            mean[own] = y[own] - (self.y - self.parent.mean(self.points)) @ solved * total
+            variance[own] = floored(total - noises[index[own]], total)
+        if not own.all():
+            mean[~own], variance[~own] = super().left_out(x[~own], y[~own], noise[~own])
+        return mean, variance
 
     def absorb(self, x: Tensor, y: Tensor, noise: Tensor) -> "Iterative":
         rows = (torch.cat(pair) for pair in ((self.points, x), (self.y, y), (self.system.noise, noise)))

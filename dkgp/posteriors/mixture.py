@@ -19,6 +19,8 @@ from dkgp.predictive.limits import for_each
 # steps of the chain rule, which therefore takes up to that many rows one by one.
 ROWS_AT_ONCE, _MOST_STEPS = 256, 32
 _EVIDENT_ROWS, _WIDEST = 8, 1.5
+# The log density of a value whose probability has rounded to 0. Tempering needs it to be finite.
+_UNDERFLOW = -745.0
 
 
 def log_evidence(posterior: Posterior, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Tensor:
@@ -32,7 +34,8 @@ def log_evidence(posterior: Posterior, x: Tensor, y: Tensor, noise: Tensor | Non
     seen = ~y.isnan().reshape(-1, len(weights)).any(0)
     if noise is None:
         if not isinstance(each := posterior._predict(x, False, False), GaussianPredictive):
-            return each.log_prob(y.nan_to_num(1.0)).flatten(-dims)[..., seen] @ weights[seen]
+            densities = each.log_prob(y.nan_to_num(1.0)).nan_to_num(math.nan, neginf=_UNDERFLOW)
+            return densities.flatten(-dims)[..., seen] @ weights[seen]
         noise = each.variance - each.epistemic_variance
     f, weights = posterior._predict(x, True, True), weights[seen]
     y, mean, variance, noise = (part.flatten(-dims)[..., seen] for part in (y, f.mean, f.variance, noise))

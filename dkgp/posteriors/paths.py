@@ -17,7 +17,10 @@ from dkgp._warnings import warn
 from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels.evaluation import diagonal
 from dkgp.kernels.features import Features, features, nearby
-from dkgp.posteriors.process import Prior, Updated, prior_of
+from dkgp.kernels.geographic import on_earth
+from dkgp.posteriors.local_paths import local_draws
+from dkgp.posteriors.neighbors import Neighbors
+from dkgp.posteriors.process import Dense, Prior, Updated, prior_of
 from dkgp.predictive.limits import require_paths
 
 _POOR = 0.25
@@ -43,6 +46,11 @@ def draw(process: Updated, n: int, generator: torch.Generator, batch: tuple[int,
         batch: Leading dimensions along which the functions are independent.
     """
     parent, points = process.parent, process.points
+    if isinstance(process, Neighbors):
+        kernel = process.parent.kernel
+        values, error = local_draws(process, n, generator, lambda x, phi: _check_reach(phi, diagonal(kernel, x)))
+        return Draws(values, _announced(error))
+    assert isinstance(process, Dense)
     if isinstance(parent, Updated):
         _require_room(process, 0, n, batch)
         before, error = draw(parent, n, generator, batch)
@@ -50,10 +58,8 @@ def draw(process: Updated, n: int, generator: torch.Generator, batch: tuple[int,
         prior = prior_of(parent)
         basis = features(prior.kernel, process.known_inputs, generator)
         _require_room(process, basis.map(points[..., :1, :]).shape[-1], n, batch)
-        before, error = _from_prior(prior, basis, points, n, generator, batch), _error(process, basis, generator)
-        if error > _POOR:
-            message = f"The spread of these sample paths is off by about {error:.0%}. {_REMEDY}"
-            warn(message, AccuracyWarning)
+        before = _from_prior(prior, basis, points, n, generator, batch)
+        error = _announced(_error(process, basis, generator))
     normal = standard_normal(*batch, points.shape[-2], n, like=points, generator=generator)
     correction = process.alpha - process.solve(
         before(points) - parent.mean(points)[..., None] + process.disturbance(normal)
@@ -61,7 +67,13 @@ def draw(process: Updated, n: int, generator: torch.Generator, batch: tuple[int,
     return Draws(lambda x: before(x) + parent.covariance(points, x).mT @ correction, error)
 
 
-def _require_room(process: Updated, features: int, n: int, batch: tuple[int, ...]) -> None:
+def _announced(error: float) -> float:
+    if error > _POOR:
+        warn(f"The spread of these sample paths is off by about {error:.0%}. {_REMEDY}", AccuracyWarning)
+    return error
+
+
+def _require_room(process: Dense, features: int, n: int, batch: tuple[int, ...]) -> None:
     """Refuse paths that cannot fit. Each keeps a weight for each feature and point, and needs three more a point."""
     values = math.prod(linalg.broadcast(process.alpha.shape[:-2], batch)) * process.points.shape[-2]
     require_paths(n, 8 * (math.prod(batch) * features + values), 24 * values, process.points.device)
@@ -86,9 +98,10 @@ def _pieces(x: Tensor) -> list[slice]:
 
 
 @torch.no_grad()
-def _error(process: Updated, basis: Features, generator: torch.Generator) -> float:
+def _error(process: Dense, basis: Features, generator: torch.Generator) -> float:
     """Return the relative error of the paths' standard deviation, which has a closed form, at probe points."""
-    points, probes = process.points, nearby(process.known_inputs, _PROBES, 0.05, generator)
+    points = process.points
+    probes = on_earth(prior_of(process).kernel, nearby(process.known_inputs, _PROBES, 0.05, generator))
     influence, missed = process.solve(process.parent.covariance(points, probes)), basis.map(probes)
     for part in _pieces(points):
         missed = missed - influence[..., part, :].mT @ basis.map(points[..., part, :])

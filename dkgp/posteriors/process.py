@@ -1,8 +1,4 @@
-"""Immutable Gaussian processes: a prior, and the posteriors that conditioning gives.
-
-Every solver's result has one form. Its mean is `parent mean + k(x, P) α` for some points P, and its
-covariance is the parent's less a reduction. Solvers differ only in how they apply an inverse to k(P, x).
-"""
+"""Immutable Gaussian processes: a prior, and the posteriors that conditioning gives."""
 
 import copy
 import math
@@ -16,6 +12,7 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp.kernels.evaluation import cross, diagonal, fill_lower
 from dkgp.kernels.stationary import is_radial
+from dkgp.posteriors.cavity import cavity, observation_places, places
 
 # The noise's least share of the prior variance. Only an exact solver can pass exactly through every row.
 LEAST_NOISE = 1e-11
@@ -39,6 +36,14 @@ class Process(ABC):
     @abstractmethod
     def covariance(self, known: Tensor, query: Tensor) -> Tensor:
         """Return the covariance `(..., n, m)` between n points `known` and m points `query`."""
+
+    @abstractmethod
+    def term_moments(self, term: gpytorch.kernels.Kernel, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean and the variance at x of the zero-mean function f_t for one `term` of the prior's kernel."""
+
+    @abstractmethod
+    def term_covariance(self, term: gpytorch.kernels.Kernel, known: Tensor, query: Tensor) -> Tensor:
+        """Return the covariance `(..., n, m)` between the whole function at `known` and a term's f_t at `query`."""
 
     @abstractmethod
     def _to_state(self) -> dict[str, Any]:
@@ -67,6 +72,12 @@ class Prior(Process):
     def covariance(self, known: Tensor, query: Tensor) -> Tensor:
         return cross(self.kernel, known, query)
 
+    def term_moments(self, term: gpytorch.kernels.Kernel, x: Tensor) -> tuple[Tensor, Tensor]:
+        return x.new_zeros(x.shape[:-1]), diagonal(term, x)
+
+    def term_covariance(self, term: gpytorch.kernels.Kernel, known: Tensor, query: Tensor) -> Tensor:
+        return cross(term, known, query)
+
     def _to_state(self) -> dict[str, Any]:
         return {"kernel": self.kernel, "mean": self.mean_function}
 
@@ -77,24 +88,15 @@ class Updated(Process):
     Attributes:
         parent: The process before the update.
         points: Those points P, `(..., n, d)`: training inputs or inducing points.
-        alpha: The weights α of their covariances in the mean, `(..., n, 1)`.
     """
 
     parent: Process
     points: Tensor
-    alpha: Tensor
 
-    @abstractmethod
-    def solve(self, rhs: Tensor) -> Tensor:
-        """Apply the inverse that turns covariances with P, `rhs` `(..., n, k)`, into weights on the values at P."""
-
-    @abstractmethod
-    def reduction(self, covariance: Tensor, prior_variance: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Return pairs (a, b), from `covariance` = k(P, x), such that the update lowers it by Σ a(x)ᵀ b(x′)."""
-
-    @abstractmethod
-    def disturbance(self, normal: Tensor, transposed: bool = False) -> Tensor:
-        """Map standard normal columns `(..., n, k)` to errors of the values at P, or apply the transpose."""
+    @property
+    def batch_shape(self) -> torch.Size:
+        """The leading dimensions that conditioning has added."""
+        return torch.Size()
 
     @property
     def size(self) -> int:
@@ -108,35 +110,9 @@ class Updated(Process):
             return self.parent.known_inputs
         return self.points.detach().reshape(-1, *self.points.shape[-2:])[0]
 
-    def mean(self, x: Tensor) -> Tensor:
-        return self.parent.mean(x) + self._shift(self.parent.covariance(self.points, x))
-
-    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self._moments(x)[:2]
-
+    @abstractmethod
     def joint(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the mean and variance `(..., m)`, and a symmetric covariance `(..., m, m)` with that diagonal."""
-        mean, variance, pairs = self._moments(x)
-        covariance = self.parent.covariance(x, x)
-        for a, b in pairs:
-            covariance = covariance - a.mT @ b
-        covariance = (covariance + covariance.mT).div_(2)
-        covariance.diagonal(dim1=-2, dim2=-1).copy_(variance)
-        return mean, variance, covariance
-
-    def covariance(self, known: Tensor, query: Tensor) -> Tensor:
-        covariance = self.parent.covariance(known, query)
-        for (a, _), (_, b) in zip(self._moments(known)[2], self._moments(query)[2], strict=True):
-            covariance = covariance - a.mT @ b
-        return covariance
-
-    def _shift(self, covariance: Tensor) -> Tensor:
-        return (self.alpha.mT @ covariance)[..., 0, :]
-
-    def _moments(self, x: Tensor) -> tuple[Tensor, Tensor, list[tuple[Tensor, Tensor]]]:
-        (mean, prior), covariance = self.parent.moments(x), self.parent.covariance(self.points, x)
-        pairs = self.reduction(covariance, prior)
-        return mean + self._shift(covariance), floored(prior - sum((a * b).sum(-2) for a, b in pairs), prior), pairs
 
     def condition(self, x: Tensor, y: Tensor, noise: Tensor) -> "Updated":
         """Return the process after observing y `(..., k)` at x `(..., k, d)`, with Gaussian `noise` variances."""
@@ -152,12 +128,105 @@ class Updated(Process):
         """Condition on many rows with no batch, within the process's own approximation if it has one."""
         return Conditioned.on(self, x, y, noise)
 
+    def left_out(self, x: Tensor, y: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean and the variance `(n,)` at rows that it is conditioned on, each without its own observation.
+
+        Args:
+            x: The rows' inputs `(n, d)`: any of them, in any order.
+            y: The values that were observed there, `(n,)`.
+            noise: Their Gaussian noise variances, `(n,)`.
+        """
+        return cavity(*self.moments(x), y, noise, prior_of(self).moments(x)[1])
+
+    def added_noise(self, x: Tensor, y: Tensor, noise: Tensor) -> Tensor:
+        """Return the `noise` to give `left_out` for rows that `condition` has added, if they count otherwise."""
+        return noise
+
+    def influence(self, known: Tensor, x: Tensor) -> Tensor:
+        """Return how far the values at k points move `(k, n)`, for each unit that a row at x moves its own."""
+        return self.covariance(known, x) / self.moments(x)[1]
+
     @abstractmethod
     def solved_again(self) -> "Updated":
         """Return the same process, with whatever a file kept of its solve recomputed from the present kernel."""
 
 
-class Conditioned(Updated):
+class Dense(Updated):
+    """An update in which every prediction draws on all the points.
+
+    Its mean is `parent mean + k(x, P) α`, and its covariance is the parent's less a reduction. Subclasses differ only
+    in how they apply an inverse to k(P, x).
+
+    Attributes:
+        alpha: The weights α, `(..., n, 1)`.
+    """
+
+    alpha: Tensor
+
+    @abstractmethod
+    def solve(self, rhs: Tensor) -> Tensor:
+        """Apply the inverse that turns covariances with P, `rhs` `(..., n, k)`, into weights on the values at P."""
+
+    @abstractmethod
+    def reduction(self, covariance: Tensor, prior_variance: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Return pairs (a, b), from `covariance` = k(P, x), such that the update lowers it by Σ a(x)ᵀ b(x′)."""
+
+    @abstractmethod
+    def disturbance(self, normal: Tensor, transposed: bool = False) -> Tensor:
+        """Map standard normal columns `(..., n, k)` to errors of the values at P, or apply the transpose."""
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return self.alpha.shape[:-2]
+
+    def mean(self, x: Tensor) -> Tensor:
+        return self.parent.mean(x) + self._shift(self.parent.covariance(self.points, x))
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self._moments(x)[:2]
+
+    def joint(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        mean, variance, pairs = self._moments(x)
+        covariance = self.parent.covariance(x, x)
+        for a, b in pairs:
+            covariance = covariance - a.mT @ b
+        return mean, variance, with_diagonal(covariance, variance)
+
+    def covariance(self, known: Tensor, query: Tensor) -> Tensor:
+        covariance = self.parent.covariance(known, query)
+        for (a, _), (_, b) in zip(self._moments(known)[2], self._moments(query)[2], strict=True):
+            covariance = covariance - a.mT @ b
+        return covariance
+
+    def term_moments(self, term: gpytorch.kernels.Kernel, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self._term_moments(term, x)[:2]
+
+    def term_covariance(self, term: gpytorch.kernels.Kernel, known: Tensor, query: Tensor) -> Tensor:
+        covariance = self.parent.term_covariance(term, known, query)
+        for (a, _), (_, b) in zip(self._moments(known)[2], self._term_moments(term, query)[2], strict=True):
+            covariance = covariance - a.mT @ b
+        return covariance
+
+    def _shift(self, covariance: Tensor) -> Tensor:
+        return (self.alpha.mT @ covariance)[..., 0, :]
+
+    def _moments(self, x: Tensor) -> tuple[Tensor, Tensor, list[tuple[Tensor, Tensor]]]:
+        return self._updated(*self.parent.moments(x), self.parent.covariance(self.points, x))
+
+    def _term_moments(
+        self, term: gpytorch.kernels.Kernel, x: Tensor
+    ) -> tuple[Tensor, Tensor, list[tuple[Tensor, Tensor]]]:
+        return self._updated(*self.parent.term_moments(term, x), self.parent.term_covariance(term, self.points, x))
+
+    def _updated(
+        self, mean: Tensor, prior: Tensor, covariance: Tensor
+    ) -> tuple[Tensor, Tensor, list[tuple[Tensor, Tensor]]]:
+        """Update the mean and the `prior` variance of anything that has this covariance with the values at P."""
+        pairs = self.reduction(covariance, prior)
+        return mean + self._shift(covariance), floored(prior - sum((a * b).sum(-2) for a, b in pairs), prior), pairs
+
+
+class Conditioned(Dense):
     """Exact conditioning on noisy values, through a Cholesky factor of C = covariance + diag(noise + jitter).
 
     Args:
@@ -218,6 +287,48 @@ class Conditioned(Updated):
         jitters = linalg.concatenate([self.jitter, jitter], -1, core=1)
         return Conditioned(self.parent, points, values, noises, jitters, self.factor.extend(below, corner))
 
+    def left_out(self, x: Tensor, y: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Take each row out of this update if it has it, and otherwise out of the parent."""
+        index, mean, variance = self._places(x, y, noise), torch.empty_like(y), torch.empty_like(y)
+        if (own := index >= 0).any():
+            mean[own], variance[own] = self.without(index[own])[:2]
+        if not own.all():
+            mean[~own], variance[~own] = self._without_others(x[~own], y[~own], noise[~own])
+        return mean, variance
+
+    def without(self, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Predict the points at an `index` from the others (Rasmussen & Williams 2006, eq. 5.12).
+
+        Returns:
+            The means, the variances of the values, and those of the observations.
+        """
+        columns = self.y.new_zeros(self.points.shape[-2], len(index)).scatter_(0, index[None], 1)
+        total = 1 / self.factor.solve(columns).square().sum(-2)
+        variance = floored(total - self.noise[..., index] - self.jitter[..., index], total)
+        return self.y[..., index] - self.alpha[..., index, 0] * total, variance, total
+
+    def _places(self, x: Tensor, y: Tensor, noise: Tensor) -> Tensor:
+        floor = 0 if isinstance(self.parent, Updated) else self.noise.min()  # a solver may have raised the noise
+        return observation_places((x, y, noise.clamp_min(floor)), (self.points, self.y, self.noise))
+
+    def _without_others(self, x: Tensor, y: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Leave out rows that are none of this update's observations."""
+        (mean, variance, ((seen, _),)), parent = self._moments(x), self.parent
+        if not isinstance(parent, Updated):  # a row was merged with its copies, or else never used
+            noise = noise.where(places(x, self.points) >= 0, math.inf)
+            return cavity(mean, variance, y, noise, parent.moments(x)[1])
+        # Without a row, the parent is shifted and less sure along one function. This update observes its multiple.
+        (before, narrow), (after, wide) = parent.moments(x), parent.left_out(x, y, noise)
+        reach, gained = self.factor.solve(parent.influence(self.points, x)), (wide - narrow).clamp_min(0)
+        shrink, share = 1 + gained * reach.square().sum(0), 1 - (reach * seen).sum(0)
+        multiple = (after - before + gained * (self.whitened[:, 0] @ reach)) / shrink
+        return mean + share * multiple, variance + share.square() * gained / shrink
+
+    def added_noise(self, x: Tensor, y: Tensor, noise: Tensor) -> Tensor:
+        if not isinstance(self.parent, Updated):
+            return noise
+        return noise.where(self._places(x, y, noise) >= 0, self.parent.added_noise(x, y, noise))
+
     def solved_again(self) -> Updated:
         if not isinstance(self.parent, Updated):
             return self  # loading has done so
@@ -268,6 +379,13 @@ def prior_of(process: Process) -> Prior:
 def _scale(process: Process, x: Tensor, noise: Tensor) -> Tensor:
     """Return the prior variances plus the noise, to which rounding errors are proportional."""
     return diagonal(prior_of(process).kernel, x.detach()) + noise
+
+
+def with_diagonal(covariance: Tensor, variance: Tensor) -> Tensor:
+    """Return a `covariance` made exactly symmetric, with that `variance` on its diagonal."""
+    covariance = (covariance + covariance.mT).div_(2)
+    covariance.diagonal(dim1=-2, dim2=-1).copy_(variance)
+    return covariance
 
 
 def floored(variance: Tensor, before: Tensor) -> Tensor:

@@ -80,6 +80,13 @@ def gaussian_log_density(whitened: Tensor, pivots: Tensor) -> Tensor:
     return -whitened.square().sum(-1) / 2 - pivots.log().sum(-1) - whitened.shape[-1] * math.log(2 * math.pi) / 2
 
 
+def gaussian_crps(y: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    """Return the continuous ranked probability score of each value y under a normal distribution."""
+    z = (y - mean) / std
+    standard = z * (2 * normal_cdf(z) - 1) + math.sqrt(2 / math.pi) * (-z.square() / 2).exp() - 1 / math.sqrt(math.pi)
+    return std * standard
+
+
 def weighting_constant(noise: Tensor, weights: Tensor) -> Tensor:
     """Return Σ log c over rows, where N(y; f, v)^w = c N(y; f, v / w), from `noise` = v / w and `weights` = w."""
     return (torch.xlogy(1 - weights, 2 * math.pi * noise * weights) - weights.log()).sum(-1) / 2

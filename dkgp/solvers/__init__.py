@@ -7,6 +7,7 @@ from dkgp.solvers.cg import CG
 from dkgp.solvers.cholesky import Cholesky
 from dkgp.solvers.sgpr import SGPR
 from dkgp.solvers.svgp import SVGP
+from dkgp.solvers.vecchia import Vecchia
 from dkgp.training import FitContext
 
 __all__ = [
@@ -23,4 +24,5 @@ __all__ = [
     "Problem",
     "Solution",
     "Solver",
+    "Vecchia",
 ]

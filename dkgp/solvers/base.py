@@ -63,11 +63,13 @@ class Problem(NamedTuple):
         n_rows: The number of training rows.
         likelihood: The likelihood, which all outputs share.
         n_outputs: How many GPs are fitted to those rows.
+        n_shards: How many processes hold them.
     """
 
     n_rows: int
     likelihood: Likelihood
     n_outputs: int = 1
+    n_shards: int = 1
 
 
 class Cost(NamedTuple):
@@ -221,19 +223,7 @@ class Solver(ABC):
     ) -> tuple[ExactGP, History]:
         """Fit the hyperparameters by the exact evidence."""
         context = context.share(self.search_share)
-        model = ExactGP.for_data(
-            *data[:3],
-            kernel=prior.kernel,
-            mean=prior.mean,
-            noise_variance=None if gaussian(self, likelihood).learned else likelihood.variance.item(),  # type: ignore[operator]
-            standardize=prior.standardize,
-            columns=context.columns,
-            dtype=context.dtype or torch.float64,
-        )
-        model.most_rows = self.search_rows
-        for name, value in _beside_kernel(model).items():
-            if prior.start and name in prior.start and prior.start[name].shape == value.shape:
-                value.copy_(prior.start[name])
+        model = suited(self, prior, likelihood, data, context)
         with held_as_asked(model, prior):
             return model, context.train("hyperparameters", model, data.tensors)
 
@@ -258,6 +248,24 @@ def gaussian(solver: Solver, likelihood: Likelihood) -> Gaussian:
             "likelihood. Use inference='variational' or 'auto'. To serve it, a solver overrides both cost and fit."
         )
     return likelihood
+
+
+def suited(solver: Solver, prior: GPPrior, likelihood: Likelihood, data: Dataset, context: FitContext) -> ExactGP:
+    """Return the hyperparameters from which a fit under Gaussian noise starts: the data's, or an earlier fit's."""
+    model = ExactGP.for_data(
+        *data[:3],
+        kernel=prior.kernel,
+        mean=prior.mean,
+        noise_variance=None if gaussian(solver, likelihood).learned else likelihood.variance.item(),  # type: ignore[operator]
+        standardize=prior.standardize,
+        columns=context.columns,
+        dtype=context.dtype or torch.float64,
+    )
+    model.most_rows = solver.search_rows
+    for name, value in _beside_kernel(model).items():
+        if prior.start and name in prior.start and prior.start[name].shape == value.shape:
+            value.copy_(prior.start[name])
+    return model
 
 
 def held_as_asked(model: ExactGP, prior: GPPrior) -> AbstractContextManager[None]:

@@ -1,24 +1,33 @@
 """The solvers' names, and the one that `inference="auto"` selects."""
 
+from collections.abc import Collection
 from typing import Any
 
 from dkgp import linalg
 from dkgp._checks import check_choice
 from dkgp.data import Dataset
 from dkgp.gp.exact import MEMORY_REMEDY
+from dkgp.kernels import DeepKernel
+from dkgp.kernels.network import NetworkKernel
 from dkgp.likelihoods import Likelihood
 from dkgp.solvers import sgpr, two_stage
+from dkgp.solvers.automatic import Automatic
 from dkgp.solvers.base import Cost, Problem, Solver, gaussian
 from dkgp.solvers.cg import CG
 from dkgp.solvers.cholesky import Cholesky
 from dkgp.solvers.svgp import SVGP
+from dkgp.solvers.vecchia import Vecchia
 from dkgp.training import FitContext
 
 # The registry. A class here can be asked for by its `name`, and saved.
-SOLVERS: list[type[Solver]] = [Cholesky, CG, sgpr.SGPR, SVGP]
+SOLVERS: list[type[Solver]] = [Cholesky, CG, sgpr.SGPR, SVGP, Vecchia]
 
 # With no more rows than this, an exact fit is never given up for lack of time or memory.
 _FEW_ROWS = 1000
+# Trials need all rows in one process. A distributed fit gathers no more numbers than this for them.
+_MOST_GATHERED = 50_000_000
+# In more columns than this, the search is slow, and no rows are near each other.
+_MOST_COLUMNS = 128
 
 
 def check_inference(inference: Any) -> None:
@@ -32,7 +41,7 @@ def check_inference(inference: Any) -> None:
 
 
 def select(
-    inference: str | Solver, problem: Problem, kernel: Any, inducing: bool, context: FitContext
+    inference: str | Solver, problem: Problem, kernel: Any, asked: Collection[str], context: FitContext
 ) -> tuple[Solver, str]:
     """Return the solver for a GP, and the reason in words. Refuse one that cannot serve the problem.
 
@@ -40,11 +49,15 @@ def select(
         inference: The caller's option.
         problem: The size and the likelihood.
         kernel: The caller's kernel.
-        inducing: Whether the caller asked for inducing points.
+        asked: The names of the solvers' options that the caller has set.
         context: The budget and the device.
     """
-    reason = "it was asked for"
-    if not problem.likelihood.is_gaussian and inference in ("auto", "variational"):
+    reason, inducing = "it was asked for", "n_inducing" in asked or "inducing_points" in asked
+    if inference == "auto" and "n_neighbors" in asked:
+        inference, reason = "vecchia", "neighbours were asked for"
+    elif inference == "auto" and not inducing and _needs_trials(problem, kernel, context):
+        return Automatic(may_be_exact=problem.n_outputs == 1), reason
+    elif not problem.likelihood.is_gaussian and inference in ("auto", "variational"):
         inference, reason = "variational", f"the likelihood is {type(problem.likelihood).__name__}"
     elif inference == "auto":
         inference, reason = context.decide("solver", lambda: _automatic(problem, kernel, inducing, context))
@@ -57,6 +70,17 @@ def select(
     what = f"{'An exact GP' if isinstance(solver, Cholesky) else solver.name} on {problem.n_rows:,} rows"
     linalg.require_memory(cost.memory, context.device, what, MEMORY_REMEDY)
     return solver, reason
+
+
+def _needs_trials(problem: Problem, kernel: Any, context: FitContext) -> bool:
+    """Return whether the rows are too many for the exact GP, under a kernel that neighbours can afford and use."""
+    width, parts = len(context.columns), () if kernel is None else kernel.modules()
+    if problem.n_rows <= sgpr.MOST_POINTS or width > _MOST_COLUMNS or any(one.image for one in context.columns):
+        return False
+    if problem.n_shards > 1 and problem.n_rows * width > _MOST_GATHERED:
+        return False
+    has_network = any(isinstance(part, DeepKernel | NetworkKernel) for part in parts)
+    return not (has_network or two_stage.expensive_parts(kernel, context))
 
 
 def _named(name: str) -> Solver:

@@ -14,6 +14,7 @@ from dkgp.kernels.evaluation import cross, diagonal
 from dkgp.kernels.summary import location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.linalg.memory import free_memory
+from dkgp.posteriors.collapsed import Collapsed
 from dkgp.posteriors.exact import weighting_constant
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.inducing import ROWS_AT_ONCE, Inducing, add_outer, choose_points, factor_at, root_of
@@ -26,7 +27,7 @@ from dkgp.training import FitContext
 # Exact inference ends where SGPR has as many points as rows, so quality does not drop at the switch.
 MOST_POINTS = 5000
 # Above some 40,000 rows, fewer points hold the time steady, down to this many.
-_ROWS_TIMES_POINTS, _FEWEST_POINTS = 2e8, 2304
+_ROWS_TIMES_POINTS, FEWEST_POINTS = 2e8, 2304
 # More points are of no use once what they leave out costs the bound less than this, in nats.
 _NEGLIGIBLE_NATS = 1e-6
 # The shards go through their rows in rounds of about this many each, and a checkpoint can follow any round.
@@ -94,7 +95,7 @@ def default_points(rows: int, shards: int, budget: Budget, device: torch.device)
     """Return the number of inducing points: as many as the time allows, if there is a budget."""
     count = min(rows, MOST_POINTS, math.isqrt(int(min(free_memory(device), 1e12) / 80)))
     if not budget.is_limited:
-        return min(count, max(_FEWEST_POINTS, int(_ROWS_TIMES_POINTS / rows)))
+        return min(count, max(FEWEST_POINTS, int(_ROWS_TIMES_POINTS / rows)))
     affordable = shards * budget.flops(device)
     while count > 16 and _flops(rows, count) > affordable:
         count = int(0.97 * count)
@@ -201,7 +202,7 @@ def collapse(
     missed = (weighted_variance - explained.sum()).clamp_min(0) / weight
     rows.reduce(trust := (rows.weights / (given.clamp_min(least) + missed)).sum() / precision)
     del root
-    process = Inducing(prior, points, lower, root_of(gram.mul_(trust), plus=1), trust * shift)
+    process = Collapsed(Inducing(prior, points, lower, root_of(gram.mul_(trust), plus=1), trust * shift), trust.item())
     diagnostics = {
         "solver": "collapsed",
         "jitter": (least - given.min()).clamp_min(0).item(),

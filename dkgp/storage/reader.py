@@ -112,7 +112,7 @@ class Reader:
         tensors, children = self._parts(node.get("tensors", {})), self._parts(node.get("children", {}))
         self._allowance.earn(tensors.values())
         with self._allowance:
-            module = cls(**arguments)
+            module = cls._from_state(arguments) if "_from_state" in vars(cls) else cls(**arguments)
         module.training = node["training"]
         for name, value in tensors.items():
             modules.set_tensor(module, name, value)

@@ -70,6 +70,8 @@ def register_object(name: str, cls: Any, fields: str, **dicts: str) -> None:
 def register_module(name: str, cls: type, attributes: str = "", **computed: Callable[[Any], Any]) -> None:
     """Declare the schema of a torch module. Its constructor rebuilds it, and it then gets its tensors and children.
 
+    A class whose constructor cannot take the fields by name defines `_from_state`.
+
     Args:
         name: Its name in files.
         cls: The class.

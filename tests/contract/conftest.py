@@ -7,7 +7,7 @@ import pytest
 import dkgp
 from tests.problems import base
 
-FAMILIES = {name: partial(dkgp.GPRegressor, inference=name) for name in ("exact", "sparse", "iterative")}
+FAMILIES = {name: partial(dkgp.GPRegressor, inference=name) for name in ("exact", "sparse", "iterative", "vecchia")}
 # Few steps keep the suite quick.
 FAMILIES["variational"] = partial(dkgp.GPRegressor, inference="variational", max_iter=15)
 FAMILIES["deep"] = partial(dkgp.DeepKernelRegressor, max_iter=12)

@@ -12,6 +12,7 @@ import dkgp
 
 CLASSIFIERS = {
     "gp": dkgp.GPClassifier,
+    "vecchia": partial(dkgp.GPClassifier, inference="vecchia"),
     "deep": partial(dkgp.DeepKernelClassifier, max_iter=40),
     "process": partial(dkgp.DeepKernelProcessClassifier, max_iter=40, n_inducing=30, n_draws=8, n_samples=2),
     "machine": partial(dkgp.DeepKernelMachineClassifier, max_iter=40, n_inducing=30),

@@ -78,6 +78,7 @@ FITS = {
     "exact": (dkgp.GPRegressor(max_iter=4), X, Y),
     "random features": (dkgp.GPRegressor(gpytorch.kernels.RFFKernel(8), max_iter=4), X, Y),
     "sparse": (dkgp.GPRegressor(**FEW), X, Y),
+    "vecchia": (dkgp.GPRegressor(n_neighbors=5, max_iter=4), X, Y),
     "iterative": (dkgp.GPRegressor(inference="iterative", max_iter=2), X, Y),
     "classes": (dkgp.GPClassifier(**FEW), X, np.digitize(Y, [0, 1])),
     "deep": (dkgp.DeepKernelRegressor(max_iter=4), X, Y),

@@ -36,6 +36,7 @@ def tables():
     finite = wide.finite(columns, 2, generator=torch.Generator().manual_seed(0))
     networks = kernels.NNGP(wide, column_scales=True) + kernels.NTK(shallow, columns=["price", "day"])
     few, tiny = {"n_inducing": 12, "max_iter": 2}, {"n_inducing": 5, "max_iter": 2}
+    named = kernels.Sum(slow=kernels.Linear(columns="price"), local=kernels.Matern(0.5))
     draws = tiny | {"n_draws": 2}
     return {
         "exact": (dkgp.GPRegressor(max_iter=2), Y),
@@ -44,6 +45,9 @@ def tables():
         "network-kernels": (dkgp.GPRegressor(networks + kernels.EmpiricalNTK(finite), max_iter=1), Y),
         "warped": (dkgp.GPRegressor(warp="learned", max_iter=2), np.exp(Y)),
         "sparse": (dkgp.GPRegressor(**few), Y),
+        "vecchia": (dkgp.GPRegressor(n_neighbors=4, max_iter=2), Y),
+        "vecchia-full-scale": (dkgp.GPRegressor(named, n_neighbors=4, **few), Y),
+        "vecchia-classes": (dkgp.GPClassifier(inference=dkgp.solvers.Vecchia(n_neighbors=4), max_iter=2), SITE),
         "iterative": (dkgp.GPRegressor(inference="iterative", max_iter=2), Y),
         "student-t": (dkgp.GPRegressor(likelihood="student_t", **few), Y),
         "heteroscedastic": (dkgp.GPRegressor(likelihood="heteroscedastic", **few), Y),
@@ -94,12 +98,15 @@ def fitted():
     """Yields the name and the model of every example."""
     for name, (model, y) in tables().items():
         yield name, model.fit(FRAME[:24], y[:24])
-        if name in ("exact", "sparse", "warped", "two-classes", "deep", "wishart", "machine", "laplace"):
+        if name in ("exact", "sparse", "vecchia", "warped", "two-classes", "deep", "wishart", "machine", "laplace"):
             yield f"{name}-more-rows", model.partial_fit(FRAME[24:27], y[24:27])
         if name in ("warped", "four-classes"):
             model.fit(FRAME[:10], y[:10])
             yield f"{name}-calibrated", (mended := dkgp.calibrate(model, FRAME[10:], y[10:]))
             yield f"{name}-conformal", dkgp.conformalize(mended, FRAME[10:], y[10:])
+    yield "geographic", dkgp.GPRegressor(kernels.Geographic(latitude=0, longitude=1), max_iter=2).fit(POINTS, HEIGHTS)
+    streamed = dkgp.GPRegressor(max_iter=2).partial_fit(FRAME[:24], Y[:24])
+    yield "streamed", streamed.partial_fit(FRAME[24:27], Y[24:27])
     for name, model in images().items():
         yield name, model.fit(IMAGES[:24], INK[:24])
     yield "points-posterior", dkgp.GPRegressor(max_iter=2).fit(POINTS[:24], HEIGHTS[:24]).posterior_
@@ -114,7 +121,7 @@ def observe(name, model):
     if name == "points-posterior":
         dist = model(POINTS[24:])
         return [dist.mean.tolist(), dist.std.tolist()], {}
-    dist = model.predict_dist((IMAGES if name.startswith("images") else FRAME)[24:])
+    dist = model.predict_dist((IMAGES if name.startswith("images") else POINTS if name == "geographic" else FRAME)[24:])
     widths = [dkgp.metrics.interval_width(dist, 0.8, per_row=True).tolist()] if name.endswith("conformal") else []
     return [np.ravel(part).tolist() for part in (dist.mean, dist.std, *widths)], {"loss": model.history_.loss}
 

@@ -15,6 +15,7 @@ from torch import nn
 import dkgp
 from dkgp import kernels, models
 from dkgp.runtime import ranks
+from dkgp.solvers import sgpr
 from tests.problems import base, points, real_table, small_network
 
 RANK = int(os.environ.get("RANK", 0))
@@ -53,6 +54,19 @@ def sparse_beyond_the_sample(distributed):
         return sparse(distributed, mean="linear")
     finally:
         ranks.SAMPLE_ROWS = before
+
+
+def automatic(distributed, frequency, **options):
+    """Rows beyond the limit of the exact GP, which is lowered."""
+    y = Y + 2 * np.sin(frequency * X).prod(1) + (frequency == 0) * np.random.default_rng(0).normal(size=len(Y))
+    y = np.random.default_rng(0).poisson(np.exp(y)) if options else y
+    before, sgpr.MOST_POINTS = sgpr.MOST_POINTS, 1500
+    try:
+        model = dkgp.GPRegressor(distributed=distributed, **options).fit(*part(distributed, X, y))
+    finally:
+        sgpr.MOST_POINTS = before
+    assert model.diagnostics_["inference"] == ("vecchia" if frequency else "sparse")
+    return {"mean": model.predict(X_TEST[:100])}
 
 
 def messy_table(distributed):
@@ -166,6 +180,10 @@ EQUAL = {
         1e-6,
     ),
     "iterative": (lambda d: fitted(partial(dkgp.GPRegressor, inference="iterative", **FIXED), d), 3e-4),
+    "vecchia": (lambda d: fitted(partial(dkgp.GPRegressor, inference="vecchia"), d, weights=WEIGHTS), 1e-6),
+    "automatic, smooth": (partial(automatic, frequency=0), 1e-2),
+    "automatic, detailed": (partial(automatic, frequency=60), 1e-6),
+    "automatic, counts": (partial(automatic, frequency=60, likelihood="poisson"), 1e-6),
     "messy table": (messy_table, 1e-6),
     "kernel product": (product, 1e-10),
     "SOAP steps": (soap_steps, 1e-12),

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import dkgp
 from dkgp.exceptions import ModelFileError
+from dkgp.gp.vecchia import VecchiaObjective
 from dkgp.runtime.checkpoint import Stage, checkpointing
 from dkgp.solvers import sgpr
 from dkgp.training import FitContext, Run
@@ -74,6 +75,7 @@ def test_a_restarted_fit_ends_like_an_unbroken_one(family, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["fit"]
 
 
+@pytest.mark.filterwarnings("ignore:The residuals of neighbouring rows")  # twenty points are too few
 def test_a_sparse_pass_goes_on_where_it_was(tmp_path):
     x, y, *_ = base(rows=60_000)
 
@@ -81,6 +83,18 @@ def test_a_sparse_pass_goes_on_where_it_was(tmp_path):
         return dkgp.GPRegressor(n_inducing=20, max_iter=0, checkpoint=path).fit(x, y).predict(X_TEST, return_std=True)
 
     np.testing.assert_equal(*broken_and_unbroken(run, tmp_path / "fit", sgpr, "add_outer"))
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "poisson"])
+def test_a_neighbour_fit_goes_on_from_its_last_stage(likelihood, tmp_path):
+    t = np.arange(1500.0)[:, None]
+    y = np.random.default_rng(0).poisson(np.exp(2 + np.sin(t[:, 0] / 5)))
+
+    def run(path):
+        model = dkgp.GPRegressor(inference="vecchia", likelihood=likelihood, checkpoint=path).fit(t, y)
+        return [*model.predict(t[:50] + 0.5, return_std=True), model.history_.loss]
+
+    np.testing.assert_equal(*broken_and_unbroken(run, tmp_path / "fit", VecchiaObjective, "loss"))
 
 
 class Noisy(nn.Module):

@@ -32,6 +32,8 @@ CASES = {
     "exact, many kernels": (partial(dkgp.GPRegressor, RICH, mean="linear", max_iter=1), TABLE),
     "correlated": (partial(dkgp.GPRegressor, correlated_outputs=True, max_iter=1), (FRAME, np.column_stack([Y, Y**2]))),
     "sparse": (partial(dkgp.GPRegressor, **FEW), TABLE),
+    "vecchia": (partial(dkgp.GPRegressor, RICH, n_neighbors=4, n_inducing=5, max_iter=1), TABLE),
+    "vecchia, classes": (partial(dkgp.GPClassifier, n_neighbors=4, max_iter=3), CLASSES),
     "iterative": (partial(dkgp.GPRegressor, inference="iterative", max_iter=1), TABLE),
     "variational": (partial(dkgp.GPRegressor, inference="variational", **FEW), TABLE),
     "student-t": (partial(dkgp.GPRegressor, likelihood="student_t", **FEW), TABLE),

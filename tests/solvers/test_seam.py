@@ -73,8 +73,9 @@ def test_an_outside_solver_is_used_and_gets_the_options_that_it_names(options, r
     np.testing.assert_allclose(model.predict(X_TEST[:9]), dense(rows)[0], atol=1e-9)
     assert (model.diagnostics_["inference"], model.diagnostics_["kept"]) == ("First", rows)
     assert "First, because it was asked for" in model.summary()
-    with pytest.raises(ValueError, match="needs inference='exact'"):  # its posterior is exact, but on other rows
-        model.leave_one_out()
+    left_out = model.leave_one_out().mean  # its posterior is exact, but has never seen the later rows
+    np.testing.assert_allclose(left_out[:rows], fixed("exact").fit(X[:rows], Y[:rows]).leave_one_out().mean, atol=1e-9)
+    np.testing.assert_allclose(left_out[rows:], model.predict(X[rows:]), atol=1e-9)
 
 
 def test_an_outside_solver_serves_several_outputs_warps_and_warm_starts():

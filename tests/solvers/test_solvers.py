@@ -181,7 +181,7 @@ def test_a_budget_shapes_the_plan(monkeypatch):
     monkeypatch.setattr("dkgp.runtime.clock.flops_per_second", lambda _: 5e10)
     cpu = torch.device("cpu")
     contexts = (FitContext(Budget.of(seconds)) for seconds in (0.5, 60))
-    solvers = [selection.select("auto", Problem(4000, Gaussian()), None, False, context)[0] for context in contexts]
+    solvers = [selection.select("auto", Problem(4000, Gaussian()), None, (), context)[0] for context in contexts]
     assert [solver.name for solver in solvers] == ["sparse", "exact"]
     assert sgpr.default_points(10**5, 1, Budget.of(2), cpu) < sgpr.default_points(10**5, 1, Budget.of(60), cpu) / 4
 

@@ -7,7 +7,10 @@ import gpytorch
 import torch
 
 from dkgp import kernels
+from dkgp._warnings import warn
 from dkgp.data import Dataset
+from dkgp.exceptions import AccuracyWarning
+from dkgp.families import added
 from dkgp.families.base import Output, resumable
 from dkgp.families.laplace import small
 from dkgp.families.laplace.network import NetworkFit, exact_side
@@ -15,8 +18,12 @@ from dkgp.families.laplace.options import LaplaceOptions
 from dkgp.kernels.standardized import Standardized
 from dkgp.models import LaplacePosterior
 from dkgp.models.laplace.heads import NoiseHead
+from dkgp.posteriors import outputs_of
 from dkgp.solvers import FitResult
 from dkgp.training import FitContext
+
+# Beyond this many values that `partial_fit` has added, its cost is noticeable.
+_MANY_ADDED = 5000
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -58,6 +65,19 @@ class Laplace(LaplaceOptions):
             rows = _oriented(rows) if self.network is None and rows.x.ndim == 2 else rows
             found.append(Output(family, rows, validation))
         return found
+
+    @staticmethod
+    def review(addition: added.Addition, diagnostics: dict[str, Any]) -> dict[str, Any]:
+        own = outputs_of(addition.posterior)[0]
+        count = sum(step.points.size for step in own._process.steps)
+        if count * own._linearization.n_outputs > _MANY_ADDED:
+            warn(
+                f"Over {_MANY_ADDED:,} values have been added to the linearised network, and the time and memory of "
+                "each update grow with their square. Fit again on all rows.",
+                AccuracyWarning,
+            )
+        addition = addition._replace(log_fit=own.log_likelihood.item())
+        return added.misfit(addition, count, own._head.is_classifier, diagnostics)
 
     def fit(self, data: Dataset, context: FitContext, previous: FitResult | None) -> FitResult:
         if self.network is None and self.standardize and data.x.ndim == 2 and data.n_shards == 1:

@@ -13,7 +13,7 @@ from dkgp.models.processes.draws import HiddenDraws
 from dkgp.models.processes.layers import identity, with_jitter
 from dkgp.models.processes.output import OutputLayer
 from dkgp.models.processes.posterior import InducingDraws, RowPrior
-from dkgp.posteriors.process import LEAST_NOISE, Conditioned, Updated
+from dkgp.posteriors.process import LEAST_NOISE, Conditioned, Dense, Updated
 
 
 def require_room(rows: int, draws: int, device: torch.device) -> None:
@@ -51,6 +51,7 @@ def calibrate(likelihood: Likelihood, processes: list[Updated], features: Tensor
     """Choose how much of the logits' spread to average over, by their mean moments over the draws."""
     first, moments = processes[0], [process.moments(features) for process in processes]
     mean, variance = (torch.stack(parts, -1).mean(0) for parts in zip(*moments, strict=True))
+    assert isinstance(first, Dense)
     prior = first.parent.moments(features)[1]
     explained = first.reduction(first.parent.covariance(first.points, features), prior)[0][0].square().sum(-2)
     likelihood.calibrate(Beliefs(rows.y, mean, variance), rows.weights, (prior - explained).clamp_min(0).mean(0))

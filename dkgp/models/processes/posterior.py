@@ -7,11 +7,13 @@ from typing import Any, Self
 import gpytorch
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dkgp import linalg
 from dkgp.kernels.features import nearby
 from dkgp.kernels.gram_form import between
 from dkgp.models.processes.draws import HiddenDraws
+from dkgp.models.processes.extension import further_points
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.inducing import Inducing
 from dkgp.posteriors.mixture import ROWS_AT_ONCE, Reweighted, log_evidence
@@ -37,12 +39,19 @@ class InducingDraws(Inducing):
     """An `Inducing` process with an entry of the batch for each draw of the hidden layers."""
 
     def absorb(self, x: Tensor, y: Tensor, noise: Tensor) -> "InducingDraws":
-        phi, root = self._lower.solve(self.parent.covariance(self.points, x)), self._root.corner
-        prior = self.parent.moments(x)[1]
+        """Fold in rows, some of which become points. Earlier rows say nothing of those points' new features."""
+        phi = self._lower.solve(self.parent.covariance(self.points, x))
+        index, features, corner = further_points(self.parent, x, phi, noise)
+        points, more = linalg.concatenate([self.points, x[:, index]], -2, core=2), len(index)
+        lower = linalg.concatenate(
+            [pad(self._lower.corner, (0, more)), torch.cat([phi[..., index].mT, corner], -1)], -2, 2
+        )
+        precision = pad(self._root.corner @ self._root.corner.mT, (0, more, 0, more))
+        precision.diagonal(dim1=-2, dim2=-1)[..., phi.shape[-2] :] = 1
+        phi, prior = torch.cat([phi, features], -2), self.parent.moments(x)[1]
         scaled = phi / (noise + (prior - phi.square().sum(-2)).clamp_min(0) + 1e-10 * prior)[..., None, :]
-        shift = self.shift + (scaled @ (y - self.parent.mean(x))[..., None])[..., 0]
-        root = linalg.cholesky(root @ root.mT + scaled @ phi.mT)[0]
-        return InducingDraws(self.parent, self.points, self._lower.corner, root, shift)
+        shift = pad(self.shift, (0, more)) + (scaled @ (y - self.parent.mean(x))[..., None])[..., 0]
+        return InducingDraws(self.parent, points, lower, linalg.cholesky(precision + scaled @ phi.mT)[0], shift)
 
 
 class ProcessPosterior(Reweighted):

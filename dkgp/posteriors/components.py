@@ -1,0 +1,100 @@
+"""A GP's latent function taken apart: its mean function, and one function for each term of its kernel."""
+
+import copy
+from typing import Any
+
+import gpytorch
+import torch
+from torch import Tensor
+
+from dkgp import linalg
+from dkgp.kernels.coregional import Coregional
+from dkgp.kernels.evaluation import evaluate
+from dkgp.kernels.standardized import Standardized
+from dkgp.kernels.sums import MEAN, is_plain_sum, named_terms
+from dkgp.posteriors.correlated import CorrelatedOutputs
+from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.independent import IndependentOutputs
+from dkgp.posteriors.process import Updated, prior_of
+from dkgp.posteriors.transformed import Adjusted
+from dkgp.posteriors.warp import Warped
+from dkgp.predictive import GaussianPredictive, Posterior
+from dkgp.predictive.independent import stack_outputs
+from dkgp.predictive.limits import for_each, require_prediction
+
+Components = dict[str, Any]
+
+
+@linalg.within_memory("The prediction", "Pass fewer points at a time.")
+def components(posterior: Posterior, x: Tensor) -> Components:
+    """Return each component's marginal distribution at x `(m, d)`, by name. A warp is not undone."""
+    with linalg.kernel_cache():
+        return _components(posterior, x)
+
+
+def _components(posterior: Posterior, x: Tensor) -> Components:
+    if isinstance(posterior, Warped):
+        return _components(posterior.inner, x)
+    if isinstance(posterior, Adjusted):
+        return {name: posterior.changed(part, True) for name, part in _components(posterior.inner, x).items()}
+    if isinstance(posterior, IndependentOutputs):
+        return _side_by_side(for_each(lambda output: _components(output, x), posterior.outputs))
+    if isinstance(posterior, CorrelatedOutputs):
+        stacked = _components(posterior.inner, posterior._inputs(x))
+        uncentered = copy.copy(posterior)
+        uncentered._center = torch.zeros_like(posterior._center)
+        return {name: (posterior if name == MEAN else uncentered).changed(part, True) for name, part in stacked.items()}
+    if not isinstance(posterior, GPPosterior):
+        raise TypeError(
+            f"predict_components cannot take apart the {type(posterior).__name__} that this model's solver made. "
+            "Fit it with one of dkgp's solvers, such as inference='auto'."
+        )
+    each = for_each(lambda process: _of_process(posterior, process, x), posterior._processes[: posterior._functions])
+    return each[0] if len(each) == 1 else _side_by_side(each)
+
+
+def _side_by_side(each: list[Components]) -> Components:
+    return {name: stack_outputs(one[name] for one in each) for name in each[0]}
+
+
+def _of_process(posterior: GPPosterior, process: Updated, x: Tensor) -> Components:
+    prior = prior_of(process)
+    terms = _split(prior.kernel)
+    require_prediction(x.shape[:-1].numel(), 4 * (1 + len(terms)), x.device)
+
+    def moments(term: gpytorch.kernels.Kernel) -> tuple[Tensor, Tensor]:
+        def both(points: Tensor) -> Tensor:
+            return torch.stack(torch.broadcast_tensors(*process.term_moments(term, points)), -1)
+
+        found = posterior._in_chunks(both, x)
+        return found[..., 0], found[..., 1]
+
+    level = prior.mean(x)
+    shift, variance = moments(terms.pop(MEAN)) if MEAN in terms else [torch.zeros_like(level)] * 2
+    found = {name: GaussianPredictive(*moments(term)) for name, term in terms.items()}
+    return {MEAN: GaussianPredictive(level + shift, variance)} | found
+
+
+def _split(kernel: gpytorch.kernels.Kernel) -> dict[str, gpytorch.kernels.Kernel]:
+    """Kernels that add up to this one, by name. They see through the wrappers that a fit puts around a whole sum."""
+    if isinstance(kernel, Standardized) and is_plain_sum(kernel.base_kernel):
+        units = kernel.center, kernel.scale, kernel.variance
+        return {name: Standardized(term, *units) for name, term in named_terms(kernel.base_kernel).items()}
+    if isinstance(kernel, Coregional):
+        shared = {name: _OfOutputs(term, kernel.mixing) for name, term in _split(kernel.base).items()}
+        return {MEAN: _OfOutputs(None, torch.eye(kernel.n_outputs).to(kernel.mixing))} | shared
+    return named_terms(kernel)
+
+
+class _OfOutputs(gpytorch.kernels.Kernel):
+    """One term of a `Coregional` kernel: `base(x, x′) · B[i, j]`, where B has the root `mixing`. No base means 1."""
+
+    def __init__(self, base: gpytorch.kernels.Kernel | None, mixing: Tensor) -> None:
+        super().__init__()
+        self.base, self.mixing = base, mixing
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
+        (x1, which1), (x2, which2) = (x.tensor_split([-len(self.mixing)], -1) for x in (x1, x2))
+        a, b = which1 @ self.mixing, which2 @ self.mixing
+        between = (a * b).sum(-1) if diag else a @ b.mT
+        return between if self.base is None else between * evaluate(self.base, x1, x2, diag)

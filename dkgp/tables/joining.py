@@ -1,0 +1,68 @@
+"""Tables that arrived in pieces, put together as if they had come at once."""
+
+import datetime as dt
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from dkgp.tables.cells import Cells, Table
+from dkgp.tables.fields import _level
+from dkgp.tables.images import Images
+
+
+def joined(pieces: Sequence[Any]) -> Table | Images:
+    """Return a copy of the rows of tables whose columns are in the same order, or of images. The first names them."""
+    if isinstance(pieces[0], Images):
+        return Images(torch.cat([piece.values for piece in pieces]))
+    columns = [_column(parts) for parts in zip(*(piece.columns for piece in pieces), strict=True)]
+    return Table(columns, sum(piece.rows for piece in pieces), pieces[0].names)
+
+
+def _column(parts: Sequence[Cells]) -> Cells:
+    """Join a column. A piece with no values has no say in its kind."""
+    telling = [part for part in parts if not part.missing.all()] or parts[:1]
+    first, kinds = telling[0], {part.kind for part in telling}
+    if len(kinds) == 1 and first.values.dtype != object:
+        values = [part.values if part.kind == first.kind else np.full(len(part.values), np.nan) for part in parts]
+        return replace(first, values=np.concatenate(values), spacing=max(part.spacing for part in telling))
+    cells = [cell for part in parts for cell in _objects(part)]
+    if "category" in kinds:
+        return Cells(first.label, "category", np.fromiter(map(_level, cells), dtype=object, count=len(cells)))
+    return Cells(first.label, "mixed", np.fromiter(cells, dtype=object, count=len(cells)))
+
+
+def _objects(cells: Cells) -> list[Any]:
+    """Return a column as Python objects, with `None` where missing."""
+    if cells.values.dtype == object:
+        return list(cells.values)
+    epoch = dt.datetime(1970, 1, 1, tzinfo=dt.UTC if cells.zoned else None)
+    forms: dict[str, Any] = {"number": float, "duration": dt.timedelta, "date": lambda days: epoch + dt.timedelta(days)}
+    return [None if value != value else forms[cells.kind](value) for value in cells.values.tolist()]
+
+
+def to_state(table: Table | Images) -> Any:
+    """Return a table as plain values and tensors, for a file."""
+    if isinstance(table, Images):
+        return table.values
+
+    def column(cells: Cells) -> list[Any]:
+        values = list(cells.values) if cells.values.dtype == object else torch.from_numpy(cells.values)
+        return [cells.label, cells.kind, values, cells.zoned, cells.spacing]
+
+    return [table.names, *map(column, table.columns)]
+
+
+def from_state(state: Any) -> Table | Images:
+    """Return the table that `to_state` was given."""
+    if isinstance(state, torch.Tensor):
+        return Images(state)
+    columns = []
+    for label, kind, saved, zoned, spacing in state[1:]:
+        values = np.fromiter(saved, dtype=object, count=len(saved)) if isinstance(saved, list) else saved.numpy()
+        columns.append(Cells(label, kind, values, zoned, spacing))
+    if len({len(cells.values) for cells in columns}) != 1:
+        raise ValueError("the columns of a table differ in length")
+    return Table(columns, len(columns[0].values), state[0])
