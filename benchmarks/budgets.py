@@ -11,7 +11,10 @@ import dkgp
 
 CASES = [
     ("exact", dkgp.GPRegressor, {"inference": "exact"}, 4000),
-    ("sparse", dkgp.GPRegressor, {}, 50_000),
+    ("automatic", dkgp.GPRegressor, {}, 50_000),
+    ("sparse", dkgp.GPRegressor, {"inference": "sparse"}, 50_000),
+    ("vecchia", dkgp.GPRegressor, {"inference": "vecchia"}, 50_000),
+    ("vecchia classifier", dkgp.GPClassifier, {"inference": "vecchia"}, 20_000),
     ("iterative", dkgp.GPRegressor, {"inference": "iterative"}, 10_000),
     ("variational", dkgp.GPRegressor, {"likelihood": "student_t"}, 20_000),
     ("classifier", dkgp.GPClassifier, {}, 20_000),
@@ -32,13 +35,15 @@ BUDGETS = [3, 10]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=[case[0] for case in CASES])
     parser.add_argument("--write", action="store_true", help="replace the file under results/")
-    report, rng = Report("budgets", parser.parse_args().write), np.random.default_rng(0)
+    chosen = parser.parse_args()
+    report, rng = Report("budgets", chosen.write), np.random.default_rng(0)
     x = rng.uniform(size=(52_000, 8))
     y = np.sin(4 * x[:, :4] + 3 * x[:, 4:]).sum(1) + 0.1 * rng.normal(size=len(x))
     warnings.simplefilter("ignore")
     shares = []
-    for name, family, options, rows in CASES:
+    for name, family, options, rows in (case for case in CASES if case[0] in chosen.cases):
         target = np.digitize(y, [-1, 0, 1]) if "Classifier" in family.__name__ else y
         family(max_iter=2, **options).fit(x[:100], target[:100])
         for budget in BUDGETS:

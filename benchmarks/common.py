@@ -28,13 +28,16 @@ class Split(NamedTuple):
     y_test: np.ndarray
 
 
-def splits(name: str) -> list[Split]:
-    """All splits of a data set under the folder that `DKGP_DATA` names."""
+def data_file(name: str) -> Path:
+    """A file under the folder that `DKGP_DATA` names, in its subfolder or at the top."""
     folder = Path(os.environ.get("DKGP_DATA", ""))
-    path = next((p for p in (folder / "uci" / f"{name}.npz", folder / f"{name}.npz") if p.is_file()), None)
-    if path is None:
-        sys.exit(f"Set DKGP_DATA to a folder that holds uci/{name}.npz. See benchmarks/README.md.")
-    with np.load(path) as data:
+    path = next((p for p in (folder / name, folder / Path(name).name) if p.is_file()), None)
+    return path or sys.exit(f"Set DKGP_DATA to a folder that holds {name}. See benchmarks/README.md.")
+
+
+def splits(name: str) -> list[Split]:
+    """All splits of a table."""
+    with np.load(data_file(f"uci/{name}.npz")) as data:
         x, y, masks = data["X"].astype(float), data["y"].astype(float), data["test_mask"].astype(bool)
     return [Split(x[~test], y[~test], x[test], y[test]) for test in masks]
 

@@ -37,7 +37,7 @@ def sparse(n_inducing: int | str) -> dict[str, float]:
     (x, y), (query, truth, _) = shard(1_000_000), problem(2000, 1)
     dkgp.GPRegressor(distributed=True).fit(x[:50], y[:50])
     began = time.perf_counter()
-    model = dkgp.GPRegressor(n_inducing=n_inducing, distributed=True).fit(x, y)
+    model = dkgp.GPRegressor(inference="sparse", n_inducing=n_inducing, distributed=True).fit(x, y)
     seconds, error = time.perf_counter() - began, np.sqrt(np.mean((model.predict(query) - truth) ** 2))
     found = {"seconds": seconds, "rmse": float(error), "n_inducing": model.diagnostics_["n_inducing"]}
     return found | {"gigabytes": resident_bytes("VmHWM") / 1e9}

@@ -1,21 +1,23 @@
-"""Large tables: dkgp with a time budget beside GPyTorch's SVGP given the same time, and dkgp with none."""
+"""Large tables: dkgp's SGPR beside GPyTorch's SVGP in the same time, and the default beside that SGPR."""
 
 import argparse
 import time
+from typing import Any
 
 import numpy as np
 from common import Report, Split, Worker, scores, splits
 
 LEAST_LL = {"kin8nm": 1.21, "pol": -2.62, "elevators": 0.94, "kin40k": 0.57, "protein": -2.71}
+MOST_RMSE = {"protein": 3.3, "power": 2.95}
 
 
-def ours(data: Split, budget: float | None) -> dict[str, float]:
+def ours(data: Split, budget: float | None, inference: str = "auto") -> dict[str, Any]:
     import dkgp
 
     began = time.perf_counter()
-    model = dkgp.GPRegressor(max_time=budget).fit(data.x_train, data.y_train)
-    seconds, points = time.perf_counter() - began, model.diagnostics_.get("n_inducing", 0)
-    return {"seconds": seconds, "points": points, **scores(data.y_test, *model.predict(data.x_test, return_std=True))}
+    model = dkgp.GPRegressor(max_time=budget, inference=inference).fit(data.x_train, data.y_train)
+    found = {"seconds": time.perf_counter() - began, "solver": model.diagnostics_["inference"]}
+    return found | scores(data.y_test, *model.predict(data.x_test, return_std=True))
 
 
 def svgp(data: Split, budget: float) -> dict[str, float]:
@@ -50,7 +52,24 @@ def svgp(data: Split, budget: float) -> dict[str, float]:
     with torch.no_grad():
         p = likelihood(model.eval()(x_test))
         mean, std = p.mean.numpy() * data.y_train.std() + data.y_train.mean(), p.stddev.numpy() * data.y_train.std()
-    return {"seconds": spent * budget, "points": 512, **scores(data.y_test, mean, std)}
+    return {"seconds": spent * budget, **scores(data.y_test, mean, std)}
+
+
+def defaults(report: Report, names: list[str]) -> None:
+    """The default fit beside SGPR on a subset's hyperparameters, which was the default of version 0.3."""
+    ratios = []
+    with Worker() as worker:
+        for name in names:
+            mine, sparse = (worker(ours, splits(name)[0], None, inference) for inference in ("auto", "sparse"))
+            report.row(set=name, model="default", ratio=mine["seconds"] / sparse["seconds"], **mine)
+            report.row(set=name, model="SGPR", **sparse)
+            report.target("an LL no lower than SGPR's", mine["ll"] >= sparse["ll"])
+            report.target("at most three minutes", mine["seconds"] <= 180)
+            if name in MOST_RMSE:
+                report.target(f"RMSE at most {MOST_RMSE[name]}", mine["rmse"] <= MOST_RMSE[name])
+            ratios += [mine["seconds"] / sparse["seconds"]] * (name in LEAST_LL)
+    report.target(f"{(ratio := np.exp(np.log(ratios).mean())):.2f} of SGPR's time; at most half", ratio <= 0.5)
+    report.finish()
 
 
 def main() -> None:
@@ -60,14 +79,13 @@ def main() -> None:
     parser.add_argument("--write", action="store_true", help="replace the file under results/")
     options = parser.parse_args()
     report = Report("large_fit_default" if options.no_budget else "large_fit", options.write)
+    if options.no_budget:
+        defaults(report, [*options.sets, "power"])
     with Worker() as first, Worker() as second:
         for name in options.sets:
             data = splits(name)[0]
-            mine = first(ours, data, None if options.no_budget else 60)
+            mine = first(ours, data, 60, "sparse")
             report.row(set=name, model="dkgp", **mine)
-            if options.no_budget:
-                report.target("at most three minutes", mine["seconds"] <= 180)
-                continue
             theirs = second(svgp, data, 60)
             report.row(set=name, model="svgp", rmse_ratio=theirs["rmse"] / mine["rmse"], **theirs)
             report.target("a better LL and RMSE than SVGP", mine["ll"] > theirs["ll"] and mine["rmse"] < theirs["rmse"])
