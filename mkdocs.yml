@@ -13,6 +13,9 @@ nav:
           - Messy tables: tutorials/messy_tables.md
           - Composing kernels: tutorials/composing_kernels.md
           - Classification: tutorials/classification.md
+      - Maps, series and large data:
+          - A map and its uncertainty: tutorials/maps.md
+          - Trend, seasons and gaps: tutorials/series.md
           - Large data: tutorials/large_data.md
       - Check a model:
           - Which model should I trust?: tutorials/choosing.md
