@@ -1,6 +1,7 @@
 """Deep kernel learning (DKL), for regression and classification."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import gpytorch
@@ -22,8 +23,9 @@ class DeepKernelRegressor(Regressor):
         network: Any module from a batch of rows to their features. It is copied. By default a residual MLP for a table,
             and a small residual CNN for images `(n, channels, height, width)`.
         kernel: The base kernel on the features; Matérn-5/2 by default.
-        likelihood: `"gaussian"`, `"student_t"` for outliers, `"poisson"` for counts, `"heteroscedastic"` for noise that
-            varies with x, or a `dkgp.likelihoods.Likelihood`.
+        likelihood: `"gaussian"`; `"student_t"` for outliers; `"heteroscedastic"` for noise that varies with x;
+            `"poisson"` or `"negative_binomial"` for counts; `"binomial"` for successes; `"beta"` for shares; `"gamma"`
+            for positive amounts; `"tweedie"` for amounts with zeros; or a `dkgp.likelihoods.Likelihood`.
         inference: `"exact"` or `"variational"`. `"auto"` is exact for Gaussian noise and up to 2,000 rows.
         n_inducing: How many points variational training learns; 128 by default. The posterior has two or three times as
             many, or by default more where that is cheap.
@@ -42,6 +44,8 @@ class DeepKernelRegressor(Regressor):
         verbose: Show a progress bar. `"auto"` shows one for long work at a terminal or in a notebook.
         checkpoint: A file that keeps the state of a long fit. If it exists, the fit goes on from there.
         distributed: Under `torchrun`, each rank passes its own rows, and all end with the same model.
+        exposure: The name or position of a column of X that holds each row's exposure, which multiplies the mean of a
+            count or an amount; or, for `"binomial"`, its number of trials. The kernel does not see that column.
 
     Attributes:
         posterior_ (Posterior): The torch-level posterior, which takes `encode(X)`.
@@ -89,6 +93,7 @@ class DeepKernelRegressor(Regressor):
         verbose: Verbose = "auto",
         checkpoint: str | os.PathLike[str] | None = None,
         distributed: bool = False,
+        exposure: str | int | None = None,
     ) -> None:
         self._store(locals())
 
@@ -115,6 +120,10 @@ class DeepKernelClassifier(Classifier):
         verbose: Show a progress bar. `"auto"` shows one for long work at a terminal or in a notebook.
         checkpoint: A file that keeps the state of a long fit. If it exists, the fit goes on from there.
         distributed: Under `torchrun`, each rank passes its own rows, and all end with the same model.
+        class_weight: `"balanced"`, or a dict from labels to weights. They reweight the predicted probabilities, and so
+            the decision, but do not count as more evidence.
+        ordered: Whether the classes have an order, such as grades: that of an ordered categorical y, or of numbers. A
+            list of the labels, from the lowest, states it.
 
     Attributes:
         posterior_ (Posterior): The torch-level posterior, which takes `encode(X)`.
@@ -160,5 +169,7 @@ class DeepKernelClassifier(Classifier):
         verbose: Verbose = "auto",
         checkpoint: str | os.PathLike[str] | None = None,
         distributed: bool = False,
+        class_weight: str | dict[Any, float] | None = None,
+        ordered: bool | Sequence[Any] = False,
     ) -> None:
         self._store(locals())

@@ -30,8 +30,9 @@ class GPRegressor(Regressor, Additive):
         kernel: One of `dkgp.kernels` or of GPyTorch's, or any sum or product of them. It is copied. By default
             Matérn-5/2 with ARD; on large data, held-out rows may choose a rougher Matérn.
         mean: `"constant"`, `"zero"`, `"linear"` or a GPyTorch mean.
-        likelihood: `"gaussian"`, `"student_t"` for outliers, `"poisson"` for counts, `"heteroscedastic"` for noise that
-            varies with x, or a `dkgp.likelihoods.Likelihood`.
+        likelihood: `"gaussian"`; `"student_t"` for outliers; `"heteroscedastic"` for noise that varies with x;
+            `"poisson"` or `"negative_binomial"` for counts; `"binomial"` for successes; `"beta"` for shares; `"gamma"`
+            for positive amounts; `"tweedie"` for amounts with zeros; or a `dkgp.likelihoods.Likelihood`.
         noise_variance: A fixed Gaussian noise variance, or one for each output. `None` learns it. For a variance for
             each row, pass it to `fit`.
         inference: `"exact"` (Cholesky), `"iterative"` (conjugate gradients), `"sparse"` (SGPR), `"variational"` (SVGP),
@@ -61,6 +62,10 @@ class GPRegressor(Regressor, Additive):
         distributed: Under `torchrun`, each rank passes its own rows, and all end with the same model.
         n_neighbors: The rows that each prediction of the nearest-neighbour GP draws on. `"auto"` takes 32 to 256. A
             number makes `inference="auto"` use that solver.
+        exposure: The name or position of a column of X that holds each row's exposure, which multiplies the mean of a
+            count or an amount; or, for `"binomial"`, its number of trials. The kernel does not see that column.
+        hyperparameters: `"averaged"` averages predictions over the posterior of the kernel's parameters and the noise,
+            and `"point"` uses their most probable values. `"auto"` averages where the rows are too few to fix them.
 
     Attributes:
         posterior_ (Posterior): The torch-level posterior, which takes `encode(X)`.
@@ -116,6 +121,8 @@ class GPRegressor(Regressor, Additive):
         checkpoint: str | os.PathLike[str] | None = None,
         distributed: bool = False,
         n_neighbors: int | str = "auto",
+        exposure: str | int | None = None,
+        hyperparameters: str = "auto",
     ) -> None:
         self._store(locals())
 
@@ -166,6 +173,10 @@ class GPClassifier(Classifier, Additive):
         distributed: Under `torchrun`, each rank passes its own rows, and all end with the same model.
         n_neighbors: The rows that each prediction of the nearest-neighbour GP draws on. `"auto"` takes 32 to 256. A
             number makes `inference="auto"` use that solver.
+        class_weight: `"balanced"`, or a dict from labels to weights. They reweight the predicted probabilities, and so
+            the decision, but do not count as more evidence.
+        ordered: Whether the classes have an order, such as grades: that of an ordered categorical y, or of numbers. A
+            list of the labels, from the lowest, states it.
 
     Attributes:
         posterior_ (Posterior): The torch-level posterior, which takes `encode(X)`.
@@ -213,6 +224,8 @@ class GPClassifier(Classifier, Additive):
         checkpoint: str | os.PathLike[str] | None = None,
         distributed: bool = False,
         n_neighbors: int | str = "auto",
+        class_weight: str | dict[Any, float] | None = None,
+        ordered: bool | Sequence[Any] = False,
     ) -> None:
         self._store(locals())
 

@@ -150,6 +150,8 @@ class LaplaceClassifier(Classifier, _LaplaceEstimator):
         verbose: Show a progress bar. `"auto"` shows one for long work at a terminal or in a notebook.
         checkpoint: A file that keeps the state of a long fit. If it exists, the fit goes on from there.
         distributed: Under `torchrun`, each rank passes its own rows, and all end with the same model.
+        class_weight: `"balanced"`, or a dict from labels to weights. They reweight the predicted probabilities, and so
+            the decision, but do not count as more evidence.
 
     Attributes:
         posterior_ (Posterior): The torch-level posterior, which takes `encode(X)`.
@@ -196,6 +198,7 @@ class LaplaceClassifier(Classifier, _LaplaceEstimator):
         verbose: Verbose = "auto",
         checkpoint: str | os.PathLike[str] | None = None,
         distributed: bool = False,
+        class_weight: str | dict[Any, float] | None = None,
     ) -> None:
         self._store(locals())
 

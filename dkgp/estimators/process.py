@@ -1,6 +1,7 @@
 """Deep Wishart and inverse-Wishart processes, and deep GPs, for regression and classification."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import gpytorch
@@ -65,8 +66,9 @@ class DeepKernelProcessRegressor(Regressor, _ProcessEstimator):
         approximation: The Wishart layers' posterior: `"ab-gw"`, or the less flexible `"a-gw"` and `"gw"`.
         kernel: One with a Gram form, for every layer. Its values are where the plain GP's fit starts. By default the
             hidden layers have RBF kernels, and the output layer a Matérn-5/2.
-        likelihood: `"gaussian"`, `"student_t"` for outliers, `"poisson"` for counts, `"heteroscedastic"` for noise that
-            varies with x, or a `dkgp.likelihoods.Likelihood`.
+        likelihood: `"gaussian"`; `"student_t"` for outliers; `"heteroscedastic"` for noise that varies with x;
+            `"poisson"` or `"negative_binomial"` for counts; `"binomial"` for successes; `"beta"` for shares; `"gamma"`
+            for positive amounts; `"tweedie"` for amounts with zeros; or a `dkgp.likelihoods.Likelihood`.
         inference: How the output layer is solved: `"exact"`, or `"variational"` through the inducing points. `"auto"`
             is exact for Gaussian noise and up to 1,200 rows, unless `batch_size` is smaller than that.
         n_samples: The draws of the hidden layers in a training step; 1 to 8 by default, by their cost.
@@ -86,6 +88,8 @@ class DeepKernelProcessRegressor(Regressor, _ProcessEstimator):
         verbose: Show a progress bar. `"auto"` shows one for long work at a terminal or in a notebook.
         checkpoint: A file that keeps the state of a long fit. If it exists, the fit goes on from there.
         distributed: Under `torchrun`, each rank passes its own rows, and all end with the same model.
+        exposure: The name or position of a column of X that holds each row's exposure, which multiplies the mean of a
+            count or an amount; or, for `"binomial"`, its number of trials. The kernel does not see that column.
 
     Attributes:
         posterior_ (Posterior): The torch-level posterior, which takes `encode(X)`.
@@ -137,6 +141,7 @@ class DeepKernelProcessRegressor(Regressor, _ProcessEstimator):
         verbose: Verbose = "auto",
         checkpoint: str | os.PathLike[str] | None = None,
         distributed: bool = False,
+        exposure: str | int | None = None,
     ) -> None:
         self._store(locals())
 
@@ -168,6 +173,10 @@ class DeepKernelProcessClassifier(Classifier, _ProcessEstimator):
         verbose: Show a progress bar. `"auto"` shows one for long work at a terminal or in a notebook.
         checkpoint: A file that keeps the state of a long fit. If it exists, the fit goes on from there.
         distributed: Under `torchrun`, each rank passes its own rows, and all end with the same model.
+        class_weight: `"balanced"`, or a dict from labels to weights. They reweight the predicted probabilities, and so
+            the decision, but do not count as more evidence.
+        ordered: Whether the classes have an order, such as grades: that of an ordered categorical y, or of numbers. A
+            list of the labels, from the lowest, states it.
 
     Attributes:
         posterior_ (Posterior): The torch-level posterior, which takes `encode(X)`.
@@ -216,5 +225,7 @@ class DeepKernelProcessClassifier(Classifier, _ProcessEstimator):
         verbose: Verbose = "auto",
         checkpoint: str | os.PathLike[str] | None = None,
         distributed: bool = False,
+        class_weight: str | dict[Any, float] | None = None,
+        ordered: bool | Sequence[Any] = False,
     ) -> None:
         self._store(locals())

@@ -7,7 +7,7 @@ as the files of its version did, and never imports a class.
 from collections.abc import Callable, Iterator
 from typing import Any
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 def nodes(document: Any, *class_names: str) -> Iterator[dict[str, Any]]:
@@ -113,6 +113,7 @@ MIGRATIONS: dict[int, list[Callable[[Any], None]]] = {
     ],
     2: [_split_estimator_state],
     3: [_add("Record", rows=None, stream=None)],
+    4: [],
 }
 
 
