@@ -28,6 +28,7 @@ from dkgp.models.machines.kernel import InducingFeatures, LowRankPlusDiagonal, M
 from dkgp.models.processes.draws import FixedLayer, HiddenDraws, ProcessKernel
 from dkgp.models.processes.posterior import InducingDraws, ProcessPosterior, RowPrior
 from dkgp.networks import Residual
+from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.collapsed import Collapsed
 from dkgp.posteriors.correlated import CorrelatedOutputs
 from dkgp.posteriors.gp import GPPosterior
@@ -35,6 +36,8 @@ from dkgp.posteriors.inducing import Inducing
 from dkgp.posteriors.iterative import Iterative
 from dkgp.posteriors.neighbors import Neighbors
 from dkgp.posteriors.process import Conditioned, Prior
+from dkgp.posteriors.sampled import SampledPriors
+from dkgp.posteriors.trend import Trend
 from dkgp.solvers.selection import SOLVERS
 from dkgp.storage.registry import register_module, register_object
 from dkgp.tables import Encoder, fields
@@ -60,10 +63,10 @@ for _solver in SOLVERS:
 register_object("History", History, "records stopped evaluations recoveries")
 
 # A posterior saves its constructor's arguments, and a probe: its predictions at a few inputs.
-register_object("GPPosterior", GPPosterior, "probe", arguments="processes likelihood")
-register_object(
-    "ExactPosterior", ExactPosterior, "probe", arguments="kernel mean likelihood x y weights noise jitter alpha"
-)
+register_object("GPPosterior", GPPosterior, "probe", arguments="processes likelihood trend")
+_EXACT = "kernel mean likelihood x y weights noise jitter alpha trend"
+register_object("ExactPosterior", ExactPosterior, "probe", arguments=_EXACT)
+register_object("AveragedPosterior", AveragedPosterior, "probe", arguments=f"{_EXACT} members places evidence added")
 register_object("IndependentOutputs", posteriors.IndependentOutputs, "probe", arguments="outputs")
 register_object("Mixture", posteriors.Mixture, "probe", arguments="posteriors weights update evidence added")
 register_object("CorrelatedOutputs", CorrelatedOutputs, "probe", arguments="stacked center scale noise")
@@ -81,6 +84,8 @@ register_object("repairs.Tempered", posteriors.Tempered, "probe", arguments="inn
 register_object("repairs.Warped", posteriors.Warped, "probe", arguments="inner knee log_jacobian")
 
 register_object("Prior", Prior, "kernel mean")
+register_object("Trend", Trend, "columns center scale information score is_centered")
+register_object("SampledPriors", SampledPriors, "kernel mean likelihood trend draws")
 register_object("RowPrior", RowPrior, "kernel mean")
 register_object("Conditioned", Conditioned, "parent x y noise jitter alpha")
 register_object("Iterative", Iterative, "parent x y noise alpha backend")

@@ -10,8 +10,9 @@ from dkgp._checks import check_auto, check_choice
 from dkgp._warnings import warn
 from dkgp.data import Dataset
 from dkgp.exceptions import AccuracyWarning
-from dkgp.families import correlated
+from dkgp.families import averaging, correlated
 from dkgp.families.base import Family, Output, form
+from dkgp.gp.coefficients import with_uncertain_mean
 from dkgp.gp.exact import check_kernel
 from dkgp.gp.means import check_mean
 from dkgp.gp.structure import Structure
@@ -19,6 +20,7 @@ from dkgp.kernels.adaptation import lengthscales
 from dkgp.kernels.operator import BACKENDS
 from dkgp.likelihoods.regression import robust_spread
 from dkgp.posteriors import IndependentOutputs, layers, outputs_of
+from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.exact import ExactPosterior
 from dkgp.predictive import Posterior
 from dkgp.solvers import SGPR, SVGP, FitResult, GPPrior, Problem, selection, sgpr, two_stage
@@ -50,6 +52,7 @@ class GP(Family):
     n_neighbors: Any = "auto"
     backend: str = "auto"
     correlated_outputs: bool = False
+    hyperparameters: str = "auto"
     solver: Any = None
     reason: str = ""
     outputs_left: int = 0
@@ -61,6 +64,7 @@ class GP(Family):
         selection.check_inference(self.inference)
         check_auto(self, "n_inducing", "n_neighbors")
         check_choice("backend", self.backend, BACKENDS)
+        check_choice("hyperparameters", self.hyperparameters, averaging.CHOICES)
         for name in "optimize", "correlated_outputs":
             check_choice(name, getattr(self, name), [True, False])
 
@@ -71,6 +75,7 @@ class GP(Family):
         parts = super().outputs(data, context)
         each, count = [part.family.likelihood for part in parts], len(parts)
         if self.correlated_outputs and count > 1:
+            averaging.check(replace(self, likelihood=each[0]), data)
             kernel = correlated.kernel_for(self.kernel, self.mean, each)
             return [
                 Output(_Correlated(**vars(self) | {"kernel": kernel, "likelihood": each[0]}, each=each), data, None)
@@ -89,11 +94,15 @@ class GP(Family):
         return replace(self, solver=solver.with_options(**given), reason=reason)
 
     def fit(self, data: Dataset, context: FitContext, previous: FitResult | None) -> FitResult:
+        averaging.check(self, data)
         checks = not two_stage.expensive_parts(self.kernel, context)
         after = checks and isinstance(self.solver, SGPR | SVGP) and data.size() > sgpr.MOST_POINTS
         result = self.solve(data, context.share(BEFORE_CHECK) if after else context, previous)
         if checks:
             _check_residuals(result, data, context)
+        if not self.likelihood.is_classifier:
+            result = replace(result, posterior=with_uncertain_mean(result.posterior, data, self.optimize))
+            result = replace(result, posterior=averaging.averaged(self, result, data, context))
         if self.likelihood.is_gaussian:
             result.diagnostics["outliers"] = _count_outliers(result, data)
         if (scales := lengthscales(result.kernel, data.x.shape[1])) is not None:
@@ -154,6 +163,8 @@ class GP(Family):
 
     @staticmethod
     def describe(posterior: Posterior, diagnostics: dict[str, Any]) -> dict[str, Any]:
+        is_averaged = any(isinstance(output, AveragedPosterior) for output in outputs_of(posterior))
+        diagnostics = diagnostics | {"hyperparameters": "averaged" if is_averaged else "point"}
         if not (outputs := exact_outputs(posterior, diagnostics)):
             return {"diagnostics_": diagnostics}
         jitter, residual = (max(output.jitter for output in outputs), max(output.residual for output in outputs))

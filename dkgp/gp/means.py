@@ -158,7 +158,7 @@ def _slopes(data: DataSummary, y: Tensor) -> Tensor:
 @torch.no_grad()
 def least_squares(mean: gpytorch.means.Mean, rows: Dataset) -> None:
     """Set one of dkgp's own means, which a sample has started, to its best value on the rows of all shards."""
-    if not isinstance(mean, StandardizedMean) or not isinstance(plane := mean.base_mean, Plane):
+    if (plane := plane_of(mean)) is None:
         return
     z = ((rows.x - mean.center) / mean.scale)[:, : len(plane.slopes)]
     table = torch.column_stack([torch.ones_like(rows.y), z, (rows.y - mean.y_center) / mean.y_scale])
@@ -168,9 +168,14 @@ def least_squares(mean: gpytorch.means.Mean, rows: Dataset) -> None:
     plane.intercept.copy_(best[0]), plane.slopes.copy_(best[1:])
 
 
+def plane_of(mean: gpytorch.means.Mean) -> Plane | None:
+    """Return the coefficients, in standardised units, of one of dkgp's own means; or `None` for any other."""
+    return mean.base_mean if isinstance(mean, StandardizedMean) and isinstance(mean.base_mean, Plane) else None
+
+
 def linear_form(mean: gpytorch.means.Mean, x: Tensor) -> tuple[Tensor, Callable[[Tensor], None]] | None:
     """Return the design `(n, p)` of one of dkgp's own means, and a function that adds to its coefficients."""
-    if not isinstance(mean, StandardizedMean) or not isinstance(plane := mean.base_mean, Plane):
+    if (plane := plane_of(mean)) is None:
         return None
 
     def move(change: Tensor) -> None:

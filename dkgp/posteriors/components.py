@@ -12,6 +12,7 @@ from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.evaluation import evaluate
 from dkgp.kernels.standardized import Standardized
 from dkgp.kernels.sums import MEAN, is_plain_sum, named_terms
+from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.correlated import CorrelatedOutputs
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.independent import IndependentOutputs
@@ -19,7 +20,8 @@ from dkgp.posteriors.process import Updated, prior_of
 from dkgp.posteriors.transformed import Adjusted
 from dkgp.posteriors.warp import Warped
 from dkgp.predictive import GaussianPredictive, Posterior
-from dkgp.predictive.independent import stack_outputs
+from dkgp.predictive.ensemble import Ensemble
+from dkgp.predictive.independent import Stacked, stack_outputs
 from dkgp.predictive.limits import for_each, require_prediction
 
 Components = dict[str, Any]
@@ -44,6 +46,10 @@ def _components(posterior: Posterior, x: Tensor) -> Components:
         uncentered = copy.copy(posterior)
         uncentered._center = torch.zeros_like(posterior._center)
         return {name: (posterior if name == MEAN else uncentered).changed(part, True) for name, part in stacked.items()}
+    if isinstance(posterior, AveragedPosterior):
+        each = [_components(posterior.member(i), x) for i in range(len(posterior.weights))]
+        parts = {name: [one[name] for one in each] for name in each[0]}
+        return {name: Ensemble(p, p.__getitem__, posterior.weights.log(), 1, False) for name, p in parts.items()}
     if not isinstance(posterior, GPPosterior):
         raise TypeError(
             f"predict_components cannot take apart the {type(posterior).__name__} that this model's solver made. "
@@ -54,23 +60,29 @@ def _components(posterior: Posterior, x: Tensor) -> Components:
 
 
 def _side_by_side(each: list[Components]) -> Components:
-    return {name: stack_outputs(one[name] for one in each) for name in each[0]}
+    join = stack_outputs if all(isinstance(one[MEAN], GaussianPredictive) for one in each) else Stacked
+    return {name: join([one[name] for one in each], False) for name in each[0]}
 
 
 def _of_process(posterior: GPPosterior, process: Updated, x: Tensor) -> Components:
     prior = prior_of(process)
-    terms = _split(prior.kernel)
+    terms, trended = _split(prior.kernel), posterior._trended if process is posterior._processes[0] else None
     require_prediction(x.shape[:-1].numel(), 4 * (1 + len(terms)), x.device)
 
     def moments(term: gpytorch.kernels.Kernel) -> tuple[Tensor, Tensor]:
         def both(points: Tensor) -> Tensor:
-            return torch.stack(torch.broadcast_tensors(*process.term_moments(term, points)), -1)
+            pair = process.term_moments(term, points)
+            if trended:
+                pair = trended.plus(*pair, trended.response.of_term(term, points))
+            return torch.stack(torch.broadcast_tensors(*pair), -1)
 
         found = posterior._in_chunks(both, x)
         return found[..., 0], found[..., 1]
 
     level = prior.mean(x)
     shift, variance = moments(terms.pop(MEAN)) if MEAN in terms else [torch.zeros_like(level)] * 2
+    if trended:
+        shift, variance = trended.plus(shift, variance, trended.trend.design(x))
     found = {name: GaussianPredictive(*moments(term)) for name, term in terms.items()}
     return {MEAN: GaussianPredictive(level + shift, variance)} | found
 

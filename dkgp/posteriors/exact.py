@@ -12,7 +12,7 @@ from dkgp.data import Dataset
 from dkgp.likelihoods import Gaussian
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.process import Conditioned, Prior, prior_of
-from dkgp.predictive import GaussianPredictive
+from dkgp.predictive import GaussianPredictive, Predictive
 from dkgp.predictive.gaussian import gaussian_log_density, weighting_constant
 
 _RESIDUAL_ROWS = 128
@@ -77,11 +77,11 @@ class ExactPosterior(GPPosterior):
     def residual(self) -> float:
         """The solve's largest error on a sample of the training rows, jitter included, over the targets' range."""
         (process,), rows = self._processes, slice(None, None, math.ceil(self.n_rows / _RESIDUAL_ROWS))
-        y, explained = process.y, self._mean(process.points[..., rows, :])
+        y, explained = process.y, process.mean(process.points[..., rows, :])
         span = (y.max() - y.min()).item() or max(1.0, y.abs().max().item())
         return (explained + (process.noise * process.alpha[..., 0] - y)[..., rows]).abs().max().item() / span
 
-    def leave_one_out(self, latent: bool = False) -> GaussianPredictive:
+    def leave_one_out(self, latent: bool = False) -> Predictive[Tensor]:
         """Predict each training row from all the others, with the same hyperparameters.
 
         It comes from the Cholesky factor (Rasmussen & Williams 2006, eq. 5.12), with no refit.
@@ -95,6 +95,8 @@ class ExactPosterior(GPPosterior):
         index = torch.arange(self.n_rows, device=self.device)
         pieces = (self._processes[0].without(part) for part in index.split(self._chunk(self.batch_shape)))
         mean, unknown, variance = (torch.cat(parts, -1) for parts in zip(*pieces, strict=True))
+        if self._trended:
+            mean, unknown, variance = self._trended.left_out(mean, unknown, variance)
         return GaussianPredictive(mean, unknown if latent else variance, epistemic_variance=unknown)
 
     def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
@@ -116,7 +118,7 @@ class ExactPosterior(GPPosterior):
         (process,) = self._processes
         rows = {"x": process.points, "y": process.y, "weights": self._weights, "noise": self._noise}
         solution = {"jitter": process.jitter, "alpha": process.alpha}
-        return prior_of(process)._to_state() | rows | solution | {"likelihood": self._likelihood}
+        return prior_of(process)._to_state() | rows | solution | {"likelihood": self._likelihood, "trend": self._trend}
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
@@ -124,5 +126,5 @@ class ExactPosterior(GPPosterior):
         posterior._weights, posterior._noise = saved["weights"], saved["noise"]
         rows = saved["x"], saved["y"], saved["noise"] / saved["weights"]
         process = Conditioned.restored(Prior(saved["kernel"], saved["mean"]), *rows, saved["jitter"], saved["alpha"])
-        GPPosterior.__init__(posterior, [process], saved["likelihood"])
+        GPPosterior.__init__(posterior, [process], saved["likelihood"], saved["trend"])
         return posterior

@@ -2,20 +2,23 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from dkgp import linalg
+from dkgp._state import standard_normal
 from dkgp.kernels.features import nearby
 from dkgp.likelihoods import Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.posteriors.left_out import latents_left_out
 from dkgp.posteriors.neighbors import Neighbors
-from dkgp.posteriors.paths import draw
+from dkgp.posteriors.paths import Draws, draw
 from dkgp.posteriors.process import Updated, floored, prior_of
 from dkgp.posteriors.streams import with_rows
+from dkgp.posteriors.trend import Trend, Trended
 from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
 from dkgp.predictive.independent import stack_outputs
 from dkgp.predictive.limits import for_each, require_path_values, require_prediction
@@ -40,20 +43,39 @@ class GPPosterior(Posterior):
     Args:
         processes: The posterior process of each of the likelihood's latent functions.
         likelihood: The distribution of observations given those functions. It is copied.
+        trend: The uncertainty of the first function's mean. Without one, the mean is taken as known.
     """
 
     output_shape = torch.Size()
+    _trended: Trended | None = None
 
     @torch.inference_mode(False)
-    def __init__(self, processes: Sequence[Updated], likelihood: Likelihood) -> None:
+    def __init__(self, processes: Sequence[Updated], likelihood: Likelihood, trend: Trend | None = None) -> None:
         self._likelihood, self._functions = copy.deepcopy(likelihood).requires_grad_(False), likelihood.n_shown
         self._link = None if likelihood.is_centered or likelihood.is_classifier else type(likelihood)
-        self._hold(processes)
+        self._hold(processes, trend)
 
-    def _hold(self, processes: Sequence[Updated]) -> None:
+    def _hold(self, processes: Sequence[Updated], trend: Trend | None) -> None:
         self._processes, first = tuple(processes), processes[0]
+        self._trended = trend and Trended(first, trend, self._trended)
         self.input_shape, self.batch_shape = first.points.shape[-1:], first.batch_shape
         self.device = first.points.device
+
+    @property
+    def _trend(self) -> Trend | None:
+        return self._trended.trend if self._trended else None
+
+    @property
+    def _sources(self) -> list[Updated | Trended]:
+        """What predicts each latent function."""
+        return [self._trended or self._processes[0], *self._processes[1:]]
+
+    def _with_trend(self, first: Updated, trend: Trend) -> Self:
+        """Return a copy whose `first` process has an uncertain mean."""
+        other = copy.copy(self)
+        other._trended = None
+        other._hold([first, *self._processes[1:]], trend)
+        return other
 
     def _chunk(self, batch: torch.Size) -> int:
         return max(_LEAST_CHUNK, _CHUNK_ENTRIES // max(1, self._processes[0].size)) // max(1, batch.numel()) or 1
@@ -67,7 +89,7 @@ class GPPosterior(Posterior):
         parts = linalg.blocks(x.shape[-2], min(most, self._chunk(batch)))
         return torch.cat([function(x[..., part, :]) for part in parts], -2)
 
-    def _marginals(self, process: Updated, x: Tensor) -> GaussianPredictive:
+    def _marginals(self, process: Updated | Trended, x: Tensor) -> GaussianPredictive:
         both = self._in_chunks(lambda q: torch.stack(torch.broadcast_tensors(*process.moments(q)), -1), x)
         return GaussianPredictive(both[..., 0], both[..., 1])
 
@@ -80,7 +102,7 @@ class GPPosterior(Posterior):
         Returns:
             The means and the variances, each `(..., m, c)`.
         """
-        latents = stack_outputs(self._marginals(process, x) for process in self._processes)
+        latents = stack_outputs(self._marginals(process, x) for process in self._sources)
         return latents.mean, latents.variance
 
     @torch.no_grad()
@@ -127,7 +149,7 @@ class GPPosterior(Posterior):
     def _mean(self, x: Tensor) -> Tensor:
         if not self._likelihood.is_centered:
             return self._likelihood.point_prediction(self._predict(x, False, False))
-        return self._in_chunks(lambda q: self._processes[0].mean(q)[..., None], x)[..., 0]
+        return self._in_chunks(lambda q: self._sources[0].mean(q)[..., None], x)[..., 0]
 
     def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
         batch, count = self._batch_and_count(x)
@@ -139,7 +161,7 @@ class GPPosterior(Posterior):
     def _latents(self, x: Tensor, joint: bool, latent: bool) -> list[GaussianPredictive]:
         """Return the distribution of each latent function that is needed. Only those of `latent=True` can be joint."""
         shown = self._likelihood.n_shown
-        latents = [GaussianPredictive(*p.joint(x)) if joint else self._marginals(p, x) for p in self._processes[:shown]]
+        latents = [GaussianPredictive(*p.joint(x)) if joint else self._marginals(p, x) for p in self._sources[:shown]]
         return latents if latent else latents + [self._marginals(p, x) for p in self._processes[shown:]]
 
     def _seen(self, x: Tensor, latents: list[GaussianPredictive], latent: bool) -> Predictive[Tensor]:
@@ -165,7 +187,7 @@ class GPPosterior(Posterior):
                 sites = zip(processes, values.unbind(-2), noises.unbind(-2), strict=True)
                 processes = [with_rows(process, points, *site) for process, *site in sites]
         updated = copy.copy(self)
-        updated._hold(processes)
+        updated._hold(processes, self._trend and replace(self._trend, is_centered=False))
         return updated
 
     def _require_room(self, x: Tensor, y: Tensor) -> None:
@@ -183,6 +205,8 @@ class GPPosterior(Posterior):
 
     def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
         draws = for_each(lambda process: draw(process, n, generator), self._processes[: self._likelihood.n_shown])
+        if self._trended:
+            draws[0] = _with_drawn_trend(draws[0], self._trended, n, generator)
 
         def values(x: Tensor) -> Tensor:
             batch, count = self._batch_and_count(x)
@@ -193,7 +217,7 @@ class GPPosterior(Posterior):
         return SamplePaths(values, max(one.error for one in draws))
 
     def _arguments(self) -> dict[str, Any]:
-        return {"processes": list(self._processes), "likelihood": self._likelihood}
+        return {"processes": list(self._processes), "likelihood": self._likelihood, "trend": self._trend}
 
     def _probe_inputs(self) -> Tensor:
         known = self._processes[0].known_inputs
@@ -213,10 +237,17 @@ class GPPosterior(Posterior):
                 return  # no tolerance is stricter
             if misfit > 1:  # and not NaN, which is refused as it stands
                 saved = self._processes
-                self._hold([process.solved_again() for process in saved])
+                self._hold([process.solved_again() for process in saved], self._trend)
                 if not self._misfit(state["probe"], tolerance.strict) < misfit:
-                    self._hold(saved)
+                    self._hold(saved, self._trend)
         super()._check_state(state, tolerance)
+
+
+def _with_drawn_trend(draws: Draws, trended: Trended, n: int, generator: torch.Generator) -> Draws:
+    """Return n functions, each with its own draw of the mean's coefficients."""
+    root = trended.root
+    changes = trended.shift + root @ standard_normal(root.shape[-1], n, like=root, generator=generator)
+    return Draws(lambda x: draws.values(x) + trended.response(x) @ changes, draws.error)
 
 
 def _range(values: Tensor) -> Tensor:

@@ -127,6 +127,14 @@ class Inducing(Dense):
     def solve(self, rhs: Tensor) -> Tensor:
         return self._lower.solve_transposed(self._lower.solve(rhs))
 
+    def smoothed(self, values: Tensor) -> Tensor:
+        """Return the whitened values' means `(m, k)`, had the rows observed functions with these `values` at Z."""
+        white = self.whiten(values)
+        return white - self._root.solve_transposed(self._root.solve(white))
+
+    def smoothing_weights(self, values: Tensor) -> Tensor:
+        return self._lower.solve_transposed(self.smoothed(values))
+
     def left_out(self, x: Tensor, y: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Take out each row, which had a hold only on the part of its value that the points explain."""
         (mean, prior), covariance = self.parent.moments(x), self.parent.covariance(self.points, x)

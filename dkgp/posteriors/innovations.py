@@ -64,6 +64,7 @@ class Innovations(NamedTuple):
         standardized: Each row's error given the rows before it, over its standard deviation. Inducing values, if
             there are any, are taken as zero.
         variance: The variance of that error.
+        information: The precision `(p, p)` of the coefficients.
     """
 
     log_density: float
@@ -71,6 +72,7 @@ class Innovations(NamedTuple):
     coefficients: Tensor
     standardized: Tensor
     variance: Tensor
+    information: Tensor
 
 
 @torch.no_grad()
@@ -125,4 +127,4 @@ def innovations(
     log_density = -(mix @ moments @ mix / 2 + log_scale).item() - count * math.log(2 * math.pi) / 2
     if basis is not None:
         basis = basis.with_weights(root, across @ mix)
-    return Innovations(log_density, basis, coefficients, white @ mix, scale[:-1].square())
+    return Innovations(log_density, basis, coefficients, white @ mix, scale[:-1].square(), moments[:-1, :-1])

@@ -175,6 +175,10 @@ class Dense(Updated):
     def disturbance(self, normal: Tensor, transposed: bool = False) -> Tensor:
         """Map standard normal columns `(..., n, k)` to errors of the values at P, or apply the transpose."""
 
+    def smoothing_weights(self, values: Tensor) -> Tensor:
+        """Return α for other residuals, which are those of functions with these `values` `(..., n, k)` at P."""
+        return self.solve(values)
+
     @property
     def batch_shape(self) -> torch.Size:
         return self.alpha.shape[:-2]
@@ -211,14 +215,14 @@ class Dense(Updated):
         return (self.alpha.mT @ covariance)[..., 0, :]
 
     def _moments(self, x: Tensor) -> tuple[Tensor, Tensor, list[tuple[Tensor, Tensor]]]:
-        return self._updated(*self.parent.moments(x), self.parent.covariance(self.points, x))
+        return self.updated(*self.parent.moments(x), self.parent.covariance(self.points, x))
 
     def _term_moments(
         self, term: gpytorch.kernels.Kernel, x: Tensor
     ) -> tuple[Tensor, Tensor, list[tuple[Tensor, Tensor]]]:
-        return self._updated(*self.parent.term_moments(term, x), self.parent.term_covariance(term, self.points, x))
+        return self.updated(*self.parent.term_moments(term, x), self.parent.term_covariance(term, self.points, x))
 
-    def _updated(
+    def updated(
         self, mean: Tensor, prior: Tensor, covariance: Tensor
     ) -> tuple[Tensor, Tensor, list[tuple[Tensor, Tensor]]]:
         """Update the mean and the `prior` variance of anything that has this covariance with the values at P."""

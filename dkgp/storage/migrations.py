@@ -113,7 +113,11 @@ MIGRATIONS: dict[int, list[Callable[[Any], None]]] = {
     ],
     2: [_split_estimator_state],
     3: [_add("Record", rows=None, stream=None)],
-    4: [],
+    4: [
+        # Version 5 keeps the uncertainty of a GP's mean. Without it the mean is taken as known, as it was.
+        _add("GPPosterior", within="arguments", trend=None),
+        _add("ExactPosterior", within="arguments", trend=None),
+    ],
 }
 
 
