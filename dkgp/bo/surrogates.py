@@ -71,15 +71,15 @@ class Surrogates:
                 model = copy.copy(self.models[i]) if warm else _new(template, seed, i >= objectives)
                 models.append(_fit(model, table, values, _known_noise(good, i), most))
             if len(good) < len(history):
-                kernel, device = kernels.Matern(nu=1.5), models[0].device
-                failures = GPRegressor(kernel, noise_variance=_LABEL_NOISE, device=device, verbose=False)
+                options = {"device": models[0].device, "verbose": False, "hyperparameters": "point"}
+                failures = GPRegressor(kernels.Matern(nu=1.5), noise_variance=_LABEL_NOISE, **options)
                 labels = [1.0 if one.failed else -1.0 for one in history]
                 _fit(failures, space.table(space.codes([one.point for one in history])), np.array(labels), None, most)
         return type(self)(models, failures, len(history), self.afresh if warm else len(good))
 
 
 def _new(template: Any, seed: int, constraint: bool) -> Any:
-    model = GPRegressor(SearchKernel()) if template is None else clone(template)
+    model = GPRegressor(SearchKernel(), hyperparameters="point") if template is None else clone(template)
     given, options = model.get_params(), dict[str, Any](warm_start=True, checkpoint=None, distributed=False)
     options |= {"random_state": seed % 2**32} if given["random_state"] is None else {}
     if constraint:  # its values take either sign, whatever the objective's are
