@@ -8,7 +8,7 @@ import gpytorch
 import torch
 
 from dkgp._checks import check_choice
-from dkgp.estimators import left_out
+from dkgp.estimators import effects, left_out
 from dkgp.estimators.additive import Additive
 from dkgp.estimators.classifier import Classifier
 from dkgp.estimators.regressor import Regressor
@@ -23,13 +23,15 @@ class GPRegressor(Regressor, Additive):
     """Gaussian process regression that needs no tuning.
 
     By default it learns a Matérn-5/2 kernel with a lengthscale for each column (ARD), a constant mean and the noise, by
-    maximising the evidence under weak priors. Everything that goes in or comes out is in the caller's units. Unless
-    they are correlated, several outputs each have their own kernel and noise.
+    maximising the evidence under weak priors. On few rows, predictions average over their posterior. Everything that
+    goes in or comes out is in the caller's units. Unless they are correlated, several outputs each have their own
+    kernel and noise.
 
     Args:
         kernel: One of `dkgp.kernels` or of GPyTorch's, or any sum or product of them. It is copied. By default
             Matérn-5/2 with ARD; on large data, held-out rows may choose a rougher Matérn.
-        mean: `"constant"`, `"zero"`, `"linear"` or a GPyTorch mean.
+        mean: `"constant"`, `"zero"`, `"linear"` or a GPyTorch mean. Predictions allow for the error of a constant or
+            linear one.
         likelihood: `"gaussian"`; `"student_t"` for outliers; `"heteroscedastic"` for noise that varies with x;
             `"poisson"` or `"negative_binomial"` for counts; `"binomial"` for successes; `"beta"` for shares; `"gamma"`
             for positive amounts; `"tweedie"` for amounts with zeros; or a `dkgp.likelihoods.Likelihood`.
@@ -70,7 +72,8 @@ class GPRegressor(Regressor, Additive):
     Attributes:
         posterior_ (Posterior): The torch-level posterior, which takes `encode(X)`.
         kernel_ (Kernel): The fitted kernel, in the caller's units; a list of them for several outputs. Changing it
-            changes no prediction until the next warm-started fit.
+            changes no prediction until the next warm-started fit. Like the next three, it has the most probable
+            hyperparameters, even where predictions average over them.
         lengthscales_ (ndarray): One for each of `encoded_columns_`, `(d,)` or `(c, d)`, and infinite for a column that
             the kernel ignores. Only a kernel that is a single function of distance has them.
         noise_variance_ (float): That of a new observation; `(c,)` for several outputs. Only where it is constant.
@@ -139,6 +142,20 @@ class GPRegressor(Regressor, Additive):
             The distribution at the n rows in their training order, without those of weight 0.
         """
         return ArrayPredictive(left_out.predictions(self, latent), self._target_names)
+
+    @property
+    def coefficients_(self) -> Any:
+        """With `mean="linear"`, `{column: (slope, standard error)}` in the caller's units; a list for several outputs.
+
+        A category's levels are compared with its first. Under a warp or a link, slopes are on that scale.
+        """
+        self._require_fit()
+        if not (found := [named for _, named in effects.slopes(self)]):
+            raise AttributeError(
+                "coefficients_ needs mean='linear', and from 1 to 4,096 encoded columns that vary. A model from a file "
+                "of dkgp 0.4 or earlier must be refitted."
+            )
+        return found[0] if len(found) == 1 else found
 
     @property
     def _targets_may_be_missing(self) -> bool:

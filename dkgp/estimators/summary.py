@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dkgp._checks import listing
+from dkgp.estimators import effects
 from dkgp.posteriors import Warped, layers
 from dkgp.tables import Encoder
 from dkgp.tables.fields import Category, Quantity
 
-_MOST_COLUMNS, _WIDTH = 20, 110
+_MOST_COLUMNS, _MOST_OUTPUTS, _WIDTH = 20, 4, 110
 # The overview has these already.
 _SHOWN = "inference", "reason", "stopped", "converged"
 
@@ -71,6 +72,7 @@ def summarize(model: Any) -> Summary:
     diagnostics = [["natural gradients converged" if key == "settled" else key, value] for key, value in diagnostics]
     sections = [
         Section(type(model).__name__, _overview(model)),
+        *(_effects(model) if type(model).__name__.startswith("GP") else []),
         Section("Columns", _columns(model), headed=True),
         Section("Diagnostics", diagnostics),
         Section("Warnings", [[message] for message in model.warnings_]),
@@ -112,6 +114,26 @@ def _overview(model: Any) -> list[list[str]]:
     rows["training"] = f"{model.n_iter_:,} steps; stopped: {report['stopped']}{settled}"
     rows["adjustments"] = "; ".join(one.describe() for one in adjustments) or None
     return [[name, _brief(value)] for name, value in rows.items() if value is not None]
+
+
+def _effects(model: Any) -> list[Section]:
+    """Return the tables of a GP's slopes and variance components, for each of its first few outputs."""
+    slopes, variances, sections = effects.slopes(model), effects.variances(model), []
+    names = getattr(model, "_target_names", None) or range(len(variances))
+    for i, (name, parts) in enumerate(zip(names[:_MOST_OUTPUTS], variances, strict=False)):
+        of = f" of output {name}" if len(variances) > 1 else ""
+        if slopes:
+            intercept, named = slopes[i]
+            clearest = set(sorted(named, key=lambda key: -abs(named[key][0]) / named[key][1])[:_MOST_COLUMNS])
+            shown = [("(intercept)", intercept), *(pair for pair in named.items() if pair[0] in clearest)]
+            rows = [[key, f"{value:.4g}", _brief(error)] for key, (value, error) in shown]
+            rows += [[f"and {len(named) - len(clearest)} more", "", ""]] * (len(named) > len(clearest))
+            sections.append(Section(f"Coefficients{of}", [["name", "estimate", "standard error"], *rows], headed=True))
+        if len(parts) > 1 or slopes:
+            total = sum(parts.values()) or 1.0
+            rows = [[key, _brief(value), _brief(value**0.5), f"{value / total:.1%}"] for key, value in parts.items()]
+            sections.append(Section(f"Variance components{of}", [["term", "variance", "sd", "share"], *rows], True))
+    return sections
 
 
 def _kernel(kernel: Any, brief: bool) -> str:

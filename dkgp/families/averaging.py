@@ -82,7 +82,7 @@ def averaged(family: Any, result: FitResult, data: Dataset, context: FitContext)
     chains = sample(density, density.precision(), _DRAWS, steps if is_auto else 2 * _STEPS, context.generator())
     priors = SampledPriors(model.kernel, model.mean, model.likelihood, trend, density.values(chains.points))
     result.diagnostics["acceptance"] = chains.acceptance
-    return AveragedPosterior.of(point, priors, density.learned)
+    return AveragedPosterior.of(point, priors, density.learned, family.warp is not None)
 
 
 def _has_time(context: FitContext) -> bool:

@@ -53,6 +53,7 @@ class GP(Family):
     backend: str = "auto"
     correlated_outputs: bool = False
     hyperparameters: str = "auto"
+    warp: str | None = None
     solver: Any = None
     reason: str = ""
     outputs_left: int = 0

@@ -121,21 +121,3 @@ def _of_neighbors(process: Neighbors, trend: Trend, may_move: bool) -> tuple[Upd
         parent = _moved(process.parent, trend, change)
         process = process.but(parent=parent, residual=process.y - parent.mean(process.points))
     return process, found.information
-
-
-@torch.no_grad()
-def coefficients(posterior: GPPosterior) -> tuple[Tensor, Tensor, Tensor] | None:
-    """Return the columns that have slopes; and the constant and those slopes in the caller's units, with a root.
-
-    The coefficients are `(p,)`, and the root S `(p, p)` makes their covariance S Sᵀ. The constant is the mean where
-    those columns are zero. It is `None` if the posterior takes its mean as known.
-    """
-    if (trended := posterior._trended) is None:
-        return None
-    trend, mean = trended.trend, prior_of(trended.process).mean_function
-    plane = mean.base_mean
-    standard = torch.cat([plane.intercept[None], plane.slopes[trend.columns]]) * mean.y_scale + trended.shift[:, 0]
-    standard[0] += mean.y_center
-    units = torch.cat([trend.scale.new_ones(1), 1 / trend.scale]).diag()
-    units[0, 1:] = -trend.center / trend.scale
-    return trend.columns, units @ standard, units @ trended.root

@@ -35,11 +35,14 @@ class AveragedPosterior(ExactPosterior, Reweighted):
     # The GPs, along a last batch dimension. Rows of the fit that share an input are merged, and `_places` says where.
     _members: Conditioned
     _places: Tensor
+    # Whether predictions are the Gaussians with the mixture's moments. Behind a warp they are, since through an
+    # exponential the mixture's widest member would decide its mean.
+    _matched: bool
 
     @classmethod
     @torch.inference_mode(False)
     @torch.no_grad()
-    def of(cls, point: ExactPosterior, priors: SampledPriors, learned: bool) -> Self:
+    def of(cls, point: ExactPosterior, priors: SampledPriors, learned: bool, matched: bool) -> Self:
         """Condition the priors on a posterior's rows, whose noise is each draw's if it is `learned`."""
         x, y, weights, noise = point._rows
         points, places = x.unique(dim=0, return_inverse=True)
@@ -49,12 +52,12 @@ class AveragedPosterior(ExactPosterior, Reweighted):
         noises = (priors.noise(points) if learned else totals.new_ones(len(priors.draws), 1)) / totals
         jitter = (LEAST_NOISE * priors.kernel_variances(points[None]) - noises).clamp_min(0)
         members = Conditioned.on(priors, points[None], means[None], noises, jitter)
-        return cls._around(point, members, torch.stack([places, shares / totals[places]], 1), 0 * noises[:, 0], 0.0)
+        return cls._around(point, members, torch.stack([places, shares / totals[places]], 1), 0 * noises[:, 0], 0.0, matched)
 
     @classmethod
-    def _around(cls, point: ExactPosterior, members: Conditioned, places: Tensor, evidence: Tensor, added: float) -> Self:
+    def _around(cls, point: ExactPosterior, members: Conditioned, places: Tensor, evidence: Tensor, added: float, matched: bool) -> Self:
         new = cls.__new__(cls)
-        vars(new).update(vars(point), _members=members, _places=places, _evidence=evidence, _added=added)
+        vars(new).update(vars(point), _members=members, _places=places, _evidence=evidence, _added=added, _matched=matched)
         new._functions = math.ceil(math.sqrt(evidence.shape[-1]))  # each draw has a covariance
         return new
 
@@ -66,7 +69,7 @@ class AveragedPosterior(ExactPosterior, Reweighted):
     def point(self) -> ExactPosterior:
         """The posterior under the most probable hyperparameters."""
         point = ExactPosterior.__new__(ExactPosterior)
-        ours = "_members", "_places", "_evidence", "_added"
+        ours = "_members", "_places", "_evidence", "_added", "_matched"
         vars(point).update({name: value for name, value in vars(self).items() if name not in ours}, _functions=1)
         return point
 
@@ -107,7 +110,13 @@ class AveragedPosterior(ExactPosterior, Reweighted):
             require_prediction(self._batch_and_count(x)[0].numel() * x.shape[-2], 4, self.device)
             table = self._in_chunks(both, x)
             moments = table[..., 0], table[..., 1]
-        return Ensemble(each, lambda index: each().entry(index), self._log_weights, 1, joint, moments)
+        return self._shown(Ensemble(each, lambda index: each().entry(index), self._log_weights, 1, joint, moments))
+
+    def _shown(self, mixture: Ensemble) -> Predictive[Tensor]:
+        if not self._matched:
+            return mixture
+        covariance = mixture.covariance if mixture.joint else None
+        return GaussianPredictive(mixture.mean, mixture.variance, covariance, 1, mixture.epistemic_variance)
 
     def _mean(self, x: Tensor) -> Tensor:
         weights = self.weights[..., None, :]
@@ -135,7 +144,7 @@ class AveragedPosterior(ExactPosterior, Reweighted):
         total = rest * variance + noise
         mean, variance = mean + variance * (merged - shares * own - rest * mean) / total, variance * noise / total
         f = GaussianPredictive(mean, variance)
-        return _mixed(f if latent else f.plus_noise(noise / shares), self._log_weights)
+        return self._shown(_mixed(f if latent else f.plus_noise(noise / shares), self._log_weights))
 
     def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Any:
         members, priors, count = self._members, self._priors, x.shape[-2]
@@ -153,7 +162,7 @@ class AveragedPosterior(ExactPosterior, Reweighted):
         evidence = self._evidence + density + weighting_constant(noises, weights)
         added = torch.stack([torch.arange(size - count, size).to(weights), torch.ones_like(weights)], 1)
         places = torch.cat([self._places, added])
-        return self._around(point, members, places, evidence, self._added + weights.sum().item())
+        return self._around(point, members, places, evidence, self._added + weights.sum().item(), self._matched)
 
     def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
         require_paths(n, 16 * self.batch_shape.numel(), 24 * self.batch_shape.numel(), self.device)
@@ -169,11 +178,11 @@ class AveragedPosterior(ExactPosterior, Reweighted):
 
     def _arguments(self) -> dict[str, Any]:
         own = {"members": self._members, "places": self._places, "evidence": self._evidence, "added": self._added}
-        return super()._arguments() | own
+        return super()._arguments() | own | {"matched": self._matched}
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
-        own = (state["arguments"][name] for name in ("members", "places", "evidence", "added"))
+        own = (state["arguments"][name] for name in ("members", "places", "evidence", "added", "matched"))
         return cls._around(ExactPosterior._from_state(state), *own)
 
 

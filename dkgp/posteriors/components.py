@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp.kernels.coregional import Coregional
-from dkgp.kernels.evaluation import evaluate
+from dkgp.kernels.evaluation import diagonal, evaluate
 from dkgp.kernels.standardized import Standardized
 from dkgp.kernels.sums import MEAN, is_plain_sum, named_terms
 from dkgp.posteriors.averaged import AveragedPosterior
@@ -25,6 +25,7 @@ from dkgp.predictive.independent import Stacked, stack_outputs
 from dkgp.predictive.limits import for_each, require_prediction
 
 Components = dict[str, Any]
+_ROWS = 2048
 
 
 @linalg.within_memory("The prediction", "Pass fewer points at a time.")
@@ -110,3 +111,30 @@ class _OfOutputs(gpytorch.kernels.Kernel):
         a, b = which1 @ self.mixing, which2 @ self.mixing
         between = (a * b).sum(-1) if diag else a @ b.mT
         return between if self.base is None else between * evaluate(self.base, x1, x2, diag)
+
+
+@torch.no_grad()
+def variance_components(posterior: GPPosterior) -> dict[str, float]:
+    """Return the mean prior variance of each term at some known inputs, and the noise's if it is constant."""
+    process, noise = posterior._processes[0], posterior._likelihood.constant_variance
+    x = process.known_inputs[:: 1 + len(process.known_inputs) // _ROWS]
+    found = {name: diagonal(term, x).mean().item() for name, term in _split(prior_of(process).kernel).items()}
+    return found if noise is None else found | {"noise" if "noise" not in found else "residual": noise.item()}
+
+
+@torch.no_grad()
+def coefficients(posterior: GPPosterior) -> tuple[Tensor, Tensor, Tensor] | None:
+    """Return the columns that have slopes; and the constant and those slopes in the caller's units, with a root.
+
+    The coefficients are `(p,)`, and the root S `(p, p)` makes their covariance S Sᵀ. The constant is the mean where
+    those columns are zero. It is `None` if the posterior takes its mean as known.
+    """
+    if (trended := posterior._trended) is None:
+        return None
+    trend, mean = trended.trend, prior_of(trended.process).mean_function
+    plane: Any = mean.base_mean
+    standard = torch.cat([plane.intercept[None], plane.slopes[trend.columns]]) * mean.y_scale + trended.shift[:, 0]
+    standard[0] += mean.y_center
+    units = torch.cat([trend.scale.new_ones(1), 1 / trend.scale]).diag()
+    units[0, 1:] = -trend.center / trend.scale
+    return trend.columns, units @ standard, units @ trended.root
