@@ -32,7 +32,9 @@ def friedman(x):
 
 
 def borehole(x):
-    low, high = np.array([[0.05, 100, 63070, 990, 63.1, 700, 1120, 9855], [0.15, 5e4, 115600, 1110, 116, 820, 1680, 12045]])
+    low, high = np.array(
+        [[0.05, 100, 63070, 990, 63.1, 700, 1120, 9855], [0.15, 5e4, 115600, 1110, 116, 820, 1680, 12045]]
+    )
     rw, r, tu, hu, tl, hl, length, kw = (low + x * (high - low)).T
     log = np.log(r / rw)
     return 2 * np.pi * tu * (hu - hl) / (log * (1 + 2 * length * tu / (log * rw**2 * kw) + tu / tl))
@@ -69,7 +71,9 @@ def metropolis(x, y, x_test, y_test, rng):
     center, width = np.array([*[np.log(d) / 2] * d, 0, np.log(0.1)]), np.array([*[1.7] * d, 2.5, 3])
 
     def covariance(logs):
-        return matern(x, x, logs[:, :-1]) + (np.exp(logs[:, -1]) + 1e-10 * np.exp(logs[:, -2]))[:, None, None] * np.eye(n)
+        return matern(x, x, logs[:, :-1]) + (np.exp(logs[:, -1]) + 1e-10 * np.exp(logs[:, -2]))[:, None, None] * np.eye(
+            n
+        )
 
     def log_density(logs):
         matrix = covariance(logs)
@@ -132,7 +136,9 @@ def functions(report, seeds, long_seeds):
             seconds=np.median([run[2] for run in default]),
         )
         report.target("95% intervals cover 92 to 98%", 0.92 <= coverage <= 0.98)
-        report.target("LL better than the point estimate's, and within 0.1 of the long run's", ll > point_ll and gap > -0.1)
+        report.target(
+            "LL better than the point estimate's, and within 0.1 of the long run's", ll > point_ll and gap > -0.1
+        )
         report.target(f"99% of fits take at most {slowest:.2f} s; under 0.5", slowest < 0.5)
 
 

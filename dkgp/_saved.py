@@ -66,7 +66,9 @@ register_object("History", History, "records stopped evaluations recoveries")
 register_object("GPPosterior", GPPosterior, "probe", arguments="processes likelihood trend")
 _EXACT = "kernel mean likelihood x y weights noise jitter alpha trend"
 register_object("ExactPosterior", ExactPosterior, "probe", arguments=_EXACT)
-register_object("AveragedPosterior", AveragedPosterior, "probe", arguments=f"{_EXACT} members places evidence added matched")
+register_object(
+    "AveragedPosterior", AveragedPosterior, "probe", arguments=f"{_EXACT} members places evidence added matched"
+)
 register_object("IndependentOutputs", posteriors.IndependentOutputs, "probe", arguments="outputs")
 register_object("Mixture", posteriors.Mixture, "probe", arguments="posteriors weights update evidence added")
 register_object("CorrelatedOutputs", CorrelatedOutputs, "probe", arguments="stacked center scale noise")

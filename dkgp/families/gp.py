@@ -12,7 +12,7 @@ from dkgp.data import Dataset
 from dkgp.exceptions import AccuracyWarning
 from dkgp.families import averaging, correlated
 from dkgp.families.base import Family, Output, form
-from dkgp.gp.coefficients import with_uncertain_mean
+from dkgp.families.mean_error import with_mean_error
 from dkgp.gp.exact import check_kernel
 from dkgp.gp.means import check_mean
 from dkgp.gp.structure import Structure
@@ -102,7 +102,7 @@ class GP(Family):
         if checks:
             _check_residuals(result, data, context)
         if not self.likelihood.is_classifier:
-            result = replace(result, posterior=with_uncertain_mean(result.posterior, data, self.optimize))
+            result = with_mean_error(result, data, context, self.optimize)
             result = replace(result, posterior=averaging.averaged(self, result, data, context))
         if self.likelihood.is_gaussian:
             result.diagnostics["outliers"] = _count_outliers(result, data)

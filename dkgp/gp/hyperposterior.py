@@ -72,7 +72,11 @@ class Hyperposterior:
         for raw in self._parameters:
             span, start = slice(start, start + raw.numel()), start + raw.numel()
             is_noise = raw is self.model.likelihood.raw_variances
-            if not raw.requires_grad or not (raw in weak or raw in self._constraints) or (is_noise and not self.learned):
+            if (
+                not raw.requires_grad
+                or not (raw in weak or raw in self._constraints)
+                or (is_noise and not self.learned)
+            ):
                 continue
             if raw in weak:
                 self._centers[span] = weak[raw].center.expand_as(raw).flatten()

@@ -52,12 +52,18 @@ class AveragedPosterior(ExactPosterior, Reweighted):
         noises = (priors.noise(points) if learned else totals.new_ones(len(priors.draws), 1)) / totals
         jitter = (LEAST_NOISE * priors.kernel_variances(points[None]) - noises).clamp_min(0)
         members = Conditioned.on(priors, points[None], means[None], noises, jitter)
-        return cls._around(point, members, torch.stack([places, shares / totals[places]], 1), 0 * noises[:, 0], 0.0, matched)
+        return cls._around(
+            point, members, torch.stack([places, shares / totals[places]], 1), 0 * noises[:, 0], 0.0, matched
+        )
 
     @classmethod
-    def _around(cls, point: ExactPosterior, members: Conditioned, places: Tensor, evidence: Tensor, added: float, matched: bool) -> Self:
+    def _around(
+        cls, point: ExactPosterior, members: Conditioned, places: Tensor, evidence: Tensor, added: float, matched: bool
+    ) -> Self:
         new = cls.__new__(cls)
-        vars(new).update(vars(point), _members=members, _places=places, _evidence=evidence, _added=added, _matched=matched)
+        vars(new).update(
+            vars(point), _members=members, _places=places, _evidence=evidence, _added=added, _matched=matched
+        )
         new._functions = math.ceil(math.sqrt(evidence.shape[-1]))  # each draw has a covariance
         return new
 

@@ -20,8 +20,10 @@ from dkgp.posteriors.trend import Trend
 
 def is_plain_radial(kernel: Any) -> bool:
     """Return whether a kernel is radial and unconstrained, so that its draws can be evaluated all at once."""
-    return is_radial(kernel) and set(kernel.declared) == {"lengthscale", "variance"} and all(
-        is_logarithm(kernel, name) for name in kernel.declared
+    return (
+        is_radial(kernel)
+        and set(kernel.declared) == {"lengthscale", "variance"}
+        and all(is_logarithm(kernel, name) for name in kernel.declared)
     )
 
 

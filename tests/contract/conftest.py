@@ -8,6 +8,8 @@ import dkgp
 from tests.problems import base
 
 FAMILIES = {name: partial(dkgp.GPRegressor, inference=name) for name in ("exact", "sparse", "iterative", "vecchia")}
+FAMILIES["exact"] = partial(dkgp.GPRegressor, inference="exact", hyperparameters="point")
+FAMILIES["averaged"] = partial(dkgp.GPRegressor, hyperparameters="averaged")
 # Few steps keep the suite quick.
 FAMILIES["variational"] = partial(dkgp.GPRegressor, inference="variational", max_iter=15)
 FAMILIES["deep"] = partial(dkgp.DeepKernelRegressor, max_iter=12)
