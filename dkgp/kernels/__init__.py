@@ -5,6 +5,7 @@ from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.dot_product import ArcCosine, Linear, NormalizedGaussian
 from dkgp.kernels.empirical import EmpiricalNTK
 from dkgp.kernels.geographic import Geographic
+from dkgp.kernels.group import Group
 from dkgp.kernels.infinite_width import NNGP, NTK
 from dkgp.kernels.operator import matrix_free
 from dkgp.kernels.periodic import Periodic, SpectralMixture
@@ -19,6 +20,7 @@ __all__ = [
     "DeepKernel",
     "EmpiricalNTK",
     "Geographic",
+    "Group",
     "Hyperparameter",
     "Kernel",
     "Linear",

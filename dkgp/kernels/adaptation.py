@@ -28,9 +28,10 @@ from dkgp.kernels import foreign
 from dkgp.kernels.base import Kernel, Typical, inside
 from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.deep import DeepKernel
-from dkgp.kernels.dot_product import DotProduct
+from dkgp.kernels.dot_product import DotProduct, Linear
 from dkgp.kernels.evaluation import COMBINATIONS, evaluate
 from dkgp.kernels.geographic import Geographic, places
+from dkgp.kernels.group import Group, groups_in, with_labels
 from dkgp.kernels.network import NetworkKernel
 from dkgp.kernels.periodic import with_periods_of
 from dkgp.kernels.standardized import Standardized
@@ -99,7 +100,7 @@ def adapt(kernel: AnyKernel, data: DataSummary, variance: Tensor) -> tuple[AnyKe
     networks.use_dense_gradients(kernel)
     _drop_moving_grids(kernel)
     _to_float64(kernel, data.x.device)
-    hints = Hints()
+    hints, data = Hints(), with_labels(kernel, data)
     with torch.no_grad():
         kernel = _adapt(kernel, data, variance, hints)
         _check_evaluates(kernel, data)
@@ -154,11 +155,11 @@ def _adapt(kernel: AnyKernel, data: DataSummary, variance: Tensor, hints: Hints)
         return kernel
     if not _knows_units(kernel):
         if not data.standardize:
-            return kernel
+            return _blind_to_labels(kernel, data)
         for part in kernel.modules():
             if _measures_distance(part):
                 raw = part.raw_lengthscale
-                typical = torch.full_like(raw, math.sqrt(data.dimension))
+                typical = torch.full_like(raw, math.sqrt(_without_labels(kernel, data)[1].dimension))
                 hints.lengthscales.append(Lengthscale(part, typical, given=bool(raw.any())))
         return _standardized(kernel, data, variance)
     if kernel.active_dims is not None:
@@ -203,14 +204,38 @@ def _standardized(kernel: AnyKernel, data: DataSummary, variance: Tensor) -> Sta
     return Standardized(kernel, center, scale, variance.clone())
 
 
+def _blind_to_labels(kernel: AnyKernel, data: DataSummary) -> AnyKernel:
+    """A GPyTorch kernel that sees the raw columns, but zeros in place of any group's codes."""
+    if not (labels := data.scale.isinf()).any() or kernel.active_dims is not None:
+        return kernel
+    return Standardized(kernel, torch.zeros_like(data.center), data.scale.where(labels, 1.0), data.x.new_ones(()))
+
+
+def _without_labels(kernel: AnyKernel, data: DataSummary) -> tuple[Tensor | None, DataSummary]:
+    """The columns of a kernel that names none, if they are not all, and their summary. Groups' codes are left out."""
+    kept = [i for i, column in enumerate(data.columns) if column.kind != "group"]
+    if len(kept) == len(data.columns):
+        return None, data
+    if not kept:
+        raise ValueError(
+            f"{type(kernel).__name__} has no column to read, since all those of X hold a Group's labels. Drop that "
+            "kernel, or name a column in its columns= to read it as numbers too."
+        )
+    return (index := torch.tensor(kept, device=data.x.device)), data.select(index)
+
+
 def _adapt_product(kernel: ProductKernel, data: DataSummary, variance: Tensor, hints: Hints) -> None:
     """Adapt a product's factors. One carries the variance: the first that was given one, or else the first."""
     factors = list(kernel.kernels)
     scalable = [i for i, factor in enumerate(factors) if _variance_is_open(factor)]
     given = [i for i, factor in enumerate(factors) if i not in scalable]
-    carrier = (given or scalable)[0]
+    # In a random slope, `Linear` has the variance, which is then that of the slopes.
+    slopes = [i for i in scalable if isinstance(factors[i], Linear) and isinstance(factors[0], Group)]
+    carrier = (given or slopes or scalable)[0]
     for i, factor in enumerate(factors):
-        if i in scalable and i != carrier and _has_one_variance(factor) and _has_one_variance(factors[carrier]):
+        is_slope = isinstance(factor, Group) and isinstance(factors[carrier], Linear)
+        carries = _has_one_variance(factors[carrier]) or (is_slope and factors[carrier].raw_variance.requires_grad)
+        if i in scalable and i != carrier and _has_one_variance(factor) and carries:
             _scaled(factor).raw_variance.requires_grad_(False)  # it would only trade off against the carrier's
         share = variance if i == carrier else torch.ones_like(variance)
         kernel.kernels[i] = _adapt(factor, with_periods_of(kernel, data), share, hints)
@@ -245,6 +270,8 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
         if isinstance(kernel, Geographic):
             kernel.base = _adapt(kernel.base, places(kernel, data), variance, hints)
         data = data.select(kernel.column_index)
+    elif not groups_in(kernel):
+        kernel.column_index, data = _without_labels(kernel, data)
     if isinstance(kernel, DotProduct | NetworkKernel):
         kernel.place(data)
     if isinstance(kernel, DeepKernel):

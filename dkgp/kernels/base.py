@@ -122,7 +122,7 @@ class Kernel(gpytorch.kernels.Kernel):
 
     Args:
         columns: The columns that the kernel reads, by name or by position in the caller's table. All of them by
-            default. A categorical column stands for all of its levels.
+            default, but those of a `Group`. A categorical column stands for all of its levels.
         fixed: The names of parameters that fitting must not change, such as `"period"`.
         **options: The value of each declared parameter; and `<parameter>_prior` and `<parameter>_constraint`, as in
             GPyTorch, in the caller's units. Either of those replaces dkgp's weak prior on that parameter.

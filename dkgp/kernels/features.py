@@ -1,5 +1,6 @@
 """Random Fourier and Nyström feature maps φ, with φ(x)·φ(x′) ≈ k(x, x′), for drawing sample paths from the prior."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.dot_product import Linear
 from dkgp.kernels.evaluation import cross
 from dkgp.kernels.geographic import Geographic, on_earth
+from dkgp.kernels.group import RandomSigns, factors_of
 from dkgp.kernels.landmarks import choose_landmarks
 from dkgp.kernels.spectra import COUNT, Spectrum, product, spectrum
 from dkgp.kernels.standardized import Standardized
@@ -86,10 +88,34 @@ def _features(
         return own(x, generator)
     if type(kernel) is Linear:
         return Features(lambda q: kernel.select(q) * kernel.variance.sqrt())
+    if factors_of(kernel)[0]:
+        return _of_groups(kernel, x, generator, count, other)
     if (on_map := _of_product_on_map(kernel, x, generator, count)) is not None:
         return on_map
     drawn = spectrum(kernel, x, generator, count)
     return other(kernel, x, generator) if drawn is None else _fourier(drawn, x.mean(0))
+
+
+def _of_groups(
+    kernel: gpytorch.kernels.Kernel, x: Tensor, generator: torch.Generator, count: int, other: Callable[..., Features]
+) -> Features:
+    """Features of a product with `Group` factors: the other factors' features, times signs that the labels choose.
+
+    They serve any label, new ones too. Between two labels they leave a correlation of about 1/√count.
+    """
+    groups, rest = factors_of(kernel)
+    base = Features(lambda query: torch.ones_like(query[..., :1]))
+    if rest:
+        base = _features(rest[0] if len(rest) == 1 else ProductKernel(*rest), x, generator, count, other)
+    width = base.map(x[:1]).shape[-1]
+    repeats = math.ceil(count / width)
+    signs, size = RandomSigns(repeats * width, x, generator), math.prod(one.variance for one in groups) / repeats
+
+    def signed(query: Tensor) -> Tensor:
+        labels = torch.cat([one.select(query) for one in groups], -1)
+        return (base.map(query) * size**0.5).tile(repeats) * signs(labels)
+
+    return Features(signed, base.local)
 
 
 def _of_product_on_map(

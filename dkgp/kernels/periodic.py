@@ -95,10 +95,10 @@ def with_periods_of(kernel: gpytorch.kernels.Kernel, data: DataSummary) -> DataS
             data = with_periods_of(part, data) if part.active_dims is None else data
     if not isinstance(kernel, Periodic) or kernel.is_unset("period"):
         return data
-    columns = data.columns
+    columns = tuple(column for column in data.columns if column.kind != "group")
     if kernel.columns is not None:
         by_name = any(isinstance(key, str) for key in kernel.columns)
-        if by_name and all(column.name is None for column in columns):
+        if by_name and all(column.name is None for column in data.columns):
             return data  # a fitted kernel on the encoded tensor
         columns = data.select(data.locate(kernel.columns, type(kernel).__name__)).columns
     periods = kernel.period.flatten().tolist()

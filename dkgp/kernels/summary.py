@@ -18,13 +18,13 @@ class Column:
     Attributes:
         position: The index of the caller's column. A categorical one gives a column for each level.
         name: The caller's name for it, if the table had names.
-        kind: A number, the indicator of a level, or the indicator of a missing number.
+        kind: A number, the indicator of a level, the indicator of a missing number, or the code of a group's label.
         image: The shape of the image that it is a pixel of, if it is one.
     """
 
     position: int
     name: str | None = None
-    kind: Literal["number", "level", "gap"] = "number"
+    kind: Literal["number", "level", "gap", "group"] = "number"
     image: tuple[int, ...] | None = None
 
 
@@ -63,7 +63,8 @@ class DataSummary:
         weights: Row weights `(n,)`.
         columns: The origin of each input column.
         center: Column means `(d,)`.
-        scale: Column standard deviations `(d,)`; 1 for indicators. For images, both are by channel.
+        scale: Column standard deviations `(d,)`; 1 for indicators. For images, both are by channel. It is infinite for
+            a group's codes, so that whatever standardises the columns, such as a linear mean, sees only zeros there.
         varies: Which columns are not constant, `(d,)`.
         standardize: Whether things without units see standardised data.
         intercept: Whether the model has a mean that can absorb a shift of the origin.
@@ -101,7 +102,8 @@ class DataSummary:
         if columns and columns[0].image:
             center, scale = by_channel(x, weights, columns[0].image)
         is_number = torch.tensor([column.kind == "number" for column in columns], device=x.device)
-        scale = torch.where(is_number, scale, 1.0)
+        is_group = torch.tensor([column.kind == "group" for column in columns], device=x.device)
+        scale = torch.where(is_number, scale, 1.0).masked_fill(is_group, torch.inf)
         return cls(x, y, weights, columns, center, scale, varies, standardize, intercept)
 
     @property
@@ -135,24 +137,33 @@ class DataSummary:
             varies=self.varies[index],
         )
 
+    @property
+    def outline(self) -> tuple[dict[str, int], int]:
+        """The positions of the caller's columns by name, and how many there are."""
+        names = {column.name: column.position for column in self.columns if column.name is not None}
+        return names, 1 + max(column.position for column in self.columns)
+
     def locate(self, wanted: Sequence[int | str], owner: str) -> Tensor:
         """The tensor columns that hold the caller's columns, given by name or by position."""
-        count = 1 + max(column.position for column in self.columns)
-        positions = {column.name: column.position for column in self.columns if column.name is not None}
-        index = []
+        outline, index = self.outline, []
         for key in wanted:
-            if isinstance(key, str) and not positions:
-                raise ValueError(
-                    f"{owner} asks for the column {key!r}, but its inputs have no column names. "
-                    "Pass X as a data frame, or give columns by position."
-                )
-            if isinstance(key, str) and key not in positions:
-                raise ValueError(
-                    f"{owner} asks for the column {key!r}, but X has {listing(list(positions))}."
-                    + suggestion(key, positions)
-                )
-            position = positions[key] if isinstance(key, str) else key
-            if not -count <= position < count:
-                raise ValueError(f"{owner} asks for column {key}, but X has columns 0 to {count - 1}.")
-            index += [i for i, c in enumerate(self.columns) if c.position == position % count and c.kind != "gap"]
+            position = position_of(key, *outline, owner)
+            index += [i for i, c in enumerate(self.columns) if c.position == position and c.kind != "gap"]
         return torch.tensor(index, device=self.x.device)
+
+
+def position_of(key: int | str, names: dict[str, int], count: int, owner: str) -> int:
+    """The position, among `count` columns with these names, of the one that a kernel asks for."""
+    if isinstance(key, str) and not names:
+        raise ValueError(
+            f"{owner} asks for the column {key!r}, but its inputs have no column names. "
+            "Pass X as a data frame, or give columns by position."
+        )
+    if isinstance(key, str) and key not in names:
+        raise ValueError(
+            f"{owner} asks for the column {key!r}, but X has {listing(list(names))}." + suggestion(key, names)
+        )
+    position = names[key] if isinstance(key, str) else key
+    if not -count <= position < count:
+        raise ValueError(f"{owner} asks for column {key}, but X has columns 0 to {count - 1}.")
+    return position % count

@@ -34,6 +34,7 @@ class Cells:
         values: One for each row.
         zoned: Whether dates came with a time zone, and so are in UTC.
         spacing: The relative spacing of the numbers' original type, if that was coarser than float64.
+        digits: If any whole number is too large for float64, its digits as text, with `None` in the other rows.
     """
 
     label: str
@@ -41,6 +42,7 @@ class Cells:
     values: np.ndarray
     zoned: bool = False
     spacing: float = 0.0
+    digits: np.ndarray | None = None
 
     @property
     def missing(self) -> np.ndarray:
@@ -48,6 +50,31 @@ class Cells:
         if self.values.dtype == object:
             return np.array([value is None for value in self.values], dtype=bool)
         return np.isnan(self.values)
+
+    def take(self, mask: np.ndarray) -> Self:
+        """The rows where the mask is true."""
+        return replace(self, values=self.values[mask], digits=None if self.digits is None else self.digits[mask])
+
+    def objects(self) -> list[Any]:
+        """The cells as Python objects, with `None` where missing, and whole numbers exact."""
+        if self.values.dtype == object:
+            return list(self.values)
+        epoch = dt.datetime(1970, 1, 1, tzinfo=dt.UTC if self.zoned else None)
+        forms: dict[str, Any] = {"number": float, "duration": dt.timedelta, "date": lambda n: epoch + dt.timedelta(n)}
+        cells = [None if value != value else forms[self.kind](value) for value in self.values.tolist()]
+        if self.digits is None:
+            return cells
+        return [cell if exact is None else int(exact) for cell, exact in zip(cells, self.digits, strict=True)]
+
+    def check_rounding(self) -> None:
+        """Warn if float64 makes different whole numbers equal."""
+        whole = set() if self.digits is None else set(self.digits) - {None}
+        if (left := len(set(map(float, whole)))) < len(whole):
+            warn(
+                f"{self.label} has whole numbers above 2**53, and float64 tells only {left} of those {len(whole)} "
+                "apart. Subtract an offset first, or if they are codes, make the column categorical.",
+                DataWarning,
+            )
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,8 +94,7 @@ class Table:
         """The rows where the mask is true."""
         if mask.all():
             return self
-        columns = [replace(cells, values=cells.values[mask]) for cells in self.columns]
-        return replace(self, columns=columns, rows=int(mask.sum()))
+        return replace(self, columns=[cells.take(mask) for cells in self.columns], rows=int(mask.sum()))
 
 
 def composed(label: Any) -> Any:
@@ -89,6 +115,14 @@ def read_table(data: Any, argument: str = "X", vector_ok: bool = False) -> Table
         argument: Its name, for messages.
         vector_ok: Whether one-dimensional data counts as a single column.
     """
+    table = split_columns(data, argument, vector_ok)
+    for cells in table.columns:
+        cells.check_rounding()
+    return table
+
+
+def split_columns(data: Any, argument: str = "X", vector_ok: bool = False) -> Table:
+    """Return `read_table`'s result with no warning of rounding, which does no harm to a group's labels."""
     if isinstance(data, Table):
         return data
     try:
@@ -185,7 +219,7 @@ def _from_array(values: np.ndarray, label: str, spacing: float = 0.0) -> Cells:
     if kind in "biuf":
         if kind == "f" and values.dtype.itemsize < 8:
             spacing = spacing or float(np.finfo(values.dtype).eps)
-        return Cells(label, "number", _floats(values, label), spacing=spacing)
+        return _numbers(values, label, spacing)
     if kind == "M":
         return Cells(label, "date", (values - _EPOCH) / _DAY)
     if kind == "m":
@@ -193,24 +227,19 @@ def _from_array(values: np.ndarray, label: str, spacing: float = 0.0) -> Cells:
     cells = [_plain(value, label, row) for row, value in enumerate(values)]
     present = [cell for cell in cells if cell is not None]
     if all(isinstance(cell, Real) for cell in present):
-        return Cells(label, "number", _floats(np.array(cells, dtype=object), label))
+        return _numbers(np.array(cells, dtype=object), label)
     if all(isinstance(cell, dt.timedelta) for cell in present):
         return Cells(label, "duration", np.array([np.nan if c is None else c / dt.timedelta(days=1) for c in cells]))
     return Cells(label, "mixed", np.fromiter(cells, dtype=object, count=len(cells)))
 
 
-def _floats(values: np.ndarray, label: str) -> np.ndarray:
-    """Numbers as float64, with a warning if that makes different whole numbers equal."""
-    floats = values.astype(np.float64)
+def _numbers(values: np.ndarray, label: str, spacing: float = 0.0) -> Cells:
+    """Numbers as float64, with the digits of any whole ones that it may round."""
+    floats, digits = values.astype(np.float64), None
     if values.dtype.kind != "f" and (large := np.abs(floats) >= 2**53).any():
-        whole = {int(value) for value in values[large].tolist() if isinstance(value, Integral)}
-        if (left := len(set(map(float, whole)))) < len(whole):
-            warn(
-                f"{label} has whole numbers above 2**53, and float64 tells only {left} of those {len(whole)} apart. "
-                "Subtract an offset first, or if they are codes, make the column categorical.",
-                DataWarning,
-            )
-    return floats
+        digits = np.full(len(values), None)
+        digits[large] = [str(value) if isinstance(value, Integral) else None for value in values[large].tolist()]
+    return Cells(label, "number", floats, spacing=spacing, digits=digits)
 
 
 def _or_none(value: Any) -> Any:

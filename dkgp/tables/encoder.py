@@ -1,7 +1,7 @@
 """The encoder, which turns a table into a tensor in the same way at every call."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,10 +10,12 @@ from torch import Tensor
 from dkgp._checks import listing, suggestion
 from dkgp._warnings import warn
 from dkgp.exceptions import DataWarning
+from dkgp.kernels.group import label_positions
 from dkgp.kernels.summary import Column
 from dkgp.tables.cells import Cells, Table, composed, require_room
 from dkgp.tables.fields import Category, Field, Quantity, infer
 from dkgp.tables.images import Images
+from dkgp.tables.labels import Labels, codes
 
 # How many copies of the encoded table a fit holds at its peak, and how many a prediction does.
 _COPIES_TO_FIT, _COPIES_TO_PREDICT = 6, 3
@@ -28,22 +30,24 @@ class Encoder:
         names: Their names, if the training table had any.
     """
 
-    fields: list[Field]
+    fields: list[Field | Labels]
     names: list[str] | None
 
     @classmethod
-    def fit(cls, table: Table, weights: np.ndarray) -> Self:
-        """Learn each column's kind, levels and fill value from the training rows."""
+    def fit(cls, table: Table, weights: np.ndarray, kernel: Any = None) -> Self:
+        """Learn each column's kind, levels and fill value from the training rows. A `kernel` says which are groups'."""
+        names = None if table.names is None else [str(name) for name in table.names]
+        groups = label_positions(kernel, {name: i for i, name in enumerate(names or ())}, len(table.columns))
         fields = []
-        for cells in table.columns:
-            found = infer(cells)
+        for position, cells in enumerate(table.columns):
+            found = Labels.of(cells) if position in groups else infer(cells)
             if isinstance(found, Quantity):
                 values = found.read(cells)
                 present = ~np.isnan(values)
                 fill = float(np.average(values[present], weights=weights[present]))
                 found = replace(found, fill=fill, has_gaps=not present.all())
             fields.append(found)
-        encoder = cls(fields, None if table.names is None else [str(name) for name in table.names])
+        encoder = cls(fields, names)
         encoder._require_room(table.columns, _COPIES_TO_FIT, "Fitting")
         return encoder
 
@@ -62,7 +66,7 @@ class Encoder:
                 levels = ("(missing)" if level is None else level for level in found.levels)
                 main += [(f"{stem}={level}", Column(position, name, "level")) for level in levels]
             else:
-                main.append((stem, Column(position, name)))
+                main.append((stem, Column(position, name, "group" if isinstance(found, Labels) else "number")))
             if isinstance(found, Quantity) and found.has_gaps:
                 gaps.append((f"{stem}=(missing)", Column(position, name, "gap")))
         return [label for label, _ in main + gaps], [column for _, column in main + gaps]
@@ -76,6 +80,10 @@ class Encoder:
         starts = np.cumsum([0, *widths])
         encoded, gap = np.zeros((table.rows, self._width())), starts[-1]
         for found, cells, start in zip(self.fields, columns, starts[:-1], strict=True):
+            if isinstance(found, Labels):
+                encoded[:, start] = codes(cells)
+                continue
+            cells.check_rounding()
             if isinstance(found, Category):
                 found.write(cells, encoded[:, start : start + len(found.levels)])
             elif isinstance(found, Quantity):

@@ -87,7 +87,7 @@ class Category:
         loose = [_loosely(level) for level in self.levels]
         counts, numeric = Counter(loose), any(isinstance(key, Decimal) for key in loose)
         near = {key: i for i, key in enumerate(loose) if counts[key] == 1}
-        labels = [_level(cell) for cell in cells.values]
+        labels = [level_of(cell) for cell in cells.values]
         for label in set(labels) - place.keys():
             place[label] = place.get(composed(label), near.get(_loosely(label), len(loose)))
             if place[label] == len(loose) and (label is None or (cells.kind == "number" and not numeric)):
@@ -116,7 +116,7 @@ class Empty:
 Field = Quantity | Category | Empty
 
 
-def _level(cell: Any) -> str | None:
+def level_of(cell: Any) -> str | None:
     """A label as text, such that 1, 1.0 and "1" are one level."""
     if cell is None or cell != cell:
         return None
@@ -140,7 +140,7 @@ def infer(cells: Cells) -> Field:
     if cells.kind == "category":
         return _category(cells, declared=True)
     if cells.kind != "mixed":
-        _check_precision(cells)
+        check_precision(cells)
         return Quantity(cells.kind, list(_NOTATIONS[cells.kind]), cells.zoned)
     if reading := text.interpret(cells):
         return Quantity(reading.kind, reading.notations, reading.kind == "date" and text.has_zone(cells))
@@ -162,7 +162,7 @@ def _declaring(levels: int) -> str:
 
 
 def _category(cells: Cells, declared: bool) -> Category:
-    levels = sorted({composed(_level(cell)) for cell in cells.values}, key=lambda level: (level is None, level))
+    levels = sorted({composed(level_of(cell)) for cell in cells.values}, key=lambda level: (level is None, level))
     labels, rows = list(filter(None, levels)), len(cells.values)
     identifies = len(levels) > _MOST_LEVELS / 2 and 2 * len(levels) > rows
     examples = listing([level and level[:40] for level in levels], 3)
@@ -189,7 +189,7 @@ def _are_sentences(labels: list[str]) -> bool:
     return sum(len(label.split()) for label in labels) >= _SENTENCE_WORDS * len(labels)
 
 
-def _check_precision(cells: Cells) -> None:
+def check_precision(cells: Cells) -> None:
     """Warn if a narrow float type has already rounded away the differences between the values."""
     values = cells.values[np.isfinite(cells.values)]
     if not cells.spacing or len(values) < 2:

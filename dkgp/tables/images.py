@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dkgp._checks import check_finite, looks_channels_last
 from dkgp.kernels.summary import Column
-from dkgp.tables.cells import Table, as_array, read_table, require_room
+from dkgp.tables.cells import Table, as_array, require_room, split_columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,7 @@ def read_inputs(data: Any) -> Table | Images:
     first = data[0] if isinstance(data, list | tuple) and data else None
     nested = isinstance(first, list | tuple) and first and isinstance(first[0], list | tuple | np.ndarray)
     if not (getattr(data, "ndim", 0) > 2 or getattr(first, "ndim", 0) > 1 or nested):
-        return read_table(data)
+        return split_columns(data)
     array = as_array(data, "X")[0]
     if array.dtype.kind not in "biuf":
         raise TypeError(f"X has shape {array.shape}, so it must hold numbers, not {array.dtype}. Convert it.")

@@ -1,6 +1,5 @@
 """Tables that arrived in pieces, put together as if they had come at once."""
 
-import datetime as dt
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 
 from dkgp.tables.cells import Cells, Table
-from dkgp.tables.fields import _level
+from dkgp.tables.fields import level_of
 from dkgp.tables.images import Images
 
 
@@ -27,20 +26,19 @@ def _column(parts: Sequence[Cells]) -> Cells:
     first, kinds = telling[0], {part.kind for part in telling}
     if len(kinds) == 1 and first.values.dtype != object:
         values = [part.values if part.kind == first.kind else np.full(len(part.values), np.nan) for part in parts]
-        return replace(first, values=np.concatenate(values), spacing=max(part.spacing for part in telling))
-    cells = [cell for part in parts for cell in _objects(part)]
+        spacing = max(part.spacing for part in telling)
+        return replace(first, values=np.concatenate(values), spacing=spacing, digits=joined_digits(parts))
+    cells = [cell for part in parts for cell in part.objects()]
     if "category" in kinds:
-        return Cells(first.label, "category", np.fromiter(map(_level, cells), dtype=object, count=len(cells)))
+        return Cells(first.label, "category", np.fromiter(map(level_of, cells), dtype=object, count=len(cells)))
     return Cells(first.label, "mixed", np.fromiter(cells, dtype=object, count=len(cells)))
 
 
-def _objects(cells: Cells) -> list[Any]:
-    """Return a column as Python objects, with `None` where missing."""
-    if cells.values.dtype == object:
-        return list(cells.values)
-    epoch = dt.datetime(1970, 1, 1, tzinfo=dt.UTC if cells.zoned else None)
-    forms: dict[str, Any] = {"number": float, "duration": dt.timedelta, "date": lambda days: epoch + dt.timedelta(days)}
-    return [None if value != value else forms[cells.kind](value) for value in cells.values.tolist()]
+def joined_digits(parts: Sequence[Cells]) -> np.ndarray | None:
+    """Return the `digits` of a column's pieces together."""
+    if all(part.digits is None for part in parts):
+        return None
+    return np.concatenate([np.full(len(part.values), None) if part.digits is None else part.digits for part in parts])
 
 
 def to_state(table: Table | Images) -> Any:
@@ -50,7 +48,8 @@ def to_state(table: Table | Images) -> Any:
 
     def column(cells: Cells) -> list[Any]:
         values = list(cells.values) if cells.values.dtype == object else torch.from_numpy(cells.values)
-        return [cells.label, cells.kind, values, cells.zoned, cells.spacing]
+        digits = [] if cells.digits is None else [list(cells.digits)]
+        return [cells.label, cells.kind, values, cells.zoned, cells.spacing, *digits]
 
     return [table.names, *map(column, table.columns)]
 
@@ -60,9 +59,9 @@ def from_state(state: Any) -> Table | Images:
     if isinstance(state, torch.Tensor):
         return Images(state)
     columns = []
-    for label, kind, saved, zoned, spacing in state[1:]:
+    for label, kind, saved, zoned, spacing, *digits in state[1:]:
         values = np.fromiter(saved, dtype=object, count=len(saved)) if isinstance(saved, list) else saved.numpy()
-        columns.append(Cells(label, kind, values, zoned, spacing))
+        columns.append(Cells(label, kind, values, zoned, spacing, *(np.array(one, dtype=object) for one in digits)))
     if len({len(cells.values) for cells in columns}) != 1:
         raise ValueError("the columns of a table differ in length")
     return Table(columns, len(columns[0].values), state[0])

@@ -1,6 +1,7 @@
 """One encoder for a table whose rows are spread over ranks."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -8,17 +9,19 @@ from dkgp.runtime import ranks
 from dkgp.tables.cells import Cells, Table
 from dkgp.tables.encoder import Encoder
 from dkgp.tables.fields import Quantity
+from dkgp.tables.joining import joined_digits
+from dkgp.tables.labels import Labels, codes
 
 # Each rank sends a sample of about this many rows, and a row for each label unless a column has more than this many.
 _SAMPLE_ROWS, _MOST_LEVELS = 2000, 10_000
 
 
-def common_encoder(table: Table | None, weights: np.ndarray) -> Encoder:
+def common_encoder(table: Table | None, weights: np.ndarray, kernel: Any = None) -> Encoder:
     """Fit the encoder that all ranks agree on, as if to all their rows. A rank with no rows passes `None`."""
     samples = [one for one in ranks.gathered(table and _representative_rows(table)) if one]
     names, rows = samples[0].names, sum(one.rows for one in samples)
     columns = zip(*(_in_order(one, names) for one in samples), strict=True)
-    encoder = Encoder.fit(Table([_joined(parts) for parts in columns], rows, names), np.ones(rows))
+    encoder = Encoder.fit(Table([_joined(parts) for parts in columns], rows, names), np.ones(rows), kernel)
     sums = np.zeros((len(encoder.fields), 3))
     for total, field, cells in zip(sums, encoder.fields, _in_order(table, names) if table else (), strict=False):
         if isinstance(field, Quantity):
@@ -28,6 +31,10 @@ def common_encoder(table: Table | None, weights: np.ndarray) -> Encoder:
         replace(field, fill=float(total / weight), has_gaps=bool(gaps)) if isinstance(field, Quantity) else field
         for field, (total, weight, gaps) in zip(encoder.fields, np.sum(ranks.gathered(sums), 0), strict=True)
     ]
+    for i, field in enumerate(fields):
+        if isinstance(field, Labels):
+            own = np.unique(codes(_in_order(table, names)[i])) if table else np.zeros(0)
+            fields[i] = Labels(len(np.unique(np.concatenate(ranks.gathered(own)))))
     return replace(encoder, fields=fields)
 
 
@@ -57,6 +64,6 @@ def _joined(parts: tuple[Cells, ...]) -> Cells:
         raise ValueError(f"{parts[0].label} holds {' and '.join(sorted(kinds))} values on different ranks. Convert it.")
     if kinds & {"category", "mixed"}:
         values = np.concatenate([np.where(part.missing, None, part.values.astype(object)) for part in parts])  # type: ignore[call-overload]
-        return replace(telling[0], kind="category" if "category" in kinds else "mixed", values=values)
+        return replace(telling[0], kind="category" if "category" in kinds else "mixed", values=values, digits=None)
     values = np.concatenate([part.values if part in telling else np.full(len(part.values), np.nan) for part in parts])
-    return replace(telling[0], values=values)
+    return replace(telling[0], values=values, digits=joined_digits(parts))

@@ -9,6 +9,10 @@ import numpy as np
 from dkgp.tables.cells import Cells, Table
 from dkgp.tables.encoder import Encoder
 from dkgp.tables.fields import Category, Quantity
+from dkgp.tables.labels import Labels, labels
+
+# A plot shows no more than this many of a column's groups: those with the most rows.
+_MOST_GROUPS = 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +70,10 @@ def variables(encoder: Encoder, table: Table, owner: str) -> list[Variable]:
             known = np.array([*field.levels, "(unseen)"], dtype=object)
             values = known[field.positions(cells)]
             found.append(Variable(name, Cells(cells.label, "category", values), list(field.levels)))
+        elif isinstance(field, Labels):
+            values = np.array(labels(cells), dtype=object)
+            shown = [label for label, _ in Counter(values).most_common(_MOST_GROUPS)]
+            found.append(Variable(name, Cells(cells.label, "category", values), shown))
         elif isinstance(field, Quantity):
             found.append(Variable(name, Cells(cells.label, field.kind, field.read(cells), field.zoned)))
         else:
