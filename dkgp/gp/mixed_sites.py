@@ -18,7 +18,8 @@ from dkgp.training import Run, minimize
 from dkgp.training.objective import Objective
 from dkgp.training.run import Stop
 
-_PASSES = 200
+# Even with no time left, the final sites get the second number of passes, or they might say nothing.
+_PASSES, _LEAST_PASSES = 200, 3
 # A site has at least this precision, relative to the prior's, also where the log likelihood is not concave.
 _LEAST_PRECISION = 1e-6
 _LEAST_SHARE = 1e-3
@@ -97,8 +98,8 @@ class SiteObjective(MixedObjective):
         score, share = self._score(self.beliefs, divergence), likelihood.damping
         point, step, promised = self.get() if moves else None, None, torch.inf if moves else 0.0
         stopped: Stop = "max_iter"
-        for _ in range(run.max_iter or _PASSES):
-            if limit := run.spent():
+        for made in range(_PASSES if run.max_iter is None else run.max_iter):
+            if (learn or made >= _LEAST_PASSES) and (limit := run.spent()):
                 stopped = limit
                 break
             before, self.sites = self.sites, self.sites.toward(self._target(self.beliefs), share)

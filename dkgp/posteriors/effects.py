@@ -58,7 +58,7 @@ class Effects(Updated):
         self.log_evidence = (
             -(squares + self._equations.log_determinant + (2 * math.pi / self._precision).log().sum()) / 2
         )
-        self.missed = rows.missed.mean()
+        self._alpha, self.missed = self._precision * misfit[:, 0], rows.missed.mean()
 
     @property
     def size(self) -> int:
@@ -76,8 +76,8 @@ class Effects(Updated):
         weights = self._equations.solve(self.design.transposed(rows, self._precision[:, None] * targets))
         return weights, targets - self.design.times(rows, weights)
 
-    def _values(self, x: Tensor, weights: Tensor) -> Tensor:
-        return self.design.times(self._rows(x), weights).view(*x.shape[:-1], weights.shape[1])
+    def _values(self, x: Tensor, weights: Tensor, term: gpytorch.kernels.Kernel | None = None) -> Tensor:
+        return self.design.times(self._rows(x, term), weights).view(*x.shape[:-1], weights.shape[1])
 
     def mean(self, x: Tensor) -> Tensor:
         return self.parent.mean(x) + self._values(x, self._weights)[..., 0]
@@ -137,7 +137,7 @@ class Effects(Updated):
         points, values, noises = map(torch.cat, pairs)
         return Effects(self.parent, points, values, noises, self.design.points)
 
-    def trend(self, design: Function) -> tuple[Function, Tensor]:
+    def trend(self, design: Function) -> tuple[Callable[..., Tensor], Tensor]:
         """Return what a mean with the basis H needs for its uncertainty (Rasmussen & Williams 2006, eq. 2.41).
 
         Args:
@@ -145,11 +145,19 @@ class Effects(Updated):
 
         Returns:
             The function R(x), which is H(x) less the posterior mean had the targets been H's columns, with a prior
-                mean of zero; and the information Hᵀ C⁻¹ H, `(p, p)`.
+                mean of zero; and the information Hᵀ C⁻¹ H, `(p, p)`. R(x, term) is minus one term's part of that mean.
         """
         weights, misfit = self._fitted(self._rows(self.points), design(self.points))
         information = (misfit.T * self._precision) @ misfit + weights.T @ weights
-        return lambda x: design(x) - self._values(x, weights), information
+
+        def response(x: Tensor, term: gpytorch.kernels.Kernel | None = None) -> Tensor:
+            return (design(x) if term is None else 0) - self._values(x, weights, term)
+
+        return response, information
+
+    def trend_score(self, design: Function) -> Tensor:
+        """Return Hᵀ C⁻¹ r `(p,)`, for the basis H of a `design` and the observed values less the prior mean, r."""
+        return self._alpha @ design(self.points)
 
     def paths(self, n: int, generator: torch.Generator, batch: tuple[int, ...] = ()) -> Function:
         """Draw functions, as a map from `(..., m, d)` to `(..., m, n)`, that are independent along a `batch`.

@@ -39,7 +39,8 @@ class Labels:
                 'each its own label or drop them. If they are, name it, as with .fillna("unknown").',
                 DataWarning,
             )
-        check_precision(cells)
+        if cells.kind == "number":
+            check_precision(cells)
         return cls(len(np.unique(codes(cells))))
 
     @property
