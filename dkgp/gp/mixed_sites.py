@@ -96,7 +96,7 @@ class SiteObjective(MixedObjective):
         likelihood, moves, curvature = self.model.likelihood, learn and bool(self.parameters), None
         self.beliefs, divergence = self._evaluate()
         score, share = self._score(self.beliefs, divergence), likelihood.damping
-        point, step, promised = self.get() if moves else None, None, torch.inf if moves else 0.0
+        point, step, promised = self.get() if moves else self.x.new_zeros(0), None, torch.inf if moves else 0.0
         stopped: Stop = "max_iter"
         for made in range(_PASSES if run.max_iter is None else run.max_iter):
             if (learn or made >= _LEAST_PASSES) and (limit := run.spent()):

@@ -21,8 +21,8 @@ from dkgp.posteriors.inducing import ROWS_AT_ONCE
 # Relative jitter at the inducing points. It is always added, so that the evidence is smooth in the hyperparameters.
 _JITTER = 1e-8
 UNSUITED = (
-    "inference='mixed' needs a kernel with a Group, in which each term is a Group, a Group times a Linear, or has no "
-    "Group. Write the kernel as such a sum, or use inference='auto'."
+    "inference='mixed' needs a kernel in which each term is a Group, a Group times a Linear, or has no Group. "
+    "Write the kernel as such a sum, or use inference='auto'."
 )
 
 
@@ -57,10 +57,10 @@ class Parts(NamedTuple):
         return AdditiveKernel(*self.smooth)
 
 
-def parts_of(kernel: Kernel | None) -> Parts | None:
-    """Sort a kernel's terms. Return `None` if it has no `Group`, or has one in a term that has no finite weights."""
+def parts_of(kernel: Kernel) -> Parts | None:
+    """Sort a kernel's terms. Return `None` if it has a `Group` in a term that has no finite weights."""
     parts = Parts([], [], [])
-    for term in [] if kernel is None else terms(kernel):
+    for term in terms(kernel):
         groups, rest = factors_of(term)
         if not rest or (len(rest) == 1 and type(rest[0]) is Linear):
             (parts.random if groups else parts.linear).append(Effect(term, groups, rest[0] if rest else None))
@@ -68,7 +68,7 @@ def parts_of(kernel: Kernel | None) -> Parts | None:
             return None
         else:
             parts.smooth.append(term)
-    return parts if parts.random else None
+    return parts
 
 
 class Levels:
@@ -81,7 +81,7 @@ class Levels:
             codes, rank = x[:, column].unique(return_inverse=True)
             keys, level = (level * len(codes) + rank).unique(return_inverse=True)
             self._steps.append((column, codes, keys))
-        self.count = len(self._steps[-1][2])
+        self.count = len(self._steps[-1][2]) if self._steps else 1
 
     def find(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return each row's level `(n,)`, and whether it is known. If not, its level is an arbitrary one."""
@@ -145,7 +145,7 @@ class Design:
         if (parts := parts_of(kernel)) is None:
             raise ValueError(UNSUITED)
         self.parts, self.points, self._groupings = parts, points, []
-        for columns in dict.fromkeys(one.columns for one in parts.random):
+        for columns in dict.fromkeys(one.columns for one in parts.random) or [()]:  # no Group: one level of no weights
             effects = [one for one in parts.random if one.columns == columns]
             self._groupings.append((Levels(x, columns), effects, sum(one.values(x[:1]).shape[1] for one in effects)))
         self._groupings.sort(key=lambda one: -one[0].count * one[2])
@@ -156,7 +156,7 @@ class Design:
     @property
     def all_levels(self) -> int:
         """The number of levels over all groupings."""
-        return sum(levels.count for levels, *_ in self._groupings)
+        return sum(levels.count for levels, effects, _ in self._groupings if effects)
 
     def is_new(self, effect: Effect, x: Tensor) -> Tensor:
         """Return which rows of x `(n, d)` have a level of that effect with no weights."""

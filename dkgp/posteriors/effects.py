@@ -63,7 +63,7 @@ class Effects(Updated):
     @property
     def size(self) -> int:
         """The number of weights that a covariance with x goes through."""
-        return self.design.width * (1 + self.design.n_sparse + self.design.n_dense)
+        return max(1, self.design.width) * (1 + self.design.n_sparse + self.design.n_dense)
 
     def _rows(self, x: Tensor, term: gpytorch.kernels.Kernel | None = None) -> Rows:
         return self.design.rows(x.reshape(-1, x.shape[-1]), self._lower, None if term is None else terms(term))

@@ -31,7 +31,9 @@ _SCORED_ROWS = 4096
 
 def for_groups(problem: Problem, kernel: Any, asked: Collection[str]) -> tuple[Solver, str] | None:
     """Return the solver that `"auto"` takes for a kernel with `Group` terms, and why; or `None` to choose as usual."""
-    if (parts := parts_of(kernel)) is None or Mixed().cost(problem) is None or "inducing_points" in asked:
+    if not groups_in(kernel) or (parts := parts_of(kernel)) is None:
+        return None
+    if Mixed().cost(problem) is None or "inducing_points" in asked:
         return None
     if any(isinstance(part, DeepKernel | NetworkKernel) for part in kernel.modules()):
         return None
@@ -57,7 +59,7 @@ class MixedFirst(Automatic):
     def fit(self, prior: GPPrior, likelihood: Likelihood, data: Dataset, context: FitContext) -> FitResult:
         """Fit, and of two fits keep the one that predicts left-out rows better."""
         with context.stage("mixed"):
-            first = Mixed().fit(prior, likelihood, data, context.share(0.6))
+            first = Mixed(self.n_inducing).fit(prior, likelihood, data, context.share(0.6))
         left = left_in_residuals(first.posterior, data, context.budget)
         choice = {"inference": Mixed.name, "reason": _reason(sgpr.MOST_POINTS)}
         first.diagnostics.update(choice, residual_correlation=left.correlation)

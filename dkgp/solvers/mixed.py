@@ -16,6 +16,7 @@ from dkgp.gp.means import Plane, is_zero
 from dkgp.gp.mixed import GaussianObjective, MixedModel
 from dkgp.gp.mixed_sites import SiteObjective, Sites
 from dkgp.gp.start import variational_gp
+from dkgp.kernels import Matern
 from dkgp.kernels.evaluation import diagonal
 from dkgp.kernels.summary import location_and_scale
 from dkgp.likelihoods import Likelihood
@@ -89,7 +90,7 @@ class Mixed(Solver):
             data: The rows: x `(n, d)` and y `(n,)`.
             context: The budget, the seed and the device.
         """
-        if (parts := parts_of(prior.kernel)) is None:
+        if (parts := parts_of(Matern() if prior.kernel is None else prior.kernel)) is None:
             raise ValueError(UNSUITED)
         rows, start = data.canonical(), context.share(_START_SHARE)
         warms_up = bool(parts.smooth) and prior.start is None

@@ -197,7 +197,6 @@ def test_components_are_the_groups_effects():
         (lambda: dkgp.GPRegressor(Group(["who", "days"]) + RBF()), "RBF has no column to read"),
         (lambda: dkgp.DeepKernelRegressor(kernel=Group(0)), "sees learned features"),
         (lambda: dkgp.GPRegressor(Group("who") * RBF(), inference="mixed"), "each term is a Group"),
-        (lambda: dkgp.GPRegressor(inference="mixed"), "needs a kernel with a Group"),
     ],
 )
 def test_mistakes_are_named(make, message):

@@ -14,9 +14,11 @@ from dkgp.kernels.evaluation import terms
 from dkgp.models import ExactGP
 from dkgp.posteriors.effects import Effects
 from dkgp.posteriors.process import Conditioned, Prior
+from dkgp.solvers.grouped import MixedFirst
 
 KERNELS = {
     "one": lambda: Group(0),
+    "none": lambda: Linear(columns=[2, 3]),
     "crossed": lambda: Group(0) + Group(1),
     "nested": lambda: Group(0) + Group([1, 0]),
     "slopes": lambda: Group(0) + Group(0) * Linear() + Linear(columns=2) * Group(1) + Linear(columns=3),
@@ -165,10 +167,12 @@ def test_a_smooth_term_is_fitted_as_by_the_exact_gp():
 @pytest.mark.slow
 def test_auto_keeps_detail_that_the_inducing_points_miss():
     rng = np.random.default_rng(0)
-    x = np.column_stack([rng.integers(2, size=6000), rng.uniform(size=6000)])
-    f = 2 * x[:, 0] + np.sin(1500 * x[:, 1]) + np.sin(10 * x[:, 1])
-    model = dkgp.GPRegressor(Group(0) + Matern()).fit(x[:5500], f[:5500] + rng.normal(0, 0.2, 5500))
-    assert np.std(model.predict(x[5500:]) - f[5500:]) < 0.3  # the ripple alone has 0.7
+    x = np.column_stack([rng.integers(7, size=6000), rng.uniform(size=6000)])
+    f = x[:, 0] / 3 + np.sin(900 * x[:, 1]) + np.sin(10 * x[:, 1])
+    model = dkgp.GPRegressor(Group(0) + Matern(), inference=MixedFirst(n_inducing=64))
+    model.fit(x[:5500], f[:5500] + rng.normal(0, 0.2, 5500))
+    assert model.diagnostics_["inference"] == "vecchia"
+    assert np.std(model.predict(x[5500:]) - f[5500:]) < 0.4  # the ripple alone has 0.7
 
 
 @pytest.mark.slow
