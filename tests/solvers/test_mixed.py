@@ -123,13 +123,14 @@ def test_loss_and_gradient_are_those_of_the_dense_density(name):
     torch.testing.assert_close(objective.gradient(loss), expected, atol=1e-3, rtol=1e-5)
 
 
+@pytest.mark.parametrize("mean", ["zero", "linear"])
 @pytest.mark.parametrize("known", [False, True])
-def test_a_weighted_fit_is_the_exact_gps(known, tmp_path):
+def test_a_weighted_fit_is_the_exact_gps(mean, known, tmp_path):
     (x, f), rng = table(300, (150, 60)), np.random.default_rng(3)
     y, extra = f + x[:, 2] + rng.normal(0, 0.5, 300), {"sample_weight": rng.uniform(0.2, 2, 300)}
     extra |= {"noise_variance": rng.uniform(0.1, 0.4, 300)} if known else {}
     ours, exact = (
-        dkgp.GPRegressor(Group(0) + Group(1), mean="linear", inference=one, hyperparameters="point").fit(x, y, **extra)
+        dkgp.GPRegressor(Group(0) + Group(1), mean=mean, inference=one, hyperparameters="point").fit(x, y, **extra)
         for one in ("mixed", "exact")
     )
     assert ours.log_marginal_likelihood_value_ == pytest.approx(exact.log_marginal_likelihood_value_, abs=0.05)
@@ -137,7 +138,8 @@ def test_a_weighted_fit_is_the_exact_gps(known, tmp_path):
     dkgp.save(ours, tmp_path / "model")
     for model in ours, dkgp.load(tmp_path / "model"):
         np.testing.assert_allclose(model.predict(new, True), exact.predict(new, True), atol=0.01)
-        np.testing.assert_allclose(model.leave_one_out().mean, exact.leave_one_out().mean, atol=0.05)
+        if mean == "zero":  # only the exact GP also takes a row out of its mean's coefficients
+            np.testing.assert_allclose(model.leave_one_out().mean, exact.leave_one_out().mean, atol=0.01)
 
 
 @pytest.mark.slow
