@@ -30,6 +30,7 @@ from dkgp.models.processes.posterior import InducingDraws, ProcessPosterior, Row
 from dkgp.networks import Residual
 from dkgp.posteriors.collapsed import Collapsed
 from dkgp.posteriors.correlated import CorrelatedOutputs
+from dkgp.posteriors.effects import Effects
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.inducing import Inducing
 from dkgp.posteriors.iterative import Iterative
@@ -39,6 +40,7 @@ from dkgp.solvers.selection import SOLVERS
 from dkgp.storage.registry import register_module, register_object
 from dkgp.tables import Encoder, fields
 from dkgp.tables.images import ImageEncoder
+from dkgp.tables.labels import Labels
 from dkgp.training import History
 
 
@@ -87,6 +89,7 @@ register_object("Iterative", Iterative, "parent x y noise alpha backend")
 register_object("Inducing", Inducing, "parent points shift triangles root_diagonal")
 register_object("Collapsed", Collapsed, "parent points shift triangles root_diagonal trust")
 register_object("Neighbors", Neighbors, "parent x y noise count basis carried origin is_added")
+register_object("Effects", Effects, "parent x y noise inducing")
 register_object("InducingDraws", InducingDraws, "parent points shift triangles root_diagonal")
 
 register_object("laplace.Linearization", Linearization, "network names example center scale")
@@ -114,6 +117,7 @@ register_object("Encoder", Encoder, "fields names")
 register_object("ImageEncoder", ImageEncoder, "shape flat")
 register_object("Quantity", fields.Quantity, "kind notations zoned fill has_gaps")
 register_object("Category", fields.Category, "levels")
+register_object("Labels", Labels, "count")
 register_object("Empty", fields.Empty, "")
 
 for _name, _fields in {
@@ -139,6 +143,7 @@ register_module("RationalQuadratic", kernels.RationalQuadratic, "columns")
 register_module("Periodic", kernels.Periodic, "columns")
 register_module("SpectralMixture", kernels.SpectralMixture, "n_components columns")
 register_module("Geographic", kernels.Geographic, "base latitude longitude")
+register_module("Group", kernels.Group, "columns")
 register_module("Sum", kernels.Sum, "names")
 register_module("Linear", kernels.Linear, "columns")
 register_module("ArcCosine", kernels.ArcCosine, "columns bias")

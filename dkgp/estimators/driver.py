@@ -36,7 +36,7 @@ def fit(estimator: Any, X: Any, y: Any, weights: Any, noise: Any, validation_dat
         identity.check_ranks(estimator)
 
         given, example = reading.read(estimator, X, y, weights, noise, classes)
-        encoder = reading.encoder_for(given, example, family.flattens_images)
+        encoder = reading.encoder_for(given, example, family.flattens_images, family.kernel_on_columns())
         held_out = reading.validation_rows(estimator, validation_data, example, encoder, context.device)
         data = given and given.encoded(encoder, owner, context.device)
         family = replace(family, inducing_points=reading.points(family.inducing_points, encoder, owner, context.device))

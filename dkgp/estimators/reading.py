@@ -99,14 +99,14 @@ def _outline(given: Given) -> dict[str, Any]:
     }
 
 
-def encoder_for(given: Given | None, example: Given, flat: bool) -> AnyEncoder:
-    """Return the encoder that all ranks agree on. `flat` says whether images become rows."""
+def encoder_for(given: Given | None, example: Given, flat: bool, kernel: Any = None) -> AnyEncoder:
+    """Return the encoder that all ranks agree on. `flat` says whether images become rows; `kernel` names groups."""
     if isinstance(example.table, Images):
         return ImageEncoder(example.table.shape[1:], flat)
     if not ranks.active():
-        return Encoder.fit(example.table, example.weights.numpy())
+        return Encoder.fit(example.table, example.weights.numpy(), kernel)
     table: Any = given and given.table
-    return common_encoder(table, given.weights.numpy() if given else np.zeros(0))
+    return common_encoder(table, given.weights.numpy() if given else np.zeros(0), kernel)
 
 
 def further_rows(

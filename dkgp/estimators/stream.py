@@ -13,6 +13,7 @@ from dkgp.data.kept import joined_noise
 from dkgp.estimators.reading import AnyEncoder, Given
 from dkgp.tables import Encoder, Table, joining
 from dkgp.tables.fields import Category, Quantity
+from dkgp.tables.labels import Labels
 
 # A scheduled fit follows when the rows exceed those of the last by this factor. One on so many rows is the last.
 _GROWTH, LAST_FIT_ROWS = 1.5, 2000
@@ -80,8 +81,8 @@ class Stream:
                 found = (np.isnan(values).any() and not field.has_gaps) or _begins_to_vary(field.read(before), values)
             elif isinstance(field, Category):
                 found = (field.positions(cells) == len(field.levels)).any()
-            else:
-                found = not cells.missing.all()
+            else:  # a new group needs no new fit
+                found = not isinstance(field, Labels) and not cells.missing.all()
             if found:
                 return True
         return False

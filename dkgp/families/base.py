@@ -12,6 +12,7 @@ from dkgp._checks import as_float64, check_auto, check_choice, check_non_negativ
 from dkgp.data import Dataset, holdout
 from dkgp.families.added import Addition
 from dkgp.kernels import Sum
+from dkgp.kernels.group import groups_in
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.predictive import Posterior
 from dkgp.solvers import FitResult
@@ -75,6 +76,15 @@ class Family(ABC):
     def skips_unchanged_refit(self) -> bool:
         """Whether a warm start on the same rows and options keeps a converged fit as it is."""
         return False
+
+    def kernel_on_columns(self) -> Any:
+        """Return the kernel if it reads the caller's columns. One that reads features must have no `Group`."""
+        if groups_in(self.kernel):
+            raise ValueError(
+                "kernel has a Group, but this model's kernel sees learned features, and not the labels. Use "
+                "GPRegressor or GPClassifier, with a kernels.DeepKernel beside the Group if you need a network."
+            )
+        return None
 
     def needs_all_rows(self, count: int) -> bool:
         """Return whether one process of a distributed fit is to gather that many rows, and fit them by itself."""

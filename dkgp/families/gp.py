@@ -24,6 +24,7 @@ from dkgp.predictive import Posterior
 from dkgp.solvers import SGPR, SVGP, FitResult, GPPrior, Problem, selection, sgpr, two_stage
 from dkgp.solvers.automatic import Automatic, as_neighbors, outgrown
 from dkgp.solvers.check import BEFORE_CHECK, is_unchecked, left_in_residuals
+from dkgp.solvers.grouped import check_groups
 from dkgp.training import FitContext
 
 # The options that go on to a solver that has a field of that name.
@@ -66,6 +67,9 @@ class GP(Family):
 
     def structure(self) -> list[Any]:
         return [form(self.kernel), form(self.mean), type(self.likelihood).__name__, bool(self.standardize)]
+
+    def kernel_on_columns(self) -> Any:
+        return self.kernel
 
     def outputs(self, data: Dataset, context: FitContext) -> list[Output]:
         parts = super().outputs(data, context)
@@ -127,6 +131,7 @@ class GP(Family):
             message = "The hyperparameters had not settled at the default limit on steps. Pass a larger max_iter."
             warn(message, ConvergenceWarning)
         choice = {"inference": self.solver.name, "reason": self.reason}
+        check_groups(result.kernel, choice | result.diagnostics, data.sample().x)
         return replace(
             result, diagnostics=choice | result.diagnostics | ({} if isinstance(solver, Automatic) else choice)
         )
@@ -186,6 +191,8 @@ class _Correlated(GP):
 def _check_residuals(result: FitResult, data: Dataset, context: FitContext) -> None:
     """Warn if a fit to many rows has taken detail for noise. A solver may have made the test itself."""
     diagnostics = result.diagnostics
+    if diagnostics["inference"] == "mixed" and "n_inducing" not in diagnostics:  # it has left nothing out
+        return
     if "residual_correlation" not in diagnostics and is_unchecked(result.posterior, data):
         diagnostics["residual_correlation"] = max(
             data.collect(left_in_residuals(result.posterior, data, context.budget).correlation)
@@ -197,6 +204,8 @@ def _check_residuals(result: FitResult, data: Dataset, context: FitContext) -> N
     if not Structure(correlation).matters or announced:
         return
     remedy = "Use inference='vecchia', or 'auto' with no limit on time or steps."
+    if diagnostics["inference"] == "mixed":
+        remedy = "Raise n_inducing, and start the kernel from a shorter lengthscale."
     if diagnostics["inference"] in ("vecchia", "exact") or "held_out" in diagnostics:
         remedy = (
             "Add a short-range term to the kernel, such as kernels.Matern(nu=1.5), or a Periodic one for a cycle; free "

@@ -18,6 +18,7 @@ from dkgp.gp.priors import LogPrior
 from dkgp.gp.search import search
 from dkgp.infinite.base import Layer
 from dkgp.kernels.adaptation import Hints, WeakPrior, adapt
+from dkgp.kernels.group import groups_in, with_labels
 from dkgp.kernels.summary import Column, DataSummary, location_and_scale
 from dkgp.likelihoods import Gaussian
 from dkgp.posteriors.exact import ExactPosterior
@@ -94,6 +95,7 @@ class ExactGP(torch.nn.Module):
         check_mean(mean)
         rows = Dataset.of(x, y, weights).canonical()
         data = DataSummary.of(rows.x, rows.y, rows.weights, columns, standardize, intercept=not is_zero(mean))
+        data = with_labels(kernel, data)
         center, scale, _ = location_and_scale(rows.y, rows.weights)
         variance = scale.square()
         if not 1e-290 < variance < 1e290:
@@ -173,6 +175,12 @@ class ExactGP(torch.nn.Module):
         """Return `rows` grouped by input, and whether their noise is learned."""
         rows = rows.canonical()
         if rows.noise is None and self.likelihood.learned:
+            if groups_in(
+                self.kernel
+            ):  # where readings in a group often differ, as ratings do, equal ones are no copies
+                each = Replicates.of(rows, torch.ones_like(rows.y))
+                if 4 * (each.scatter > 0).sum() > (each.weight > 1).sum():
+                    return each, True
             return Replicates.of(rows, None), True
         known = self.likelihood(rows.x).detach() if rows.noise is None else rows.noise
         floor = _NOISE_FLOOR[self.precision] * location_and_scale(rows.y, rows.weights)[1].square()

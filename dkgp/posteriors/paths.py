@@ -18,6 +18,7 @@ from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels.evaluation import diagonal
 from dkgp.kernels.features import Features, features, nearby
 from dkgp.kernels.geographic import on_earth
+from dkgp.posteriors.effects import Effects
 from dkgp.posteriors.local_paths import local_draws
 from dkgp.posteriors.neighbors import Neighbors
 from dkgp.posteriors.process import Dense, Prior, Updated, prior_of
@@ -50,6 +51,8 @@ def draw(process: Updated, n: int, generator: torch.Generator, batch: tuple[int,
         kernel = process.parent.kernel
         values, error = local_draws(process, n, generator, lambda x, phi: _check_reach(phi, diagonal(kernel, x)))
         return Draws(values, _announced(error))
+    if isinstance(process, Effects):
+        return Draws(process.paths(n, generator, batch), 0.0)
     assert isinstance(process, Dense)
     if isinstance(parent, Updated):
         _require_room(process, 0, n, batch)

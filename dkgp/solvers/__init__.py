@@ -5,6 +5,7 @@ from dkgp.runtime import Budget
 from dkgp.solvers.base import Cost, FitResult, GPPrior, Problem, Solution, Solver
 from dkgp.solvers.cg import CG
 from dkgp.solvers.cholesky import Cholesky
+from dkgp.solvers.mixed import Mixed
 from dkgp.solvers.sgpr import SGPR
 from dkgp.solvers.svgp import SVGP
 from dkgp.solvers.vecchia import Vecchia
@@ -21,6 +22,7 @@ __all__ = [
     "FitContext",
     "FitResult",
     "GPPrior",
+    "Mixed",
     "Problem",
     "Solution",
     "Solver",

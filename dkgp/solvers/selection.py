@@ -15,12 +15,14 @@ from dkgp.solvers.automatic import Automatic
 from dkgp.solvers.base import Cost, Problem, Solver, gaussian
 from dkgp.solvers.cg import CG
 from dkgp.solvers.cholesky import Cholesky
+from dkgp.solvers.grouped import for_groups
+from dkgp.solvers.mixed import Mixed
 from dkgp.solvers.svgp import SVGP
 from dkgp.solvers.vecchia import Vecchia
 from dkgp.training import FitContext
 
 # The registry. A class here can be asked for by its `name`, and saved.
-SOLVERS: list[type[Solver]] = [Cholesky, CG, sgpr.SGPR, SVGP, Vecchia]
+SOLVERS: list[type[Solver]] = [Cholesky, CG, sgpr.SGPR, SVGP, Vecchia, Mixed]
 
 # With no more rows than this, an exact fit is never given up for lack of time or memory.
 _FEW_ROWS = 1000
@@ -55,6 +57,8 @@ def select(
     reason, inducing = "it was asked for", "n_inducing" in asked or "inducing_points" in asked
     if inference == "auto" and "n_neighbors" in asked:
         inference, reason = "vecchia", "neighbours were asked for"
+    elif inference == "auto" and (found := for_groups(problem, kernel, asked)):
+        inference, reason = found
     elif inference == "auto" and not inducing and _needs_trials(problem, kernel, context):
         return Automatic(may_be_exact=problem.n_outputs == 1), reason
     elif not problem.likelihood.is_gaussian and inference in ("auto", "variational"):
