@@ -34,7 +34,8 @@ class Dataset(_Tensors, Sharded):
         x: Inputs `(n, d)`, or images `(n, ...)`.
         y: Targets `(n,)`; or `(n, c)`, before the outputs are taken apart.
         weights: Positive multipliers `(n,)` of the rows' log likelihoods.
-        noise: Known noise variances, shaped like y, or `None`.
+        noise: What is known of how each row was observed, shaped like y, or `None`. For Gaussian noise it is the
+            variance. For another likelihood it holds any exposure and censoring, to be handed on in `Beliefs`.
     """
 
     __slots__ = ()

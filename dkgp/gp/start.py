@@ -88,8 +88,7 @@ def variational_gp(
         _start_classes(group, likelihood, rows, n_rows / len(x), generator)
         return VariationalGP([group], likelihood, hints.priors, n_rows)
 
-    targets, known = likelihood.stand_in(rows.y, rows.weights)
-    known = rows.noise if known is None else known
+    _, targets, _, known = stand_in(likelihood, rows)
     fixed = None if likelihood.is_learned or (given := likelihood.constant_variance) is None else given.item()
     first = ExactGP.for_data(
         rows.x,
@@ -126,6 +125,16 @@ def variational_gp(
     return VariationalGP(groups, likelihood, [prior for prior in priors if id(prior.parameter) in trained], n_rows)
 
 
+def stand_in(likelihood: Likelihood, rows: Dataset) -> Dataset:
+    """Return the rows of the Gaussian fit that starts a regression under any likelihood.
+
+    Their targets are on the scale of the first latent function, with any exposure or censoring allowed for. Their
+    `noise` is a known variance for each, or `None` if one is to be learned.
+    """
+    targets, known = likelihood._stand_in_for(*rows)
+    return rows._replace(y=targets, noise=known)
+
+
 def class_prior(
     kernel: gpytorch.kernels.Kernel | None, mean: str | gpytorch.means.Mean, likelihood: Likelihood, data: DataSummary
 ) -> tuple[gpytorch.kernels.Kernel, Hints, list[gpytorch.means.Mean]]:
@@ -158,8 +167,8 @@ def _site_rows(group: Latents, rows: Dataset, generator: torch.Generator) -> Ten
     return torch.randperm(len(rows.x), generator=generator)[: _ROWS_PER_POINT * max(512, len(group.points))]
 
 
-def function_size(likelihood: Likelihood, y: Tensor, weights: Tensor) -> float:
-    """Return the typical standard deviation of the first latent function."""
+def function_size(likelihood: Likelihood, y: Tensor, weights: Tensor, noise: Tensor | None = None) -> float:
+    """Return the typical standard deviation of the first latent function. `noise` is the rows' fourth field."""
     if likelihood.is_classifier:
         return math.sqrt(LOGIT_VARIANCE)
-    return location_and_scale(likelihood.stand_in(y, weights)[0], weights)[1].item()
+    return location_and_scale(likelihood._stand_in_for(None, y, weights, noise)[0], weights)[1].item()

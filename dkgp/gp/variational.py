@@ -340,7 +340,9 @@ class VariationalGP(torch.nn.Module):
         group, sample = self.latents[0], x[:: 1 + len(x) // ROWS_AT_ONCE]
         missed = group.unexplained(sample, group.features(sample, group.lower)).mean()
         noise = self.likelihood.noise(sample) if noise is None else noise
-        jitter = 0.0 if noise is None else (group.least_noise - noise.min()).clamp_min(0).item()
+        jitter = 0.0
+        if noise is not None and self.likelihood.is_gaussian:
+            jitter = (group.least_noise - noise.min()).clamp_min(0).item()
         return missed.item(), diagonal(group.kernel, sample).mean().item(), jitter
 
     def _calibrate(self, data: Batches) -> None:
@@ -378,7 +380,9 @@ class VariationalGP(torch.nn.Module):
     def _batch(self, batch: Sequence[Tensor | None]) -> Dataset:
         rows = read_batch(batch, self.latents[0].points[0])
         noise = self.likelihood.noise(rows.x) if rows.noise is None else rows.noise
-        return rows if noise is None else rows._replace(noise=noise.clamp_min(self.latents[0].least_noise))
+        if noise is None or self.likelihood._reads_records:
+            return rows
+        return rows._replace(noise=noise.clamp_min(self.latents[0].least_noise))
 
 
 def read_batch(batch: Sequence[Tensor | None], like: Tensor, images: bool = False) -> Dataset:

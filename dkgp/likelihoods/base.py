@@ -23,13 +23,18 @@ class Beliefs(NamedTuple):
         y: The observations, `(..., n)`.
         mean: The latent means, `(..., n, c)`.
         variance: The latent variances, `(..., n, c)`.
-        noise: The rows' noise variances `(..., n)`, for a Gaussian likelihood.
+        noise: The rows' noise variances `(..., n)`, for a Gaussian likelihood. Under exposure or censoring it holds
+            those instead, so always hand on the fourth field of the rows.
     """
 
     y: Tensor
     mean: Tensor
     variance: Tensor
     noise: Tensor | None = None
+
+    def take(self, index: Tensor | slice) -> "Beliefs":
+        """Return the rows that an `index` chooses, of beliefs with no batch."""
+        return Beliefs(*(None if part is None else part[index] for part in self))  # type: ignore[arg-type]
 
 
 class Likelihood(torch.nn.Module):
@@ -46,6 +51,7 @@ class Likelihood(torch.nn.Module):
         is_gaussian: Whether it is conjugate, so that the closed-form solvers serve it.
         is_classifier: Whether observations are class labels.
         is_learned: Whether the noise is left to the fit. It is false only for a Gaussian of given variance.
+        has_log_link: Whether the mean of an observation is exp(f). Set it to let `exposure=` multiply that mean.
 
     Example:
         >>> import numpy as np, torch, dkgp
@@ -70,6 +76,9 @@ class Likelihood(torch.nn.Module):
     is_gaussian = False
     is_classifier = False
     is_learned = True
+    has_log_link = False
+    # Whether the fourth field of its rows holds their exposure and censoring: see `likelihoods.records`.
+    _reads_records = False
     # For a class in `NAMED`: the constructor's arguments that files keep, separated by spaces, if not all of them.
     _saved_arguments = ""
 
@@ -172,6 +181,13 @@ class Likelihood(torch.nn.Module):
         has_link = self._overrides("distribution") and not self.is_centered
         return (generic.link(self.distribution, y) if has_link else y), None
 
+    def _stand_in_for(
+        self, x: Tensor | None, y: Tensor, weights: Tensor, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return `stand_in` for rows with all their fields. The inputs may be left out."""
+        targets, known = self.stand_in(y, weights)
+        return targets, noise if known is None else known
+
     @differentiating()
     def start(self, noise_variance: Tensor) -> None:
         """Set the starting values of the parameters, given the scalar `noise_variance` of that Gaussian fit.
@@ -217,6 +233,10 @@ class Likelihood(torch.nn.Module):
         """
         return IntegratedPredictive(latents[0], self.distribution)
 
+    def _predictive_for(self, x: Tensor, latents: list[GaussianPredictive], noise: Tensor | None) -> Predictive[Tensor]:
+        """Return `predictive` at rows whose fourth field is `noise`, and so at their own exposure."""
+        return self.predictive(x, latents)
+
     def point_prediction(self, predictive: Predictive[Tensor]) -> Tensor:
         """Return what `predict` gives for `predictive` when no error bar is asked for: its mean."""
         return predictive.mean
@@ -234,6 +254,10 @@ class Likelihood(torch.nn.Module):
             shares: The rows' weights `(n,)`, which sum to 1.
         """
         return -shares @ self.expected_log_prob(Beliefs(y, mean, torch.zeros_like(mean)))
+
+    def _misfit_for(self, y: Tensor, mean: Tensor, shares: Tensor, noise: Tensor | None) -> Tensor:
+        """Return `misfit` for rows whose fourth field is `noise`."""
+        return self.misfit(y, mean, shares)
 
     def log_densities(self, beliefs: Beliefs) -> Tensor:
         """Return the log predictive density log E p(y | f) of each row, `(n,)`, under the marginals in `beliefs`."""

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributions
 
 from dkgp._checks import check_positive
 from dkgp._warnings import warn
@@ -63,6 +63,9 @@ class StudentT(Likelihood):
     def constant_variance(self) -> Tensor:
         return self.variance
 
+    def distribution(self, f: Tensor) -> distributions.StudentT:
+        return distributions.StudentT(f.new_tensor(self.degrees_of_freedom), f, self.scale, validate_args=False)
+
     def stand_in(self, y: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         middle, spread = robust_spread(y)
         return (y.clamp(middle - 3 * spread, middle + 3 * spread) if spread > 0 else y), None
@@ -102,7 +105,10 @@ class StudentT(Likelihood):
 class Poisson(Likelihood):
     """Poisson counts, with a log link: the latent function is the logarithm of their rate."""
 
-    is_centered, is_discrete = False, True
+    is_centered, is_discrete, has_log_link = False, True, True
+
+    def distribution(self, f: Tensor) -> distributions.Poisson:
+        return distributions.Poisson(f.clamp(-10 * _LARGEST_EXPONENT, _LARGEST_EXPONENT).exp(), validate_args=False)
 
     def check(self, y: Tensor) -> None:
         if (bad := (y < 0) | (y != y.round())).any():

@@ -33,12 +33,11 @@ def left_in_residuals(posterior: GPPosterior, data: Dataset, budget: Budget) -> 
         distances = ((rows.x - rows.x[len(rows.x) // 2]) / location_and_scale(rows.x, rows.weights)[1]).norm(dim=1)
         rows = rows.take(distances.topk(int(most), largest=False).indices.sort().values)
 
-    def slopes(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    def slopes(start: int) -> torch.Tensor:
+        x, y, _, noise = rows.take(slice(start, start + ROWS_AT_ONCE))
         if likelihood.is_gaussian:
             return (y - posterior.mean(x))[:, None]
-        return likelihood.newton(Beliefs(y, *posterior.latent_moments(x)))[0][:, : likelihood.n_shown]
+        return likelihood.newton(Beliefs(y, *posterior.latent_moments(x), noise))[0][:, : likelihood.n_shown]
 
-    each = torch.cat(
-        [slopes(*part) for part in zip(rows.x.split(ROWS_AT_ONCE), rows.y.split(ROWS_AT_ONCE), strict=True)]
-    )
+    each = torch.cat([slopes(start) for start in range(0, len(rows.x), ROWS_AT_ONCE)])
     return slope_structure(likelihood, rows, each)

@@ -17,11 +17,10 @@ from dkgp.data.replicates import Replicates
 from dkgp.gp.block_search import BlockSearch
 from dkgp.gp.exact import ExactGP
 from dkgp.gp.means import constant
-from dkgp.gp.start import class_prior
+from dkgp.gp.start import class_prior, stand_in
 from dkgp.kernels.adaptation import adapt
 from dkgp.kernels.summary import DataSummary
 from dkgp.likelihoods import Gaussian, Likelihood
-from dkgp.likelihoods.base import Beliefs
 from dkgp.neighbors.ordering import Blocks
 from dkgp.solvers.base import GPPrior
 from dkgp.solvers.effort import affordable_neighbors
@@ -55,7 +54,7 @@ class _Expected(Objective):
         super().__init__(sites.likelihood.parameters(), 0.01)
         some = slice(None, None, 1 + len(sites.place) // LIKELIHOOD_ROWS)
         self._likelihood, self._weights = sites.likelihood, sites.data.weights[some]
-        self._beliefs = Beliefs(*(part[some] for part in sites.beliefs[:3]))
+        self._beliefs = sites.beliefs.take(some)
 
     def loss(self) -> Tensor:
         return -self._weights @ self._likelihood.expected_log_prob(self._beliefs)
@@ -137,9 +136,9 @@ def _start(
         kernel, hints, means = class_prior(prior.kernel, prior.mean, likelihood, summary)
         return Sites([Group(kernel, means, x, hints)], likelihood, data, place, neighbors)
 
-    targets, known = likelihood.stand_in(data.y, data.weights)
-    noise = Gaussian() if known is None else Gaussian(known.mean().item())
-    first = gaussian_fit(prior, noise, data._replace(y=targets, noise=known), context)[0]
+    rows = stand_in(likelihood, data)
+    noise = Gaussian() if rows.noise is None else Gaussian(rows.noise.mean().item())
+    first = gaussian_fit(prior, noise, rows, context)[0]
     model, variance = first.model, first.model.likelihood.variance.detach()
     likelihood.start(variance)
     own = set(model.kernel.parameters())

@@ -110,11 +110,11 @@ class Sites:
     @property
     def beliefs(self) -> Beliefs:
         """The rows with their present marginals."""
-        return Beliefs(self.data.y, self.mean[self.place], self.variance[self.place])
+        return Beliefs(self.data.y, self.mean[self.place], self.variance[self.place], self.data.noise)
 
     def _in_parts(self, function: Callable[[Beliefs], Tensor]) -> Tensor:
-        parts = zip(*(one.split(LIKELIHOOD_ROWS) for one in self.beliefs[:3]), strict=True)
-        return torch.cat([function(Beliefs(*part)) for part in parts])
+        beliefs, starts = self.beliefs, range(0, len(self.place), LIKELIHOOD_ROWS)
+        return torch.cat([function(beliefs.take(slice(start, start + LIKELIHOOD_ROWS))) for start in starts])
 
     def _newton(self) -> tuple[Tensor, ...]:
         """Return the slope and the curvature `(n, c)` of the expected log likelihood, at each distinct input."""
@@ -150,7 +150,7 @@ class Sites:
             if moved < _SETTLED or budget.expired(within=3 * budget.elapsed / made):
                 break
         some = slice(None, None, calibration_stride(len(self.place)))
-        beliefs, weights = Beliefs(*(part[some] for part in self.beliefs[:3])), self.data.weights[some]
+        beliefs, weights = self.beliefs.take(some), self.data.weights[some]
         with torch.no_grad():
             self.likelihood.calibrate(beliefs, weights, torch.zeros_like(weights))
         return moved < _SETTLED
