@@ -56,10 +56,20 @@ class KeptRows:
 
 
 def joined_noise(blocks: Any) -> Tensor | None:
-    """Return the known `noise` of several blocks of rows, with NaN for those that have none; or `None` if none has."""
-    if all(rows.noise is None for rows in blocks):
+    """Return the known `noise` of several blocks of rows, with NaN for those that have none; or `None` if none has.
+
+    If it holds censoring codes, which are integers, the rows that have none are exact.
+    """
+    kinds = {rows.noise.dtype for rows in blocks if rows.noise is not None}
+    if not kinds:
         return None
-    return torch.cat([torch.full_like(rows.y, math.nan) if rows.noise is None else rows.noise for rows in blocks])
+    if len({kind.is_floating_point for kind in kinds}) > 1:
+        raise ValueError(
+            "censored cannot be combined with a noise_variance for each row, which other rows had. Drop one."
+        )
+    blank = math.nan if (kind := kinds.pop()).is_floating_point else 0
+    each = (torch.full_like(rows.y, blank, dtype=kind) if rows.noise is None else rows.noise for rows in blocks)
+    return torch.cat(list(each))
 
 
 def _joined(blocks: tuple[Dataset, ...]) -> Dataset:

@@ -14,13 +14,15 @@ from dkgp._checks import check_count
 from dkgp._state import generator_from, locked
 from dkgp._warnings import noting
 from dkgp.data import Dataset
-from dkgp.estimators import attributes, driver, left_out, reading
+from dkgp.estimators import attributes, driver, left_out, observed, reading
 from dkgp.estimators.attributes import Record
 from dkgp.estimators.reading import AnyEncoder
 from dkgp.estimators.summary import Summary, summarize
 from dkgp.families import Family
 from dkgp.families.added import Addition
+from dkgp.families.observations import ready_for_censored
 from dkgp.posteriors import bare
+from dkgp.posteriors.recorded import as_kernel_sees, is_censoring, recorded_layer, with_censored_rows
 from dkgp.predictive import ArrayPredictive, Posterior
 from dkgp.predictive.limits import require_draws
 from dkgp.runtime import ranks, transport
@@ -112,11 +114,17 @@ class Estimator(BaseEstimator, ABC):
         """
         return self._posterior_and_inputs(X)[1]
 
+    def _kernel_inputs(self, X: Any) -> Tensor:
+        """Return `encode(X)` as the kernel sees it, with 0 for any exposure."""
+        return as_kernel_sees(*self._posterior_and_inputs(X))
+
     def _posterior_and_inputs(self, X: Any) -> tuple[Posterior, Tensor]:
         """Return the posterior and the rows as it takes them, even if another thread's `partial_fit` refits now."""
         self._require_fit()
         posterior, encoder = (own := vars(self))["posterior_"], own["_encoder"]
-        return posterior, encoder.transform(read_inputs(X), type(self).__name__).to(posterior.device)
+        table, owner = read_inputs(X), type(self).__name__
+        observed.check_table(observed.scheme_behind(posterior), table, encoder, owner)
+        return posterior, encoder.transform(table, owner).to(posterior.device)
 
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0, latent: bool = False) -> np.ndarray:
         """Draw jointly at the rows of X.
@@ -166,20 +174,28 @@ class Estimator(BaseEstimator, ABC):
             posterior, kept = self._family.for_more_rows(
                 self.posterior_, kept, len(rows.x), vars(self).get("inference")
             )
-            posterior = posterior.condition_on(rows.x, rows.y.squeeze(1), noise, weights=rows.weights)
+            before = vars(self)
+            if is_censoring(noise):
+                before = left_out.before_censored(before)
+                posterior = ready_for_censored(posterior)
+                posterior = with_censored_rows(posterior, rows.x, rows.y.squeeze(1), noise, rows.weights)
+            else:
+                posterior = posterior.condition_on(rows.x, rows.y.squeeze(1), noise, weights=rows.weights)
+            shown = reading.behind_layers(posterior, rows, layer := recorded_layer(posterior))
             rows, count = reading.behind_layers(posterior, rows), self._record.n_rows
             count = count and count + len(rows.x)
             evidence = vars(self)["log_marginal_likelihood_value_"]
-            kept = self._family.review(Addition(bare(posterior), rows, count, evidence), kept)
+            kept = self._family.review(Addition(bare(posterior), shown, count, evidence, layer), kept)
             fitted = attributes.described(self._family, {"posterior_": posterior, "diagnostics_": kept})
-            held = left_out.rows_after_adding(vars(self), fitted, rows) if self._keeps_rows else None
+            held = left_out.rows_after_adding(before, fitted, rows) if self._keeps_rows else None
         record = replace(self._record, n_rows=count, refit_label=None, rows=held)
         self.__dict__.update(fitted, _record=record, warnings_=list(dict.fromkeys(self.warnings_ + notes)))
         return self
 
     def _rows_like_training(self, X: Any, y: Any, sample_weight: Any = None, noise_variance: Any = None) -> Dataset:
         known = getattr(self, self._targets_attribute), self.posterior_.output_shape.numel(), self._encoder
-        return reading.further_rows(self, (X, y, sample_weight, noise_variance), *known, self.posterior_.device)
+        scheme = observed.scheme_behind(self.posterior_)
+        return reading.further_rows(self, (X, y, sample_weight, noise_variance), *known, self.posterior_.device, scheme)
 
     def _require_fit(self) -> None:
         if not self.__sklearn_is_fitted__():

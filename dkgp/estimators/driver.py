@@ -10,14 +10,16 @@ import torch
 from dkgp._state import differentiating, seeded
 from dkgp._warnings import noting
 from dkgp.data import Dataset, sketch
-from dkgp.estimators import attributes, identity, left_out, reading
+from dkgp.estimators import attributes, identity, left_out, observed, reading
 from dkgp.estimators.attributes import Record, WarmState
 from dkgp.estimators.options import context_of
 from dkgp.families import Family, History, Output, memory, validation, warping
+from dkgp.families.observations import Scheme
 from dkgp.likelihoods.classes import for_classes
 from dkgp.linalg.cache import kernel_cache
 from dkgp.linalg.memory import within_memory
 from dkgp.posteriors import layers
+from dkgp.posteriors.recorded import is_censoring
 from dkgp.runtime import ranks
 from dkgp.runtime.checkpoint import checkpointing
 from dkgp.solvers import FitContext, FitResult
@@ -37,7 +39,8 @@ def fit(estimator: Any, X: Any, y: Any, weights: Any, noise: Any, validation_dat
 
         given, example = reading.read(estimator, X, y, weights, noise, classes)
         encoder = reading.encoder_for(given, example, family.flattens_images)
-        held_out = reading.validation_rows(estimator, validation_data, example, encoder, context.device)
+        scheme = observed.scheme_of(options.get("exposure"), encoder, is_censoring(example.noise))
+        held_out = reading.validation_rows(estimator, validation_data, example, encoder, context.device, scheme)
         data = given and given.encoded(encoder, owner, context.device)
         family = replace(family, inducing_points=reading.points(family.inducing_points, encoder, owner, context.device))
         if estimator._targets_attribute == "classes_":
@@ -52,7 +55,7 @@ def fit(estimator: Any, X: Any, y: Any, weights: Any, noise: Any, validation_dat
             with seeded(seed, modules), kernel_cache():
                 family = identity.with_common_network(family, estimator.checkpoint)
                 data, alone = reading.shared_out(family, data)
-                work = partial(_fit_rows, estimator, family, data, encoder, context)
+                work = partial(_fit_rows, estimator, family, data, encoder, context, scheme)
                 fitted = ranks.on_first(work, {}) if alone else work()
         fitted = ranks.agreed(fitted | {"warnings_": notes})
 
@@ -64,19 +67,23 @@ def fit(estimator: Any, X: Any, y: Any, weights: Any, noise: Any, validation_dat
     return fitted | {"_encoder": encoder, estimator._targets_attribute: example.targets}
 
 
-def _fit_rows(estimator: Any, family: Family, data: Dataset, encoder: Any, context: FitContext) -> dict[str, Any]:
+def _fit_rows(
+    estimator: Any, family: Family, data: Dataset, encoder: Any, context: FitContext, scheme: Scheme
+) -> dict[str, Any]:
     """Fit encoded rows, behind any warp of their targets. Of several ranks' results, rank 0's is the one to keep."""
     earlier, held_out = _earlier(estimator, data, encoder), context.validation
+    family = scheme.family(family, encoder.layout()[1])
+    scheme.check_some_exact(data)
     warp = warping.choose(getattr(estimator, "warp", None), data, context)
-    context = replace(context, validation=held_out and warping.warped(warp, held_out))
-    outputs = family.outputs(inner := warping.warped(warp, data), context)
+    context = replace(context, validation=held_out and scheme.rows(warping.warped(warp, held_out), family.likelihood))
+    outputs = family.outputs(inner := scheme.rows(warping.warped(warp, data), family.likelihood), context)
     label = identity.of_refit(estimator, outputs) if family.skips_unchanged_refit and not held_out else None
     if earlier and label and label == earlier["_record"].refit_label and not layers(earlier["posterior_"]):
         kept = {name: value for name, value in earlier.items() if name.endswith("_") or name == "_record"}
         return kept | {"history_": History(stopped=earlier["history_"].stopped), "n_iter_": 0}
 
     results = _fit_outputs(outputs, context, earlier)
-    fitted = attributes.of_results(family, results)
+    fitted = scheme.attributes(attributes.of_results(family, results))
     posterior = warping.in_callers_units(warp, fitted["posterior_"], data)
     fitted = attributes.described(type(family), fitted | {"posterior_": posterior})
     if held_out:

@@ -9,9 +9,11 @@ import torch
 
 from dkgp._warnings import noting, quietly, warn
 from dkgp.estimators import reading
+from dkgp.estimators.observed import Censoring
 from dkgp.estimators.reading import Given
 from dkgp.estimators.stream import LAST_FIT_ROWS, Stream
 from dkgp.exceptions import AccuracyWarning
+from dkgp.posteriors.recorded import is_censoring
 from dkgp.tables import Table
 from dkgp.tables.cells import read_table
 from dkgp.tables.images import Images
@@ -76,7 +78,8 @@ def _arguments(estimator: Any, rows: Given) -> tuple[Any, Any, Any, Any]:
         y = estimator.classes_[y[:, 0].long().numpy()]
     elif (names := estimator._target_names) is not None and len(names) == y.shape[1]:
         y = Table(read_table(y, "y").columns, len(y), names)
-    return rows.table.values if isinstance(rows.table, Images) else rows.table, y, rows.weights, rows.noise
+    noise = Censoring(rows.noise) if is_censoring(rows.noise) else rows.noise
+    return rows.table.values if isinstance(rows.table, Images) else rows.table, y, rows.weights, noise
 
 
 def _refitted(estimator: Any, rows: Given) -> Any:
@@ -84,7 +87,7 @@ def _refitted(estimator: Any, rows: Given) -> Any:
     model, (X, y, weights, noise) = copy.copy(estimator), _arguments(estimator, rows)
     vars(model).update(_FOR_REFITS)
     classes = getattr(estimator, "classes_", None)
-    if noise is not None and noise.isnan().any():  # those rows have the model's own noise
+    if isinstance(noise, torch.Tensor) and noise.isnan().any():  # those rows have the model's own noise
         own = noise.nanmean(0)
         if noise[0].isnan().any():  # the stream began with none, so that is what a fit without any finds
             with quietly():

@@ -1,6 +1,7 @@
 """A GP estimator's leave-one-out predictions, and the rows that it keeps for them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from dkgp.families.gp import exact_outputs
 from dkgp.posteriors import bare, layers, outputs_of
 from dkgp.posteriors.correlated import CorrelatedOutputs
 from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.recorded import recorded_layer
 from dkgp.predictive import GaussianPredictive, Posterior, Predictive
 from dkgp.predictive.independent import Stacked, stack_outputs
 
@@ -26,12 +28,33 @@ def rows_after_fit(fitted: dict[str, Any], data: Dataset) -> KeptRows | None:
 
 def rows_after_adding(before: Mapping[str, Any], after: dict[str, Any], rows: Dataset) -> KeptRows | None:
     """Return what to keep once rows behind any warp have been added, given the attributes before and after."""
-    kept, exact = before["_record"].rows, exact_outputs(before["posterior_"], before["diagnostics_"])
-    if exact and not exact_outputs(after["posterior_"], after["diagnostics_"]):
-        each = [output._rows for output in exact]
-        columns = {name: torch.stack([getattr(one, name) for one in each], 1) for name in ("y", "noise")}
-        kept = KeptRows.of(each[0]._replace(**columns))
+    kept = before["_record"].rows
+    if kept is None and not exact_outputs(after["posterior_"], after["diagnostics_"]):
+        kept = _rows_of_exact(before)
     return kept and kept.plus(rows)
+
+
+def before_censored(own: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a model's attributes, with kept rows that censored ones can join: those have no noise variances."""
+    if recorded_layer(own["posterior_"]) or (kept := own["_record"].rows or _rows_of_exact(own)) is None:
+        return dict(own)
+    rows = kept.whole()
+    if rows.noise is not None:
+        usual = torch.stack([output._likelihood.noise(rows.x) for output in outputs_of(own["posterior_"])], 1)
+        if not (rows.noise.isnan() | rows.noise.isclose(usual, atol=0)).all():
+            raise ValueError(
+                "censored cannot be combined with a noise_variance for each row, which earlier rows had. Drop one."
+            )
+    kept = KeptRows((rows._replace(noise=None),), kept.fitted)
+    return {**own, "_record": replace(own["_record"], rows=kept)}
+
+
+def _rows_of_exact(own: Mapping[str, Any]) -> KeptRows | None:
+    """Return the rows that a model's posterior holds itself, if it is exact."""
+    if not (each := [output._rows for output in exact_outputs(own["posterior_"], own["diagnostics_"])]):
+        return None
+    columns = {name: torch.stack([getattr(one, name) for one in each], 1) for name in ("y", "noise")}
+    return KeptRows.of(each[0]._replace(**columns))
 
 
 @torch.no_grad()

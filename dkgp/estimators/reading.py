@@ -8,8 +8,11 @@ from torch import Tensor
 
 from dkgp._checks import listing
 from dkgp.data import Dataset
+from dkgp.estimators.observed import Censoring, check_table, read_codes
 from dkgp.families import Family
+from dkgp.families.observations import Scheme
 from dkgp.posteriors import Warped, layers
+from dkgp.posteriors.recorded import is_censoring
 from dkgp.predictive import Posterior
 from dkgp.runtime import ranks
 from dkgp.storage import digest
@@ -24,7 +27,10 @@ _LEAST_ROWS = 32
 
 
 class Given(NamedTuple):
-    """The rows of non-zero weight before their inputs are encoded, and the targets' names or classes."""
+    """The rows of non-zero weight before their inputs are encoded, and the targets' names or classes.
+
+    `noise` holds the rows' known noise variances; or, as integers, their censoring codes.
+    """
 
     table: Table | Images
     y: Tensor
@@ -47,11 +53,19 @@ def _read_own(estimator: Any, X: Any, y: Any, sample_weight: Any, noise_variance
         raise ValueError(f"X has no columns: 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
     if y is None:
         raise ValueError("Fitting requires y to be passed, but the target y is None.")
-    check_indexes(X, y=y, sample_weight=sample_weight, noise_variance=noise_variance)
+    censored, noise_variance = noise_variance if isinstance(noise_variance, Censoring) else (None, noise_variance)
+    check_indexes(X, y=y, sample_weight=sample_weight, noise_variance=noise_variance, censored=censored)
     weights = read_weights(sample_weight, table.rows)
     kept = weights > 0
     values, targets = estimator._read_targets(y, kept.numpy(), targets)
     noise = read_noise(noise_variance, table.rows, values.shape[1])
+    if censored is not None and (codes := read_codes(censored, y, (table.rows, values.shape[1]), targets))[kept].any():
+        if noise is not None:
+            raise ValueError(
+                "censored cannot be combined with a noise_variance for each row. Drop it, or give one variance for "
+                "all rows to the constructor."
+            )
+        noise = codes
     return Given(table.take(kept.numpy()), values, weights[kept], noise if noise is None else noise[kept], targets)
 
 
@@ -68,6 +82,8 @@ def read(estimator: Any, X: Any, y: Any, weights: Any, noise: Any, targets: Any)
         found = [one for one in ranks.gathered(own) if one is not None]
         targets = estimator._common_targets(found) if found else None
     given = _read_own(estimator, X, y, weights, noise, targets) if has_rows else None
+    if ranks.count(bool(given and is_censoring(given.noise))) and given and given.noise is None:
+        given = given._replace(noise=torch.zeros_like(given.y, dtype=torch.long))
     samples = {i: one for i, one in enumerate(ranks.gathered(given and _first_row(given))) if one}
     if not samples:
         raise ValueError("X has no rows on any rank. Give at least one of them some.")
@@ -95,7 +111,7 @@ def _outline(given: Given) -> dict[str, Any]:
         "the columns of X": "no names" if names is None else listing(sorted(map(str, names)), len(names)),
         "the shape of a row of X": given.table.shape[1:],
         "the outputs of y": given.targets if isinstance(given.targets, list) else given.y.shape[1],
-        "noise_variance": "none" if given.noise is None else "some",
+        "noise_variance": "none" if given.noise is None or is_censoring(given.noise) else "some",
     }
 
 
@@ -110,26 +126,39 @@ def encoder_for(given: Given | None, example: Given, flat: bool) -> AnyEncoder:
 
 
 def further_rows(
-    estimator: Any, arguments: tuple[Any, Any, Any, Any], targets: Any, outputs: int, encoder: AnyEncoder, device: Any
+    estimator: Any,
+    arguments: tuple[Any, Any, Any, Any],
+    targets: Any,
+    outputs: int,
+    encoder: AnyEncoder,
+    device: Any,
+    scheme: Scheme,
 ) -> Dataset:
     """Return rows like those of training, from all ranks. Where every rank passed the same, they count once."""
     given, example = read(estimator, *arguments, targets)
     if example.y.shape[1] != outputs:
         raise ValueError(f"y has {example.y.shape[1]} output(s), but the model has {outputs}. Pass the same targets.")
+    check_table(scheme, given and given.table, encoder, type(estimator).__name__)
     own = given and given.encoded(encoder, type(estimator).__name__, device)
     same = not ranks.active() or len(set(ranks.gathered(digest(own or ())))) == 1
     return own if own and same else Dataset(*ranks.joined(own))
 
 
-def validation_rows(estimator: Any, pair: Any, training: Given, encoder: AnyEncoder, device: Any) -> Dataset | None:
-    """Return the rows of `validation_data`, if any rank has some."""
+def validation_rows(
+    estimator: Any, pair: Any, training: Given, encoder: AnyEncoder, device: Any, scheme: Scheme
+) -> Dataset | None:
+    """Return the rows of `validation_data`, if any rank has some. In a fit to censored rows they may have codes too."""
     if not ranks.count(pair is not None):
         return None
-    if pair is not None and (not isinstance(pair, tuple | list) or len(pair) != 2):
-        raise TypeError(f"validation_data must be a pair (X, y), not a {type(pair).__name__}.")
+    if pair is not None and (not isinstance(pair, tuple | list) or len(pair) not in (2, 2 + scheme.censored)):
+        raise TypeError(
+            f"validation_data must be a pair (X, y), not a {type(pair).__name__}. If some training rows are censored, "
+            "it may also be (X, y, censored)."
+        )
     try:
-        X, y = pair or (None, None)
-        return further_rows(estimator, (X, y, None, None), training.targets, training.y.shape[1], encoder, device)
+        X, y, *codes = pair or (None, None)
+        arguments = X, y, None, Censoring(*codes) if codes else None
+        return further_rows(estimator, arguments, training.targets, training.y.shape[1], encoder, device, scheme)
     except (ValueError, TypeError) as error:
         raise type(error)(f"In validation_data: {error}") from None
 
@@ -171,10 +200,14 @@ def shared_out(family: Family, data: Dataset | None) -> tuple[Dataset, bool]:
     return data, False
 
 
-def behind_layers(posterior: Posterior, rows: Dataset) -> Dataset:
-    """Return new rows as the family's own posterior takes them, behind any warp or calibration."""
+def behind_layers(posterior: Posterior, rows: Dataset, up_to: Posterior | None = None) -> Dataset:
+    """Return new rows as the family's own posterior takes them, behind all layers; or as the layer `up_to` does."""
     x, y, weights, noise = rows
     for layer in layers(posterior):
-        y = layer.warp.inward(y.squeeze(1)).view_as(y) if isinstance(layer, Warped) else y
+        if layer is up_to:
+            break
+        y, noise = y.squeeze(1), None if noise is None else noise.squeeze(1)
+        y = layer.warp.inward(y) if isinstance(layer, Warped) else y
         x, y, noise, weights = layer._observed(x, y, noise, weights)
+        y, noise = y.view_as(rows.y), None if noise is None else noise.reshape(rows.y.shape)
     return Dataset(x, y, weights, noise)

@@ -11,6 +11,8 @@ from dkgp._state import locked
 from dkgp.estimators import growth
 from dkgp.estimators.attributes import likelihood_of, per_output
 from dkgp.estimators.base import Estimator
+from dkgp.estimators.observed import fourth_argument
+from dkgp.likelihoods.records import unwrapped
 from dkgp.posteriors import outputs_of
 from dkgp.predictive import ArrayPredictive
 from dkgp.predictive.arrays import in_order, to_array
@@ -25,7 +27,13 @@ class Regressor(RegressorMixin, Estimator):
     _target_names: list[str] | None
 
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, validation_data: Any = None, noise_variance: Any = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        validation_data: Any = None,
+        noise_variance: Any = None,
+        censored: Any = None,
     ) -> Self:
         """Fit the model.
 
@@ -35,17 +43,21 @@ class Regressor(RegressorMixin, Estimator):
             sample_weight: Multiplies each row's log likelihood, and weights the scaling. A weight
                 of 2 is a repeated row, and a weight of 0 a removed one.
             validation_data: A pair `(X, y)` of held-out rows. Their mean log density and RMSE go into
-                `diagnostics_`. They are not trained on.
+                `diagnostics_`. They are not trained on. If training rows are censored, it may be `(X, y, censored)`.
             noise_variance: Each row's known noise variance, `(n,)` or `(n, c)`, in place of learned
                 noise. A new observation then has their mean.
+            censored: For each row or each value of y, 0 where y is exact, +1 (or `True`) where the truth is above y,
+                and -1 where it is below. Predictions describe the truth. Machines and Laplace do not take it.
 
         Returns:
             The estimator itself.
         """
-        return self._fit_anew(X, y, sample_weight, noise_variance, validation_data)
+        return self._fit_anew(X, y, sample_weight, fourth_argument(self, noise_variance, censored), validation_data)
 
     @locked
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, noise_variance: Any = None) -> Self:
+    def partial_fit(
+        self, X: Any, y: Any, sample_weight: Any = None, noise_variance: Any = None, censored: Any = None
+    ) -> Self:
         """Condition on more rows. After `fit`, the scaling, the levels and the hyperparameters stay as they are.
 
         On an unfitted model this is `fit`, and later calls fit again on all rows whenever those have grown by more than
@@ -56,15 +68,18 @@ class Regressor(RegressorMixin, Estimator):
             y: Their targets, `(k,)` or `(k, c)`.
             sample_weight: Multiplies each row's log likelihood, `(k,)`.
             noise_variance: Each row's known noise variance, shaped like y. By default the model's own.
+            censored: Their censoring codes, as for `fit`. By default they are exact.
 
         Returns:
             The estimator itself.
         """
+        known = fourth_argument(self, noise_variance, censored)
         if self.__sklearn_is_fitted__():
-            growth.add(self, X, y, sample_weight, noise_variance)
+            growth.add(self, X, y, sample_weight, known)
         else:
-            self.fit(X, y, sample_weight, noise_variance=noise_variance)
-            growth.begin(self, X, y, sample_weight, noise_variance)
+            more = {} if censored is None else {"censored": censored}  # a subclass's `fit` may lack it
+            self.fit(X, y, sample_weight, noise_variance=noise_variance, **more)
+            growth.begin(self, X, y, sample_weight, known)
         return self
 
     def predict_dist(self, X: Any, joint: bool = False, latent: bool = False) -> ArrayPredictive:
@@ -120,7 +135,7 @@ class Regressor(RegressorMixin, Estimator):
     @property
     def likelihood_(self) -> Any:
         """A frozen copy of the fitted likelihood, or a list for several outputs. Not for Laplace or correlated ones."""
-        return per_output([likelihood_of(one) for one in outputs_of(self.posterior_)])
+        return per_output([unwrapped(likelihood_of(one)) for one in outputs_of(self.posterior_)])
 
     @property
     def _targets_may_be_missing(self) -> bool:

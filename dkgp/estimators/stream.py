@@ -11,6 +11,7 @@ from torch import Tensor
 from dkgp.data import Dataset
 from dkgp.data.kept import joined_noise
 from dkgp.estimators.reading import AnyEncoder, Given
+from dkgp.posteriors.recorded import is_censoring
 from dkgp.tables import Encoder, Table, joining
 from dkgp.tables.fields import Category, Quantity
 
@@ -45,6 +46,8 @@ class Stream:
         """Return the stream with a copy of more rows, whose columns the model's `encoder` puts in order."""
         if isinstance(encoder, Encoder) and isinstance(rows.table, Table):
             rows = rows._replace(table=Table(encoder._match(rows.table, "the model"), rows.table.rows))
+        if rows.noise is not None:  # noise variances and censoring codes cannot be joined later
+            joined_noise([self.fitted, *self.later, rows])
         return replace(self, later=(*self.later, _joined([rows])))
 
     def whole(self) -> Given:
@@ -71,6 +74,8 @@ class Stream:
             if labels
             else any(map(_begins_to_vary, old.y.T.numpy(), new.y.T.numpy()))
         ):
+            return True
+        if is_censoring(new.noise) and not is_censoring(old.noise):
             return True
         if not (isinstance(encoder, Encoder) and isinstance(old.table, Table) and isinstance(new.table, Table)):
             return False

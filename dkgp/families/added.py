@@ -7,6 +7,7 @@ import torch
 from dkgp._warnings import warn
 from dkgp.data import Dataset
 from dkgp.exceptions import AccuracyWarning
+from dkgp.posteriors.recorded import is_censoring
 from dkgp.predictive import Posterior
 
 # The misfit is a running mean over about this many of the latest rows. Fewer than the second are not judged.
@@ -23,12 +24,14 @@ class Addition(NamedTuple):
         rows: The rows, with targets `(k, c)`.
         n_rows: The number of rows that the model has seen, with these, if it is known.
         log_fit: The log evidence of the fit's own rows, or their log likelihood.
+        layer: That posterior behind its exposure and censoring, if it has any. The rows are then as this takes them.
     """
 
     posterior: Posterior
     rows: Dataset
     n_rows: int | None
     log_fit: float
+    layer: Posterior | None = None
 
 
 def misfit(addition: Addition, added: float, labels: bool, diagnostics: dict[str, Any]) -> dict[str, Any]:
@@ -42,7 +45,11 @@ def misfit(addition: Addition, added: float, labels: bool, diagnostics: dict[str
     """
     count = len(addition.rows.x)
     rows = addition.rows.take(slice(None, None, 1 + count // _LATEST_ROWS))
-    predicted, y = addition.posterior(rows.x), rows.y.squeeze(1)
+    front = addition.posterior if addition.layer is None else addition.layer
+    predicted, y = front(rows.x), rows.y.squeeze(1)
+    if is_censoring(rows.noise):  # a mean on the right side of a bound has no error
+        y = y.where(rows.noise.squeeze(1) * (predicted.mean - y) <= 0, predicted.mean)  # type: ignore[union-attr]
+        rows = rows._replace(noise=None)
     if labels:
         usual = -addition.log_fit / max(1, (addition.n_rows or 0) - added)
         misfits = (-predicted.log_prob(y).clamp_min(-10) - usual) / _POOR_LOSS

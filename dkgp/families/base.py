@@ -13,6 +13,7 @@ from dkgp.data import Dataset, holdout
 from dkgp.families.added import Addition
 from dkgp.kernels import Sum
 from dkgp.likelihoods import Gaussian, Likelihood
+from dkgp.likelihoods.records import Wrapper
 from dkgp.predictive import Posterior
 from dkgp.solvers import FitResult
 from dkgp.training import FitContext
@@ -85,7 +86,8 @@ class Family(ABC):
         found = []
         for i, likelihood in enumerate(self._likelihoods(data)):
             rows, validation = self._prepared(data.output(i)), context.validation and context.validation.output(i)
-            if validation and rows.noise is not None:  # a new row has the mean of the known noise
+            # A new row has the mean of the known noise.
+            if validation and rows.noise is not None and likelihood.is_gaussian:
                 validation = validation._replace(noise=rows.mean(rows.noise).expand(len(validation.x)))
             found.append(Output(replace(self, likelihood=likelihood), rows, validation))
         return found
@@ -120,6 +122,9 @@ class Family(ABC):
         """Return each output's likelihood. A known noise becomes a fixed Gaussian one: that of a new observation."""
         count, given = data.y.shape[1], self.likelihood
         likelihood = given if isinstance(given, Likelihood) else likelihoods.resolve(given)
+        if isinstance(likelihood, Wrapper):  # the rows' fourth field holds their records
+            inner = replace(self, likelihood=likelihood.likelihood)._likelihoods(data._replace(noise=None))
+            return [type(likelihood)(one) for one in inner]
         if self.noise_variance is None and data.noise is None:
             return [likelihood] * count
         if not likelihood.is_gaussian:
@@ -149,6 +154,8 @@ def resumable(previous: FitResult | None, data: Dataset, validation: Dataset | N
 
 def form(part: Any) -> Any:
     """Return what kind of kernel, mean or likelihood this is, whatever the values of its parameters."""
+    if isinstance(part, Wrapper):
+        return [type(part).__name__, *form(part.likelihood)]
     if isinstance(part, Likelihood):
         return [type(part).__name__, part.n_latent, getattr(part, "learned", None)]
     if not isinstance(part, torch.nn.Module):

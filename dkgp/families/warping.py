@@ -10,8 +10,11 @@ from dkgp._checks import check_choice
 from dkgp._warnings import quietly
 from dkgp.data import Dataset
 from dkgp.families.base import Family
+from dkgp.families.gp import GP
 from dkgp.likelihoods import Gaussian, resolve
+from dkgp.likelihoods.censored import Censored
 from dkgp.posteriors import Warp, Warped
+from dkgp.posteriors.recorded import records_of
 from dkgp.predictive import Posterior
 from dkgp.runtime import Budget
 from dkgp.solvers import Cholesky, GPPrior
@@ -57,8 +60,13 @@ def _best_knee(rows: Dataset, context: FitContext, seconds: float | None) -> flo
 
     def evidence(knee: float) -> float:
         warp, own = Warp(rows.y.new_tensor(knee)), FitContext(Budget.of(seconds), _STEPS, columns=context.columns)
-        fit = Cholesky().fit(GPPrior(), Gaussian(), rows._replace(y=warp.inward(rows.y)), own)
-        return fit.log_evidence + (rows.weights @ warp.log_slope(rows.y)).item()
+        inner = rows._replace(y=warp.inward(rows.y))
+        if rows.noise is None:
+            fit = Cholesky().fit(GPPrior(), Gaussian(), inner, own)
+        else:  # censoring codes
+            inner = inner._replace(noise=records_of(rows.x, rows.y, rows.noise, None, torch.Size()))
+            fit = GP(likelihood=Censored(Gaussian())).with_solver(inner, own).solve(inner, own)
+        return fit.log_evidence + warp.log_jacobian(rows.y, rows.weights, rows.noise)
 
     return max((rows.y.quantile(q).item() * multiple for q, multiple in _KNEES), key=evidence)
 
@@ -72,5 +80,5 @@ def in_callers_units(warp: Warp | None, posterior: Posterior, data: Dataset) -> 
     """Return a posterior over warped targets as one over those of `data`, the caller's rows."""
     if warp is None:
         return posterior
-    (log_jacobian,) = data.total((data.weights @ warp.log_slope(data.y).nan_to_num()).sum().item())
+    (log_jacobian,) = data.total(warp.log_jacobian(data.y, data.weights, data.noise))
     return Warped(posterior, warp.knee.view(posterior.output_shape), log_jacobian)

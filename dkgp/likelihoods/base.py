@@ -262,7 +262,7 @@ class Likelihood(torch.nn.Module):
     def log_densities(self, beliefs: Beliefs) -> Tensor:
         """Return the log predictive density log E p(y | f) of each row, `(n,)`, under the marginals in `beliefs`."""
         latents = [GaussianPredictive(*pair) for pair in zip(beliefs.mean.T, beliefs.variance.T, strict=True)]
-        return self.predictive(beliefs.mean, latents).log_prob(beliefs.y)
+        return self._predictive_for(beliefs.mean, latents, beliefs.noise).log_prob(beliefs.y)
 
     @property
     def log_width(self) -> Tensor | None:

@@ -21,14 +21,15 @@ _MOST_FACTORIZED = 20_000
 
 
 def latents_left_out(
-    processes: Sequence[Updated], likelihood: Likelihood, rows: tuple[Tensor, Tensor, Tensor], fitted: int, chunk: int
+    processes: Sequence[Updated], likelihood: Likelihood, rows: tuple[Tensor, ...], fitted: int, chunk: int
 ) -> list[GaussianPredictive]:
     """Return the distribution of each latent function at some rows, each without its own observation.
 
     Args:
         processes: The functions' posterior processes.
         likelihood: The likelihood.
-        rows: Inputs `(n, d)` and targets `(n,)`; then noise variances if the noise is Gaussian, and otherwise weights.
+        rows: Inputs `(n, d)` and targets `(n,)`; then noise variances if the noise is Gaussian, and otherwise weights
+            and any records.
         fitted: How many of the rows, from the first, the solver was given. The others were added afterwards.
         chunk: The number of rows to take at a time.
     """
@@ -38,7 +39,7 @@ def latents_left_out(
     added = torch.arange(len(x), device=x.device) >= fitted
 
     def moments(part: slice) -> Tensor:
-        own = [one[part] for one in (*rows, added)]
+        own = [one[part] for one in (*rows[:3], added, *rows[3:])]
         each = [_without(processes[0], *own)] if likelihood.is_gaussian else _without_sites(processes, likelihood, *own)
         return torch.stack(each, 1)
 
@@ -60,12 +61,19 @@ def _without(process: Updated, x: Tensor, y: Tensor, noise: Tensor, added: Tenso
 
 
 def _without_sites(
-    processes: Sequence[Updated], likelihood: Likelihood, x: Tensor, y: Tensor, weights: Tensor, added: Tensor
+    processes: Sequence[Updated],
+    likelihood: Likelihood,
+    x: Tensor,
+    y: Tensor,
+    weights: Tensor,
+    added: Tensor,
+    records: Tensor | None = None,
 ) -> list[Tensor]:
     """Remove the Gaussian observations that stand for the rows at the present marginals."""
     marginals = [torch.broadcast_tensors(*process.moments(x)) for process in processes]
     means, variances = (torch.stack(parts, 1) for parts in zip(*marginals, strict=True))
-    slopes, curvatures = (weights * part.expand_as(means).T for part in likelihood.newton(Beliefs(y, means, variances)))
+    steps = likelihood.newton(Beliefs(y, means, variances, records))
+    slopes, curvatures = (weights * part.expand_as(means).T for part in steps)
     found = []
     for process, (mean, variance), slope, curvature in zip(processes, marginals, slopes, curvatures, strict=True):
         noise = 1 / torch.maximum(curvature, 1e-9 / variance)

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from dkgp.posteriors.recorded import is_censoring
 from dkgp.posteriors.transformed import Adjusted, numbers
 from dkgp.predictive import Posterior, Predictive
 from dkgp.predictive.mapped import Mapped
@@ -44,9 +45,14 @@ class Warp:
         """Return log dz/dy at positive y."""
         return -torch.where(self.knee.isfinite(), -self._knee * (-y / self._knee).expm1(), y).log()
 
+    def log_jacobian(self, y: Tensor, weights: Tensor, sides: Tensor | None) -> float:
+        """Return Σ log dz/dy over the exact targets. A censored one has a probability, which no warp changes."""
+        slopes = self.log_slope(y).nan_to_num()
+        return (weights @ (slopes if sides is None else slopes * (sides == 0))).sum().item()
+
     def checked(self, y: Tensor, noise: Tensor | None) -> Tensor:
         """Return the warped values of y, or raise `ValueError` if y is not positive or `noise` variances are given."""
-        if noise is not None:
+        if noise is not None and not is_censoring(noise):
             raise ValueError(
                 "noise_variance cannot be combined with warp, which makes the noise depend on y. Drop one."
             )
@@ -83,9 +89,9 @@ class Warped(Adjusted):
         return self._predict(x, False, False).mean
 
     def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
-        updated = super()._condition_on(x, self.warp.checked(y, noise), None, weights)
+        updated = super()._condition_on(x, self.warp.checked(y, noise), noise, weights)
         if y.ndim == 1 + len(self.output_shape):
-            updated.log_jacobian += (weights @ self.warp.log_slope(y.detach()).nan_to_num()).sum().item()
+            updated.log_jacobian += self.warp.log_jacobian(y.detach(), weights, noise)
         return updated
 
     def _values(self, values: Tensor) -> Tensor:

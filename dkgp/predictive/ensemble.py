@@ -98,6 +98,18 @@ class Ensemble(TensorPredictive):
         values = self._whole(values).unsqueeze(self._axis) if self._batched else self._whole(values)
         return self._each(lambda part: getattr(part, method)(values), axis)
 
+    def through(self, function: Callable[[Tensor, Any, Tensor], Any], x: Tensor, values: Tensor) -> "Ensemble":
+        """Return the mixture of `function(x, component, values)`, for points `(..., m, d)` and values `(..., m)`."""
+
+        def part(index: int) -> Predictive[Tensor]:
+            return function(x, self._part(index), values)
+
+        def batch() -> Predictive[Tensor]:
+            return function(x.unsqueeze(-3), self._parts[0], values.unsqueeze(-2))
+
+        parts = batch if self._batched else [part(index) for index in range(len(self._parts))]
+        return Ensemble(parts, part, self._log_weights, self._event_dims, self.joint)
+
     @property
     def _offsets(self) -> Tensor:
         return self._each(lambda part: part.mean) - self._mean.unsqueeze(self._axis)
@@ -149,7 +161,11 @@ class Ensemble(TensorPredictive):
             # A Newton step of length zero carries the gradient. There is none where the cdf jumps past q.
             density = torch.autograd.grad(self.cdf(root.requires_grad_()).sum(), root, retain_graph=True)[0]
             root = root.detach() - (miss - miss.detach()) / density.where(miss - inner < 1e-9, math.inf)
-        return torch.where(q == 0, 0.0 if whole else -math.inf, torch.where(q == 1, math.inf, root))
+        if not ((q == 0) | (q == 1)).any():
+            return root
+        limits = self._at("quantile", q.round()).detach()  # the ends of the components' supports
+        least = limits.amin(self._axis).clamp_min(0 if whole else -math.inf)
+        return torch.where(q == 0, least, torch.where(q == 1, limits.amax(self._axis), root))
 
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
         generator, (*batch, count) = generator_or_fresh(generator), self._mean.shape[: self._mean.ndim + self._axis + 2]

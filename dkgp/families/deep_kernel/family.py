@@ -186,7 +186,7 @@ class DeepKernelLearning(Family):
         sample, width = data.sample(), data.x.shape[1]
         blank = data.x.new_zeros(1, *self.view.input_shape)
         split = 0 if self.sketch is None else embed(self.sketch, None, blank).shape[1]
-        size = function_size(self.likelihood, sample.y, sample.weights)
+        size = function_size(self.likelihood, sample.y, sample.weights, sample.noise)
         guard = mixing.guard(sample.x[:, :split], self.table, size**2) if split else None
         kernel = Mix(self.kernel or default_base(sample.x[:, split:]), guard, 1.0).on_columns(split, width)
         context = replace(context, columns=[Column(i) for i in range(width)], dtype=None)

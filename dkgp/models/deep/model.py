@@ -120,7 +120,7 @@ class DeepKernelGP(nn.Module):
         """
         y = y.double()
         weights = torch.ones_like(y) if weights is None else weights
-        likelihood, levels, unit = _scales((likelihood or Gaussian()).copy().to(y), y, weights)
+        likelihood, levels, unit = _scales((likelihood or Gaussian()).copy().to(y), y, weights, noise_variance)
         if n_inducing is None and not likelihood.is_gaussian:
             raise ValueError(
                 f"The exact evidence needs Gaussian noise, not {type(likelihood).__name__}. Set n_inducing."
@@ -213,7 +213,7 @@ class DeepKernelGP(nn.Module):
             mean = self.moments(features)[0]
         if not features.isfinite().all():
             return y.new_tensor(math.nan)
-        return self.likelihood.misfit(y, mean, weights / weights.sum())
+        return self.likelihood._misfit_for(y, mean, weights / weights.sum(), noise_variance)
 
     def features(self, x: Tensor) -> Tensor:
         """Return the network's features `(n, p)` of any number of rows `x`."""
@@ -236,6 +236,8 @@ class DeepKernelGP(nn.Module):
         return loss.add(found.twice_divergence, alpha=0.5 / self.n_rows)
 
     def _noise(self, y: Tensor, known: Tensor | None) -> Tensor | None:
+        if self.likelihood._reads_records:
+            return known
         noise = self.likelihood.noise(y[:, None]) if known is None else known
         return None if noise is None else noise + _LEAST_NOISE * self.head.unit**2
 
@@ -250,13 +252,16 @@ def default_base(features: Tensor) -> kernels.Matern:
     return kernels.Matern(lengthscale=features.var(0, correction=0).sum().sqrt().item() or 1.0)
 
 
-def _scales(likelihood: Likelihood, y: Tensor, weights: Tensor) -> tuple[Likelihood, Tensor, float]:
+def _scales(
+    likelihood: Likelihood, y: Tensor, weights: Tensor, known: Tensor | None
+) -> tuple[Likelihood, Tensor, float]:
     """Return the likelihood with its open parameters started, the functions' levels, and their typical size."""
     likelihood.check(y)
-    unit = function_size(likelihood, y, weights)
+    unit = function_size(likelihood, y, weights, known)
     if likelihood.is_classifier:
         return likelihood, likelihood.base_rates(y, weights), unit
-    center, noise = location_and_scale(likelihood.stand_in(y, weights)[0], weights)[0], _FIRST_NOISE * unit**2
+    targets = likelihood._stand_in_for(None, y, weights, known)[0]
+    center, noise = location_and_scale(targets, weights)[0], _FIRST_NOISE * unit**2
     if likelihood.is_gaussian and likelihood.is_learned:
         likelihood = Gaussian(noise, learned=True).to(y.device)
     likelihood.start(y.new_tensor(noise))

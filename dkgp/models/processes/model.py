@@ -335,6 +335,8 @@ class DeepKernelProcess(nn.Module):
         return read_batch(batch, self.inputs.unit)
 
     def _noise(self, rows: Dataset) -> Tensor | None:
+        if self.likelihood._reads_records:
+            return rows.noise
         noise = self.likelihood.noise(rows.x) if rows.noise is None else rows.noise
         return None if noise is None else noise.clamp_min(_LEAST_NOISE * self.outputs[0].scale.square())
 

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from dkgp import linalg
 from dkgp.kernels.features import nearby
 from dkgp.kernels.gram_form import between
+from dkgp.likelihoods import Beliefs
 from dkgp.models.processes.draws import HiddenDraws
 from dkgp.models.processes.extension import further_points
 from dkgp.posteriors.gp import GPPosterior
@@ -52,6 +53,14 @@ class InducingDraws(Inducing):
         scaled = phi / (noise + (prior - phi.square().sum(-2)).clamp_min(0) + 1e-10 * prior)[..., None, :]
         shift = pad(self.shift, (0, more)) + (scaled @ (y - self.parent.mean(x))[..., None])[..., 0]
         return InducingDraws(self.parent, points, lower, linalg.cholesky(precision + scaled @ phi.mT)[0], shift)
+
+
+def _recorded_evidence(given: Any, x: Tensor, y: Tensor, records: Any, weights: Tensor) -> Tensor:
+    """Return `log_evidence` for rows with an exposure or censoring: the weighted sum of each one's own."""
+    mean, variance = (part[..., 0] for part in given.latent_moments(x))
+    y, mean, variance, records = torch.broadcast_tensors(y, mean, variance, records)
+    flat = Beliefs(y.flatten(), mean.reshape(-1, 1), variance.reshape(-1, 1), records.flatten())
+    return given._likelihood.log_densities(flat).view(y.shape).clamp_min(-700) @ weights
 
 
 class ProcessPosterior(Reweighted):
@@ -164,7 +173,8 @@ class ProcessPosterior(Reweighted):
             rows, values, counts = self.draws(x[..., part, :]), y[..., None, part], weights[part]
             own = None if noise is None else noise[..., None, part]
             before, given = given, given._condition_on(rows, values, own, counts)
-            evidence = evidence + log_evidence(before, rows, values, own, counts)
+            score = _recorded_evidence if likelihood._reads_records else log_evidence
+            evidence = evidence + score(before, rows, values, own, counts)
         return type(self)(self.draws, given, evidence, self._added + weights.sum().item())
 
     def _require_room(self, x: Tensor) -> None:

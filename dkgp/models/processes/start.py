@@ -150,10 +150,12 @@ def _guide(plain: Latents, order: Tensor) -> Tensor:
 
 def _sharpness(plain: VariationalGP, rows: Dataset) -> float:
     """The curvature of a row's log likelihood in its input, if the function changes by its size over a unit length."""
-    likelihood, size = plain.likelihood, function_size(plain.likelihood, rows.y, rows.weights)
+    likelihood, size = plain.likelihood, function_size(plain.likelihood, rows.y, rows.weights, rows.noise)
     mean = torch.cat([group.prior_mean(rows.x) for group in plain.latents], 1)
     noise = likelihood.noise(rows.x) if rows.noise is None else rows.noise
-    beliefs = Beliefs(rows.y, mean, torch.zeros_like(mean), None if noise is None else noise + 1e-7 * size**2)
+    if noise is not None and likelihood.is_gaussian:
+        noise = noise + 1e-7 * size**2
+    beliefs = Beliefs(rows.y, mean, torch.zeros_like(mean), noise)
     return (rows.weights @ likelihood.newton(beliefs)[1][:, 0] / rows.weights.sum()).item() * size**2
 
 

@@ -1,0 +1,104 @@
+"""Reading a regressor's `exposure` and `censored` from the caller's tables."""
+
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dkgp._checks import listing, suggestion
+from dkgp._warnings import quietly
+from dkgp.families.observations import Scheme
+from dkgp.posteriors.recorded import check_exposure, recorded_layer
+from dkgp.predictive import Posterior
+from dkgp.tables import Encoder, Table
+from dkgp.tables.cells import read_table
+from dkgp.tables.fields import Empty, Quantity
+
+_CODES = "0 where y is exact, +1 where the truth is above y, and -1 where it is below"
+
+
+class Censoring(NamedTuple):
+    """The caller's `censored`, which travels in the place of `noise_variance`; and that too, if it was passed."""
+
+    codes: Any
+    noise_variance: Any = None
+
+
+def fourth_argument(estimator: Any, noise_variance: Any, censored: Any) -> Any:
+    """Return what the caller has said about how the rows were observed, as the one argument that the driver takes."""
+    if censored is None:
+        return noise_variance
+    if "exposure" not in vars(estimator):
+        if not np.any(np.asarray(censored) != 0):
+            return noise_variance
+        raise ValueError(
+            f"{type(estimator).__name__} cannot fit censored targets. Use GPRegressor, DeepKernelRegressor or "
+            "DeepKernelProcessRegressor."
+        )
+    return Censoring(censored, noise_variance)
+
+
+def read_codes(censored: Any, y: Any, shape: tuple[int, int], order: list[str] | None) -> Tensor:
+    """Return censoring codes as integers of the targets' `shape`, with the outputs in the `order` of their names."""
+    if np.isscalar(censored):
+        raise ValueError(f"censored must have an entry for each row, not {censored!r}: {_CODES}.")
+    table = read_table(censored, "censored", vector_ok=True)
+    if table.rows != shape[0] or len(table.columns) not in (1, shape[1]):
+        raise ValueError(
+            f"censored has shape {table.shape}, but y has {shape[0]} rows and {shape[1]} output(s). Give one code for "
+            "each row, or one for each value of y."
+        )
+    values = np.column_stack([cells.values for cells in table.columns])
+    if (bad := ~((values == 0) | (values == 1) | (values == -1))).any():
+        found = values[bad][:1].tolist()[0]
+        raise ValueError(f"censored has {found!r}, but must be {_CODES}. True counts as +1, and False as 0.")
+    codes = torch.from_numpy(values.astype(np.int64)).expand(shape)
+    # Its own names say which output a column belongs to. Otherwise its columns come as those of y did.
+    for names in (table.names, read_table(y, "y", vector_ok=True).names) if order and len(table.columns) > 1 else ():
+        if names and order and sorted(labels := [str(name) for name in names]) == sorted(order):
+            return codes[:, [labels.index(name) for name in order]]
+    return codes
+
+
+def scheme_of(exposure: Any, encoder: Any, censored: bool) -> Scheme:
+    """Return how the rows of a fit were observed, given the `exposure` option and the table's encoder."""
+    if exposure is None:
+        return Scheme(censored=censored)
+    if isinstance(exposure, bool) or not isinstance(exposure, str | Integral):
+        raise TypeError(
+            f"exposure must be the name or the position of a column of X, not a {type(exposure).__name__}. "
+            "Add the values to X as a column."
+        )
+    if not isinstance(encoder, Encoder):
+        raise ValueError("exposure names a column of a table, but X holds images. Leave it as None.")
+    names, count = encoder.names or [], encoder.n_features
+    if isinstance(exposure, str) and exposure not in names:
+        has = f"X has {listing(names)}" if names else "X has no column names. Pass a data frame, or give a position"
+        raise ValueError(f"exposure names the column {exposure!r}, but {has}.{suggestion(exposure, names)}")
+    position = names.index(exposure) if isinstance(exposure, str) else int(exposure)
+    if not -count <= position < count:
+        raise ValueError(f"exposure is column {position}, but X has columns 0 to {count - 1}. Give one of those.")
+    field, label = encoder.fields[position], f"column {repr(names[position]) if names else position % count}"
+    if isinstance(field, Empty) or getattr(field, "has_gaps", False):
+        raise ValueError(f"The exposure, {label}, is missing (NaN) in some rows. Fill or drop them.")
+    if not isinstance(field, Quantity) or field.kind == "date":
+        raise TypeError(f"The exposure, {label}, must hold numbers or durations. Convert it, or name another column.")
+    origins = [one.position for one in encoder.layout()[1]]
+    return Scheme(origins.index(position % count), label, censored)
+
+
+def scheme_behind(posterior: Posterior) -> Scheme:
+    """Return the exposure of a fitted model, whatever its options are now."""
+    return Scheme() if (layer := recorded_layer(posterior)) is None else Scheme(layer.column, layer.label)
+
+
+def check_table(scheme: Scheme, table: Any, encoder: Any, owner: str) -> None:
+    """Refuse rows with a bad exposure, before the encoder can fill in a missing one."""
+    if scheme.column is None or not isinstance(table, Table):
+        return
+    position = encoder.layout()[1][scheme.column].position
+    with quietly():  # the encoder will say it again
+        cells = encoder._match(table, owner)[position]
+    check_exposure(torch.tensor(encoder.fields[position].read(cells)), scheme.label, whole=False)
