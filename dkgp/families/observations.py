@@ -10,10 +10,11 @@ import torch
 from dkgp._checks import listing
 from dkgp.data import Dataset
 from dkgp.families.base import Family
+from dkgp.families.gp import GP
 from dkgp.likelihoods import Likelihood, resolve
 from dkgp.likelihoods.censored import Censored
 from dkgp.likelihoods.exposed import Exposed
-from dkgp.likelihoods.records import Wrapper
+from dkgp.likelihoods.records import Wrapper, unwrapped
 from dkgp.posteriors import IndependentOutputs, bare, layers, outputs_of
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.recorded import (
@@ -61,7 +62,7 @@ class Scheme:
         if self.column is not None:
             own, count = columns[self.column], 1 + max(one.position for one in columns)
             # A deep family's kernel counts features, and not the caller's columns.
-            parts = family.kernel.modules() if family.kernel is not None and not hasattr(family, "network") else ()
+            parts = family.kernel.modules() if family.kernel is not None and isinstance(family, GP) else ()
             for part in parts:
                 if {own.name, own.position, own.position - count} & set(getattr(part, "columns", None) or ()):
                     raise ValueError(
@@ -96,14 +97,13 @@ class Scheme:
         """Return a family's fitted attributes as those of the caller's rows."""
         if not self:
             return fitted
-        for output in outputs_of(fitted["posterior_"]):
-            name = type(likelihood := likelihood_behind(output)).__name__
+        likelihood = likelihood_behind(outputs_of(fitted["posterior_"])[0])
         fitted = fitted | {"posterior_": Recorded(fitted["posterior_"], self.column, self.label)}
         if self.column is not None and "lengthscales_" in fitted:
             fitted["lengthscales_"] = scales = np.array(fitted["lengthscales_"])
             scales[..., self.column] = np.inf
         if not self.censored and isinstance(reason := fitted["diagnostics_"].get("reason"), str):
-            reason = reason.replace(name, type(likelihood.likelihood).__name__)
+            reason = reason.replace(Exposed.__name__, type(unwrapped(likelihood)).__name__)
             fitted["diagnostics_"] = fitted["diagnostics_"] | {"reason": reason}
         return fitted
 

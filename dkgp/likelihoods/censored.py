@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -58,6 +59,12 @@ class Censored(Wrapper):
         inner = self.likelihood
         return inner.given(f, records) if isinstance(inner, Exposed) else inner.distribution(f)
 
+    @cached_property
+    def _has_atom(self) -> bool:
+        """Whether observations are continuous, but exactly zero with some probability."""
+        f = (own := unwrapped(self))._probe()[0]
+        return getattr(own.predictive(f[:, None], [GaussianPredictive(f, torch.ones_like(f))]), "has_atom", False)
+
     def _stand_in_for(
         self, x: Tensor | None, y: Tensor, weights: Tensor, noise: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
@@ -96,7 +103,7 @@ class Censored(Wrapper):
         if isinstance(inner, Gaussian):
             return log_ndtr(sides * (f - y) / inner.variance.sqrt()), nodes, weights
         given = self._given(f[..., None], records[..., None])
-        return tails.log_tail(given, y[..., None], sides[..., None]), nodes, weights
+        return tails.log_tail(given, y[..., None], sides[..., None], self._has_atom), nodes, weights
 
     def expected_log_prob(self, beliefs: Beliefs) -> Tensor:
         def expected(*rows: Tensor) -> Tensor:

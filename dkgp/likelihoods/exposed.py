@@ -53,11 +53,14 @@ class Exposed(Wrapper):
             return self.likelihood._stand_in_for(x, y, weights, _trials(noise))
         exposure = log_exposure_of(noise).exp()
         if not self.is_discrete:
-            return self.likelihood.stand_in(y / exposure, weights)
+            usual = weights @ exposure / weights.sum()  # the likelihood starts its dispersion in the units of y
+            targets, known = self.likelihood.stand_in(y * (usual / exposure), weights)
+            return targets - usual.log(), known
         # A zero in a short exposure is no sign of a high rate, as log(y + ½) less the offset would make it.
         rate, known = (weights @ y + 0.5) / (weights @ exposure), self.likelihood.stand_in(y, weights)[1]
         if known is None:
-            return (rate * (y + 0.5) / (rate * exposure + 0.5)).log(), None
+            ratios = ((y + 0.5) / (rate * exposure + 0.5)).log()
+            return rate.log() + ratios - weights @ ratios / weights.sum(), None
         # A GLM's working response, at means that are shrunk towards the rate of all rows.
         mean = (y + 1) / (1 + 1 / (rate * exposure))
         excess = (known - 1 / (y + 0.5)).clamp_min(0)  # the likelihood's noise beyond a Poisson count's

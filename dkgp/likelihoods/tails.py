@@ -22,13 +22,14 @@ _NEVER = -1e100
 _FURTHEST = 300.0
 
 
-def log_tail(given: Distribution, y: Tensor, sides: Tensor) -> Tensor:
+def log_tail(given: Distribution, y: Tensor, sides: Tensor, has_atom: bool = False) -> Tensor:
     """Return log P(Y > y) where `sides` is +1, and log P(Y < y) where it is −1.
 
     Args:
         given: The distribution of Y, with a last batch dimension of 1.
         y: The bounds, which broadcast against its batch.
         sides: Likewise.
+        has_atom: Whether Y is continuous but for a probability at 0, which `log_prob` gives there.
 
     Returns:
         The logarithms, without that last dimension.
@@ -38,6 +39,8 @@ def log_tail(given: Distribution, y: Tensor, sides: Tensor) -> Tensor:
         y = y + sides / 2  # between two counts, so that the two sides add up to 1
     away = torch.where(y > given.mean, 1.0, -1.0).to(y)
     far = (_sum if support.is_discrete else _integral)(given, y, away)
+    if has_atom:
+        far = far.where(away > 0, far.logaddexp(_density(given)(torch.zeros_like(y))))
     near = (-far.clamp_max(-1e-12).expm1()).log()
     return torch.where(away == sides, far, near)[..., 0]
 

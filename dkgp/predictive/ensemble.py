@@ -119,6 +119,11 @@ class Ensemble(TensorPredictive):
         """Whether its values are counts."""
         return all(map(is_counts, self._parts))
 
+    @property
+    def has_atom(self) -> bool:
+        """Whether its values are continuous, but exactly zero with some probability."""
+        return all(getattr(part, "has_atom", False) for part in self._parts)
+
     def _average(self, values: Tensor) -> Tensor:
         return (self._logs.exp() * values).sum(self._axis)
 
@@ -161,6 +166,8 @@ class Ensemble(TensorPredictive):
             # A Newton step of length zero carries the gradient. There is none where the cdf jumps past q.
             density = torch.autograd.grad(self.cdf(root.requires_grad_()).sum(), root, retain_graph=True)[0]
             root = root.detach() - (miss - miss.detach()) / density.where(miss - inner < 1e-9, math.inf)
+        if self.has_atom:
+            root = root.where(self.cdf(torch.zeros_like(root)) < inner, 0.0)
         if not ((q == 0) | (q == 1)).any():
             return root
         limits = self._at("quantile", q.round()).detach()  # the ends of the components' supports
