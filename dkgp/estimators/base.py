@@ -174,8 +174,8 @@ class Estimator(BaseEstimator, ABC):
             posterior, kept = self._family.for_more_rows(
                 self.posterior_, kept, len(rows.x), vars(self).get("inference")
             )
-            before = vars(self)
-            if is_censoring(noise):
+            before = dict(vars(self))
+            if noise is not None and is_censoring(noise):
                 before = left_out.before_censored(before)
                 posterior = ready_for_censored(posterior)
                 posterior = with_censored_rows(posterior, rows.x, rows.y.squeeze(1), noise, rows.weights)

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from dkgp._checks import listing
+from dkgp._warnings import warn
 from dkgp.data import Dataset
+from dkgp.exceptions import AccuracyWarning
 from dkgp.families.base import Family
 from dkgp.families.gp import GP
 from dkgp.likelihoods import Likelihood, resolve
@@ -17,6 +19,7 @@ from dkgp.likelihoods.exposed import Exposed
 from dkgp.likelihoods.records import Wrapper, unwrapped
 from dkgp.posteriors import IndependentOutputs, bare, layers, outputs_of
 from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.mixture import Reweighted
 from dkgp.posteriors.recorded import (
     Recorded,
     blanked,
@@ -134,4 +137,12 @@ def _censorable(output: Any) -> Posterior:
             f"partial_fit cannot add censored rows to a {type(output).__name__} that was fitted without any. "
             "Call fit on all the rows."
         )
-    return GPPosterior(output._processes, Censored(output._likelihood))
+    arguments = GPPosterior._arguments(output)
+    arguments["likelihood"] = Censored(output._likelihood)
+    if isinstance(output, Reweighted):
+        warn(
+            "With censored rows the model no longer averages over its hyperparameters, so its intervals may be too "
+            "narrow until it has more rows. Fit again on all of them once it has.",
+            AccuracyWarning,
+        )
+    return GPPosterior(**arguments)

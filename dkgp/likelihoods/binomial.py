@@ -29,7 +29,7 @@ class Binomial(Likelihood):
 
     is_centered, is_discrete = False, True
 
-    def distribution(self, f: Tensor, trials: Tensor | float = 1.0) -> distributions.Binomial:
+    def distribution(self, f: Tensor, trials: Tensor | int = 1) -> distributions.Binomial:
         """Return the distribution of the successes at each log odds `f`, in so many `trials`."""
         return distributions.Binomial(trials, logits=f, validate_args=False)
 

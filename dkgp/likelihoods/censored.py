@@ -10,7 +10,6 @@ from torch.distributions import Distribution
 from torch.special import log_ndtr
 
 from dkgp import linalg
-from dkgp.kernels.summary import location_and_scale
 from dkgp.likelihoods import tails
 from dkgp.likelihoods.base import Beliefs, Likelihood
 from dkgp.likelihoods.exposed import Exposed
@@ -181,15 +180,13 @@ def _hazard(z: Tensor) -> Tensor:
 @torch.no_grad()
 def _filled(x: Tensor | None, y: Tensor, weights: Tensor, sides: Tensor) -> Tensor:
     """Replace each bound by the value expected beyond it under a linear Tobit model, which EM fits."""
-    design, (center, unit, varies) = torch.ones_like(y)[:, None], location_and_scale(y, weights)
-    if not (sides.any() and varies):
+    design, (bounds, unit) = torch.ones_like(y)[:, None], _standardized(y, weights)
+    if not (sides.any() and unit > 0):
         return y
-    if x is not None and x.shape[1] <= min(_MOST_SLOPES, (sides == 0).sum() / 3):
-        origin, scale, _ = location_and_scale(x, weights)
-        design = torch.cat([design, (x - origin) / scale], 1)
+    if x is not None and x.shape[1] <= min(_MOST_SLOPES, int((sides == 0).sum()) // 3):
+        design = torch.cat([design, _standardized(x, weights)[0]], 1)
     gram = design.T @ (weights[:, None] * design) + 0.1 * torch.eye(design.shape[1], dtype=y.dtype, device=y.device)
     solver = torch.linalg.solve(gram, design.T * weights)
-    bounds = (y - center) / unit
     filled, unknown = bounds, torch.zeros_like(y)
     for _ in range(_FILLING_STEPS):
         mean = design @ (solver @ filled)
@@ -198,4 +195,12 @@ def _filled(x: Tensor | None, y: Tensor, weights: Tensor, sides: Tensor) -> Tens
         hazard = _hazard(z)
         filled = torch.where(sides == 0, bounds, mean + sides * std * hazard)
         unknown = sides.abs() * std.square() * (1 - hazard * (hazard + z)).clamp(0, 1)
-    return center + unit * filled
+    return y + unit * (filled - bounds)
+
+
+def _standardized(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Return values with a mean of 0 and a variance of 1 over the rows, or 0 if constant; and their scale."""
+    shares, offsets = weights / weights.sum(), values - values[0]
+    offsets = offsets - shares @ offsets
+    scale = (shares @ offsets.square()).sqrt()
+    return offsets / scale.where(scale > 0, 1.0), scale

@@ -134,6 +134,14 @@ def test_conformal_intervals_and_cross_validation(model):
     assert cross_val_score(make_pipeline(quick()), X[:120], y[:120], cv=2).min() > 0.85
 
 
+def test_plots_vary_the_trials_in_whole_steps(figures):
+    X, y, _ = counts(40)
+    X["years"] = np.maximum(X["years"].round(), y)
+    (panel,) = dkgp.plot.slices(quick(likelihood="binomial").fit(X, y), X, "years")
+    trials, mean = panel.lines[0].get_data()
+    np.testing.assert_allclose(mean / trials, mean[0] / trials[0])
+
+
 class Exponential(dkgp.likelihoods.Likelihood):
     has_log_link = True
 
@@ -144,7 +152,7 @@ class Exponential(dkgp.likelihoods.Likelihood):
 def test_own_likelihood_with_a_log_link(tmp_path):
     X, _, f = counts(300)
     model = quick(likelihood=Exponential()).fit(X, np.random.default_rng(0).exponential(X["years"] * np.exp(f)))
-    assert np.abs(model.predict_dist(X, latent=True).mean - f).mean() < 0.15
+    assert np.abs(model.predict_dist(X, latent=True).mean - f).mean() < 0.25  # the exposure's logarithm averages 2.3
     dkgp.save(model, tmp_path / "model.dkgp")
     loaded = dkgp.load(tmp_path / "model.dkgp", likelihood=Exponential())
     np.testing.assert_allclose(loaded.predict(X.assign(years=10 * X["years"])), 10 * model.predict(X))

@@ -124,7 +124,8 @@ class FinalGP:
         posterior = svgp.solve(gp, rows, self.context.share(0.5), _TRIAL_PASSES, guess, not mix.share).posterior
         if self.held is None:
             return Trial(mix, rows.y[:0], gp)
-        beliefs = Beliefs(self.held.y, *posterior.latent_moments(self.held.x), self.held.noise)
+        mean, variance = posterior.latent_moments(self.held.x)
+        beliefs = Beliefs(self.held.y, mean, variance, self.held.noise)
         if mix.share:  # a network's confidence is first tuned on the held-out rows
             likelihood.recalibrate(beliefs, self.held.weights)
         return Trial(mix, likelihood.log_densities(beliefs), gp)
