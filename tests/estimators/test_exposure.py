@@ -153,7 +153,8 @@ def test_own_likelihood_with_a_log_link(tmp_path):
     X, _, f = counts(300)
     model = quick(likelihood=Exponential()).fit(X, np.random.default_rng(0).exponential(X["years"] * np.exp(f)))
     assert np.abs(model.predict_dist(X, latent=True).mean - f).mean() < 0.25  # the exposure's logarithm averages 2.3
-    dkgp.save(model, tmp_path / "model.dkgp")
+    with pytest.warns(UserWarning, match="only the weights of your own modules"):
+        dkgp.save(model, tmp_path / "model.dkgp")
     loaded = dkgp.load(tmp_path / "model.dkgp", likelihood=Exponential())
     np.testing.assert_allclose(loaded.predict(X.assign(years=10 * X["years"])), 10 * model.predict(X))
 
