@@ -39,6 +39,7 @@ nav:
       - GP regression: regression.md
       - Kernels: kernels.md
       - Likelihoods and classes: likelihoods.md
+      - Exposure, trials and censoring: observations.md
       - Large data: large-data.md
       - Deep kernel learning: deep-kernels.md
       - Networks of infinite width: infinite-width.md

@@ -16,6 +16,8 @@ from dkgp.gp.means import Plane, StandardizedMean
 from dkgp.infinite.base import Finite
 from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.standardized import Standardized
+from dkgp.likelihoods.censored import Censored
+from dkgp.likelihoods.exposed import Exposed
 from dkgp.models import ExactPosterior
 from dkgp.models.deep.posterior import DeepPosterior
 from dkgp.models.laplace.blockwise import Blockwise
@@ -35,6 +37,7 @@ from dkgp.posteriors.inducing import Inducing
 from dkgp.posteriors.iterative import Iterative
 from dkgp.posteriors.neighbors import Neighbors
 from dkgp.posteriors.process import Conditioned, Prior
+from dkgp.posteriors.recorded import Recorded
 from dkgp.solvers.selection import SOLVERS
 from dkgp.storage.registry import register_module, register_object
 from dkgp.tables import Encoder, fields
@@ -79,6 +82,7 @@ register_object("repairs.Conformal", posteriors.Conformal, "probe", arguments="i
 register_object("repairs.Rescaled", posteriors.Rescaled, "probe", arguments="inner factor")
 register_object("repairs.Tempered", posteriors.Tempered, "probe", arguments="inner temperature")
 register_object("repairs.Warped", posteriors.Warped, "probe", arguments="inner knee log_jacobian")
+register_object("Recorded", Recorded, "probe", arguments="inner column label")
 
 register_object("Prior", Prior, "kernel mean")
 register_object("RowPrior", RowPrior, "kernel mean")
@@ -149,6 +153,8 @@ register_module("StandardizedMean", StandardizedMean, "base_mean center scale y_
 register_module("GaussianLikelihood", likelihoods.Gaussian, "learned", variance=lambda noise: noise.variance.item())
 for _kind in set(likelihoods.NAMED.values()) - {likelihoods.Gaussian}:
     register_module(_kind.__name__, _kind, _kind._saved_arguments or _arguments(_kind))
+register_module("Exposed", Exposed, "likelihood")
+register_module("Censored", Censored, "likelihood")
 register_module("Bernoulli", likelihoods.Bernoulli)
 register_module("Softmax", likelihoods.Softmax, "n_classes")
 register_module("Coregional", Coregional, "base n_outputs")

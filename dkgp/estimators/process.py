@@ -28,7 +28,7 @@ class _ProcessEstimator(Estimator):
 
         The shape is `(depth − 1, draws, m, m)`, after a first axis of outputs if there are several.
         """
-        x = self.encode(X)
+        x = self._kernel_inputs(X)
         return per_output([part.gram_matrices(x) for part in outputs_of(self.posterior_)])
 
     def sample_prior(self, X: Any, n_samples: int = 1, random_state: Any = 0, return_gram: bool = False) -> Any:
@@ -43,7 +43,7 @@ class _ProcessEstimator(Estimator):
         Returns:
             `(m, n_samples)`, or `(m, c, n_samples)` for c outputs or logits.
         """
-        x, count = self.encode(X), check_count("n_samples", n_samples)
+        x, count = self._kernel_inputs(X), check_count("n_samples", n_samples)
         generator = generator_from("random_state", random_state)
         models = self.model_ if isinstance(self.model_, list) else [self.model_]
         draws = [model.sample_prior(x, count, generator) for model in models]

@@ -2,6 +2,7 @@
 
 from dkgp._checks import check_choice
 from dkgp.likelihoods.base import Likelihood
+from dkgp.likelihoods.binomial import Binomial
 from dkgp.likelihoods.gaussian import Gaussian
 from dkgp.likelihoods.regression import Heteroscedastic, Poisson, StudentT
 
@@ -11,6 +12,7 @@ NAMED: dict[str, type[Likelihood]] = {
     "student_t": StudentT,
     "poisson": Poisson,
     "heteroscedastic": Heteroscedastic,
+    "binomial": Binomial,
 }
 
 

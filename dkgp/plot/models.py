@@ -1,12 +1,14 @@
 """What the plots need to know of a fitted model: its estimator, its columns and its outputs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dkgp._checks import check_choice
 from dkgp.estimators.base import Estimator
+from dkgp.estimators.observed import scheme_behind
 from dkgp.metrics.inputs import last_step, with_targets
 from dkgp.plot import canvas
 from dkgp.predictive.arrays import to_array
@@ -30,7 +32,11 @@ def columns_of(model: Any, X: Any) -> list[Variable]:
         raise TypeError("This plot goes by columns, but model was fitted to images. Use plot.calibration.")
     if not (table := read_table(X)).rows:
         raise ValueError("X has no rows. Give some, to show the columns' ranges.")
-    return variables(model._encoder, table, type(model).__name__)
+    found = variables(model._encoder, table, type(model).__name__)
+    if (column := scheme_behind(model.posterior_).column) is not None:
+        place = model._encoder.layout()[1][column].position
+        found[place] = replace(found[place], is_exposure=True)
+    return found
 
 
 def held(model: Any, every: list[Variable], at: Any) -> list[Variable]:

@@ -9,6 +9,7 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from dkgp._state import generator_or_fresh, standard_normal
+from dkgp.posteriors.recorded import is_censoring
 from dkgp.posteriors.transformed import Adjusted, Observed, numbers
 from dkgp.predictive import Posterior, Predictive, SamplePaths
 from dkgp.predictive.classes import ClassPredictive, entropy
@@ -63,7 +64,7 @@ class Rescaled(Adjusted):
         return stretched(base, self.factor)
 
     def _observed(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Observed:
-        return x, y, None if noise is None else noise / self.factor.square(), weights
+        return x, y, noise if noise is None or is_censoring(noise) else noise / self.factor.square(), weights
 
     def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
         paths = self.inner._sample_paths(n, generator)

@@ -36,7 +36,8 @@ def _components(posterior: Posterior, x: Tensor) -> Components:
     if isinstance(posterior, Warped):
         return _components(posterior.inner, x)
     if isinstance(posterior, Adjusted):
-        return {name: posterior.changed(part, True) for name, part in _components(posterior.inner, x).items()}
+        parts = _components(posterior.inner, posterior._inputs(x))
+        return {name: posterior.changed(part, True) for name, part in parts.items()}
     if isinstance(posterior, IndependentOutputs):
         return _side_by_side(for_each(lambda output: _components(output, x), posterior.outputs))
     if isinstance(posterior, CorrelatedOutputs):

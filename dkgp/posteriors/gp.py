@@ -114,7 +114,8 @@ class GPPosterior(Posterior):
         """
         if self.batch_shape:
             raise ValueError("left_out needs a posterior with no batch. Condition on one set of rows at a time.")
-        likelihood, rows, count = self._likelihood, (x, y, weights), len(x) if fitted is None else fitted
+        likelihood, count = self._likelihood, len(x) if fitted is None else fitted
+        rows = (x, y, weights) if noise is None else (x, y, weights, noise)
         if likelihood.is_gaussian:
             own: Any = likelihood.noise(x)
             rows = x, y, (own if noise is None else own.where(noise.isnan(), noise)) / weights
@@ -122,7 +123,9 @@ class GPPosterior(Posterior):
             latents = latents_left_out(self._processes, likelihood, rows, count, self._chunk(self.batch_shape))
         if likelihood.is_gaussian and not latent:
             return latents[0].plus_noise(rows[2])
-        return self._seen(x, latents[: likelihood.n_shown] if latent else latents, latent)
+        if not latent:
+            return likelihood._predictive_for(x, latents, noise)
+        return self._seen(x, latents[: likelihood.n_shown], latent)
 
     def _mean(self, x: Tensor) -> Tensor:
         if not self._likelihood.is_centered:
@@ -154,14 +157,14 @@ class GPPosterior(Posterior):
         if likelihood.is_gaussian:
             variances: Any = likelihood.noise(x) if noise is None else noise
             processes = [with_rows(processes[0], x, y, variances / weights)]
-        elif noise is not None:
+        elif noise is not None and not likelihood._reads_records:
             raise ValueError(f"noise_variance applies to Gaussian noise, not to {type(likelihood).__name__}. Omit it.")
         else:
             likelihood.check(y)
             local = any(isinstance(one, Neighbors) for one in (processes[0], processes[0].parent))
             for part in linalg.blocks(x.shape[-2], _LOCAL_SITE_ROWS if local else _SITE_ROWS):
-                points = x[..., part, :]
-                values, noises = _gaussian_sites(likelihood, processes, points, y[..., part], weights[part])
+                points, own = x[..., part, :], None if noise is None else noise[..., part]
+                values, noises = _gaussian_sites(likelihood, processes, points, y[..., part], weights[part], own)
                 sites = zip(processes, values.unbind(-2), noises.unbind(-2), strict=True)
                 processes = [with_rows(process, points, *site) for process, *site in sites]
         updated = copy.copy(self)
@@ -224,7 +227,7 @@ def _range(values: Tensor) -> Tensor:
 
 
 def _gaussian_sites(
-    likelihood: Likelihood, processes: list[Updated], x: Tensor, y: Tensor, weights: Tensor
+    likelihood: Likelihood, processes: list[Updated], x: Tensor, y: Tensor, weights: Tensor, records: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Return values and noise variances `(..., c, k)` of Gaussian pseudo-observations, by natural-gradient steps."""
     joints = [process.joint(x) for process in processes]
@@ -233,13 +236,13 @@ def _gaussian_sites(
     least, identity = 1e-9 / prior_variance, torch.eye(x.shape[-2], dtype=x.dtype, device=x.device)
 
     def expected(mean: Tensor, variance: Tensor) -> Tensor:
-        return (likelihood.expected_log_prob(Beliefs(y, mean.mT, variance.mT)) @ weights)[..., None, None]
+        return (likelihood.expected_log_prob(Beliefs(y, mean.mT, variance.mT, records)) @ weights)[..., None, None]
 
     state = [least, x.new_zeros(()), prior_mean, prior_variance, expected(prior_mean, prior_variance)]
     share = x.new_ones(())
     for _ in range(_SITE_STEPS):
         precision, shift, mean, variance, before = state
-        slope, curvature = (weights * part.mT for part in likelihood.newton(Beliefs(y, mean.mT, variance.mT)))
+        slope, curvature = (weights * part.mT for part in likelihood.newton(Beliefs(y, mean.mT, variance.mT, records)))
         curvature = torch.maximum(curvature, least)
         precision = (1 - share) * precision + share * curvature
         shift = (1 - share) * shift + share * (slope + curvature * (mean - prior_mean))

@@ -8,7 +8,7 @@ import torch
 from dkgp import linalg
 from dkgp.data import Dataset
 from dkgp.gp.exact import exact_memory
-from dkgp.likelihoods import Likelihood
+from dkgp.likelihoods import Beliefs, Likelihood
 from dkgp.posteriors.exact import ExactPosterior
 from dkgp.posteriors.inducing import ROWS_AT_ONCE
 from dkgp.posteriors.process import prior_of
@@ -173,5 +173,9 @@ def _sparse(candidates: Candidates, allowed: float) -> SGPR | None:
 
 def _left_out_loss(fit: FitResult, rows: Dataset, context: FitContext) -> float:
     """Return the log loss of some rows, each predicted from all the others."""
-    x, y, weights, _ = rows.take(torch.randperm(len(rows.x), generator=context.generator())[:_SCORED_ROWS])
+    x, y, weights, noise = rows.take(torch.randperm(len(rows.x), generator=context.generator())[:_SCORED_ROWS])
+    if fit.likelihood._reads_records:
+        f = fit.posterior.left_out(x, y, weights, noise, latent=True)
+        logs = fit.likelihood.log_densities(Beliefs(y, f.mean[:, None], f.variance[:, None], noise))
+        return -(weights @ logs / weights.sum()).item()
     return -(weights @ fit.posterior.left_out(x, y, weights).log_prob(y) / weights.sum()).item()

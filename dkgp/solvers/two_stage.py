@@ -93,7 +93,7 @@ class TwoStage(Solver):
     ) -> FitResult:
         likelihood.check(data.y)
         summary = DataSummary.of(*data[:3], context.columns, prior.standardize, not is_zero(prior.mean))
-        variance = data.y.new_tensor(function_size(likelihood, data.y, data.weights) ** 2)
+        variance = data.y.new_tensor(function_size(likelihood, data.y, data.weights, data.noise) ** 2)
         prior = replace(prior, kernel=adapt(prior.kernel, summary, variance)[0])  # all rows set the inputs' scaling
         some = data.take(torch.randperm(len(data.x), generator=context.generator())[:size])
         context = replace(context.share(_SUBSET_SHARE), max_iter=context.max_iter and context.max_iter // 2)

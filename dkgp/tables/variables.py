@@ -18,11 +18,13 @@ class Variable:
     Attributes:
         cells: Its values: numbers, days, or for a category the levels that the model knows.
         levels: A category's levels; `None` for any other column.
+        is_exposure: Whether it is a model's exposure, which must stay positive, and whole if it counts trials.
     """
 
     name: str
     cells: Cells
     levels: list[Any] | None = None
+    is_exposure: bool = False
 
     @property
     def typical(self) -> Any:
@@ -40,6 +42,9 @@ class Variable:
         if self.cells.missing.all():
             return np.array([np.nan])
         low, high = np.nanmin(self.cells.values), np.nanmax(self.cells.values)
+        if self.is_exposure:
+            grid = np.linspace(low, high, count)
+            return grid.round() if (self.cells.values % 1 == 0).all() else grid
         return np.linspace(low - margin * (high - low), high + margin * (high - low), count)
 
     def holding(self, values: Any) -> Self:
