@@ -5,6 +5,7 @@ from dkgp.runtime import Budget
 from dkgp.solvers.base import Cost, FitResult, GPPrior, Problem, Solution, Solver
 from dkgp.solvers.cg import CG
 from dkgp.solvers.cholesky import Cholesky
+from dkgp.solvers.dense import VGP
 from dkgp.solvers.sgpr import SGPR
 from dkgp.solvers.svgp import SVGP
 from dkgp.solvers.vecchia import Vecchia
@@ -14,6 +15,7 @@ __all__ = [
     "CG",
     "SGPR",
     "SVGP",
+    "VGP",
     "Budget",
     "Cholesky",
     "Cost",

@@ -10,7 +10,7 @@ from dkgp.gp.exact import MEMORY_REMEDY
 from dkgp.kernels import DeepKernel
 from dkgp.kernels.network import NetworkKernel
 from dkgp.likelihoods import Likelihood
-from dkgp.solvers import sgpr, two_stage
+from dkgp.solvers import dense, sgpr, two_stage
 from dkgp.solvers.automatic import Automatic
 from dkgp.solvers.base import Cost, Problem, Solver, gaussian
 from dkgp.solvers.cg import CG
@@ -20,10 +20,14 @@ from dkgp.solvers.vecchia import Vecchia
 from dkgp.training import FitContext
 
 # The registry. A class here can be asked for by its `name`, and saved.
-SOLVERS: list[type[Solver]] = [Cholesky, CG, sgpr.SGPR, SVGP, Vecchia]
+SOLVERS: list[type[Solver]] = [Cholesky, dense.VGP, CG, sgpr.SGPR, SVGP, Vecchia]
 
 # With no more rows than this, an exact fit is never given up for lack of time or memory.
 _FEW_ROWS = 1000
+# With no more rows than this, SVGP would save no time.
+_FEW_SITES = 200
+# Setting any of these options asks for SVGP.
+_SVGP_OPTIONS = {"n_inducing", "inducing_points", "batch_size", "learning_rate"}
 # Trials need all rows in one process. A distributed fit gathers no more numbers than this for them.
 _MOST_GATHERED = 50_000_000
 # In more columns than this, the search is slow, and no rows are near each other.
@@ -58,7 +62,13 @@ def select(
     elif inference == "auto" and not inducing and _needs_trials(problem, kernel, context):
         return Automatic(may_be_exact=problem.n_outputs == 1), reason
     elif not problem.likelihood.is_gaussian and inference in ("auto", "variational"):
-        inference, reason = "variational", f"the likelihood is {type(problem.likelihood).__name__}"
+        reason = f"the likelihood is {type(problem.likelihood).__name__}"
+        if inference == "auto" and _SVGP_OPTIONS.isdisjoint(asked) and _suits_dense(problem, kernel, context):
+            inference, reason = "dense", f"{reason}, and the rows are few"
+        else:
+            inference = "variational"
+    elif problem.likelihood.is_gaussian and inference == "dense":
+        inference, reason = "exact", "under Gaussian noise the dense solver is the exact GP"
     elif inference == "auto":
         inference, reason = context.decide("solver", lambda: _automatic(problem, kernel, inducing, context))
     solver = _named(inference) if isinstance(inference, str) else inference
@@ -68,19 +78,37 @@ def select(
     if not isinstance(cost, Cost):
         raise TypeError(f"{type(solver).__name__}.cost must return a Cost or None, not {cost!r}.")
     what = f"{'An exact GP' if isinstance(solver, Cholesky) else solver.name} on {problem.n_rows:,} rows"
-    linalg.require_memory(cost.memory, context.device, what, MEMORY_REMEDY)
+    remedy = dense.MEMORY_REMEDY if isinstance(solver, dense.VGP) else MEMORY_REMEDY
+    linalg.require_memory(cost.memory, context.device, what, remedy)
     return solver, reason
 
 
 def _needs_trials(problem: Problem, kernel: Any, context: FitContext) -> bool:
     """Return whether the rows are too many for the exact GP, under a kernel that neighbours can afford and use."""
-    width, parts = len(context.columns), () if kernel is None else kernel.modules()
+    width = len(context.columns)
     if problem.n_rows <= sgpr.MOST_POINTS or width > _MOST_COLUMNS or any(one.image for one in context.columns):
         return False
     if problem.n_shards > 1 and problem.n_rows * width > _MOST_GATHERED:
         return False
-    has_network = any(isinstance(part, DeepKernel | NetworkKernel) for part in parts)
-    return not (has_network or two_stage.expensive_parts(kernel, context))
+    return not _is_costly(kernel, context)
+
+
+def _is_costly(kernel: Any, context: FitContext) -> bool:
+    has_network = kernel is not None and any(isinstance(part, DeepKernel | NetworkKernel) for part in kernel.modules())
+    return has_network or bool(two_stage.expensive_parts(kernel, context))
+
+
+def _suits_dense(problem: Problem, kernel: Any, context: FitContext) -> bool:
+    """Return whether the dense solver is quicker than SVGP, and fits in the time and the memory."""
+    if problem.n_rows > dense.most_rows(problem.likelihood, len(context.columns)) or _is_costly(kernel, context):
+        return False
+    flops, memory = dense.VGP().cost(problem)
+
+    def is_affordable() -> bool:
+        has_memory = 2 * memory < linalg.memory.free_memory(context.device)
+        return has_memory and (problem.n_rows <= _FEW_SITES or flops < context.budget.flops(context.device))
+
+    return context.decide("dense", is_affordable)
 
 
 def _named(name: str) -> Solver:
