@@ -23,7 +23,7 @@ from dkgp.likelihoods.base import Beliefs
 from dkgp.posteriors.process import LEAST_NOISE, floored
 from dkgp.runtime import Budget
 
-# A site's least precision, times the prior variance.
+# A site's least precision, as a share of the prior's or of the mean site's, whichever is less.
 _LEAST_PRECISION = 1e-8
 _MEAN_STEPS, _BACKTRACKS = 30, 12
 # A sweep that leaves more than this share of the last one's gain shows that the precisions swing, and halves the step.
@@ -116,7 +116,8 @@ class DenseSites:
         self.level = torch.stack([mean(self.x) for mean in means], 1)
         sizes = torch.stack([one.matrix.diagonal().mean() for one in self._covariances])
         sizes = sizes.where(sizes > 0, 1.0)
-        self._limits = _LEAST_PRECISION / sizes, 1 / (LEAST_NOISE * sizes)
+        usual = precision.mean(0).where(precision.mean(0) > 0, math.inf)
+        self._limits = _LEAST_PRECISION * torch.minimum(1 / sizes, usual), 1 / (LEAST_NOISE * sizes)
         self.evidences: list[SiteEvidence] = []
         self.bound, self.shortfall = -math.inf, math.inf
 
@@ -177,7 +178,11 @@ class DenseSites:
             # A step is a change to the means and the matching one to α, so K is never inverted.
             step = torch.stack([self._noise * (gradient - weights), weights])
             size = (gradient * step[0]).sum().item()
-            if not size > 2 * tolerance or made == _MEAN_STEPS:
+            if size <= 2 * tolerance:
+                # Where the prior has no variance this step gains nothing, but gradients need the α that it gives.
+                self.mean, self.alpha = self.mean + step[0], self.alpha + step[1]
+                return fit + size / 2, curvature
+            if not math.isfinite(size) or made == _MEAN_STEPS:
                 break
             direction = step + ((gradient - last_gradient) * step[0]).sum().clamp_min(0) / last_size * direction
             direction = direction if (gradient * direction[0]).sum() > 0 else step

@@ -19,8 +19,7 @@ from dkgp.kernels.adaptation import WeakPrior, adapt
 from dkgp.kernels.summary import DataSummary, location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.posteriors.gp import GPPosterior
-from dkgp.posteriors.inducing import Inducing, choose_points
-from dkgp.posteriors.process import Conditioned, Prior, prior_of
+from dkgp.posteriors.process import Conditioned, Prior
 from dkgp.solvers.base import Cost, FitResult, GPPrior, Problem, Solution, Solver, held_as_asked, suited
 from dkgp.solvers.cholesky import Cholesky
 from dkgp.training import FitContext
@@ -33,8 +32,7 @@ _START_SHARE, _TRAINING_SHARE = 0.3, 0.8
 # The last sweeps end once a further one would gain less than this many nats.
 _SETTLED, _MOST_SWEEPS = 1e-3, 30
 # The widths of the weak priors: on the logarithm of a scale, and on a mean's coefficients behind a link.
-_SCALE_WIDTH, _LINK_WIDTH = 2.0, 5.0
-_MOST_POINTS = 768
+_SCALE_WIDTH, _LINK_WIDTH = 2.0, 10.0
 _STAND_IN = "stand_in."
 
 
@@ -122,24 +120,11 @@ class VGP(Solver):
         return _model(covariances, means, likelihood, priors, rows, guess), kept
 
 
-def most_rows(likelihood: Likelihood, columns: int) -> int:
-    """Return the most rows on which the dense solver is quicker than SVGP, as measured."""
-    return 1500
-
-
-def as_inducing(dense: GPPosterior) -> Solution:
-    """Return the GP on inducing points that has a dense one's hyperparameters and sites, and takes any more rows."""
-    processes, missed, variance = [], 0.0, 0.0
-    for process in dense._processes:
-        assert isinstance(process, Conditioned)
-        prior, x = prior_of(process), process.points
-        rows = Dataset(x, process.y, torch.ones_like(process.y), None)
-        points, lower = choose_points(prior.kernel, rows, _MOST_POINTS, FitContext().generator())
-        processes.append(Inducing.unobserved(prior, points, lower).absorb(x, process.y, process.noise))
-        if len(processes) == 1:
-            missed, variance = processes[0].unexplained(x).mean().item(), prior.moments(x)[1].mean().item()
-    report = {"solver": "natural gradients", "n_inducing": len(processes[0].points), "unexplained": missed / variance}
-    return Solution(GPPosterior(**dense._arguments() | {"processes": processes}), 0.0, report)
+def most_rows(likelihood: Likelihood) -> int:
+    """Return the most rows on which it is clearly quicker than SVGP, which gives a classifier fewer inducing points."""
+    if not likelihood.is_classifier:
+        return 2500 if likelihood.n_latent == 1 else 1500
+    return 1500 if likelihood.n_latent == 1 else 1000 if likelihood.n_latent <= 4 else 700
 
 
 def _memory(rows: int, functions: int, outputs: int) -> int:

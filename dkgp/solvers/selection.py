@@ -100,7 +100,7 @@ def _is_costly(kernel: Any, context: FitContext) -> bool:
 
 def _suits_dense(problem: Problem, kernel: Any, context: FitContext) -> bool:
     """Return whether the dense solver is quicker than SVGP, and fits in the time and the memory."""
-    if problem.n_rows > dense.most_rows(problem.likelihood, len(context.columns)) or _is_costly(kernel, context):
+    if problem.n_rows > dense.most_rows(problem.likelihood) or _is_costly(kernel, context):
         return False
     flops, memory = dense.VGP().cost(problem)
 
