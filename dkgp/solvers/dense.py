@@ -55,7 +55,9 @@ class VGP(Solver):
         if likelihood.is_gaussian:
             return Cholesky().condition(prior, likelihood, data, context)
         rows, likelihood = _checked(likelihood, Dataset.of(*data))
-        each = [(kernel, mean) for kernel, means in (one._modules() for one in (prior, *prior.others)) for mean in means]
+        each = [
+            (kernel, mean) for kernel, means in (one._modules() for one in (prior, *prior.others)) for mean in means
+        ]
         if len(each) != likelihood.n_latent:
             raise ValueError(
                 f"prior has {len(each)} mean(s), but {type(likelihood).__name__} has {likelihood.n_latent} latent "
