@@ -22,7 +22,7 @@ def expected_log_sigmoid(mean: Tensor, variance: Tensor) -> Tensor:
     """Return E log σ(f), for f of that `mean` and `variance`. All are `(..., 1)`."""
     (nodes, weights), std = normal_rule(_NODES, mean), variance.sqrt()
     narrow = logsigmoid(mean + std * nodes) @ weights[:, None]
-    if not (wide := std > _WIDE).any():
+    if _is_none(wide := std > _WIDE):
         return narrow
     z, density, weights, std = _against_grid(mean, std)
     return torch.where(wide, -std * ((z * normal_cdf(z) + density) @ weights), narrow)
@@ -33,10 +33,15 @@ def sigmoid_slopes(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
     (nodes, weights), std = normal_rule(_NODES, mean), variance.sqrt()
     wrong = (-mean - std * nodes).sigmoid()
     slope, curvature = wrong @ weights[:, None], (wrong * (1 - wrong)) @ weights[:, None]
-    if not (wide := std > _WIDE).any():
+    if _is_none(wide := std > _WIDE):
         return slope, curvature
     z, density, weights, std = _against_grid(mean, std)
     return torch.where(wide, normal_cdf(z) @ weights, slope), torch.where(wide, density @ weights / std, curvature)
+
+
+def _is_none(wide: Tensor) -> bool:
+    """Whether the second rule can be skipped. An accelerator would lose more by waiting for the answer."""
+    return wide.device.type == "cpu" and not wide.any()
 
 
 def _against_grid(mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -252,9 +252,9 @@ def test_logistic_expectations_at_any_width(std):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["three", "poisson"])
-def test_many_added_rows_go_to_inducing_points(kind, monkeypatch, rows=1100):
+def test_many_added_rows_go_to_inducing_points(kind, monkeypatch):
     monkeypatch.setattr("dkgp.solvers.outgrown.most_rows", lambda likelihood: 500)
-    (x, y), (more, targets), (new, truth) = problem(kind, 100), problem(kind, rows, 1), problem(kind, 500, 2)
+    (x, y), (more, targets), (new, truth) = problem(kind, 100), problem(kind, 1100, 1), problem(kind, 500, 2)
     model = make(kind).fit(x, y)
     before = np.mean(model.predict_dist(new).log_prob(truth))
     assert copy.deepcopy(model).partial_fit(more[:50], targets[:50]).diagnostics_["inference"] == "dense"
@@ -285,7 +285,7 @@ def test_refusals():
         make("poisson", inference="exact").fit(*problem("poisson"))
     with pytest.raises(ValueError, match="needs counts"):
         make("poisson", inference="dense").fit(*problem("student_t"))
-    with pytest.raises(TooLargeError, match="dense on 1,000,000 rows.*inference='variational'"):
+    with pytest.raises(TooLargeError, match=r"dense on 1,000,000 rows.*inference='variational'"):
         chosen(10**6, likelihoods.Poisson(), inference="dense")
     rows = Dataset.of(*map(torch.from_numpy, problem("three")))
     with pytest.raises(ValueError, match="prior has 1 mean"):
