@@ -36,8 +36,8 @@ class GPRegressor(Regressor, Additive):
         noise_variance: A fixed Gaussian noise variance, or one for each output. `None` learns it. For a variance for
             each row, pass it to `fit`.
         inference: `"exact"` (Cholesky), `"iterative"` (conjugate gradients), `"sparse"` (SGPR), `"variational"` (SVGP),
-            `"vecchia"` (nearest neighbours), or a `dkgp.solvers.Solver`. `"auto"` chooses by the size, the likelihood
-            and the budget, and above 5,000 rows by held-out rows.
+            `"vecchia"` (nearest neighbours), `"dense"` (variational, on all rows), or a `dkgp.solvers.Solver`. `"auto"`
+            chooses by the size, the likelihood and the budget, and above 5,000 rows by held-out rows.
         n_inducing: The most inducing points, for sparse and variational inference, or beside the neighbours.
         optimize: `False` keeps the kernel as given, and the mean at its least-squares value. The noise is still
             learned, unless it is given.
@@ -154,15 +154,16 @@ class GPClassifier(Classifier, Additive):
         kernel: One of `dkgp.kernels` or of GPyTorch's, or any sum or product of them. It is copied. By default
             Matérn-5/2 with ARD.
         mean: `"constant"` makes predictions far from the data the classes' frequencies; `"zero"` makes them equal.
-        inference: `"variational"` (SVGP), `"vecchia"` (nearest neighbours), or a `dkgp.solvers.Solver`. `"auto"` is
-            variational, unless there are over 5,000 rows and neighbours predict them better.
+        inference: `"dense"` (variational, on all rows), `"variational"` (SVGP), `"vecchia"` (nearest neighbours), or a
+            `dkgp.solvers.Solver`. `"auto"` is dense up to about a thousand rows. It is then SVGP, unless there are over
+            5,000 rows and neighbours predict them better.
         n_inducing: The most inducing points.
         optimize: `False` keeps the kernel as given.
         inducing_points: Rows like those of X, to use in place of chosen points.
         batch_size: The rows in a step.
         learning_rate: Adam's first step size.
         standardize: Whether GPyTorch kernels and networks see standardised data. dkgp's own kernels take raw units.
-        max_iter: The most steps of Adam; 120 by default.
+        max_iter: The most steps. By default SVGP takes 120, and the dense solver as many as it needs.
         max_time: A budget in seconds for the whole fit. One pass over all rows is always made.
         warm_start: Start from the last fit's hyperparameters, if the columns and the kind of kernel are the same.
         device: A torch device. The CPU by default.

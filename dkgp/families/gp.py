@@ -24,6 +24,7 @@ from dkgp.predictive import Posterior
 from dkgp.solvers import SGPR, SVGP, FitResult, GPPrior, Problem, selection, sgpr, two_stage
 from dkgp.solvers.automatic import Automatic, as_neighbors, outgrown
 from dkgp.solvers.check import BEFORE_CHECK, is_unchecked, left_in_residuals
+from dkgp.solvers.outgrown import with_room
 from dkgp.training import FitContext
 
 # The options that go on to a solver that has a field of that name.
@@ -141,6 +142,8 @@ class GP(Family):
         posterior: Posterior, diagnostics: dict[str, Any], count: int, inference: Any
     ) -> tuple[Posterior, dict[str, Any]]:
         """Go over to neighbours once an exact GP that `"auto"` chose outgrows it, since its updates take time n²."""
+        if inference == "auto" and diagnostics.get("inference") == "dense":
+            return with_room(posterior, diagnostics, count)
         outputs = exact_outputs(posterior, diagnostics) if inference == "auto" else []
         if not outputs or not (limit := outgrown(outputs[0].n_rows, count)):
             return posterior, diagnostics

@@ -28,9 +28,9 @@ from dkgp.training.objective import flatten
 from dkgp.training.run import Stop
 
 # A gain that is too small to matter, in nats for each input. Regression has coefficients to report, and so asks more.
-_LABEL_TOLERANCE, _TOLERANCE, _LEAST_TOLERANCE = 1e-4, 1e-5, 2e-3
-# The sites settle to this share of what a step should gain, and at first to one nat.
-_SITE_SHARE, _FIRST_PRECISION, _SWEEPS = 0.1, 1.0, 4
+_LABEL_TOLERANCE, _TOLERANCE, _LEAST_TOLERANCE = 2e-4, 1e-5, 2e-3
+# The sites settle to this share of what a step should gain, and at first to so many nats.
+_SITE_SHARE, _FIRST_PRECISION, _SWEEPS = 0.3, 2.0, 4
 _PAIRS, _BACKTRACKS, _GROWTH = 5, 4, 4.0
 # The slopes may overrule a rise in the loss of so many nats, but only for so many steps in a row.
 _SLACK, _IDLE_STEPS = 1.0, 3
@@ -95,7 +95,7 @@ class _Bound(Objective):
         super().__init__(model.parameters(), max(_LEAST_TOLERANCE, tolerance), rows.weights.sum().item())
         self.model, self.data, self.accuracy, self.budget = model, rows, self.tolerance, Budget()
         self._log_prior = LogPrior(model.priors, [*dict.fromkeys(model.kernels), *model.means], x)
-        self._of_likelihood = [p for p in model.likelihood.parameters() if p.requires_grad]
+        self._of_likelihood: list[Tensor] = [p for p in model.likelihood.parameters() if p.requires_grad]
         sizes = [p.numel() for p in self.parameters]
         self._places = dict(zip(self.parameters, torch.arange(sum(sizes), device=x.device).split(sizes), strict=True))
         self._blocks: dict[ExactObjective, Tensor] = {}
@@ -248,8 +248,8 @@ class _Descent:
         gradient = bound.gradient(loss) if loss.requires_grad else torch.zeros_like(point)
         if not (math.isfinite(loss.item() + bound.sites.shortfall) and gradient.isfinite().all()):
             return False
-        is_higher = direction is not None and loss >= self.loss
-        if is_higher and (loss > self.loss + _SLACK or (gradient + self.gradient) @ direction >= 0):
+        is_uphill = direction is not None and (gradient + self.gradient) @ direction >= 0
+        if direction is not None and loss >= self.loss + (0 if is_uphill else _SLACK):
             return False
         self.point, self.loss, self.gradient = point, loss.item(), gradient
         bound.model.precision, bound.model.values = bound.sites.precision, bound.sites.values

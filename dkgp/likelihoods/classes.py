@@ -11,6 +11,7 @@ from dkgp import linalg
 from dkgp._checks import check_count
 from dkgp.exceptions import TooLargeError
 from dkgp.likelihoods.base import Beliefs, Likelihood
+from dkgp.likelihoods.logistic import expected_log_sigmoid, sigmoid_slopes
 from dkgp.predictive import GaussianPredictive
 from dkgp.predictive.classes import ClassPredictive
 from dkgp.predictive.independent import stack_outputs
@@ -149,18 +150,13 @@ class Bernoulli(Classes):
 
     n_classes = 2
 
-    def _margins(self, beliefs: Beliefs) -> tuple[Tensor, Tensor, Tensor]:
-        (nodes, weights), sign = normal_rule(_NODES, beliefs.mean), 2 * beliefs.y[..., None] - 1
-        return sign * (beliefs.mean + beliefs.variance.sqrt() * nodes), weights, sign
-
     def expected_log_prob(self, beliefs: Beliefs) -> Tensor:
-        margins, weights, _ = self._margins(beliefs)
-        return logsigmoid(margins) @ weights
+        return expected_log_sigmoid((2 * beliefs.y[..., None] - 1) * beliefs.mean, beliefs.variance)[..., 0]
 
     def newton(self, beliefs: Beliefs) -> tuple[Tensor, Tensor]:
-        margins, weights, sign = self._margins(beliefs)
-        wrong = (-margins).sigmoid()
-        return sign * (wrong @ weights[:, None]), (wrong * (1 - wrong)) @ weights[:, None]
+        sign = 2 * beliefs.y[..., None] - 1
+        slope, curvature = sigmoid_slopes(sign * beliefs.mean, beliefs.variance)
+        return sign * slope, curvature
 
     def probabilities(self, mean: Tensor, variance: Tensor) -> Tensor:
         return linalg.pointwise(self._probabilities, mean, variance, width=2 * _GRID, core=1)

@@ -18,6 +18,8 @@ from dkgp.predictive import GaussianPredictive
 # Conjugate gradients need a solve for each row. Beyond this many rows, one factorisation costs less.
 _MOST_SOLVES = 256
 _MOST_FACTORIZED = 20_000
+# Two sites are the same if their noises differ by less than this share, and their values by this much of its root.
+_SAME = 0.1
 
 
 def latents_left_out(
@@ -70,6 +72,7 @@ def _without_sites(
     for process, (mean, variance), slope, curvature in zip(processes, marginals, slopes, curvatures, strict=True):
         noise = 1 / torch.maximum(curvature, 1e-9 / variance)
         value, both = mean + slope * noise, x.new_empty(len(x), 2)
+        value, noise = _as_held(process, x, value, noise)
         # The sites of an exact layer were found at earlier marginals, so it cannot know them by their values.
         exact = added & (places(x, process.points) >= 0 if isinstance(process, Conditioned) else False)
         if exact.any():
@@ -79,6 +82,16 @@ def _without_sites(
             both[~exact] = _without(process, *(part[~exact] for part in (x, value, noise, added)))
         found.append(both)
     return found
+
+
+def _as_held(process: Updated, x: Tensor, value: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a dense process's own sites where they are plainly the rows'. A high leverage would magnify any error."""
+    if not isinstance(process, Conditioned) or isinstance(process.parent, Updated):
+        return value, noise
+    index = places(x, process.points)
+    own_value, own_noise = process.y[index], process.noise[index]
+    same = (index >= 0) & ((own_noise / noise - 1).abs() < _SAME) & ((own_value - value).abs() < _SAME * noise.sqrt())
+    return own_value.where(same, value), own_noise.where(same, noise)
 
 
 def _absorbed(process: Updated) -> Updated:

@@ -245,7 +245,8 @@ def gaussian(solver: Solver, likelihood: Likelihood) -> Gaussian:
     if not isinstance(likelihood, Gaussian):
         raise ValueError(
             f"inference={solver.name!r} needs Gaussian noise, and cannot serve the {type(likelihood).__name__} "
-            "likelihood. Use inference='variational' or 'auto'. To serve it, a solver overrides both cost and fit."
+            "likelihood. Use inference='dense' on few rows, inference='variational' or 'auto'. To serve it, a solver "
+            "overrides both cost and fit."
         )
     return likelihood
 

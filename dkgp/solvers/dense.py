@@ -1,5 +1,6 @@
 """The variational GP on all rows (VGP; Opper & Archambeau 2009), for small data under any likelihood."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -29,8 +30,8 @@ MEMORY_REMEDY = "Use inference='variational' or 'auto', or fit to a subset."
 _FLOPS = 40
 # The shares of a budget by whose end the starting fit and the search are done.
 _START_SHARE, _TRAINING_SHARE = 0.3, 0.8
-# The last sweeps end once a further one would gain less than this many nats.
-_SETTLED, _MOST_SWEEPS = 1e-3, 30
+# The last sweeps end once a further one would gain less than this many nats for each input.
+_SETTLED, _MOST_SWEEPS = 2e-5, 30
 # The widths of the weak priors: on the logarithm of a scale, and on a mean's coefficients behind a link.
 _SCALE_WIDTH, _LINK_WIDTH = 2.0, 10.0
 _STAND_IN = "stand_in."
@@ -80,7 +81,8 @@ class VGP(Solver):
             return Cholesky().fit(prior, likelihood, data, context)
         starting, training = context.share(_START_SHARE), context.share(_TRAINING_SHARE)
         rows, likelihood = _checked(likelihood, data)
-        summary, kept = DataSummary.of(*rows[:3], context.columns, prior.standardize), {}
+        summary = DataSummary.of(*rows[:3], context.columns, prior.standardize)
+        kept: dict[str, Tensor] = {}
         if likelihood.is_classifier:
             kernel, hints, means = class_prior(prior.kernel, prior.mean, likelihood, summary)
             means = [mean.requires_grad_(False) for mean in means]  # far from the data, the classes' frequencies
@@ -146,7 +148,7 @@ def _checked(likelihood: Likelihood, data: Dataset) -> tuple[Dataset, Likelihood
 
 
 @torch.no_grad()
-def _take_over(start: dict[str, Tensor] | None, parameters: dict[str, Tensor]) -> bool:
+def _take_over(start: dict[str, Tensor] | None, parameters: Mapping[str, Tensor]) -> bool:
     """Give parameters their values from an earlier fit, and say whether it had them all."""
     found = [name for name, value in parameters.items() if start and name in start and start[name].shape == value.shape]
     for name in found:
@@ -190,7 +192,7 @@ def _model(
 def _solve(model: DenseGP, rows: Dataset, context: FitContext) -> Solution:
     """Settle the sites with the hyperparameters fixed, and condition each function on its own."""
     sites = model.sites(rows)
-    settled = sites.settle(_SETTLED, _MOST_SWEEPS, context.budget)
+    settled = sites.settle(_SETTLED * len(sites.x), _MOST_SWEEPS, context.budget)
     model.likelihood.calibrate(sites.beliefs(), rows.weights, torch.zeros_like(rows.weights))
     x, values, noise, bound = sites.x, sites.values.T, 1 / sites.precision.T, sites.bound
     del sites

@@ -34,7 +34,7 @@ class Minimum(NamedTuple):
     step_seconds: float
 
 
-class _InverseHessian:
+class InverseHessian:
     """The two-loop recursion over recent steps, around a factorised curvature matrix or a multiple of I."""
 
     def __init__(self) -> None:
@@ -96,7 +96,7 @@ class _Descent:
             return limit
         if not self.move_to(self.point, math.inf):
             return "diverged"
-        inverse, small_gains = _InverseHessian(), 0
+        inverse, small_gains = InverseHessian(), 0
         for step in range(self.run.max_iter or DEFAULT_STEPS):
             informed = inverse.refresh(self.objective.curvature(), trusted=step < _STEPS_OF_TRUST)
             direction = -(inverse @ self.gradient)

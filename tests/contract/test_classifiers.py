@@ -12,6 +12,8 @@ import dkgp
 
 CLASSIFIERS = {
     "gp": dkgp.GPClassifier,
+    "variational": partial(dkgp.GPClassifier, inference="variational"),
+    "dense": partial(dkgp.GPClassifier, inference="dense"),  # it ignores n_inducing, which takes "gp" to SVGP
     "vecchia": partial(dkgp.GPClassifier, inference="vecchia"),
     "deep": partial(dkgp.DeepKernelClassifier, max_iter=40),
     "process": partial(dkgp.DeepKernelProcessClassifier, max_iter=40, n_inducing=30, n_draws=8, n_samples=2),

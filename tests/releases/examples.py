@@ -53,6 +53,8 @@ def tables():
         "heteroscedastic": (dkgp.GPRegressor(likelihood="heteroscedastic", **few), Y),
         "poisson": (dkgp.GPRegressor(likelihood="poisson", **few), (Y**2).round()),
         "correlated": (dkgp.GPRegressor(correlated_outputs=True, max_iter=2), PAIR),
+        "dense-classes": (dkgp.GPClassifier(inference=dkgp.solvers.VGP(), max_iter=2), SITE),
+        "dense-counts": (dkgp.GPRegressor(likelihood="poisson", max_iter=2), (Y**2).round()),
         "two-classes": (dkgp.GPClassifier(**few), HIGH),
         "four-classes": (dkgp.GPClassifier(**few), SITE),
         "deep": (dkgp.DeepKernelRegressor(network, max_iter=2), Y),

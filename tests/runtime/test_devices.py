@@ -41,6 +41,8 @@ CASES = {
     "heteroscedastic": (partial(dkgp.GPRegressor, likelihood="heteroscedastic", **FEW), TABLE),
     "classes": (partial(dkgp.GPClassifier, **FEW), CLASSES),
     "two classes": (partial(dkgp.GPClassifier, **FEW), (FRAME, CLASSES[1] > 0)),
+    "dense, classes": (partial(dkgp.GPClassifier, max_iter=2), CLASSES),
+    "dense, student-t": (partial(dkgp.GPRegressor, likelihood="student_t", max_iter=2), TABLE),
     "infinite width": (partial(dkgp.GPRegressor, kernels.NTK(WIDE), max_iter=2), TABLE),
     "deep, exact": (partial(dkgp.DeepKernelRegressor, max_iter=3), TABLE),
     "deep": (partial(dkgp.DeepKernelRegressor, **FEW), TABLE),
