@@ -6,6 +6,7 @@ from dkgp.solvers.base import Cost, FitResult, GPPrior, Problem, Solution, Solve
 from dkgp.solvers.cg import CG
 from dkgp.solvers.cholesky import Cholesky
 from dkgp.solvers.mixed import Mixed
+from dkgp.solvers.dense import VGP
 from dkgp.solvers.sgpr import SGPR
 from dkgp.solvers.svgp import SVGP
 from dkgp.solvers.vecchia import Vecchia
@@ -15,6 +16,7 @@ __all__ = [
     "CG",
     "SGPR",
     "SVGP",
+    "VGP",
     "Budget",
     "Cholesky",
     "Cost",
