@@ -2,8 +2,12 @@
 
 from dkgp._checks import check_choice
 from dkgp.likelihoods.base import Likelihood
+from dkgp.likelihoods.beta import Beta
+from dkgp.likelihoods.gamma import Gamma
 from dkgp.likelihoods.gaussian import Gaussian
+from dkgp.likelihoods.negative_binomial import NegativeBinomial
 from dkgp.likelihoods.regression import Heteroscedastic, Poisson, StudentT
+from dkgp.likelihoods.tweedie import Tweedie
 
 # A line here gives a class its name for `likelihood=`, and lets files hold it under its class name, which must stay.
 NAMED: dict[str, type[Likelihood]] = {
@@ -11,6 +15,10 @@ NAMED: dict[str, type[Likelihood]] = {
     "student_t": StudentT,
     "poisson": Poisson,
     "heteroscedastic": Heteroscedastic,
+    "negative_binomial": NegativeBinomial,
+    "beta": Beta,
+    "gamma": Gamma,
+    "tweedie": Tweedie,
 }
 
 

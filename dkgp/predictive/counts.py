@@ -21,6 +21,19 @@ def is_counts(predictive: Any) -> bool:
     return getattr(predictive, "whole", False)
 
 
+def has_atom(predictive: Any) -> bool:
+    """Return whether a predictive distribution is continuous but for a probability of exactly zero."""
+    return getattr(predictive, "has_atom", False)
+
+
+def cdf_step(predictive: Any, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the probabilities of a value below y, and of one at most y. They differ at counts and at an atom."""
+    upto = predictive.cdf(y)
+    if is_counts(predictive):
+        return predictive.cdf(y - 1), upto
+    return (upto.where(y != 0, 0.0) if has_atom(predictive) else upto), upto
+
+
 class CountPredictive(TensorPredictive):
     """The Poisson-lognormal distribution. Its quantiles are whole numbers.
 

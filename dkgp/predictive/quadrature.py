@@ -8,6 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+# The ends of panels: in standard deviations, and in widths of a step. Each panel has four Gauss-Legendre nodes.
+_NORMAL_EDGES = (-8.3, -6.5, -5.0, -3.6, -2.4, -1.2, 0.0, 1.2, 2.4, 3.6, 5.0, 6.5, 8.3)
+_STEP_EDGES = (-20.0, -9.0, -4.5, -2.4, -1.1, 0.0, 1.1, 2.4, 4.5, 9.0, 20.0)
+_PANEL_RULE = np.polynomial.legendre.leggauss(4)
+_MOST_ROOT_STEPS, _ROOT_TOLERANCE = 100, 1e-10
+
 
 @cache
 def _hermite(count: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -22,6 +28,22 @@ def normal_rule(count: int, like: Tensor) -> tuple[Tensor, Tensor]:
     They have the dtype and device of `like`. They are cached, so do not change them.
     """
     return _hermite(count, like.dtype, like.device)
+
+
+def normal_rule_around(place: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:
+    """Return nodes and weights `(..., k)` for the standard normal expectation of a function that has a steep step.
+
+    Args:
+        place: Where the step is, `(...)`.
+        width: Its width, `(...)`, which may be far below 1.
+    """
+    step = (place[..., None] + width[..., None] * place.new_tensor(_STEP_EDGES)).nan_to_num()
+    fixed = place.new_tensor(_NORMAL_EDGES).expand(*step.shape[:-1], -1)
+    edges = torch.cat([fixed, step.clamp(_NORMAL_EDGES[0], _NORMAL_EDGES[-1])], -1).sort(-1).values
+    (points, shares), lengths = (place.new_tensor(part.tolist()) for part in _PANEL_RULE), edges.diff()[..., None]
+    nodes = edges[..., :-1, None] + lengths * (points + 1) / 2
+    weights = (lengths * shares * (-nodes.square() / 2).exp()).flatten(-2)
+    return nodes.flatten(-2), weights / weights.sum(-1, keepdim=True)
 
 
 def log_gamma_rule(shape: Tensor, count: int = 96) -> tuple[Tensor, Tensor]:
@@ -72,3 +94,43 @@ def bisect(cdf: Callable[[Tensor], Tensor], q: Tensor, low: Tensor, high: Tensor
         if whole and (high - low <= 1).all():
             break
     return high
+
+
+@torch.no_grad()
+def rising_root(
+    excess: Callable[[Tensor, Tensor], Tensor],
+    guess: Tensor,
+    step: Tensor,
+    limits: tuple[float, float],
+    is_tight: Callable[[Tensor, Tensor], Tensor] | None = None,
+) -> Tensor:
+    """Return where each of n rising functions reaches zero, in far fewer evaluations than `bisect` takes.
+
+    Growing steps bracket the root, and the Illinois form of false position closes in on it.
+
+    Args:
+        excess: Maps arguments `(k,)`, and the indices `(k,)` of k of the functions, to their values.
+        guess: Where to start, `(n,)`.
+        step: The change in the argument that changes a value by about 1, `(n,)`.
+        limits: The least and the greatest result.
+        is_tight: For step functions, says whether the ends of a bracket are on adjacent steps. The upper is returned.
+    """
+    rows, result = torch.arange(len(guess), device=guess.device), guess.clone()
+    x, last = guess.clamp(*limits), torch.zeros_like(guess)
+    low, high, below, above = (torch.full_like(guess, end) for end in (-math.inf, math.inf, -1.0, 1.0))
+    margin = 1e-9 if is_tight is None else 0.05
+    for made in range(_MOST_ROOT_STEPS):
+        if not len(rows):
+            break
+        value = excess(x, rows)
+        up, again = value >= 0, 1 + (value * last > 0)
+        low, below = low.where(up, x), (below / again).where(up, value)
+        high, above = x.where(up, high), value.where(up, above / again)
+        done = (high <= limits[0]) | (low >= limits[1]) | (high - low < 1e-14 * (1 + x.abs())) | value.isnan()
+        done |= value.abs() < _ROOT_TOLERANCE if is_tight is None else is_tight(low, high)
+        result[rows] = x if is_tight is None else high.clamp_max(limits[1])
+        inside = torch.lerp(low, high, (below / (below - above)).clamp(margin, 1 - margin))
+        outside = (x - value.sign() * step * (value.abs().clamp_max(4) + 0.1) * 2.0**made).clamp(*limits)
+        state = rows, inside.where((high - low).isfinite(), outside), value.sign(), low, high, below, above, step
+        rows, x, last, low, high, below, above, step = (part[~done] for part in state)
+    return result
