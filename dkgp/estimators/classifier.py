@@ -9,8 +9,9 @@ from torch import Tensor
 from dkgp._state import locked
 from dkgp.estimators import growth
 from dkgp.estimators.base import Estimator
+from dkgp.estimators.labels import ordinal_of
 from dkgp.predictive import ArrayPredictive
-from dkgp.predictive.arrays import LabelPredictive, class_indices
+from dkgp.predictive.arrays import LabelPredictive, class_indices, to_array
 from dkgp.tables.targets import check_indexes, read_labels, respell
 
 
@@ -70,7 +71,7 @@ class Classifier(ClassifierMixin, Estimator):
         Args:
             X: m rows with the training columns. Named columns may come in any order.
             joint: Include the dependence between the rows.
-            latent: Describe the logits instead: `(m,)` log odds for two classes, and otherwise `(m, classes)`.
+            latent: Describe the logits instead: `(m,)` for two classes or ordered ones, and otherwise `(m, classes)`.
         """
         posterior, x = self._posterior_and_inputs(X)
         tensors = posterior(x, joint=joint, latent=latent)
@@ -79,6 +80,12 @@ class Classifier(ClassifierMixin, Estimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return the probability of each of `classes_` at the m rows of `X`, `(m, classes)`."""
         return self.predict_dist(X).probs
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """Return the logarithm of the probability of each of `classes_` at the m rows of `X`, `(m, classes)`."""
+        probs = self.predict_proba(X)
+        with np.errstate(divide="ignore"):  # a class of weight 0 is impossible
+            return np.log(probs)
 
     def predict_set(self, X: Any, level: float = 0.95) -> np.ndarray:
         """Return a set of likely labels for each row, as booleans `(m, classes)`. It always has the likeliest.
@@ -105,6 +112,17 @@ class Classifier(ClassifierMixin, Estimator):
         self._require_fit()
         check_indexes(X, y=y, sample_weight=sample_weight)
         return super().score(X, respell(np.asarray(y), self.classes_) if np.ndim(y) == 1 else y, sample_weight)
+
+    @property
+    def class_order_(self) -> np.ndarray:
+        """The labels from the lowest to the highest, if they are `ordered`. `classes_` is sorted, as it always is."""
+        order = ordinal_of(self, "class_order_").order
+        return self.classes_[order]
+
+    @property
+    def cut_points_(self) -> np.ndarray:
+        """The values of the latent function `(classes - 1,)` that part the `ordered` classes of `class_order_`."""
+        return to_array(ordinal_of(self, "cut_points_").cut_points)
 
     def _own_targets(self, y: Any, kept: np.ndarray) -> Any:
         return np.unique(read_labels(y, len(kept), "y")[kept])

@@ -19,7 +19,7 @@ from dkgp.predictive.quadrature import normal_cdf, normal_rule, sobol_normals
 # The typical prior variance of a logit.
 LOGIT_VARIANCE = 16.0
 _NODES, _GRID = 48, 61
-_SHARPNESSES = [2 ** (step / 4) for step in range(-6, 5)]
+SHARPNESSES = [2 ** (step / 4) for step in range(-6, 5)]
 _TYPICAL_SIZE = 6.0
 _SIZES = [2 ** (step / 3) for step in range(-3, 22)]
 _SPREADS = (1.0, 0.7, 0.5, 0.3)
@@ -31,6 +31,16 @@ _FEWER = "Merge rare classes; or, if y holds quantities and not labels, use a re
 def _log_likelihood(probs: Tensor, y: Tensor, weights: Tensor) -> Tensor:
     """Return the weighted log likelihood of class indices y `(n,)` under `probs` `(n, classes)`."""
     return weights @ probs.gather(1, y.long()[:, None])[:, 0].log()
+
+
+def logistic_normal(mean: Tensor, variance: Tensor) -> Tensor:
+    """Return the probabilities `(..., 2)` of two classes, whose log odds have that mean and variance `(..., 1)`."""
+    # The second class is chosen when the logit exceeds a logistic variable. The narrower is integrated.
+    (nodes, weights), std = normal_rule(_NODES, mean), variance.sqrt()[..., None]
+    both = torch.cat([-mean, mean], -1)[..., None]
+    grid = torch.linspace(-30, 30, _GRID, dtype=mean.dtype, device=mean.device)
+    wide = normal_cdf((both - grid) / std) @ (logsigmoid(grid) + logsigmoid(-grid)).softmax(0)
+    return torch.where(std[..., 0] < 1.5, (both + std * nodes).sigmoid() @ weights, wide)
 
 
 class Classes(Likelihood):
@@ -87,11 +97,11 @@ class Classes(Likelihood):
         """
 
         def total(sharpness: float, spread: float) -> float:
+            self.sharpness.fill_(sharpness)  # it scales any cut points too
             probs = self._rough(sharpness * beliefs.mean, (sharpness * spread) ** 2 * beliefs.variance)
             return _log_likelihood(probs, beliefs.y, weights).item() - 4 * math.log(sharpness) ** 2
 
-        sharpness = max(_SHARPNESSES, key=lambda factor: total(factor, 1.0))
-        self.sharpness.fill_(sharpness)
+        sharpness = max(SHARPNESSES, key=lambda factor: total(factor, 1.0))
         self.spread.fill_(max(_SPREADS, key=lambda share: total(sharpness, share) + share))
 
     def best_size(
@@ -119,7 +129,7 @@ class Classes(Likelihood):
 
     def misfit(self, y: Tensor, mean: Tensor, shares: Tensor) -> Tensor:
         logits = torch.cat([torch.zeros_like(mean), mean], 1) if self.n_latent == 1 else mean
-        losses = (cross_entropy(factor * logits, y.long(), reduction="none") for factor in _SHARPNESSES)
+        losses = (cross_entropy(factor * logits, y.long(), reduction="none") for factor in SHARPNESSES)
         return torch.stack([shares @ loss for loss in losses]).min()
 
     def predictive(self, x: Tensor, latents: list[GaussianPredictive]) -> ClassPredictive:
@@ -163,15 +173,7 @@ class Bernoulli(Classes):
         return sign * (wrong @ weights[:, None]), (wrong * (1 - wrong)) @ weights[:, None]
 
     def probabilities(self, mean: Tensor, variance: Tensor) -> Tensor:
-        return linalg.pointwise(self._probabilities, mean, variance, width=2 * _GRID, core=1)
-
-    def _probabilities(self, mean: Tensor, variance: Tensor) -> Tensor:
-        # The second class is chosen when the logit exceeds a logistic variable. The narrower is integrated.
-        (nodes, weights), std = normal_rule(_NODES, mean), variance.sqrt()[..., None]
-        both = torch.cat([-mean, mean], -1)[..., None]
-        grid = torch.linspace(-30, 30, _GRID, dtype=mean.dtype, device=mean.device)
-        wide = normal_cdf((both - grid) / std) @ (logsigmoid(grid) + logsigmoid(-grid)).softmax(0)
-        return torch.where(std[..., 0] < 1.5, (both + std * nodes).sigmoid() @ weights, wide)
+        return linalg.pointwise(logistic_normal, mean, variance, width=2 * _GRID, core=1)
 
     def link(self, logits: Tensor) -> Tensor:
         return torch.stack([-logits, logits], -1).sigmoid()

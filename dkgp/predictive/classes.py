@@ -114,6 +114,36 @@ class ClassPredictive(TensorPredictive):
         raise _unordered("quantile or interval")
 
 
+class AdjustedClasses(ClassPredictive):
+    """A distribution over classes whose probabilities have been changed, as by a temperature or by class weights.
+
+    Args:
+        base: The distribution before.
+        probs: The new probabilities, `(..., m, classes)`.
+    """
+
+    def __init__(self, base: Any, probs: Tensor) -> None:
+        self._base, self._probs, self.joint = base, probs, base.joint
+
+    @property
+    def mutual_information(self) -> Tensor:
+        """The entropy times the epistemic share of the entropy before the change."""
+        return entropy(self._probs) * self._base.mutual_information / entropy(self._base.probs).clamp_min(1e-300)
+
+    def sample_probs(self, n: int, generator: torch.Generator) -> Tensor:
+        """Return draws of the probabilities before the change, which still say which labels go together."""
+        return self._base.sample_probs(n, generator)
+
+    def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
+        """Return the base's draws with as few labels changed as possible, which keeps their dependence."""
+        generator, before = generator_or_fresh(generator), self._base.probs
+        labels = self._base.sample(n, generator)
+        keep, pick = normal_cdf(standard_normal(2, *labels.shape, 1, like=before, generator=generator))
+        odds = (self._probs / before).expand(n, *before.shape).gather(-1, labels[..., None])
+        gains = (self._probs - before).clamp_min(0).cumsum(-1)
+        return labels.where((keep < odds)[..., 0], (pick * gains[..., -1:] > gains[..., :-1]).sum(-1))
+
+
 def _unordered(what: str) -> TypeError:
     return TypeError(
         f"Classes have no {what}. Use probs or class_set, or pass latent=True for the logits' uncertainty."
