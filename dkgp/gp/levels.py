@@ -1,13 +1,15 @@
-"""The prior mean of an SVGP under a link function, by Fisher scoring.
+"""The prior mean of a latent function behind a link.
 
-The Gaussian fit that starts an SVGP sees targets such as log y, whose mean is not log E[y]. A flexible kernel makes up
-the difference at a price in evidence, and a linear one cannot. Under low noise, Adam's steps are too coarse.
+The Gaussian fit that starts a model sees targets such as log y, whose mean is not log E[y]. A flexible kernel makes up
+the difference at a price in evidence, and a linear one cannot. Under low noise, Adam's steps are too coarse for it.
 """
 
 import math
 
 import torch
+from gpytorch.means import Mean
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dkgp import linalg
 from dkgp.data import Dataset
@@ -16,6 +18,7 @@ from dkgp.gp.variational import Latents, Sites, Weights
 from dkgp.likelihoods import Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.posteriors.inducing import ROWS_AT_ONCE
+from dkgp.predictive.quadrature import rising_root
 from dkgp.runtime import Budget
 
 # The precision of the weak prior on the mean's standardised coefficients, which the data may leave open.
@@ -24,13 +27,14 @@ _PRECISION = 0.25
 _TOLERANCE = 0.02
 # The step of the differences in the logarithm of the dispersion.
 _DIFFERENCE = 0.01
+_SHIFT_ROWS, _SHIFT_WIDTH, _LARGEST_SHIFT = 20_000, 3.0, 100.0
 
 
 @torch.no_grad()
 def fit_mean(
     group: Latents, likelihood: Likelihood, rows: Dataset, most_passes: int, budget: Budget, repeats: float = 1.0
 ) -> None:
-    """Raise the ELBO in the coefficients of one of dkgp's own means, with the sites and the likelihood's `log_width`.
+    """Raise an SVGP's ELBO by Fisher scoring: in one of dkgp's own means, the sites and the likelihood's `log_width`.
 
     Only a regression likelihood with a link and one latent function needs this. Any other model is left as it is.
 
@@ -42,9 +46,7 @@ def fit_mean(
         budget: No pass starts after its end.
         repeats: How many rows each stands for.
     """
-    if likelihood.is_centered or likelihood.is_classifier or likelihood.n_latent > 1:
-        return
-    if (form := linear_form(group.means[0], rows.x[:1])) is None:
+    if not _has_link(likelihood) or (form := linear_form(group.means[0], rows.x[:1])) is None:
         return
     size, move, best, share = len(group.points), form[1], -math.inf, 1.0
     width = rows.y.new_zeros(()) if likelihood.log_width is None else likelihood.log_width
@@ -100,3 +102,35 @@ def _pass(group: Latents, likelihood: Likelihood, rows: Dataset, q: Weights, wid
         totals = [a + b for a, b in zip(totals, found, strict=True)] if totals else found
     rows.reduce(*totals)
     return totals
+
+
+@torch.no_grad()
+def shift_mean(mean: Mean, likelihood: Likelihood, rows: Dataset, latent: Tensor, variance: Tensor) -> Tensor:
+    """Add to one of dkgp's own means the constant under which the rows are likeliest, and return that constant.
+
+    It is zero unless the likelihood has a link and one latent function.
+
+    Args:
+        mean: The prior mean. It is changed in place.
+        likelihood: The likelihood.
+        rows: The rows.
+        latent: The function's present means at them, `(n, 1)`.
+        variance: Its variances there.
+    """
+    if not _has_link(likelihood) or (form := linear_form(mean, rows.x[:1])) is None:
+        return latent.new_zeros(())
+    some = slice(None, None, 1 + len(rows.x) // _SHIFT_ROWS)
+    (_, y, weights, noise), (design, move) = rows.take(some), form
+
+    def fall(shift: Tensor, _: Tensor) -> Tensor:
+        slope, curvature = likelihood.newton(Beliefs(y, latent[some] + shift, variance[some], noise))
+        prior = shift / _SHIFT_WIDTH**2  # keeps it finite if every count is zero
+        return (prior - weights @ slope) / (weights @ curvature + 1)
+
+    shift = rising_root(fall, y.new_zeros(1), y.new_ones(1), (-_LARGEST_SHIFT, _LARGEST_SHIFT))
+    move(pad(shift / design[0, 0], (0, design.shape[1] - 1)))
+    return shift[0]
+
+
+def _has_link(likelihood: Likelihood) -> bool:
+    return not (likelihood.is_centered or likelihood.is_classifier or likelihood.n_latent > 1)
