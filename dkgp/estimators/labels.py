@@ -12,7 +12,7 @@ from dkgp.estimators.reading import Given
 from dkgp.likelihoods import Likelihood, Ordinal
 from dkgp.likelihoods.classes import for_classes
 from dkgp.posteriors import bare
-from dkgp.posteriors.reweighted import Reweighted
+from dkgp.posteriors.class_weights import ClassWeighted
 from dkgp.runtime import ranks
 from dkgp.tables.labels import declared_order, read_class_weights, read_order
 
@@ -57,7 +57,7 @@ class Labels:
         if self.weights is None:
             return fitted
         posterior, values = fitted["posterior_"], self.weights if isinstance(self.weights, Tensor) else self.counts
-        return fitted | {"posterior_": Reweighted(posterior, values.to(posterior.device), values is self.counts)}
+        return fitted | {"posterior_": ClassWeighted(posterior, values.to(posterior.device), values is self.counts)}
 
 
 def ordinal_of(estimator: Any, attribute: str) -> Ordinal:

@@ -49,9 +49,9 @@ class Beta(Dispersed):
         )
         refuse(~((y > 0) & (y < 1)), y, "beta", "shares strictly between 0 and 1", remedy)
 
-    def _linked(self, y: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+    def _linked(self, y: Tensor, mean: Tensor) -> Tensor:
         # Under a small shape, a logit's lower tail is so long that a few rows would decide the fit.
-        return ((y + 1e-4 * mean) / (1 - y + 1e-4 * (1 - mean))).log(), mean.logit()
+        return ((y + 1e-4 * mean) / (1 - y + 1e-4 * (1 - mean))).log()
 
     def _first_dispersion(self, noise_variance: float) -> float:
         return inverse_shape(noise_variance) * self._seen[0] * (1 - self._seen[0])

@@ -58,8 +58,8 @@ class Dispersed(Likelihood):
     def extra_repr(self) -> str:
         return f"dispersion={self.dispersion.item():.4g}"
 
-    def _linked(self, y: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
-        """Return finite values `(n,)` of the link at or near y, and its value at the `mean` of y."""
+    def _linked(self, y: Tensor, mean: Tensor) -> Tensor:
+        """Return finite values `(n,)` of the link at or near the targets y, which have that `mean`."""
         raise NotImplementedError
 
     def _first_dispersion(self, noise_variance: float) -> float:
@@ -67,13 +67,11 @@ class Dispersed(Likelihood):
         raise NotImplementedError
 
     def stand_in(self, y: Tensor, weights: Tensor) -> tuple[Tensor, None]:
-        # Noise drags the mean of log y down, without limit. The link of the mean of y stays within the range of f.
         shares = weights / weights.sum()
-        mean = shares @ y
-        values, level = self._linked(y, mean)
-        values = values - shares @ values
-        self._seen = mean.item(), (shares @ (y - mean).square()).item(), (shares @ values.square()).item()
-        return level + values, None
+        values = self._linked(y, mean := shares @ y)
+        variances = ((shares @ (one - shares @ one).square()).item() for one in (y, values))
+        self._seen = mean.item(), next(variances), next(variances)
+        return values, None
 
     def start(self, noise_variance: Tensor) -> None:
         if self.raw_dispersion.requires_grad:

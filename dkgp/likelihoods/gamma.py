@@ -36,8 +36,8 @@ class Gamma(Dispersed):
         remedy = "For amounts with zeros use 'tweedie'; for values of either sign, 'gaussian' or 'student_t'."
         refuse(~(y > 0), y, "gamma", "amounts above 0", remedy)
 
-    def _linked(self, y: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
-        return y.log(), mean.log()
+    def _linked(self, y: Tensor, mean: Tensor) -> Tensor:
+        return y.log()
 
     def _first_dispersion(self, noise_variance: float) -> float:
         return inverse_shape(noise_variance)

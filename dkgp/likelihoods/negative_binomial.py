@@ -48,8 +48,8 @@ class NegativeBinomial(Dispersed):
             ~(y >= 0) | (y != y.round()), y, "negative_binomial", "counts, which are whole numbers from 0 up", remedy
         )
 
-    def _linked(self, y: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
-        return (y + 0.5).log(), mean.where(mean > 0, 0.5 / len(y)).log()
+    def _linked(self, y: Tensor, mean: Tensor) -> Tensor:
+        return (y + mean.clamp(1 / len(y), 1) / 2).log()  # where counts are rare, a zero stands for less than a half
 
     def _first_dispersion(self, noise_variance: float) -> float:
         mean, variance, _ = self._seen

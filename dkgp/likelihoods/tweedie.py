@@ -14,11 +14,11 @@ from dkgp.predictive.special import gamma_cdf
 
 # The range of a learned power. Nearer to 1 the density is a comb, whose teeth can close on rounded targets.
 _POWERS = 1.05, 1.95
-_TERMS = 40
+_TERMS, _TERMS_AT_ONCE = 40, 8
 # The least and the greatest logarithm of the expected number of amounts.
 _LOG_COUNTS = -600.0, 27.0
-# The distribution function leaves out the numbers of amounts that are less likely than this.
-_NEGLIGIBLE = 1e-14
+# The distribution function leaves out terms below this.
+_NEGLIGIBLE = 1e-12
 
 
 def _log_base(y: Tensor, power: Tensor, log_dispersion: Tensor) -> Tensor:
@@ -35,6 +35,26 @@ def _log_base(y: Tensor, power: Tensor, log_dispersion: Tensor) -> Tensor:
         counts = first + stride * torch.arange(_TERMS, device=y.device)
     terms = counts * ((1 + shape) * log_peak + shape * shape.log()) - (counts + 1).lgamma() - (counts * shape).lgamma()
     return (terms.logsumexp(-1, keepdim=True) + stride.log() - logs)[..., 0].where(y > 0, 0.0)
+
+
+def _sum_cdf(count: Tensor, shape: Tensor, reach: Tensor) -> Tensor:
+    """Return the probabilities `(n,)` that a Poisson number of gamma amounts of rate 1 add up to at most `reach`."""
+    with torch.no_grad():  # as in the density, every few terms serve where they change slowly
+        stride = ((count / (1 + shape)).sqrt() / 1.1).floor().clamp_min(1).where(count > 16, 1.0)
+        number = (count - 7 * count.sqrt()).floor().clamp_min(stride)
+    total, rows = (-count).exp(), torch.arange(len(count), device=count.device)
+    mass, steps = total, torch.arange(_TERMS_AT_ONCE, device=count.device)
+    while len(rows):
+        numbers, mean = number[:, None] + stride[:, None] * steps, count[rows, None]
+        chances = stride[:, None] * (numbers * mean.log() - mean - (numbers + 1).lgamma()).exp()
+        shapes, ends = numbers * shape, reach[rows, None].expand_as(numbers)
+        # Chernoff's bound tells most terms from 0 or 1 at a fraction of their cost.
+        needed = (chances * (shapes * (ends / shapes).log() + shapes - ends).exp() > _NEGLIGIBLE).detach()
+        below = (ends > shapes).to(ends).masked_scatter(needed, gamma_cdf(shapes[needed], ends[needed]))
+        total, mass = total.index_add(0, rows, (chances * below).sum(1)), mass.index_add(0, rows, chances.sum(1))
+        more = (chances[:, -1] > _NEGLIGIBLE) | (numbers[:, -1] < mean[:, 0])
+        rows, number, stride = rows[more], (numbers[:, -1] + stride)[more], stride[more]
+    return total / mass
 
 
 class _Law(distributions.Distribution):
@@ -70,18 +90,8 @@ class _Law(distributions.Distribution):
     def cdf(self, value: Tensor) -> Tensor:
         count, shape, rate = self._parts()
         count, reach = torch.broadcast_tensors(count, rate * value)
-        total, log_count = (-count).exp(), count.log()
-        with torch.no_grad():  # as in the density, every few terms serve where they change slowly
-            stride = ((count / (1 + shape)).sqrt() / 1.1).floor().clamp_min(1).where(count > 16, 1.0)
-            number = (count - 7.5 * count.sqrt()).floor().clamp_min(stride)
-        mass, left = total, (reach > 0) & count.isfinite()
-        while left.any():
-            chance = (stride * (number * log_count - count - (number + 1).lgamma()).exp()).where(left, 0.0)
-            rows = chance > _NEGLIGIBLE
-            below = torch.zeros_like(chance).masked_scatter(rows, gamma_cdf(number[rows] * shape, reach[rows]))
-            total, mass = total + chance * below, mass + chance * rows
-            left, number = left & (rows | (number < count)), number + stride
-        return (total / mass.where(reach > 0, 1.0)).where(value >= 0, 0.0)
+        total, rows = (-count).exp(), (reach > 0) & count.isfinite()
+        return total.masked_scatter(rows, _sum_cdf(count[rows], shape, reach[rows])).where(value >= 0, 0.0)
 
     @torch.no_grad()
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:  # type: ignore[override]
@@ -132,12 +142,12 @@ class Tweedie(Dispersed):
     def check(self, y: Tensor) -> None:
         refuse(~(y >= 0), y, "tweedie", "amounts of 0 or more", "For values of either sign, use 'gaussian'.")
 
-    def _linked(self, y: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+    def _linked(self, y: Tensor, mean: Tensor) -> Tensor:
         if not len(positive := y[y > 0]):
-            return y, y.new_tensor(0.5 / len(y)).log()
+            return (y + 0.5 / len(y)).log()
         # The more zeros there are, the larger an amount may have come out as one.
         small = positive.kthvalue(1 + int((1 - len(positive) / len(y)) * (len(positive) - 1))).values
-        return (y + torch.minimum(small, mean) / 2).log(), mean.log()
+        return (y + torch.minimum(small, mean) / 2).log()
 
     def _first_dispersion(self, noise_variance: float) -> float:
         mean, variance, _ = self._seen

@@ -16,8 +16,8 @@ from dkgp.predictive.integrated import Conditional, IntegratedPredictive
 from dkgp.predictive.quadrature import normal_rule, normal_rule_around, rising_root
 
 # The Gauss-Hermite rule for each ratio, up to these, of f's standard deviation to the width of the noise in f.
-_PLAIN_RULES = (0.1, 5), (0.3, 8), (0.8, 20)
-_MOST_NODES = 96
+_PLAIN_RULES = (0.1, 5), (0.3, 8), (0.5, 12), (0.8, 20), (1.25, 40)
+_MOST_NODES, _MOMENT_NODES = 96, 20
 _LARGEST_COUNT = 1e15
 # The logarithms of the least and the greatest quantile, and the logit of the greatest share below 1.
 _LEAST_LOG, _MOST_LOG, _MOST_LOGIT = -700.0, 700.0, 36.0
@@ -47,7 +47,7 @@ class LinkedPredictive(IntegratedPredictive):
             epistemic = ((given.mean - center[..., None]).square() * weights).sum(-1)
             return torch.stack([center, epistemic, epistemic + (given.variance * weights).sum(-1)], -1)
         # The noise grows as a power of the mean from 1 to 2. With a factor of the mean^1.5 taken out, few nodes serve.
-        variance, (nodes, weights) = std.square(), normal_rule(_PLAIN_RULES[-1][1], mean)
+        variance, (nodes, weights) = std.square(), normal_rule(_MOMENT_NODES, mean)
         f = ((mean + 1.5 * variance)[..., None] + std[..., None] * nodes).clamp(-300, 300)
         noise = (self._conditional(f).variance * (-1.5 * f).exp()) @ weights * (1.5 * mean + 1.125 * variance).exp()
         center = (mean + variance / 2).exp()

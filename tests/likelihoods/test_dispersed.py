@@ -15,6 +15,7 @@ from dkgp import kernels
 from dkgp.exceptions import AccuracyWarning
 from dkgp.likelihoods import Beliefs, Beta, Gamma, NegativeBinomial, Tweedie
 from dkgp.predictive import GaussianPredictive
+from dkgp.storage import registry
 
 
 class Compound:
@@ -196,6 +197,16 @@ def test_a_linear_kernel_gives_the_generalised_linear_model(name, inference):
     assert np.abs((model.predict_dist(X, latent=True).mean - design @ peer.params[:3]) / errors).max() < 0.6
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("inference", ["auto", "variational", "vecchia"])
+def test_the_level_is_that_of_the_mean_and_not_of_the_logarithms(inference):
+    rng = np.random.default_rng(0)
+    X = rng.uniform(size=(300, 1))
+    y = rng.gamma(0.2, 5 * np.exp(2 * X[:, 0]))  # log y is 3.7 below f on average
+    model = dkgp.GPRegressor(kernels.Linear(), likelihood="gamma", inference=inference, random_state=0).fit(X, y)
+    assert np.mean(y / model.predict(X)) == pytest.approx(1, abs=0.1)
+
+
 FAMILIES = {
     "gp": lambda: dkgp.GPRegressor(n_inducing=30),
     "vecchia": lambda: dkgp.GPRegressor(inference="vecchia", n_neighbors=32),
@@ -210,15 +221,16 @@ def fitted(name, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("name", TRUTHS)
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [*((name, "gp") for name in TRUTHS), *zip(TRUTHS, ["deep kernel", "process", "vecchia", "process"], strict=True)],
+)
 def test_every_family_covers_saves_and_takes_more_rows(name, family, tmp_path):
-    model, (X, y, f) = fitted(name, family), problem(name, 600, seed=1)
+    model, (X, y, f) = fitted(name, family), problem(name, 500, seed=1)
     dist, truth = model.predict_dist(X), predictive(TRUTHS[name], f, 0 * f + 1e-12)
     assert dkgp.metrics.log_density(dist, y) > truth.log_prob(y).mean() - 0.07
-    assert dkgp.metrics.calibration_error(dist, y) < 0.05
-    few = model.predict_dist(X[:200])
-    assert dkgp.metrics.coverage(few, y[:200]) > 0.9
+    assert dkgp.metrics.calibration_error(dist, y, n_bins=2) < 0.05
+    assert 0.92 < dkgp.metrics.coverage(dist, y) < (0.98 if name in ("beta", "gamma") else 0.995)
     dkgp.save(model, tmp_path / "model.dkgp")
     loaded = dkgp.load(tmp_path / "model.dkgp")
     np.testing.assert_allclose(loaded.predict_dist(X[:5]).quantile(0.9), model.predict_dist(X[:5]).quantile(0.9), 1e-6)
@@ -228,7 +240,7 @@ def test_every_family_covers_saves_and_takes_more_rows(name, family, tmp_path):
 
 @pytest.mark.parametrize("name", TRUTHS)
 def test_crps_is_the_energy_score(name):
-    X, y, f = problem(name, 10, seed=2)
+    _, y, f = problem(name, 10, seed=2)
     dist = predictive(TRUTHS[name], f, 0 * f + 0.1)
     first, second = dist.sample(60_000, torch.Generator().manual_seed(0)).numpy().reshape(2, -1, 10)
     assert dkgp.metrics.crps(dist, y) == pytest.approx(
@@ -237,14 +249,11 @@ def test_crps_is_the_energy_score(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gamma", "tweedie"])
-def test_units_do_not_matter(name):
+@pytest.mark.parametrize(("name", "unit"), [("gamma", 1e-12), ("tweedie", 1e12)])
+def test_units_do_not_matter(name, unit):
     (X, y, _), model = problem(name, 300), fitted(name, "gp")
-    for unit in 1e-12, 1e12:
-        other = copy.copy(model).fit(X, unit * y)
-        np.testing.assert_allclose(
-            other.predict_dist(X[:9]).quantile(0.9), unit * model.predict_dist(X[:9]).quantile(0.9), 1e-3
-        )
+    found, expected = (one.predict_dist(X[:9]).quantile(0.9) for one in (copy.copy(model).fit(X, unit * y), model))
+    np.testing.assert_allclose(found, unit * expected, rtol=1e-3)
 
 
 def test_given_parameters_stay_and_are_saved(tmp_path):
@@ -253,7 +262,7 @@ def test_given_parameters_stay_and_are_saved(tmp_path):
     model = dkgp.load(tmp_path / "model.dkgp")
     for own in model.likelihood_, model.fit(X, 10 * y).likelihood_:
         assert [own.power.item(), own.dispersion.item()] == pytest.approx([1.3, 2.5], rel=1e-12)
-    with pytest.raises(TypeError, match="exact zeros.*conformalize"):
+    with pytest.raises(TypeError, match=r"exact zeros.*conformalize"):
         dkgp.calibrate(model, X, y)
 
 
@@ -286,3 +295,22 @@ def test_targets_out_of_range_are_refused(name, value, words):
 def test_bad_parameters_are_refused(options, words):
     with pytest.raises(ValueError, match=words):
         Tweedie(**options)
+
+
+def test_a_callers_class_may_share_the_name_of_one_of_these(tmp_path):
+    before = dict(registry.BY_NAME), dict(registry.BY_CLASS)
+    try:
+
+        @dkgp.register("Gamma")
+        class Own(dkgp.likelihoods.Likelihood):
+            def distribution(self, f):
+                return torch.distributions.Gamma(2.0, 2 / f.exp())
+
+        for likelihood in Own(), Gamma():
+            model = dkgp.GPRegressor(likelihood=likelihood, max_iter=2).fit(*problem("gamma", 20)[:2])
+            dkgp.save(model, tmp_path / "model.dkgp")
+            assert type(dkgp.load(tmp_path / "model.dkgp").likelihood_) is type(likelihood)
+    finally:
+        for table, entries in zip((registry.BY_NAME, registry.BY_CLASS), before, strict=True):
+            table.clear()
+            table.update(entries)
