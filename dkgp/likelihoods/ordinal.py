@@ -39,7 +39,8 @@ class Ordinal(Classes):
             raise ValueError(f"counts must have one number for each of the {self.n_classes} classes, not {counts}.")
         totals = (rows[self.order] + 0.5).cumsum(0)
         cuts = (totals[:-1] / totals[-1]).logit()
-        self.center, self.raw_gaps = torch.nn.Parameter(cuts.mean()), torch.nn.Parameter(cuts.diff().log())
+        self.center = torch.nn.Parameter(cuts.mean())
+        self.raw_gaps = torch.nn.Parameter(cuts.diff().log(), requires_grad=len(cuts) > 1)
         self.ranks: Tensor
         self.register_buffer("ranks", torch.tensor(self.order).argsort())
 

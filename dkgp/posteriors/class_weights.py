@@ -9,7 +9,7 @@ from dkgp.predictive import Posterior, Predictive
 from dkgp.predictive.classes import AdjustedClasses
 
 
-class Reweighted(Adjusted):
+class ClassWeighted(Adjusted):
     """A classifier's posterior with each class's probability multiplied by a weight. The logits stay as they are.
 
     Args:

@@ -103,6 +103,12 @@ def test_each_way_to_state_the_order_gives_the_same_model():
     assert not hasattr(quick().fit(X, categories), "cut_points_")
 
 
+def test_two_classes_rise_in_their_order():
+    X, y, f = problem(40)
+    model = quick(ordered=["low", "high"]).fit(X, np.where(y > 1, "high", "low"))
+    assert np.corrcoef([f, model.predict_dist(X, latent=True).mean, model.predict_proba(X)[:, 0]]).min() > 0.5
+
+
 def test_a_stream_keeps_the_order_through_its_refits(tmp_path):
     X, y, _ = problem(60)
     labels, first = pd.Categorical(GRADES[y], GRADES, ordered=True), np.flatnonzero(y != 2)[:15]
