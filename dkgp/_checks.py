@@ -45,7 +45,7 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     """Require one of a few plain values."""
     if not isinstance(value, str | Real | np.bool_ | None) or value not in choices:
         hint = suggestion(value, [c for c in choices if isinstance(c, str)]) if isinstance(value, str) else ""
-        raise ValueError(f"{name}={value!r} is not an option. Choose from {listing(choices)}.{hint}")
+        raise ValueError(f"{name}={value!r} is not an option. Choose from {listing(choices, 12)}.{hint}")
 
 
 def check_auto(options: object, *names: str) -> None:

@@ -28,6 +28,7 @@ from dkgp.models.machines.kernel import InducingFeatures, LowRankPlusDiagonal, M
 from dkgp.models.processes.draws import FixedLayer, HiddenDraws, ProcessKernel
 from dkgp.models.processes.posterior import InducingDraws, ProcessPosterior, RowPrior
 from dkgp.networks import Residual
+from dkgp.posteriors.class_weights import ClassWeighted
 from dkgp.posteriors.collapsed import Collapsed
 from dkgp.posteriors.correlated import CorrelatedOutputs
 from dkgp.posteriors.gp import GPPosterior
@@ -77,6 +78,7 @@ register_object(
 )
 register_object("repairs.Conformal", posteriors.Conformal, "probe", arguments="inner scores")
 register_object("repairs.Rescaled", posteriors.Rescaled, "probe", arguments="inner factor")
+register_object("repairs.ClassWeighted", ClassWeighted, "probe", arguments="inner values balanced")
 register_object("repairs.Tempered", posteriors.Tempered, "probe", arguments="inner temperature")
 register_object("repairs.Warped", posteriors.Warped, "probe", arguments="inner knee log_jacobian")
 
@@ -150,6 +152,7 @@ register_module("GaussianLikelihood", likelihoods.Gaussian, "learned", variance=
 for _kind in set(likelihoods.NAMED.values()) - {likelihoods.Gaussian}:
     register_module(_kind.__name__, _kind, _kind._saved_arguments or _arguments(_kind))
 register_module("Bernoulli", likelihoods.Bernoulli)
+register_module("Ordinal", likelihoods.Ordinal, "order")
 register_module("Softmax", likelihoods.Softmax, "n_classes")
 register_module("Coregional", Coregional, "base n_outputs")
 register_module("Residual", Residual, "main shortcut")

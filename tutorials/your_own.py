@@ -61,30 +61,29 @@ plt.show()
 # ## A likelihood
 #
 # Richer households spend more on food, and differ more in what they spend (Engel 1857,
-# through statsmodels). A gamma distribution with a log link has a spread that grows
-# with its mean. A likelihood needs one method: the distribution of a reading, given
-# the function's value f. dkgp integrates over f for you.
+# through statsmodels). A Weibull distribution, which dkgp lacks, has a spread that
+# grows with its scale. A likelihood needs one method: the distribution of a reading,
+# given the function's value f. dkgp integrates over f for you.
 
 
 # %%
-@dkgp.register("my.Gamma")
-class Gamma(dkgp.likelihoods.Likelihood):
+@dkgp.register("my.Weibull")
+class Weibull(dkgp.likelihoods.Likelihood):
     def __init__(self):
         super().__init__()
-        self.log_shape = torch.nn.Parameter(torch.tensor(3.0, dtype=torch.float64))
+        self.log_shape = torch.nn.Parameter(torch.tensor(2.0, dtype=torch.float64))
 
     def distribution(self, f):
-        shape = self.log_shape.exp()
-        return torch.distributions.Gamma(shape, shape / f.exp())
+        return torch.distributions.Weibull(f.exp(), self.log_shape.exp())
 
 
 homes = engel.load_pandas().data
 income, food = np.log(homes[["income"]]).add_prefix("log "), homes.foodexp
 plain = dkgp.GPRegressor().fit(income[::2], food[::2])
-skewed = dkgp.GPRegressor(likelihood=Gamma()).fit(income[::2], food[::2])
+skewed = dkgp.GPRegressor(likelihood=Weibull()).fit(income[::2], food[::2])
 
 _, panels = plt.subplots(1, 2, figsize=(11, 3.6), sharey=True, layout="constrained")
-for axes, name, model in (panels[0], "Gaussian", plain), (panels[1], "gamma", skewed):
+for axes, name, model in (panels[0], "Gaussian", plain), (panels[1], "Weibull", skewed):
     score = dkgp.metrics.log_density(model.predict_dist(income[1::2]), food[1::2])
     print(f"{name}: held-out log density {score:.2f}")
     dkgp.plot.fit(model, income[::2], food[::2], margin=0, ax=axes).set_title(name)
@@ -164,7 +163,7 @@ def cost(point):
 
 surrogates = {
     "kernel": dkgp.GPRegressor(kernels.Matern() + Change(0.5, width=0.02)),
-    "likelihood": dkgp.GPRegressor(likelihood=Gamma(), max_iter=30),
+    "likelihood": dkgp.GPRegressor(likelihood=Weibull(), max_iter=30),
     "solver": dkgp.GPRegressor(inference=Binned(n_cells=8)),
 }
 for name, surrogate in surrogates.items():

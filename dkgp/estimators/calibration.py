@@ -14,8 +14,9 @@ from dkgp.estimators.base import Estimator
 from dkgp.estimators.classifier import Classifier
 from dkgp.exceptions import AccuracyWarning
 from dkgp.posteriors import Conformal, Rescaled, Tempered, Warped, layers
+from dkgp.posteriors.class_weights import ClassWeighted
 from dkgp.predictive import Posterior
-from dkgp.predictive.counts import is_counts
+from dkgp.predictive.counts import has_atom, is_counts
 
 Model = TypeVar("Model", bound=Estimator)
 
@@ -47,6 +48,8 @@ def calibrate(model: Model, X: Any, y: Any) -> Model:
         raise ValueError("model is conformal, which a rescaling would spoil. Calibrate first, and then conformalize.")
     if is_counts(model.posterior_(x[:1])):
         raise TypeError("model predicts counts, whose spread cannot be rescaled. Use dkgp.conformalize.")
+    if has_atom(model.posterior_(x[:1])):
+        raise TypeError("model predicts exact zeros, which a rescaling would move. Use dkgp.conformalize.")
     if len(x) < _FEW_ROWS:
         warn(f"{len(x)} held-out row(s) are too few to calibrate reliably. Use {_FEW_ROWS} or more.", AccuracyWarning)
     calibrated, calibration = _calibrated(
@@ -106,6 +109,8 @@ def _calibrated(model: Model, x: Tensor, y: Tensor, fit: Callable[..., Posterior
     posterior = model.posterior_
     if isinstance(posterior, Warped):
         outer: Posterior = posterior.around(calibration := fit(posterior.inner, x, posterior.warp.checked(y, None)))
+    elif isinstance(posterior, ClassWeighted) and fit == Tempered.fit:  # the rows' frequencies are not reweighted
+        outer = posterior.around(calibration := fit(posterior.inner, x, y))
     else:
         outer = calibration = fit(posterior, x, y)
     if were_seen(model._record.sketch, x, y):

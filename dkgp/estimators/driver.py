@@ -12,9 +12,9 @@ from dkgp._warnings import noting
 from dkgp.data import Dataset, sketch
 from dkgp.estimators import attributes, identity, left_out, reading
 from dkgp.estimators.attributes import Record, WarmState
+from dkgp.estimators.labels import Labels
 from dkgp.estimators.options import context_of
 from dkgp.families import Family, History, Output, memory, validation, warping
-from dkgp.likelihoods.classes import for_classes
 from dkgp.linalg.cache import kernel_cache
 from dkgp.linalg.memory import within_memory
 from dkgp.posteriors import layers
@@ -40,8 +40,9 @@ def fit(estimator: Any, X: Any, y: Any, weights: Any, noise: Any, validation_dat
         held_out = reading.validation_rows(estimator, validation_data, example, encoder, context.device)
         data = given and given.encoded(encoder, owner, context.device)
         family = replace(family, inducing_points=reading.points(family.inducing_points, encoder, owner, context.device))
-        if estimator._targets_attribute == "classes_":
-            family = replace(family, likelihood=for_classes(len(example.targets)))
+        if is_classifier := estimator._targets_attribute == "classes_":
+            kinds = Labels.of(estimator, y, given, example.targets, goes_on=classes is not None)
+            family = replace(family, likelihood=kinds.likelihood())
         labels, columns = encoder.layout()
 
         with checkpointing(estimator.checkpoint, lambda: identity.of_fit(estimator, data, held_out)) as spent:
@@ -58,6 +59,7 @@ def fit(estimator: Any, X: Any, y: Any, weights: Any, noise: Any, validation_dat
 
     if (names := example.table.names) is not None and all(isinstance(name, str) for name in names):
         fitted["feature_names_in_"] = np.array(names, dtype=object)
+    fitted = kinds.reweighted(fitted) if is_classifier else fitted
     label = getattr(y, "name", None)
     fitted["_record"] = replace(fitted["_record"], target_label=label if isinstance(label, str) else None, stream=None)
     fitted |= {"n_features_in_": encoder.n_features, "encoded_columns_": labels}

@@ -93,7 +93,8 @@ def _overview(model: Any) -> list[list[str]]:
     rows["rows"] = model._record.n_rows
     rows["target"] = getattr(model, "_target_names", None) or model._record.target_label
     if hasattr(model, "classes_"):
-        rows["classes"] = listing(model.classes_.tolist(), 12)
+        rows["classes"] = listing(getattr(model, "class_order_", model.classes_).tolist(), 12)
+        rows["cut points"] = getattr(model, "cut_points_", None)
     if not isinstance(model._encoder, Encoder):
         rows["shape of a row"] = " × ".join(map(str, model._encoder.shape))
     if "inference" in report:

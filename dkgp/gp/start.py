@@ -12,6 +12,7 @@ from dkgp import kernels
 from dkgp._state import differentiating, frozen
 from dkgp.data import Dataset
 from dkgp.gp.exact import ExactGP
+from dkgp.gp.levels import fit_mean
 from dkgp.gp.means import constant, is_zero
 from dkgp.gp.variational import Latents, VariationalGP, require_sites
 from dkgp.kernels.adaptation import Hints, WeakPrior, adapt
@@ -20,6 +21,7 @@ from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.likelihoods.classes import LOGIT_VARIANCE
 from dkgp.posteriors.inducing import choose_points
+from dkgp.runtime import Budget
 from dkgp.training import train
 
 _WARM_UP_ROWS = 1200
@@ -122,6 +124,9 @@ def variational_gp(
         precision = (rows.weights / variances)[sample, None] * (n_rows / len(x) * len(rows.x) / len(sample))
         phi = group.features(rows.x[sample], group.lower)
         group.keep(group.target(rows.x[sample], phi, targets[sample, None], 0 * precision, precision))
+    if optimize:
+        repeats = n_rows / len(x) * len(rows.x) / len(sample)
+        fit_mean(group, likelihood, rows.take(sample), 20, Budget.of(max_time), repeats)
     trained = {id(p) for part in (*groups, likelihood) for p in part.parameters()}
     return VariationalGP(groups, likelihood, [prior for prior in priors if id(prior.parameter) in trained], n_rows)
 

@@ -49,17 +49,16 @@ class Likelihood(torch.nn.Module):
 
     Example:
         >>> import numpy as np, torch, dkgp
-        >>> class Gamma(dkgp.likelihoods.Likelihood):
+        >>> class Weibull(dkgp.likelihoods.Likelihood):
         ...     def __init__(self):
         ...         super().__init__()
         ...         self.log_shape = torch.nn.Parameter(torch.tensor(1.0))
         ...
-        ...     def distribution(self, f):  # f is the logarithm of the mean
-        ...         shape = self.log_shape.exp()
-        ...         return torch.distributions.Gamma(shape, shape / f.exp())
+        ...     def distribution(self, f):  # f is the logarithm of the scale
+        ...         return torch.distributions.Weibull(f.exp(), self.log_shape.exp())
         >>> X = np.linspace(0, 3, 40)[:, None]
-        >>> y = np.random.default_rng(0).gamma(5, np.exp(X[:, 0]) / 5)
-        >>> model = dkgp.GPRegressor(likelihood=Gamma()).fit(X, y)
+        >>> y = np.random.default_rng(0).weibull(3, 40) * np.exp(X[:, 0])
+        >>> model = dkgp.GPRegressor(likelihood=Weibull()).fit(X, y)
         >>> bool(model.predict_dist(X).interval(0.99)[0].min() > 0)
         True
     """

@@ -11,7 +11,7 @@ from dkgp._checks import check_count
 from dkgp.metrics.inputs import result, tensors_of, with_targets
 from dkgp.predictive.arrays import to_array
 from dkgp.predictive.classes import ClassPredictive
-from dkgp.predictive.counts import is_counts
+from dkgp.predictive.counts import cdf_step, has_atom, is_counts
 
 
 @torch.no_grad()
@@ -89,8 +89,8 @@ def calibration_curve(dist: Any, y: Any, n_bins: int = 15) -> tuple[np.ndarray, 
     levels = (np.arange(count) + 1) / (count + 1)
     while len(levels) > 1 and not _is_offered(tensors, levels[-1]):
         levels = levels[:-1]
-    if is_counts(tensors) and tensors.threshold is None:
-        below, above = tensors.cdf(y - 1), tensors.cdf(y)
+    if (is_counts(tensors) or has_atom(tensors)) and tensors.threshold is None:
+        below, above = cdf_step(tensors, y)
         step = (above - below).clamp_min(1e-12)
         shares = (
             (((1 + q) / 2 - below) / step).clamp(0, 1) - (((1 - q) / 2 - below) / step).clamp(0, 1) for q in levels

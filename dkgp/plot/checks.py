@@ -14,7 +14,7 @@ from dkgp.plot import canvas
 from dkgp.plot.models import Output, columns_of, fitted, position
 from dkgp.predictive import GaussianPredictive, Predictive
 from dkgp.predictive.arrays import to_array
-from dkgp.predictive.counts import is_counts
+from dkgp.predictive.counts import cdf_step
 from dkgp.predictive.tensors import TensorPredictive
 
 
@@ -95,8 +95,8 @@ def residuals(model: Any, X: Any, y: Any, column: Any = None, *, output: Any = 0
 def _normal_scores(dist: TensorPredictive, y: Any) -> np.ndarray:
     if isinstance(dist, GaussianPredictive):
         return to_array((y - dist.mean) / dist.std)
-    shares = (dist.cdf(y) + dist.cdf(y - 1)) / 2 if is_counts(dist) else dist.cdf(y)
-    return ndtri(to_array(shares)).clip(-8, 8)
+    below, upto = cdf_step(dist, y)
+    return ndtri(to_array((below + upto) / 2)).clip(-8, 8)
 
 
 def comparison(table: Any, metric: str | None = None, *, ax: Any = None) -> Any:

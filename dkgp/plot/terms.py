@@ -95,6 +95,8 @@ def components(model: Any, X: Any, column: Any = None, *, level: float = 0.95, o
 
 def _output(model: Any, key: Any) -> tuple[int, str]:
     """The position of the latent function that is shown, and the name of its scale."""
+    if hasattr(model, "class_order_"):
+        return 0, "log odds of a higher class"
     if hasattr(model, "classes_"):
         labels = model.classes_.tolist()
         index = position("output", key, labels) if len(labels) > 2 else 0

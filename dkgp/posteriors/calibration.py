@@ -8,12 +8,10 @@ import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
-from dkgp._state import generator_or_fresh, standard_normal
 from dkgp.posteriors.transformed import Adjusted, Observed, numbers
 from dkgp.predictive import Posterior, Predictive, SamplePaths
-from dkgp.predictive.classes import ClassPredictive, entropy
+from dkgp.predictive.classes import AdjustedClasses
 from dkgp.predictive.mapped import stretched
-from dkgp.predictive.quadrature import normal_cdf
 
 # A log-normal prior of this width keeps the temperature finite where no held-out row is wrong.
 _TEMPERATURE_WIDTH = 1.0
@@ -89,7 +87,7 @@ class Tempered(Adjusted):
 
         def score(temperature: float) -> Tensor:
             penalty = (math.log(temperature) / _TEMPERATURE_WIDTH) ** 2 / 2
-            return _TemperedClasses(base, temperature).log_prob(y).clamp_min(-700).sum() - penalty
+            return _tempered(base, temperature).log_prob(y).clamp_min(-700).sum() - penalty
 
         return cls(inner, _best_factor(score, 1.0))
 
@@ -97,31 +95,11 @@ class Tempered(Adjusted):
         return f"calibrated: temperature {self.temperature:.3g}"
 
     def changed(self, base: Any, latent: bool) -> Predictive[Tensor]:
-        return base if latent else _TemperedClasses(base, self.temperature)
+        return base if latent else _tempered(base, self.temperature)
 
     def _mean(self, x: Tensor) -> Tensor:
         return self._predict(x, False, False).mean
 
 
-class _TemperedClasses(ClassPredictive):
-    def __init__(self, base: Any, temperature: float) -> None:
-        self._base, self.joint = base, base.joint
-        self._probs = (base.probs.clamp_min(1e-300).log() / temperature).softmax(-1)
-
-    @property
-    def mutual_information(self) -> Tensor:
-        """The entropy times the epistemic share of the entropy before tempering."""
-        return entropy(self._probs) * self._base.mutual_information / entropy(self._base.probs).clamp_min(1e-300)
-
-    def sample_probs(self, n: int, generator: torch.Generator) -> Tensor:
-        """Return draws of the untempered probabilities, which still say which labels go together."""
-        return self._base.sample_probs(n, generator)
-
-    def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
-        """Return untempered draws with as few labels changed as possible, which keeps the dependence between points."""
-        generator, before = generator_or_fresh(generator), self._base.probs
-        labels = self._base.sample(n, generator)
-        keep, pick = normal_cdf(standard_normal(2, *labels.shape, 1, like=before, generator=generator))
-        odds = (self._probs / before).expand(n, *before.shape).gather(-1, labels[..., None])
-        gains = (self._probs - before).clamp_min(0).cumsum(-1)
-        return labels.where((keep < odds)[..., 0], (pick * gains[..., -1:] > gains[..., :-1]).sum(-1))
+def _tempered(base: Any, temperature: float) -> AdjustedClasses:
+    return AdjustedClasses(base, (base.probs.clamp_min(1e-300).log() / temperature).softmax(-1))

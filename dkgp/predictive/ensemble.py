@@ -15,7 +15,7 @@ from dkgp.predictive.base import Predictive
 from dkgp.predictive.classes import ClassPredictive, entropy
 from dkgp.predictive.counts import is_counts
 from dkgp.predictive.limits import require_draws
-from dkgp.predictive.quadrature import bisect, normal_cdf
+from dkgp.predictive.quadrature import bisect, invert, normal_cdf
 from dkgp.predictive.tensors import TensorPredictive
 
 # How many tensors of its result's size `pick` holds at once.
@@ -144,7 +144,8 @@ class Ensemble(TensorPredictive):
         q = self._whole(self._levels(q))
         inner, whole = q.clamp(1e-15, 1 - 1e-15), is_counts(self)
         ends = self._at("quantile", inner).detach()
-        root = bisect(self.cdf, inner, ends.amin(self._axis) - int(whole), ends.amax(self._axis), whole)
+        low, high = ends.amin(self._axis), ends.amax(self._axis)
+        root = bisect(self.cdf, inner, low - 1, high, whole) if whole else invert(self.cdf, inner, low, high)
         if not whole and (miss := self.cdf(root)).requires_grad:
             # A Newton step of length zero carries the gradient. There is none where the cdf jumps past q.
             density = torch.autograd.grad(self.cdf(root.requires_grad_()).sum(), root, retain_graph=True)[0]

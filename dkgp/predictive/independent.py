@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dkgp.predictive.base import Predictive
-from dkgp.predictive.counts import is_counts
+from dkgp.predictive.counts import has_atom, is_counts
 from dkgp.predictive.gaussian import GaussianPredictive
 from dkgp.predictive.tensors import TensorPredictive
 
@@ -33,6 +33,7 @@ class Stacked(TensorPredictive):
 
     def __init__(self, parts: Sequence[Predictive[Tensor]], joint: bool) -> None:
         self.parts, self.joint, self.whole = parts, joint, is_counts(parts[0])
+        self.has_atom = has_atom(parts[0])
 
     def _each(self, method: str, values: Tensor) -> Tensor:
         each = zip(self.parts, values.expand(*values.shape[:-1], len(self.parts)).unbind(-1), strict=True)

@@ -16,6 +16,7 @@ from dkgp.data import Dataset
 from dkgp.data.replicates import Replicates
 from dkgp.gp.block_search import BlockSearch
 from dkgp.gp.exact import ExactGP
+from dkgp.gp.levels import shift_mean
 from dkgp.gp.means import constant
 from dkgp.gp.start import class_prior
 from dkgp.kernels.adaptation import adapt
@@ -89,6 +90,9 @@ def fit_sites(
         if scan:
             sites.move_sites(1.0)
         for _ in range(0 if scan else _SWEEPS_A_ROUND):
+            if prior.optimize:
+                shift = shift_mean(sites.groups[0].means[0], sites.likelihood, sites.data, *sites.beliefs[1:3])
+                sites.groups[0].level, sites.mean = sites.groups[0].level + shift, sites.mean + shift
             sites.sweep(likelihood.damping)
         for group in trained:
             steps = _STEPS_A_ROUND * (3 if scan else 1)

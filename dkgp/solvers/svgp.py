@@ -12,6 +12,7 @@ from torch import Tensor
 from dkgp._checks import check_auto, unless_auto
 from dkgp._state import frozen
 from dkgp.data import Dataset
+from dkgp.gp.levels import fit_mean
 from dkgp.gp.start import variational_gp
 from dkgp.gp.variational import MOST_PASSES, Guess, Latents, VariationalGP, calibration_stride, require_sites
 from dkgp.kernels.summary import location_and_scale
@@ -73,6 +74,8 @@ class SVGP(Sparse):
         """
         data = data.canonical()
         model, history = self._train(prior, likelihood, data, context, _TRAINING_SHARE)
+        if prior.optimize and context.max_iter != 0:
+            fit_mean(model.latents[0], model.likelihood, data, 3, context.budget.share(0.3))
         return FitResult(*solve(model, data, context), model.kernel, model.likelihood, history)
 
     def model(self, prior: GPPrior, likelihood: Likelihood, data: Dataset, context: FitContext) -> VariationalGP:

@@ -17,7 +17,7 @@ from dkgp.gp.start import function_size
 from dkgp.kernels.adaptation import adapt
 from dkgp.kernels.network import cached_parts
 from dkgp.kernels.summary import DataSummary
-from dkgp.likelihoods import Likelihood
+from dkgp.likelihoods import Bernoulli, Likelihood, Softmax
 from dkgp.solvers.base import FitResult, GPPrior, Solution, Solver
 from dkgp.solvers.cholesky import Cholesky
 from dkgp.solvers.labels import LabelRegression
@@ -68,7 +68,7 @@ class TwoStage(Solver):
         entries = affordable_entries(prior.kernel, context)
         solver = capped(self.inner, max(FEWEST_POINTS, int(entries / len(data.x))))
         images = any(len(part.input_shape or _shape(context)) > 1 for part in expensive_parts(prior.kernel, context))
-        if self.may_regress and images and likelihood.is_classifier:
+        if self.may_regress and images and isinstance(likelihood, Bernoulli | Softmax):
             solver = LabelRegression(**vars(solver))
         if not prior.optimize or not _scales(prior.kernel, context):
             return solver.fit(prior, likelihood, data, context)

@@ -11,6 +11,9 @@ from dkgp.storage.registry import BY_CLASS, BY_NAME, CUSTOM, Entry
 
 Class = TypeVar("Class", bound=type)
 
+# Callers could register these before dkgp had classes of the same names, and so still can. Files tell the two apart.
+_ONCE_FREE = "Beta", "Binomial", "Gamma", "NegativeBinomial", "Ordinal", "Tweedie"
+
 
 def register(name: str, *, arguments: Sequence[str] | None = None) -> Callable[[Class], Class]:
     """Let `save` and `load` handle a class of your own, such as a kernel, a likelihood or a solver.
@@ -51,7 +54,7 @@ def register(name: str, *, arguments: Sequence[str] | None = None) -> Callable[[
             raise TypeError(f"register decorates a class, not {cls!r}.")
         if cls in BY_CLASS and not BY_CLASS[cls].is_custom:
             raise ValueError(f"dkgp saves {cls.__name__} already. Register only your own classes.")
-        taken = BY_NAME.get(name) or BY_NAME.get(CUSTOM + name)
+        taken = BY_NAME.get(CUSTOM + name) or (None if name in _ONCE_FREE else BY_NAME.get(name))
         if taken and not (taken.is_custom and _qualified(taken.cls) == _qualified(cls)):
             raise ValueError(f"The name {name!r} belongs to {_qualified(taken.cls)}. Choose another.")
         BY_NAME[CUSTOM + name] = BY_CLASS[cls] = Entry(CUSTOM + name, cls, frozenset(), partial(_state, arguments))

@@ -45,6 +45,8 @@ def describe(value: Any) -> tuple[str, dict[str, Any]] | None:
             return "Decimal", {"value": str(value)}
         case bytes():
             return "bytes", {"value": value.hex()}
+        case dict():  # with keys other than text, such as the labels of class weights
+            return "mapping", {"keys": list(value), "items": list(value.values())}
         case range() | set() | frozenset():
             return "list", {"items": list(value)}
         case torch.dtype() | torch.device():
@@ -102,6 +104,7 @@ BUILDERS: dict[str, Callable[..., Any]] = {
     "timedelta": datetime.timedelta,
     "Decimal": decimal.Decimal,
     "bytes": lambda value: bytes.fromhex(value),
+    "mapping": lambda keys, items: dict(zip(keys, items, strict=True)),
     "list": lambda items: items,
     "dtype": lambda value: _DTYPES[value],
     "device": lambda value: torch.device(value),
