@@ -14,7 +14,7 @@ from dkgp.likelihoods.classes import for_classes
 from dkgp.posteriors import bare
 from dkgp.posteriors.class_weights import ClassWeighted
 from dkgp.runtime import ranks
-from dkgp.tables.labels import declared_order, read_class_weights, read_order
+from dkgp.tables.classes import declared_order, read_class_weights, read_order
 
 
 @dataclass(frozen=True, eq=False)
