@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dkgp.data.dataset import Dataset
+from dkgp.likelihoods import Likelihood
 
 
 class Replicates(NamedTuple):
@@ -40,10 +41,7 @@ class Replicates(NamedTuple):
             return values.new_zeros(len(x)).index_add_(0, group, values)
 
         if variances is None:
-            # Targets that agree to the last digit are copies of one reading, and would drive the noise
-            # to zero if they counted as several.
-            variances = torch.ones_like(weights)
-            weights = torch.where(torch.bincount(group)[group] == 1, weights.clamp_max(1), weights)
+            variances, weights = torch.ones_like(weights), _counted_once(weights, group)
         precision = total(weights / variances)
         y = first + total(weights / variances * (rows.y - first[group])) / precision
         scatter = total(weights / variances * (rows.y - y[group]).square())
@@ -62,3 +60,19 @@ class Replicates(NamedTuple):
         """Return each group's part of `scatter_loss`."""
         spare = (self.weight - 1) * (2 * torch.pi * level).log()
         return self.constant + (self.scatter / level + spare) / 2
+
+
+def for_learning(rows: Dataset, likelihood: Likelihood) -> Dataset:
+    """Return canonical rows with the weights under which hyperparameters are learned, as `Replicates` gives them.
+
+    Counts and labels agree by chance, and a known noise cannot vanish, so those rows keep their weights.
+    """
+    known = not likelihood.is_learned or (likelihood.is_gaussian and rows.noise is not None)
+    if known or likelihood.is_discrete or likelihood.is_classifier:
+        return rows
+    return rows._replace(weights=_counted_once(rows.weights, rows.distinct()[1]))
+
+
+def _counted_once(weights: Tensor, group: Tensor) -> Tensor:
+    """Targets that agree to the last digit are copies of one reading. As several, they would drive the noise to 0."""
+    return torch.where(torch.bincount(group)[group] == 1, weights.clamp_max(1), weights)

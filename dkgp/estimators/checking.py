@@ -6,19 +6,26 @@ from dkgp.data import Dataset
 from dkgp.families import Family
 from dkgp.families.intervals import Options
 from dkgp.likelihoods import resolve
+from dkgp.likelihoods.censored import Censored
+from dkgp.likelihoods.records import unwrapped
 from dkgp.likelihoods.registry import NAMED
 
 
 def options_of(estimator: Any, family: Family, data: Dataset) -> Options:
     """Return a regressor's choices, given its family and its rows."""
-    given, likelihood = vars(estimator), resolve(family.likelihood)
-    known = family.noise_variance is not None or data.noise is not None or not likelihood.is_learned
+    given, outer = vars(estimator), resolve(family.likelihood)
+    likelihood, censored = unwrapped(outer), isinstance(outer, Censored)
+    together = given.get("correlated_outputs") and data.y.shape[1] > 1
+    per_row = data.noise is not None and not censored
+    known = family.noise_variance is not None or per_row or not likelihood.is_learned
     return Options(
         likelihood=next((name for name, kind in NAMED.items() if isinstance(likelihood, kind)), None),
-        takes_likelihood="likelihood" in given and not (given.get("correlated_outputs") and data.y.shape[1] > 1),
+        takes_likelihood="likelihood" in given and not together,
         warp=given.get("warp"),
         takes_warp=not given.get("prefit"),
         inference=given.get("inference"),
         known_noise=likelihood.is_gaussian and known,
         exposure=given.get("exposure") is not None,
+        takes_censored="exposure" in given and likelihood.n_latent == 1 and not (together or per_row),
+        censored=censored,
     )

@@ -1,6 +1,7 @@
 """The check itself: predict some rows of each output, test the intervals, and warn once."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,20 +13,20 @@ from dkgp.data import Dataset, holdout
 from dkgp.exceptions import AccuracyWarning
 from dkgp.families.base import Output
 from dkgp.families.intervals import left_out
-from dkgp.families.intervals.failures import FEWEST_ROWS, Failures, failures
+from dkgp.families.intervals.dispersion import taken_for_signal
+from dkgp.families.intervals.failures import FEWEST_ROWS, failures
 from dkgp.families.intervals.outliers import Far
 from dkgp.families.intervals.readings import Readings, measured
 from dkgp.families.intervals.remedies import Options, advice
 from dkgp.families.intervals.sample import Sample, sample
 from dkgp.families.intervals.targets import Targets
+from dkgp.likelihoods.records import log_exposure_of, sides_of, wrappers
 from dkgp.posteriors import Warp
-from dkgp.runtime import Budget
 from dkgp.solvers import FitResult
+from dkgp.training import FitContext
 
 # The share of a time budget that leaves enough for the check.
 BEFORE_CHECK = 0.98
-# The most rows that are predicted. Where a network must run for each, they are a tenth of all, but at least the second.
-_MOST_ROWS, _FEWEST_COSTLY = 1000, 300
 # Under a budget, the first rows are predicted unless the deadline is this many seconds past, and others as time allows.
 _FIRST_ROWS, _OVERDUE = 64, 1.0
 _MOST_FAR = 256
@@ -43,7 +44,7 @@ def check(
     warp: Warp | None,
     options: Options,
     names: Sequence[str],
-    budget: Budget,
+    context: FitContext,
 ) -> dict[str, Any]:
     """Return the entries of `diagnostics_`, and warn of the first output whose intervals fail.
 
@@ -53,14 +54,15 @@ def check(
         warp: The warp of all outputs, if there is one.
         options: What the caller may be advised to change.
         names: The names of the encoded columns.
-        budget: The time that is left.
+        context: The fit's, with the time that is left.
     """
     verdicts: list[_Verdict | None] = []
     for i, ((family, data, _), result) in enumerate(zip(outputs, results, strict=True)):
         rows, first = data.sample(), len(verdicts)
         own = warp and Warp(warp.knee[first : first + (rows.y.shape[1] if rows.y.ndim > 1 else 1)])
-        fit = _Fit(rows, result, family.likelihood, own, options, names, budget.share(1 / (len(outputs) - i)))
-        verdicts += data.once(fit.verdicts)
+        fit = _Fit(rows, result, family.likelihood, own, options, names, context.share(1 / (len(outputs) - i)))
+        with context.stage(f"check {i}"):
+            verdicts += data.once(fit.verdicts)
     for i, verdict in enumerate(verdicts):
         if verdict and verdict.message:
             warn(f"Output {i}: " * (len(verdicts) > 1) + verdict.message, AccuracyWarning)
@@ -80,19 +82,21 @@ class _Fit(NamedTuple):
     warp: Warp | None
     options: Options
     names: Sequence[str]
-    budget: Budget
+    context: FitContext
 
     @torch.no_grad()
     def verdicts(self) -> list[_Verdict | None]:
         """Return one for each output, or `None` where there was no time or no finite prediction."""
         rows, posterior = self.rows, self.result.posterior
         y = rows.y.reshape(len(rows.y), -1)
-        if self.budget.seconds < -_OVERDUE:
+        if self.context.budget.seconds < -_OVERDUE:
             return [None] * y.shape[1]
-        cheap = left_out.has_left_out(posterior) and rows.x.ndim == 2
-        some = sample(rows, _MOST_ROWS if cheap else min(_MOST_ROWS, max(_FEWEST_COSTLY, len(y) // 10)))
-        raw = (y if self.warp is None else self.warp.outward(y)).cpu().numpy()
-        targets = [Targets.of(column, self.likelihood.is_discrete) for column in raw.T]
+        some = sample(rows, left_out.affordable_rows(posterior, rows))
+        sides = offsets = torch.zeros_like(y)
+        if wrappers(self.likelihood):
+            sides, offsets = (read(rows.noise).reshape(y.shape) for read in (sides_of, log_exposure_of))
+        columns = enumerate(zip(y.T.cpu().numpy(), (sides == 0).T.cpu().numpy(), strict=True))
+        targets = [Targets.of(*pair, self.likelihood.is_discrete, partial(self._shown, i)) for i, pair in columns]
         far = self._far()
         with quietly():
             table, errors = self._predicted(some, self._limits(targets), far)
@@ -101,11 +105,19 @@ class _Fit(NamedTuple):
         unseen, gross = self._unseen(index).cpu().numpy(), far and far.judged(errors)
         found = []
         for i, described in enumerate(targets):
-            parts = x, y[index, i], weights, torch.zeros_like(weights), *table.reshape(*table.shape[:2], -1)[..., i]
+            parts: tuple[Tensor, ...] = x, y[index, i], weights, sides[index, i], offsets[index, i]
+            parts += (*table.reshape(*table.shape[:2], -1)[..., i],)
             readings = Readings(*(part.double().cpu().numpy() for part in parts))
             known = np.isfinite([readings.y, readings.mean, readings.below, readings.upto]).all(0)
             found.append(self._verdict(readings.take(known), unseen[known], described, gross) if known.any() else None)
         return found
+
+    def _shown(self, output: int, values: np.ndarray) -> np.ndarray:
+        """Return an output's values in the caller's units, less the rounding errors of a trip through the warp."""
+        if self.warp is None:
+            return values
+        found = Warp(self.warp.knee[output].cpu()).outward(torch.from_numpy(values)).numpy()
+        return np.where(np.isclose(found, found.round(), rtol=1e-12, atol=0), found.round(), found)
 
     def _far(self) -> Far | None:
         y = self.rows.y
@@ -113,10 +125,10 @@ class _Fit(NamedTuple):
         return Far.of(y.flatten(), _MOST_FAR) if plain else None
 
     def _limits(self, targets: list[Targets]) -> Tensor:
-        """Return the limits `(2, 1, ...)` on the scale of the fit. One that cannot be passed there is far away."""
+        """Return the limits `(2, 1, ...)` on the scale of the fit. They are infinite where there is none."""
         limits = self.rows.y.new_tensor([[one.low for one in targets], [one.high for one in targets]])
         limits = limits if self.warp is None else self.warp.inward(limits)
-        return limits.clamp(-1e300, 1e300).reshape(2, 1, *self.rows.y.shape[1:])
+        return limits.reshape(2, 1, *self.rows.y.shape[1:])
 
     def _unseen(self, index: Tensor) -> Tensor:
         """Mark the rows that no network was trained on."""
@@ -131,15 +143,16 @@ class _Fit(NamedTuple):
         if len(some.index) == len(rows.x) and left_out.is_whole(posterior, rows) and not self._is_hurried:
             table = measured(posterior.leave_one_out(), rows.y, limits)
             return table[:, some.index], (rows.y - table[0])[distant]
-        predict = left_out.predictor(posterior, self.likelihood, rows.take(some.index)._replace(weights=some.removed))
+        likelihood = self.result.likelihood or self.likelihood
+        predict = left_out.predictor(posterior, likelihood, rows.take(some.index)._replace(weights=some.removed))
         # A row that counts for less than the others may be that much noisier.
         rows = rows._replace(weights=(rows.weights / rows.weights.max().clamp_max(1)).clamp_max(1))
         removed = some.removed
         if not left_out.has_left_out(posterior) and self.result.seen is not None and not self._uses_held_out:
             removed = removed * ~self._unseen(some.index)
-        pieces, watch, done = [], self.budget.share(), 0
-        while done < len(removed) and not (done and self.budget.seconds < watch.elapsed):
-            part = slice(done, done + max(_FIRST_ROWS, done) if self.budget.is_limited else len(removed))
+        pieces, watch, done = [], self.context.budget.share(), 0
+        while done < len(removed) and not (done and self.context.budget.seconds < watch.elapsed):
+            part = slice(done, done + max(_FIRST_ROWS, done) if self.context.budget.is_limited else len(removed))
             taken, done = rows.take(some.index[part]), part.stop
             pieces.append(measured(predict(taken, removed[part]), taken.y, limits))
         taken = rows.take(distant)
@@ -153,17 +166,20 @@ class _Fit(NamedTuple):
 
     @property
     def _is_hurried(self) -> bool:
-        return self.budget.is_limited and self.budget.flops(self.rows.x.device) < len(self.rows.x) ** 3
+        return self.context.budget.is_limited and self.context.budget.flops(self.rows.x.device) < len(self.rows.x) ** 3
 
     def _verdict(self, rows: Readings, unseen: np.ndarray, targets: Targets, gross: tuple[int, str] | None) -> _Verdict:
         """Judge the unseen rows. Those that trained a network flatter it, so a failure on all rows counts too."""
         honest = rows.take(unseen) if FEWEST_ROWS <= unseen.sum() < len(rows) else rows
-        found: Failures = failures(honest, targets, self.names)
+        found = failures(honest, targets, self.names)
         if honest is not rows and (on_all := failures(rows, targets, self.names)).first:
             found = on_all
         else:
             rows = honest
         count, spoiled = gross or (None, "")
+        if not found.first and self.options.likelihood == "poisson":
+            with quietly():
+                spoiled = taken_for_signal(rows, self.context)
         if not (found.first or spoiled):
             return _Verdict(honest.coverage, count, "")
         remedy = advice(rows, found, bool(spoiled), targets, self.options)

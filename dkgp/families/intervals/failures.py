@@ -23,6 +23,10 @@ _SKEWNESS, _MIDDLE = 1.0, 0.63
 _BEYOND_ONE, _BEYOND_BOTH, _BEYOND_ROWS = 0.08, 0.11, 10
 # With less noise than this share of the targets' spread, it is harmless that intervals cross a limit.
 _QUIET = 0.1
+# A noise-free function leaves mostly epistemic variance, and errors that are a small share of the targets' spread.
+_SMOOTH_UNKNOWN, _SMOOTH_ERROR = 0.6, 0.4
+# At a jump or a kink the fit learns some noise, but most of its errors and scores stay very small.
+_ROUGH_UNKNOWN, _ROUGH_ERROR, _ROUGH_SCORE = 0.25, 0.07, 0.35
 # Parts are quarters and halves of the rows, in the order of a column or of the predictions.
 _PARTS = np.array([(i / 8, i / 8 + 0.25) for i in range(7)] + [(0, 0.5), (0.25, 0.75), (0.5, 1)])
 _MOST_COLUMNS = 64
@@ -50,12 +54,19 @@ def failures(rows: Readings, targets: Targets, names: Sequence[str]) -> Failures
     """Test some readings, whose columns have these `names`."""
     if rows.count < FEWEST_ROWS:
         return Failures()
-    # An interpolator's errors are not noise, and have no shape to keep to.
-    if np.median(rows.unknown) > 0.5 and not targets.discrete:
+    if not targets.discrete and _interpolates(rows):
         return Failures(_overall(rows))
     shape = _skew(rows), _heavy(rows)
     shape = ("", "") if any(shape) and _is_local(rows) else shape
     return Failures(_overall(rows), _tail(rows), _part(rows, names), *shape, _beyond(rows, targets))
+
+
+def _interpolates(rows: Readings) -> bool:
+    """Return whether the errors are those of a function with no noise, which have no shape to keep to."""
+    unknown, errors = np.median(rows.unknown), np.abs(rows.y - rows.mean) / rows.spread
+    mostly_exact = np.median(errors) < _ROUGH_ERROR and np.median(np.abs(rows.scores)) < _ROUGH_SCORE
+    least = _ROUGH_UNKNOWN if mostly_exact else _SMOOTH_UNKNOWN
+    return bool(unknown > least and rows.share(errors**2) < _SMOOTH_ERROR**2)
 
 
 def _is_excess(rows: Readings, marks: np.ndarray, expected: float, chance: float = _CHANCE) -> bool:
@@ -82,8 +93,7 @@ def _tail(rows: Readings) -> str:
 
 def _part(rows: Readings, names: Sequence[str]) -> str:
     """Look for a part of the rows whose errors are larger than the others', by a rank-sum test."""
-    if not len(columns := np.arange(rows.x.shape[1])[np.ptp(rows.x, axis=0) > 0]) <= _MOST_COLUMNS:
-        columns = columns[:0]
+    columns = np.flatnonzero(np.ptp(rows.x, axis=0))[:_MOST_COLUMNS]
     values, weights = np.vstack([rows.mean, rows.x.T[columns]]), rows.weights / rows.weights.sum()
     places = (rankdata(values, axis=1) - 0.5) / len(rows)
     inside = (places[:, None] > _PARTS[:, :1]) & (places[:, None] <= _PARTS[:, 1:])
@@ -98,7 +108,7 @@ def _part(rows: Readings, names: Sequence[str]) -> str:
     if not fails.any():
         return ""
     column, part = np.unravel_index(np.where(fails, missed, 0).argmax(), fails.shape)
-    some = values[column, inside[column, part]]
+    some = (rows.x[:, columns[column - 1]] if column else targets.shown(rows.mean))[inside[column, part]]
     low, high = _distinct(some.min(), some.max())
     where = f"{names[columns[column - 1]]} is " if column else "the prediction is "
     where += low if some.min() == some.max() else f"from {low} to {high}"
@@ -130,7 +140,8 @@ def _skew(rows: Readings) -> str:
 
 def _heavy(rows: Readings) -> str:
     middle, remote = np.abs(rows.scores) < 0.6745, np.abs(rows.scores) > 3.29
-    if rows.share(middle) < _MIDDLE or not (_is_excess(rows, middle, 0.5) and _is_excess(rows, remote, 1e-3, 0.01)):
+    wild = _is_excess(rows, remote, 1e-3, 0.01) or _is_excess(rows, np.abs(rows.scores) > 4.9, 1e-6, 0.01)
+    if rows.share(middle) < _MIDDLE or not (wild and _is_excess(rows, middle, 0.5, 10 * _CHANCE)):
         return ""
     return (
         f"are too wide for most targets and too narrow for a few: the 50% ones hold {rows.share(middle):.0%}, yet "
@@ -152,7 +163,7 @@ def _beyond(rows: Readings, targets: Targets) -> str:
     """Test whether much of the probability lies past a limit that no target passes."""
     under, over = rows.share(rows.under), rows.share(rows.over)
     matters = max(under, over) > _BEYOND_ONE or under + over > _BEYOND_BOTH
-    noisy = rows.share((rows.y - rows.mean) ** 2) > _QUIET**2 * rows.share((rows.y - rows.share(rows.y)) ** 2)
+    noisy = rows.share(((rows.y - rows.mean) / rows.spread) ** 2) > _QUIET**2
     if not (matters and noisy and (under + over) * rows.count > _BEYOND_ROWS):
         return ""
     side, limit, chances = ("below", targets.low, rows.under) if under > over else ("above", targets.high, rows.over)

@@ -8,15 +8,20 @@ from torch import Tensor
 
 from dkgp.data import Dataset
 from dkgp.likelihoods import Likelihood
+from dkgp.likelihoods.records import wrappers
 from dkgp.models.deep.posterior import DeepPosterior
 from dkgp.posteriors.exact import ExactPosterior
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.iterative import Iterative
+from dkgp.posteriors.neighbors import Neighbors
 from dkgp.posteriors.process import LEAST_NOISE, Conditioned
 from dkgp.predictive import GaussianPredictive, Posterior, Predictive
 
 # A stand-in takes no more leverage than this out of a row, since it would magnify the posterior's own errors.
 _MOST_LEVERAGE = 0.5
+_MOST_ROWS, _COSTLY_ROWS, _FEWEST_ROWS = 1000, 300, 150
+# Rows times the cube of their number of neighbours.
+_NEIGHBOR_WORK = 2_500_000_000
 
 # Predicts rows, given the weight to remove with each. A new reading is predicted, and not the mean of several.
 Predictor = Callable[[Dataset, Tensor], Predictive[Tensor]]
@@ -25,6 +30,17 @@ Predictor = Callable[[Dataset, Tensor], Predictive[Tensor]]
 def has_left_out(posterior: Posterior) -> bool:
     """Return whether a posterior is a GP's, from which a row costs little to take out."""
     return isinstance(posterior.inner if isinstance(posterior, DeepPosterior) else posterior, GPPosterior)
+
+
+def affordable_rows(posterior: Any, rows: Dataset) -> int:
+    """Return how many of a fit's rows can be predicted in a small share of the time that the fit took."""
+    count = len(rows.x)
+    if not has_left_out(posterior) or rows.x.ndim > 2:  # a network or many draws must run for each
+        return min(_MOST_ROWS, max(_COSTLY_ROWS, count // 10))
+    process = (posterior.inner if isinstance(posterior, DeepPosterior) else posterior)._processes[0]
+    if isinstance(process, Neighbors):
+        return min(_MOST_ROWS, max(_NEIGHBOR_WORK // min(process.count, count) ** 3, _FEWEST_ROWS, count // 50))
+    return _MOST_ROWS
 
 
 def is_whole(posterior: Posterior, rows: Dataset) -> bool:
@@ -67,6 +83,9 @@ def _from_marginals(posterior: Posterior, likelihood: Likelihood, rows: Dataset,
 
     Where this errs it flatters the model, so it raises no false alarm.
     """
+    if wrappers(likelihood):  # each row has an exposure of its own
+        f = posterior(rows.x, latent=True)
+        return likelihood._predictive_for(rows.x, [GaussianPredictive(f.mean, f.variance)], rows.noise)
     found = posterior(rows.x)
     if not likelihood.is_gaussian:
         return found

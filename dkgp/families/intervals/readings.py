@@ -17,10 +17,11 @@ TAIL = 0.025
 def measured(predictive: Predictive[Tensor], y: Tensor, limits: Tensor) -> Tensor:
     """Return `(6, ...)`: the last six fields of `Readings`, for targets `(...)` and `limits` `(2, ...)` on them."""
     y = y.where(~y.isnan(), predictive.mean)
-    low, high = (limit.expand_as(y) for limit in limits)
+    low, high = (limit.where(limit.isfinite(), y) for limit in limits)
     below, upto, under, within = predictive.cdf(torch.stack([_just_below(y), y, _just_below(low), high]))
     share = predictive.epistemic_variance / predictive.variance
-    return torch.stack([predictive.mean, share.nan_to_num(1), below, upto, under, 1 - within])
+    beyond = torch.stack([under, 1 - within]) * limits.isfinite()
+    return torch.stack([predictive.mean, share.nan_to_num(1), below, upto, *beyond])
 
 
 def _just_below(y: Tensor) -> Tensor:
@@ -36,6 +37,7 @@ class Readings:
         y: The targets, on the scale of the fit.
         weights: How much the rows count.
         sides: 0 for a reading, +1 where the truth is above y, and −1 where it is below.
+        offsets: The logarithms of the exposures.
         mean: The predictive means.
         unknown: The epistemic share of the predictive variances.
         below: The probability of a value below y.
@@ -48,6 +50,7 @@ class Readings:
     y: np.ndarray
     weights: np.ndarray
     sides: np.ndarray
+    offsets: np.ndarray
     mean: np.ndarray
     unknown: np.ndarray
     below: np.ndarray
@@ -70,6 +73,11 @@ class Readings:
     def count(self) -> float:
         """Kish's effective number of rows."""
         return float(self.weights.sum() ** 2 / (self.weights @ self.weights))
+
+    @cached_property
+    def spread(self) -> float:
+        """The targets' standard deviation, or 1 if they are all equal."""
+        return float(np.ptp(self.y) and np.ptp(self.y) * np.std(self.y / np.ptp(self.y))) or 1.0
 
     @cached_property
     def _ends(self) -> tuple[np.ndarray, np.ndarray]:

@@ -13,7 +13,8 @@ from dkgp.families.intervals.targets import Targets
 
 # Kelly's skewness of the middle 80% of the errors, which a few outliers leave alone: a clear one, and a hint.
 _SKEWED, _LEANING = 0.2, 0.08
-_MANY_ZEROS = 0.15
+_SOME_SKEW, _MANY_ZEROS = 0.6, 0.15
+_SKEWED_LAWS = "gamma", "tweedie", "beta"
 _GAUSSIAN_SOLVERS = "exact", "sparse", "iterative"
 
 
@@ -29,6 +30,7 @@ class Options:
         inference: The option of that name.
         known_noise: Whether the noise was given.
         exposure: Whether the rows have one.
+        takes_censored: Whether rows could be censored.
         censored: Whether some rows are censored.
     """
 
@@ -39,6 +41,7 @@ class Options:
     inference: Any = "auto"
     known_noise: bool = False
     exposure: bool = False
+    takes_censored: bool = True
     censored: bool = False
 
 
@@ -47,7 +50,10 @@ def advice(rows: Readings, found: Failures, outliers: bool, targets: Targets, op
     for symptom, remedies in _symptoms(rows, found, outliers, targets, options):
         if each := [text for one in remedies if (text := _remedy(one, targets, options))]:
             return f"{symptom}. Try {', or '.join(each)}."
-    last = "dkgp.conformalize" if targets.discrete or not found.overall else "dkgp.calibrate or dkgp.conformalize"
+    if options.censored:  # held-out rows would be censored too
+        return "Compare other likelihoods, warps and kernels on held-out rows."
+    rescales = found.overall and not targets.discrete and options.likelihood != "tweedie"
+    last = "dkgp.calibrate or dkgp.conformalize" if rescales else "dkgp.conformalize"
     if options.known_noise:
         return f"Raise noise_variance, or leave it as None to learn it; or use {last} with held-out rows."
     return f"To mend them, use {last} with held-out rows."
@@ -58,6 +64,8 @@ def _symptoms(
 ) -> Iterator[tuple[str, list[str]]]:
     """Yield what the errors and the targets show, the most specific first, with what would serve each."""
     if targets.discrete:
+        if options.likelihood == "poisson" and not options.censored and targets.piles[1]:
+            yield _at_limit(targets), ["censored"]
         if options.likelihood == "poisson":
             yield "The counts scatter more than Poisson counts do", ["negative_binomial"]
         return
@@ -65,21 +73,24 @@ def _symptoms(
         return
     if targets.whole and (targets.least, targets.most) == (0, 1):
         yield "The targets are all 0 or 1", ["classifier"]
-    if targets.shares and min(targets.piles) >= 0 and (targets.piles[1] or not targets.piles[0]):
+    if targets.shares and (targets.piles[1] or not targets.piles[0]):
         yield "The targets are shares that pile up near 0 or 1", ["beta"]
     if targets.least == 0 and (targets.piles[0] or targets.zeros >= _MANY_ZEROS) and not targets.piles[1]:
         yield f"{targets.zeros:.0%} of the targets are 0", ["negative_binomial" if targets.whole else "tweedie"]
-    if any(targets.piles):
-        share, limit = max(zip(targets.piles, (targets.least, targets.most), strict=True))
-        yield f"{share:.0%} of the targets are at {limit:g}, which may be a limit of the measurement", ["censored"]
+    if targets.piles[1] or (targets.piles[0] and options.likelihood != "tweedie"):
+        yield _at_limit(targets), ["censored"]
     bulk, skew = _bulk_skew(rows), skewness(rows)
+    if options.likelihood in _SKEWED_LAWS:  # the remedies below would leave the targets' range
+        if bulk > _LEANING or skew > _SOME_SKEW:
+            yield "The errors are more skewed than the likelihood allows", ["log"] * (options.likelihood != "beta")
+        return
     if options.warp:
         if bulk < -_LEANING or found.part:
             yield "The warp does not suit the errors", ["learned", "gamma"]
         return
-    skewed = bulk > _SKEWED or (bulk > _LEANING and skew > 0.6 and not outliers)
+    skewed = bulk > _SKEWED or (skew > _SOME_SKEW and (targets.lognormal or (bulk > _LEANING and not outliers)))
     positive = ["negative_binomial"] if targets.whole and targets.least == 0 else ["log", "gamma"]
-    if skewed or (found.beyond and not outliers and skew > 0.3):
+    if skewed or (found.beyond and not outliers and skew > _SOME_SKEW / 2):
         yield "The errors are skewed", positive
     if (found.part or found.beyond) and _grows_in_proportion(rows):
         yield "The scatter grows with the target", positive
@@ -89,6 +100,11 @@ def _symptoms(
         yield "The noise seems to vary", ["heteroscedastic"]
     if (found.heavy or found.skew) and abs(bulk) < _SKEWED and not skewed:
         yield "The errors have heavy tails", ["student_t"]
+
+
+def _at_limit(targets: Targets) -> str:
+    share, limit = (targets.piles[1], targets.most) if targets.piles[1] else (targets.piles[0], targets.least)
+    return f"{share:.0%} of the targets are at {limit:g}, which may be a limit of the measurement"
 
 
 def _bulk_skew(rows: Readings) -> float:
@@ -112,7 +128,7 @@ def _remedy(name: str, targets: Targets, options: Options) -> str:
     if name == "classifier":
         return "a classifier, such as dkgp.GPClassifier"
     if name == "censored":
-        possible = options.takes_likelihood and not (options.censored or options.known_noise)
+        possible = options.takes_censored and not options.censored
         return f"fit(..., censored=...){inference}" if possible else ""
     given = ["noise_variance"] * options.known_noise
     if name in ("log", "learned"):
@@ -124,7 +140,11 @@ def _remedy(name: str, targets: Targets, options: Options) -> str:
             "tweedie": targets.least >= 0,
             "gamma": targets.least > 0,
             "beta": not options.exposure,
+            "heteroscedastic": not (options.exposure or options.censored),
         }
         possible = options.takes_likelihood and options.likelihood != name and allowed.get(name, not options.exposure)
         text, given = f"likelihood={name!r}{inference}", given + ["warp"] * bool(options.warp)
-    return (text + (f" in place of {' and '.join(given)}" if given else "")) * possible
+    text += f" in place of {' and '.join(given)}" if given else ""
+    if name == "beta" and (targets.least == 0 or targets.most == 1):
+        text += ", once any exact 0 and 1 are moved a little inwards"
+    return text if possible else ""
