@@ -192,7 +192,7 @@ def _originals(table: _Table, links: np.ndarray) -> np.ndarray:
             size = np.broadcast_to(table.size, values.shape)
             text = _last_place(values.ravel(), size.ravel()).reshape(values.shape)
             single = np.where(values == values.astype(np.float32), 2.0**-24 * np.abs(values), 0)
-            return np.nan_to_num(np.maximum(text, single) / size, posinf=0).sum(1)
+            return np.log(np.nan_to_num(np.maximum(text, single) / size, posinf=0) + 1e-16).sum(1)
 
     coarse = np.concatenate([coarseness(table[rows[part]]) for part in table.blocks(len(rows))])
     rows = rows[np.lexsort((table.keys(rows), coarse, groups[rows]))]

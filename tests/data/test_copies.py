@@ -95,7 +95,7 @@ def test_precise_replicates_stay_apart(offset, noise, decimals):
     "options",
     [
         *({"inference": name} for name in ("exact", "sparse", "iterative", "vecchia")),
-        pytest.param({"inference": "variational"}, marks=pytest.mark.slow),
+        pytest.param({"inference": "variational", "max_iter": 60}, marks=pytest.mark.slow),
         pytest.param({"likelihood": "student_t"}, marks=pytest.mark.slow),
         pytest.param({"likelihood": "student_t", "inference": "vecchia"}, marks=pytest.mark.slow),
     ],

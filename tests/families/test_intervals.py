@@ -150,7 +150,9 @@ def test_one_warning_names_the_output():
 )
 @pytest.mark.slow
 def test_the_deep_families_check_themselves(make):
-    assert "'tweedie'" in warning(make(), *draw("amounts", 200))
+    text = warning(make(), *draw("amounts", 200))
+    assert "of the targets are 0" in text
+    assert ("'tweedie'" in text) == ("likelihood" in make().get_params())
     assert make().fit(*draw("gaussian", 200)).diagnostics_["left_out_coverage"] > 0.87
 
 

@@ -58,7 +58,7 @@ def failures(rows: Readings, targets: Targets, names: Sequence[str]) -> Failures
         return Failures(_overall(rows))
     shape = _skew(rows), _heavy(rows)
     shape = ("", "") if any(shape) and _is_local(rows) else shape
-    return Failures(_overall(rows), _tail(rows), _part(rows, names), *shape, _beyond(rows, targets))
+    return Failures(_overall(rows), _tail(rows), _part(rows, targets, names), *shape, _beyond(rows, targets))
 
 
 def _interpolates(rows: Readings) -> bool:
@@ -91,7 +91,7 @@ def _tail(rows: Readings) -> str:
     return ""
 
 
-def _part(rows: Readings, names: Sequence[str]) -> str:
+def _part(rows: Readings, targets: Targets, names: Sequence[str]) -> str:
     """Look for a part of the rows whose errors are larger than the others', by a rank-sum test."""
     columns = np.flatnonzero(np.ptp(rows.x, axis=0))[:_MOST_COLUMNS]
     values, weights = np.vstack([rows.mean, rows.x.T[columns]]), rows.weights / rows.weights.sum()

@@ -47,16 +47,21 @@ class Options:
 
 def advice(rows: Readings, found: Failures, outliers: bool, targets: Targets, options: Options) -> str:
     """Return the first symptom that has a remedy which is open to the caller, and that remedy."""
-    for symptom, remedies in _symptoms(rows, found, outliers, targets, options):
+    symptoms = list(_symptoms(rows, found, outliers, targets, options))
+    for symptom, remedies in symptoms:
         if each := [text for one in remedies if (text := _remedy(one, targets, options))]:
             return f"{symptom}. Try {', or '.join(each)}."
+    return (f"{symptoms[0][0]}. " if symptoms else "") + _last_resort(found, targets, options)
+
+
+def _last_resort(found: Failures, targets: Targets, options: Options) -> str:
     if options.censored:  # held-out rows would be censored too
         return "Compare other likelihoods, warps and kernels on held-out rows."
     rescales = found.overall and not targets.discrete and options.likelihood != "tweedie"
     last = "dkgp.calibrate or dkgp.conformalize" if rescales else "dkgp.conformalize"
     if options.known_noise:
         return f"Raise noise_variance, or leave it as None to learn it; or use {last} with held-out rows."
-    return f"To mend them, use {last} with held-out rows."
+    return f"To mend the intervals, use {last} with held-out rows."
 
 
 def _symptoms(
@@ -98,7 +103,7 @@ def _symptoms(
         yield "They may be outliers", ["student_t"]
     if found.part:
         yield "The noise seems to vary", ["heteroscedastic"]
-    if (found.heavy or found.skew) and abs(bulk) < _SKEWED and not skewed:
+    if (found.heavy and abs(bulk) < _SKEWED) or (found.skew and abs(bulk) < _LEANING):
         yield "The errors have heavy tails", ["student_t"]
 
 
