@@ -11,8 +11,8 @@ from dkgp.likelihoods.records import unwrapped
 from dkgp.likelihoods.registry import NAMED
 
 
-def options_of(estimator: Any, family: Family, data: Dataset) -> Options:
-    """Return a regressor's choices, given its family and its rows."""
+def options_of(estimator: Any, family: Family, data: Dataset, stopped: str, warnings: list[str]) -> Options:
+    """Return a regressor's choices, given its family and its rows, why its fit stopped, and what that warned of."""
     given, outer = vars(estimator), resolve(family.likelihood)
     likelihood, censored = unwrapped(outer), isinstance(outer, Censored)
     together = given.get("correlated_outputs") and data.y.shape[1] > 1
@@ -28,4 +28,5 @@ def options_of(estimator: Any, family: Family, data: Dataset) -> Options:
         exposure=given.get("exposure") is not None,
         takes_censored="exposure" in given and likelihood.n_latent == 1 and not (together or per_row),
         censored=censored,
+        explained=bool(warnings) or stopped == "max_iter" or not given.get("optimize", True),
     )

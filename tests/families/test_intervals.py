@@ -131,8 +131,18 @@ def test_advice_suits_the_estimator_and_its_options():
     assert "likelihood='gamma' with inference='auto'" in warning(GPRegressor(inference="exact"), X, y)
     assert "warp" not in warning(GPRegressor(), X, y - 1)
     assert "warp='log'" not in warning(GPRegressor(warp="log"), X, np.exp(draw("left skew", 200)[1]))
-    text = warning(GPRegressor(noise_variance=1e-3, optimize=False), *draw("gaussian"))
-    assert "leave it as None" in text
+    assert "leave it as None" in warning(GPRegressor(noise_variance=0.01), *_replicated())
+
+
+def _replicated():
+    X, y = draw("gaussian")
+    return X[["age"]].round(1), y
+
+
+def test_a_model_that_is_held_fixed_records_its_coverage_and_warns_only_of_the_targets():
+    fixed = GPRegressor(noise_variance=0.01, optimize=False)
+    assert fixed.fit(*_replicated()).diagnostics_["left_out_coverage"] < 0.6
+    assert "'tweedie'" in warning(GPRegressor(optimize=False), *draw("amounts"))
 
 
 def test_one_warning_names_the_output():

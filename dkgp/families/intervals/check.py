@@ -1,6 +1,7 @@
 """The check itself: predict some rows of each output, test the intervals, and warn once."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from dkgp.families.intervals.dispersion import taken_for_signal
 from dkgp.families.intervals.failures import FEWEST_ROWS, failures
 from dkgp.families.intervals.outliers import Far
 from dkgp.families.intervals.readings import Readings, measured
-from dkgp.families.intervals.remedies import Options, advice
+from dkgp.families.intervals.remedies import Options, advice, is_news
 from dkgp.families.intervals.sample import Sample, sample
 from dkgp.families.intervals.targets import Targets
 from dkgp.likelihoods.records import log_exposure_of, sides_of, wrappers
@@ -58,9 +59,12 @@ def check(
     """
     verdicts: list[_Verdict | None] = []
     for i, ((family, data, _), result) in enumerate(zip(outputs, results, strict=True)):
+        columns = names if data.x.ndim == 2 else ()
+        if (features := getattr(family, "features", None)) is not None:  # a frozen network need not run again
+            data, result, columns = data._replace(x=features), replace(result, posterior=result.posterior.inner), ()
         rows, first = data.sample(), len(verdicts)
         own = warp and Warp(warp.knee[first : first + (rows.y.shape[1] if rows.y.ndim > 1 else 1)])
-        fit = _Fit(rows, result, family.likelihood, own, options, names, context.share(1 / (len(outputs) - i)))
+        fit = _Fit(rows, result, family.likelihood, own, options, columns, context.share(1 / (len(outputs) - i)))
         with context.stage(f"check {i}"):
             verdicts += data.once(fit.verdicts)
     for i, verdict in enumerate(verdicts):
@@ -101,7 +105,7 @@ class _Fit(NamedTuple):
         with quietly():
             table, errors = self._predicted(some, self._limits(targets), far)
         index, weights = some.index[: table.shape[1]], some.weights[: table.shape[1]]
-        x = rows.x[index] if rows.x.ndim == 2 else y.new_empty(len(index), 0)
+        x = rows.x[index] if self.names else y.new_empty(len(index), 0)
         unseen, gross = self._unseen(index).cpu().numpy(), far and far.judged(errors)
         found = []
         for i, described in enumerate(targets):
@@ -180,7 +184,7 @@ class _Fit(NamedTuple):
         if not found.first and self.options.likelihood == "poisson":
             with quietly():
                 spoiled = taken_for_signal(rows, self.context)
-        if not (found.first or spoiled):
+        if not (spoiled or is_news(found, targets, self.options)):
             return _Verdict(honest.coverage, count, "")
         remedy = advice(rows, found, bool(spoiled), targets, self.options)
         figure = f"On {len(rows):,} rows, each left out, the 95% intervals {found.first}"

@@ -32,6 +32,7 @@ class Options:
         exposure: Whether the rows have one.
         takes_censored: Whether rows could be censored.
         censored: Whether some rows are censored.
+        explained: Whether a miss has a known cause: the caller held the fit back, or it has warned already.
     """
 
     likelihood: str | None
@@ -43,6 +44,13 @@ class Options:
     exposure: bool = False
     takes_censored: bool = True
     censored: bool = False
+    explained: bool = False
+
+
+def is_news(found: Failures, targets: Targets, options: Options) -> bool:
+    """Return whether a failure deserves a warning. If it has a known cause, only the targets' own shape is news."""
+    in_targets = found.beyond or found.skew or any(targets.piles) or options.likelihood == "poisson"
+    return bool(found.first and (in_targets or not options.explained))
 
 
 def advice(rows: Readings, found: Failures, outliers: bool, targets: Targets, options: Options) -> str:
