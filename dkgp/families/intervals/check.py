@@ -144,8 +144,8 @@ class _Fit(NamedTuple):
         """Return `measured` for as many of some rows as there is time for, and the errors of the far rows."""
         rows, posterior = self.rows, self.result.posterior
         distant = some.index[:0] if far is None else far.index
-        if len(some.index) == len(rows.x) and left_out.is_whole(posterior, rows) and not self._is_hurried:
-            table = measured(posterior.leave_one_out(), rows.y, limits)
+        if len(some.index) == len(rows.x) and (exact := left_out.exact_on(posterior, rows)) and not self._is_hurried:
+            table = measured(exact.leave_one_out(), rows.y, limits)
             return table[:, some.index], (rows.y - table[0])[distant]
         likelihood = self.result.likelihood or self.likelihood
         predict = left_out.predictor(posterior, likelihood, rows.take(some.index)._replace(weights=some.removed))

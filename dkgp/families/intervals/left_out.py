@@ -29,7 +29,7 @@ Predictor = Callable[[Dataset, Tensor], Predictive[Tensor]]
 
 def has_left_out(posterior: Posterior) -> bool:
     """Return whether a posterior is a GP's, from which a row costs little to take out."""
-    return isinstance(posterior.inner if isinstance(posterior, DeepPosterior) else posterior, GPPosterior)
+    return isinstance(_behind_network(posterior), GPPosterior)
 
 
 def affordable_rows(posterior: Any, rows: Dataset) -> int:
@@ -37,15 +37,20 @@ def affordable_rows(posterior: Any, rows: Dataset) -> int:
     count = len(rows.x)
     if not has_left_out(posterior) or rows.x.ndim > 2:  # a network or many draws must run for each
         return min(_MOST_ROWS, max(_COSTLY_ROWS, count // 10))
-    process = (posterior.inner if isinstance(posterior, DeepPosterior) else posterior)._processes[0]
+    process = _behind_network(posterior)._processes[0]
     if isinstance(process, Neighbors):
         return min(_MOST_ROWS, max(_NEIGHBOR_WORK // min(process.count, count) ** 3, _FEWEST_ROWS, count // 50))
     return _MOST_ROWS
 
 
-def is_whole(posterior: Posterior, rows: Dataset) -> bool:
-    """Return whether a posterior's `leave_one_out` predicts just these rows, each as one reading."""
-    return isinstance(posterior, ExactPosterior) and posterior.n_rows == len(rows.x) and bool((rows.weights == 1).all())
+def exact_on(posterior: Posterior, rows: Dataset) -> ExactPosterior | None:
+    """Return the GP whose `leave_one_out` predicts just these rows, each as one reading, if there is one."""
+    gp = _behind_network(posterior)
+    return gp if isinstance(gp, ExactPosterior) and gp.n_rows == len(rows.x) and (rows.weights == 1).all() else None
+
+
+def _behind_network(posterior: Posterior) -> Any:
+    return posterior.inner if isinstance(posterior, DeepPosterior) else posterior
 
 
 def predictor(posterior: Any, likelihood: Likelihood, some: Dataset) -> Predictor:
