@@ -19,6 +19,7 @@ nav:
           - Large data: tutorials/large_data.md
       - Check a model:
           - Which model should I trust?: tutorials/choosing.md
+          - Which likelihood?: tutorials/which_likelihood.md
           - Calibration under shift: tutorials/calibration.md
       - Deep models:
           - Deep kernels: tutorials/deep_kernels.md

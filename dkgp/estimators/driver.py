@@ -9,11 +9,11 @@ import torch
 
 from dkgp._state import differentiating, seeded
 from dkgp._warnings import noting
-from dkgp.data import Dataset, sketch
-from dkgp.estimators import attributes, identity, left_out, reading
+from dkgp.data import Dataset, copies, sketch
+from dkgp.estimators import attributes, checking, identity, left_out, reading
 from dkgp.estimators.attributes import Record, WarmState
 from dkgp.estimators.options import context_of
-from dkgp.families import Family, History, Output, memory, validation, warping
+from dkgp.families import Family, History, Output, intervals, memory, validation, warping
 from dkgp.likelihoods.classes import for_classes
 from dkgp.linalg.cache import kernel_cache
 from dkgp.linalg.memory import within_memory
@@ -66,6 +66,7 @@ def fit(estimator: Any, X: Any, y: Any, weights: Any, noise: Any, validation_dat
 
 def _fit_rows(estimator: Any, family: Family, data: Dataset, encoder: Any, context: FitContext) -> dict[str, Any]:
     """Fit encoded rows, behind any warp of their targets. Of several ranks' results, rank 0's is the one to keep."""
+    data, is_regression = copies.snapped(data), estimator._targets_attribute != "classes_"
     earlier, held_out = _earlier(estimator, data, encoder), context.validation
     warp = warping.choose(getattr(estimator, "warp", None), data, context)
     context = replace(context, validation=held_out and warping.warped(warp, held_out))
@@ -75,10 +76,14 @@ def _fit_rows(estimator: Any, family: Family, data: Dataset, encoder: Any, conte
         kept = {name: value for name, value in earlier.items() if name.endswith("_") or name == "_record"}
         return kept | {"history_": History(stopped=earlier["history_"].stopped), "n_iter_": 0}
 
-    results = _fit_outputs(outputs, context, earlier)
-    fitted = attributes.of_results(family, results)
-    posterior = warping.in_callers_units(warp, fitted["posterior_"], data)
-    fitted = attributes.described(type(family), fitted | {"posterior_": posterior})
+    with noting() as notes:
+        results = _fit_outputs(outputs, context.share(intervals.BEFORE_CHECK), earlier)
+        fitted = attributes.of_results(family, results)
+        posterior = warping.in_callers_units(warp, fitted["posterior_"], data)
+        fitted = attributes.described(type(family), fitted | {"posterior_": posterior})
+    if is_regression:
+        options = checking.options_of(estimator, family, data, fitted["history_"].stopped, notes)
+        fitted["diagnostics_"] |= intervals.check(outputs, results, warp, options, encoder.layout()[0], context)
     if held_out:
         fitted["diagnostics_"] |= ranks.on_first(lambda: validation.scores(posterior, held_out), {})
 

@@ -17,7 +17,6 @@ from dkgp.gp.means import check_mean
 from dkgp.gp.structure import Structure
 from dkgp.kernels.adaptation import lengthscales
 from dkgp.kernels.operator import BACKENDS
-from dkgp.likelihoods.regression import robust_spread
 from dkgp.posteriors import IndependentOutputs, layers, outputs_of
 from dkgp.posteriors.exact import ExactPosterior
 from dkgp.predictive import Posterior
@@ -31,8 +30,6 @@ _SOLVER_OPTIONS = "n_inducing", "inducing_points", "n_neighbors", "batch_size", 
 # Inducing points are too few if they leave this share of the function's variance unexplained.
 _POOR_COVERAGE = 0.5
 _POOR_RESIDUAL = 1e-3
-# A reading looks bad if it misses its prediction by this many of the other targets' standard deviations.
-_GROSS = 4.0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -94,8 +91,6 @@ class GP(Family):
         result = self.solve(data, context.share(BEFORE_CHECK) if after else context, previous)
         if checks:
             _check_residuals(result, data, context)
-        if self.likelihood.is_gaussian:
-            result.diagnostics["outliers"] = _count_outliers(result, data)
         if (scales := lengthscales(result.kernel, data.x.shape[1])) is not None:
             result.attributes["lengthscales_"] = scales
         return result
@@ -217,23 +212,3 @@ def exact_outputs(posterior: Posterior, diagnostics: dict[str, Any]) -> list[Exa
     """Return each output's posterior if it is exact on the training rows as they were given, or else none."""
     outputs = outputs_of(posterior) if diagnostics.get("inference") == "exact" else []
     return [output for output in outputs if isinstance(output, ExactPosterior)]
-
-
-def _count_outliers(result: FitResult, rows: Dataset) -> int:
-    """Count readings that lie far from all others and that the rest do not predict. Warn if they spoil the fit."""
-    posterior, exact = result.posterior, exact_outputs(result.posterior, result.diagnostics)
-    rows = rows.gather() if exact else rows.sample()
-    middle, spread = robust_spread(rows.y)
-    far = (rows.y - middle).abs() > _GROSS * spread
-    if len(rows.y) < 20 or spread == 0 or not far.any() or rows.noise is not None:
-        return 0
-    predicted = posterior.leave_one_out().mean[far] if exact else posterior.mean(rows.x[far])
-    misses = (rows.y[far] - predicted).abs()
-    count = int(((misses > _GROSS * spread) & (misses > 0.7 * (rows.y[far] - middle).abs())).sum())
-    if count and misses.square().sum() > len(rows.y) * spread.square() / 2:
-        warn(
-            f"The fit looks poor: {count} target(s) miss their predictions by up to {misses.max():.3g}, while the "
-            f"others spread over about {spread:.3g}. If these are outliers, pass likelihood='student_t'.",
-            AccuracyWarning,
-        )
-    return count

@@ -13,7 +13,7 @@ from torch import Tensor
 from dkgp import kernels
 from dkgp._state import differentiating
 from dkgp.data import Dataset
-from dkgp.data.replicates import Replicates
+from dkgp.data.replicates import Replicates, for_learning
 from dkgp.gp.block_search import BlockSearch
 from dkgp.gp.exact import ExactGP
 from dkgp.gp.means import constant
@@ -75,8 +75,9 @@ def fit_sites(
 ) -> tuple[Sites, History]:
     """Fit the kernels and the likelihood, by turns with the sites. For regression `gaussian_fit` gives the start."""
     training, history = context.share(_TRAINING_SHARE), History()
+    data = data.canonical()
     with context.stage("start"):
-        sites = _start(prior, likelihood, data.canonical(), training.share(0.4), neighbors, gaussian_fit)
+        sites = _start(prior, likelihood, for_learning(data, likelihood), training.share(0.4), neighbors, gaussian_fit)
     sites.neighbors = neighbors or affordable_neighbors(sites.neighbors, 4 * sites.mean.numel(), context)
     trained = [group for group in sites.groups if prior.optimize or group is not sites.groups[0]]
     free = [
@@ -106,6 +107,7 @@ def fit_sites(
             history.stopped = "converged" if turn and moved < _STILL else "schedule"
         if history.stopped != "schedule":
             break
+    sites.data = data
     return sites, history
 
 

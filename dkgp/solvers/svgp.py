@@ -12,6 +12,7 @@ from torch import Tensor
 from dkgp._checks import check_auto, unless_auto
 from dkgp._state import frozen
 from dkgp.data import Dataset
+from dkgp.data.replicates import for_learning
 from dkgp.gp.start import variational_gp
 from dkgp.gp.variational import MOST_PASSES, Guess, Latents, VariationalGP, calibration_stride, require_sites
 from dkgp.kernels.summary import location_and_scale
@@ -72,7 +73,7 @@ class SVGP(Sparse):
             context: The budget, the seed and the device.
         """
         data = data.canonical()
-        model, history = self._train(prior, likelihood, data, context, _TRAINING_SHARE)
+        model, history = self._train(prior, likelihood, for_learning(data, likelihood), context, _TRAINING_SHARE)
         return FitResult(*solve(model, data, context), model.kernel, model.likelihood, history)
 
     def model(self, prior: GPPrior, likelihood: Likelihood, data: Dataset, context: FitContext) -> VariationalGP:

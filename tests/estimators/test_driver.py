@@ -44,6 +44,7 @@ class FixedRegressor(dkgp.GPRegressor):
     _family = Fixed
 
 
+@pytest.mark.filterwarnings("ignore:.*each left out")  # its hyperparameters are arbitrary
 def test_a_family_that_fits_one_output_gets_the_rest_from_the_driver():
     model = FixedRegressor(warm_start=True).fit(X, y := np.c_[Y, Y**2], validation_data=(X[:5], y[:5]))
     expected = [dense_gp(RBF(0.3), X, column, 0.1, X_TEST) for column in y.T]

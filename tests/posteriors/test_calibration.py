@@ -146,6 +146,7 @@ def test_a_warp_has_its_inverse_and_its_slope(y, knee):
     assert torch.autograd.grad(warp.outward(y.log()), y)[0].isfinite()
 
 
+@pytest.mark.filterwarnings("ignore:.*each left out")  # the wrong warps are told so
 def test_a_learned_warp_finds_each_outputs_scale():
     x, y, x_test, y_test = base(rows=150, noise=0.25)
     both, held = (np.column_stack([np.exp(1.5 * one), one + 2.9]) for one in (y, y_test.clip(-2.8)))

@@ -86,6 +86,7 @@ def test_a_sparse_pass_goes_on_where_it_was(tmp_path):
 
 
 @pytest.mark.parametrize("likelihood", ["gaussian", "poisson"])
+@pytest.mark.filterwarnings("ignore:.*each left out")  # Gaussian noise does not suit counts
 def test_a_neighbour_fit_goes_on_from_its_last_stage(likelihood, tmp_path):
     t = np.arange(1500.0)[:, None]
     y = np.random.default_rng(0).poisson(np.exp(2 + np.sin(t[:, 0] / 5)))
