@@ -40,9 +40,9 @@ from dkgp.posteriors.inducing import Inducing
 from dkgp.posteriors.iterative import Iterative
 from dkgp.posteriors.neighbors import Neighbors
 from dkgp.posteriors.process import Conditioned, Prior
+from dkgp.posteriors.recorded import Recorded
 from dkgp.posteriors.sampled import SampledPriors
 from dkgp.posteriors.trend import Trend
-from dkgp.posteriors.recorded import Recorded
 from dkgp.solvers.selection import SOLVERS
 from dkgp.storage.registry import register_module, register_object
 from dkgp.tables import Encoder, fields

@@ -14,8 +14,8 @@ from dkgp.estimators import attributes, checking, identity, left_out, observed, 
 from dkgp.estimators.attributes import Record, WarmState
 from dkgp.estimators.labels import Labels
 from dkgp.estimators.options import context_of
-from dkgp.families.observations import Scheme
 from dkgp.families import Family, History, Output, intervals, memory, validation, warping
+from dkgp.families.observations import Scheme
 from dkgp.linalg.cache import kernel_cache
 from dkgp.linalg.memory import within_memory
 from dkgp.posteriors import layers

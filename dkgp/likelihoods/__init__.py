@@ -1,8 +1,8 @@
 """Likelihoods: the distribution of an observation, given the latent functions. Subclass `Likelihood` for your own."""
 
 from dkgp.likelihoods.base import Beliefs, Likelihood
-from dkgp.likelihoods.binomial import Binomial
 from dkgp.likelihoods.beta import Beta
+from dkgp.likelihoods.binomial import Binomial
 from dkgp.likelihoods.classes import Bernoulli, Softmax
 from dkgp.likelihoods.gamma import Gamma
 from dkgp.likelihoods.gaussian import Gaussian

@@ -2,8 +2,8 @@
 
 from dkgp._checks import check_choice
 from dkgp.likelihoods.base import Likelihood
-from dkgp.likelihoods.binomial import Binomial
 from dkgp.likelihoods.beta import Beta
+from dkgp.likelihoods.binomial import Binomial
 from dkgp.likelihoods.gamma import Gamma
 from dkgp.likelihoods.gaussian import Gaussian
 from dkgp.likelihoods.negative_binomial import NegativeBinomial

@@ -5,8 +5,8 @@ from dkgp.runtime import Budget
 from dkgp.solvers.base import Cost, FitResult, GPPrior, Problem, Solution, Solver
 from dkgp.solvers.cg import CG
 from dkgp.solvers.cholesky import Cholesky
-from dkgp.solvers.mixed import Mixed
 from dkgp.solvers.dense import VGP
+from dkgp.solvers.mixed import Mixed
 from dkgp.solvers.sgpr import SGPR
 from dkgp.solvers.svgp import SVGP
 from dkgp.solvers.vecchia import Vecchia

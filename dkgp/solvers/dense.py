@@ -14,6 +14,7 @@ from dkgp.data import Dataset
 from dkgp.gp.dense import DenseGP
 from dkgp.gp.dense_sites import newton_at_inputs
 from dkgp.gp.exact import ExactGP
+from dkgp.gp.levels import shift_mean
 from dkgp.gp.means import StandardizedMean, constant
 from dkgp.gp.start import class_prior, stand_in
 from dkgp.kernels.adaptation import WeakPrior, adapt
@@ -121,6 +122,9 @@ class VGP(Solver):
             priors += [*hints.priors, WeakPrior(mean.intercept, level, _SCALE_WIDTH)]
         with torch.no_grad():
             guess = first.posterior(*gaussian).latent_moments(rows.distinct()[0])
+        if prior.optimize:
+            place = rows.distinct()[1]
+            guess = guess[0] + shift_mean(first.mean, likelihood, rows, guess[0][place], guess[1][place]), guess[1]
         return _model(covariances, means, likelihood, priors, rows, guess), kept
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from dkgp._checks import check_auto, unless_auto
 from dkgp._state import frozen
 from dkgp.data import Dataset
-from dkgp.gp.levels import fit_mean
 from dkgp.data.replicates import for_learning
+from dkgp.gp.levels import fit_mean
 from dkgp.gp.start import variational_gp
 from dkgp.gp.variational import MOST_PASSES, Guess, Latents, VariationalGP, calibration_stride, require_sites
 from dkgp.kernels.summary import location_and_scale
