@@ -38,8 +38,9 @@ class GPRegressor(Regressor, Additive):
         noise_variance: A fixed Gaussian noise variance, or one for each output. `None` learns it. For a variance for
             each row, pass it to `fit`.
         inference: `"exact"` (Cholesky), `"iterative"` (conjugate gradients), `"sparse"` (SGPR), `"variational"` (SVGP),
-            `"vecchia"` (nearest neighbours), `"dense"` (variational, on all rows), or a `dkgp.solvers.Solver`. `"auto"`
-            chooses by the size, the likelihood and the budget, and above 5,000 rows by held-out rows.
+            `"vecchia"` (nearest neighbours), `"dense"` (variational, on all rows), `"mixed"` (for `kernels.Group`), or
+            a `dkgp.solvers.Solver`. `"auto"` chooses by the size, the kernel, the likelihood and the budget, and above
+            5,000 rows by held-out rows.
         n_inducing: The most inducing points, for sparse and variational inference, or beside the neighbours.
         optimize: `False` keeps the kernel as given, and the mean at its least-squares value. The noise is still
             learned, unless it is given.
@@ -171,9 +172,9 @@ class GPClassifier(Classifier, Additive):
         kernel: One of `dkgp.kernels` or of GPyTorch's, or any sum or product of them. It is copied. By default
             Matérn-5/2 with ARD.
         mean: `"constant"` makes predictions far from the data the classes' frequencies; `"zero"` makes them equal.
-        inference: `"dense"` (variational, on all rows), `"variational"` (SVGP), `"vecchia"` (nearest neighbours), or a
-            `dkgp.solvers.Solver`. `"auto"` is dense up to about a thousand rows. It is then SVGP, unless there are over
-            5,000 rows and neighbours predict them better.
+        inference: `"dense"` (variational, on all rows), `"variational"` (SVGP), `"vecchia"` (nearest neighbours),
+            `"mixed"` (for `kernels.Group`), or a `dkgp.solvers.Solver`. `"auto"` is dense up to about a thousand rows.
+            It is then SVGP, unless there are over 5,000 rows and neighbours predict them better.
         n_inducing: The most inducing points.
         optimize: `False` keeps the kernel as given.
         inducing_points: Rows like those of X, to use in place of chosen points.

@@ -82,7 +82,7 @@ class Response:
     @property
     def score(self) -> Tensor | float:
         """Hᵀ C⁻¹ r `(..., p)` over those rows, whose residuals are r."""
-        return 0.0
+        return self.process.trend_score(self.design)
 
 
 class DenseResponse(Response):
@@ -132,7 +132,7 @@ class DenseResponse(Response):
 class LocalResponse(Response):
     """R for the nearest-neighbour GP: the design less its kriged value."""
 
-    information = 0.0
+    information = score = 0.0
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.moments(x)[2]

@@ -34,6 +34,8 @@ from dkgp.training import FitContext
 _MOST_SWEEPS = 40
 # The sites have settled once no mean moves by more than this share of its standard deviation, as a root mean square.
 _SETTLED = 0.01
+# A site's least precision, as a share of the prior's or of the mean site's, whichever is less.
+_LEAST_PRECISION = 1e-6
 LIKELIHOOD_ROWS = 4096
 _MOST_NEIGHBORS = 96
 
@@ -128,7 +130,8 @@ class Sites:
         share, sizes = share if self._has_sites else 1.0, [len(group.means) for group in self.groups]
         columns = (part.split(sizes, 1) for part in (self.mean, *self._newton()))
         for group, mean, slope, curvature in zip(self.groups, *columns, strict=True):
-            curvature = curvature.clamp_min(1e-6 / diagonal(group.kernel, self.x[:64]).mean())
+            prior, usual = 1 / diagonal(group.kernel, self.x[:64]).mean(), curvature.mean()
+            curvature = curvature.clamp_min(_LEAST_PRECISION * prior.minimum(usual).where(usual > 0, prior))
             group.precision = group.precision.lerp(curvature, share)
             group.shift = group.shift.lerp(slope + curvature * (mean - group.level), share)
         self._has_sites = True

@@ -125,7 +125,7 @@ def test_levels_are_compared_with_the_first_as_in_least_squares():
     assert_allclose([float(cell) for cell in line.split()[1:]], np.transpose(expected)[0], rtol=0.01)
 
 
-@pytest.mark.parametrize("inference", ["variational", "vecchia"])
+@pytest.mark.parametrize("inference", ["dense", "variational", "vecchia", "mixed"])
 @pytest.mark.slow
 def test_slopes_of_counts_are_those_of_a_poisson_regression(inference):
     rng = np.random.default_rng(2)

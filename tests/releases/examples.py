@@ -37,9 +37,11 @@ def tables():
     networks = kernels.NNGP(wide, column_scales=True) + kernels.NTK(shallow, columns=["price", "day"])
     few, tiny = {"n_inducing": 12, "max_iter": 2}, {"n_inducing": 5, "max_iter": 2}
     named = kernels.Sum(slow=kernels.Linear(columns="price"), local=kernels.Matern(0.5))
+    grouped = kernels.Group("site") + kernels.Matern(columns="day")
     draws = tiny | {"n_draws": 2}
     return {
-        "exact": (dkgp.GPRegressor(max_iter=2), Y),
+        "exact": (dkgp.GPRegressor(hyperparameters="point", max_iter=2), Y),
+        "averaged": (dkgp.GPRegressor(hyperparameters="averaged", max_iter=2), Y),
         "exact-two-outputs": (dkgp.GPRegressor(max_iter=2), PAIR),
         "exact-every-kernel": (dkgp.GPRegressor(every_kernel, mean="linear", max_iter=2), Y),
         "network-kernels": (dkgp.GPRegressor(networks + kernels.EmpiricalNTK(finite), max_iter=1), Y),
@@ -55,6 +57,14 @@ def tables():
         "correlated": (dkgp.GPRegressor(correlated_outputs=True, max_iter=2), PAIR),
         "dense-classes": (dkgp.GPClassifier(inference=dkgp.solvers.VGP(), max_iter=2), SITE),
         "dense-counts": (dkgp.GPRegressor(likelihood="poisson", max_iter=2), (Y**2).round()),
+        "negative-binomial": (dkgp.GPRegressor(likelihood="negative_binomial", max_iter=2), (Y**2).round()),
+        "binomial": (dkgp.GPRegressor(likelihood="binomial", max_iter=2), HIGH.astype(float)),
+        "beta": (dkgp.GPRegressor(likelihood="beta", **few), 1 / (1 + np.exp(-Y))),
+        "gamma-exposure": (dkgp.GPRegressor(likelihood="gamma", exposure="price", max_iter=2), np.exp(Y)),
+        "tweedie": (dkgp.GPRegressor(likelihood="tweedie", max_iter=2), HIGH * np.exp(Y)),
+        "groups": (dkgp.GPRegressor(grouped, mean="linear", max_iter=2), Y),
+        "groups-mixed": (dkgp.GPRegressor(grouped, inference=dkgp.solvers.Mixed(), **few), Y),
+        "ordered-weighted": (dkgp.GPClassifier(ordered=True, class_weight={0: 2.0}, max_iter=2), Y.argsort() % 3),
         "two-classes": (dkgp.GPClassifier(**few), HIGH),
         "four-classes": (dkgp.GPClassifier(**few), SITE),
         "deep": (dkgp.DeepKernelRegressor(network, max_iter=2), Y),
@@ -107,6 +117,7 @@ def fitted():
             yield f"{name}-calibrated", (mended := dkgp.calibrate(model, FRAME[10:], y[10:]))
             yield f"{name}-conformal", dkgp.conformalize(mended, FRAME[10:], y[10:])
     yield "geographic", dkgp.GPRegressor(kernels.Geographic(latitude=0, longitude=1), max_iter=2).fit(POINTS, HEIGHTS)
+    yield "censored", dkgp.GPRegressor(warp="log", max_iter=2).fit(FRAME[:24], np.exp(Y[:24]), censored=HIGH[:24])
     streamed = dkgp.GPRegressor(max_iter=2).partial_fit(FRAME[:24], Y[:24])
     yield "streamed", streamed.partial_fit(FRAME[24:27], Y[24:27])
     for name, model in images().items():
