@@ -128,7 +128,9 @@ def _copies_in_cells(table: _Table, rows: np.ndarray, cells: np.ndarray, width: 
     varied, moves = anywhere(~is_least), np.zeros(len(rows))
     if (varied & ~anywhere(apart)).sum() < _MAJORITY * varied.sum():
         return np.empty((2, 0), np.int64), rows[varied[cells]]
-    doubtful = np.flatnonzero(~is_least & ~anywhere(apart)[cells])
+    # Two roundings of one row need not be roundings of each other, so all are compared with the most precise.
+    doubtful = np.flatnonzero((varied & ~anywhere(apart))[cells])
+    others[doubtful] = _most_precise(table, rows[doubtful], cells[doubtful])
     for part in table.blocks(len(doubtful)):
         some = doubtful[part]
         moves[some] = _moves(table, table[rows[some]], table[others[some]])
@@ -136,7 +138,7 @@ def _copies_in_cells(table: _Table, rows: np.ndarray, cells: np.ndarray, width: 
     if copies.sum() < _FEW:
         copies &= ~anywhere(moves > _OF_SPACING / table.count)
     copies &= copies.sum() >= _MAJORITY * varied.sum()
-    linked = copies[cells] & ~is_least
+    linked = copies[cells] & (rows != others)
     return np.stack([rows[linked], others[linked]]), rows[(varied & ~copies)[cells]]
 
 
@@ -185,7 +187,15 @@ def _originals(table: _Table, links: np.ndarray) -> np.ndarray:
     """Return for each row the index of the most precise of its copies, which may be itself."""
     graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(table.count, table.count))
     groups = connected_components(graph, directed=False)[1]
-    rows = np.flatnonzero(np.bincount(groups)[groups] > 1)
+    rows, index = np.flatnonzero(np.bincount(groups)[groups] > 1), np.arange(table.count)
+    index[rows] = _most_precise(table, rows, groups[rows])
+    return index
+
+
+def _most_precise(table: _Table, rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Return for each of some rows the one in its group that has the most digits."""
+    if not len(rows):
+        return rows
 
     def coarseness(values: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
@@ -195,7 +205,7 @@ def _originals(table: _Table, links: np.ndarray) -> np.ndarray:
             return np.log(np.nan_to_num(np.maximum(text, single) / size, posinf=0) + 1e-16).sum(1)
 
     coarse = np.concatenate([coarseness(table[rows[part]]) for part in table.blocks(len(rows))])
-    rows = rows[np.lexsort((table.keys(rows), coarse, groups[rows]))]
-    is_best, index = np.diff(groups[rows], prepend=-1) != 0, np.arange(table.count)
-    index[rows] = rows[is_best][np.cumsum(is_best) - 1]
-    return index
+    order, best = np.lexsort((table.keys(rows), coarse, groups)), np.empty_like(rows)
+    is_best = np.diff(groups[order], prepend=-1) != 0
+    best[order] = rows[order][is_best][np.cumsum(is_best) - 1]
+    return best

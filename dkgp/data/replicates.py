@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dkgp.data.dataset import Dataset
 from dkgp.likelihoods import Likelihood
+from dkgp.likelihoods.records import sides_of
 
 
 class Replicates(NamedTuple):
@@ -65,12 +66,17 @@ class Replicates(NamedTuple):
 def for_learning(rows: Dataset, likelihood: Likelihood) -> Dataset:
     """Return canonical rows with the weights under which hyperparameters are learned, as `Replicates` gives them.
 
-    Counts and labels agree by chance, and a known noise cannot vanish, so those rows keep their weights.
+    Counts, labels, zeros and censored bounds agree by chance, and a known noise cannot vanish, so those rows keep
+    their weights.
     """
     known = not likelihood.is_learned or (likelihood.is_gaussian and rows.noise is not None)
     if known or likelihood.is_discrete or likelihood.is_classifier:
         return rows
-    return rows._replace(weights=_counted_once(rows.weights, rows.distinct()[1]))
+    weights = _counted_once(rows.weights, rows.distinct()[1])
+    if not likelihood.is_gaussian:
+        is_bound = sides_of(rows.noise) != 0 if likelihood._reads_records else False
+        weights = rows.weights.where((rows.y == 0) | is_bound, weights)
+    return rows._replace(weights=weights)
 
 
 def _counted_once(weights: Tensor, group: Tensor) -> Tensor:

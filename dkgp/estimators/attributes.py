@@ -13,6 +13,7 @@ from dkgp.estimators.stream import Stream
 from dkgp.exceptions import AccuracyWarning
 from dkgp.families import Family, History
 from dkgp.posteriors import IndependentOutputs, Warped, bare, outputs_of
+from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.predictive.arrays import to_array
 from dkgp.solvers import FitResult
@@ -122,7 +123,7 @@ def likelihood_of(posterior: Any) -> Any:
     gp = getattr(posterior, "inner", None) or getattr(posterior, "_given", posterior)
     if posterior.output_shape or not isinstance(gp, GPPosterior):
         raise AttributeError("This model has no likelihood_. For its noise, see noise_variance_.")
-    return gp._likelihood.copy()
+    return (gp.mean_noise if isinstance(gp, AveragedPosterior) else gp._likelihood).copy()
 
 
 def per_output(values: list[Any]) -> Any:

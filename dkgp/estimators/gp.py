@@ -73,11 +73,12 @@ class GPRegressor(Regressor, Additive):
     Attributes:
         posterior_ (Posterior): The torch-level posterior, which takes `encode(X)`.
         kernel_ (Kernel): The fitted kernel, in the caller's units; a list of them for several outputs. Changing it
-            changes no prediction until the next warm-started fit. Like the next three, it has the most probable
-            hyperparameters, even where predictions average over them.
+            changes no prediction until the next warm-started fit. Like the lengthscales and the evidence, it is that of
+            the most probable hyperparameters, even where predictions average over them.
         lengthscales_ (ndarray): One for each of `encoded_columns_`, `(d,)` or `(c, d)`, and infinite for a column that
             the kernel ignores. Only a kernel that is a single function of distance has them.
-        noise_variance_ (float): That of a new observation; `(c,)` for several outputs. Only where it is constant.
+        noise_variance_ (float): That of a new observation; `(c,)` for several outputs. Only where it is constant. Where
+            the fit averages over the hyperparameters, it is their mean.
         log_marginal_likelihood_value_ (float): The log evidence or its lower bound, summed over rows and outputs.
         output_correlation_ (ndarray): With `correlated_outputs`, the outputs' prior correlation `(c, c)`.
         diagnostics_ (dict): The solver that was chosen and why, the accuracy that it reached, and whether training

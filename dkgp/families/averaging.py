@@ -1,5 +1,6 @@
 """A GP's `hyperparameters` option: when predictions average over their posterior, and the draws that they use."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -55,18 +56,18 @@ def check(family: Any, data: Dataset) -> None:
         raise ValueError(f"hyperparameters='averaged' cannot be used, since {reason}. {remedy}")
 
 
-def averaged(family: Any, result: FitResult, data: Dataset, context: FitContext) -> Any:
-    """Return a fit's posterior, averaged if the family's option says so."""
+def averaged(family: Any, result: FitResult, data: Dataset, context: FitContext) -> FitResult:
+    """Return a fit's result, with its posterior and its noise averaged if the family's option says so."""
     point, is_auto = result.posterior, family.hyperparameters == "auto"
     if family.hyperparameters == "point" or refusal(family, data) or type(point) is not ExactPosterior:
-        return point
+        return result
     data = data.gather()
     if is_auto and not (family.optimize and len(data.x.unique(dim=0)) <= _SOME_INPUTS):
-        return point
+        return result
     if not location_and_scale(data.y, data.weights)[2]:  # a constant target says nothing of the hyperparameters
-        return point
+        return result
     if sum(raw.numel() for raw in result.kernel.parameters()) > _MOST_PARAMETERS:
-        return point
+        return result
     prior = GPPrior(result.kernel, family.mean, family.optimize, family.standardize, result.parameters)
     model = suited(family.solver, prior, family.likelihood, data, context)
     model.precision = torch.float64
@@ -77,12 +78,13 @@ def averaged(family: Any, result: FitResult, data: Dataset, context: FitContext)
     size = len(density.basis)
     is_wanted = density.n_of_kernel and density.n_inputs <= max(_FEW_INPUTS, _INPUTS_EACH * size)
     if not size or (is_auto and not (is_wanted and _has_time(context))):
-        return point
+        return result
     steps = _STEPS if density.is_batched else _STEPS_ONE_BY_ONE
     chains = sample(density, density.precision(), _DRAWS, steps if is_auto else 2 * _STEPS, context.generator())
     priors = SampledPriors(model.kernel, model.mean, model.likelihood, trend, density.values(chains.points))
-    result.diagnostics["acceptance"] = chains.acceptance
-    return AveragedPosterior.of(point, priors, density.learned, family.warp is not None)
+    posterior = AveragedPosterior.of(point, priors, density.learned, family.warp is not None)
+    diagnostics = result.diagnostics | {"acceptance": chains.acceptance}
+    return replace(result, posterior=posterior, likelihood=posterior.mean_noise, diagnostics=diagnostics)
 
 
 def _has_time(context: FitContext) -> bool:

@@ -105,7 +105,7 @@ class GP(Family):
             _check_residuals(result, data, context)
         if not self.likelihood.is_classifier:
             result = with_mean_error(result, data, context, self.optimize)
-            result = replace(result, posterior=averaging.averaged(self, result, data, context))
+            result = averaging.averaged(self, result, data, context)
         if (scales := lengthscales(result.kernel, data.x.shape[1])) is not None:
             result.attributes["lengthscales_"] = scales
         return result

@@ -1,22 +1,25 @@
 """The exact GP's posterior, averaged over draws of its hyperparameters."""
 
 import math
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from dkgp import linalg
+from dkgp._warnings import quietly
+from dkgp.likelihoods import Gaussian
 from dkgp.posteriors.exact import ExactPosterior
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.mixture import Reweighted
-from dkgp.posteriors.process import LEAST_NOISE, Conditioned, Prior
+from dkgp.posteriors.paths import announced
+from dkgp.posteriors.process import LEAST_NOISE, Conditioned, Prior, with_diagonal
 from dkgp.posteriors.sampled import SampledPriors
 from dkgp.predictive import GaussianPredictive, Predictive, SamplePaths
 from dkgp.predictive.ensemble import Ensemble, pick, take
-from dkgp.predictive.gaussian import gaussian_log_density, weighting_constant
-from dkgp.predictive.limits import for_each, require_paths, require_prediction
+from dkgp.predictive.gaussian import DeferredGaussian, gaussian_log_density, weighting_constant
+from dkgp.predictive.limits import for_each, require_path_values, require_paths, require_prediction
 
 # Once added rows bring it to this many, and to twice those of the fit, the most probable hyperparameters serve alone.
 MOST_ROWS = 300
@@ -64,7 +67,7 @@ class AveragedPosterior(ExactPosterior, Reweighted):
         vars(new).update(
             vars(point), _members=members, _places=places, _evidence=evidence, _added=added, _matched=matched
         )
-        new._functions = math.ceil(math.sqrt(evidence.shape[-1]))  # each draw has a covariance
+        new._functions = 2  # a large joint prediction holds one draw's covariance beside their sum
         return new
 
     @property
@@ -78,6 +81,11 @@ class AveragedPosterior(ExactPosterior, Reweighted):
         ours = "_members", "_places", "_evidence", "_added", "_matched"
         vars(point).update({name: value for name, value in vars(self).items() if name not in ours}, _functions=1)
         return point
+
+    @property
+    def mean_noise(self) -> Gaussian:
+        """A likelihood with the mean of the draws' noise variances, which is what predictions add."""
+        return self._priors.mean_noise()
 
     def member(self, index: int) -> GPPosterior:
         """Return the posterior of the function under the draw at an `index`."""
@@ -93,10 +101,13 @@ class AveragedPosterior(ExactPosterior, Reweighted):
     def _each(self, x: Tensor, joint: bool, latent: bool) -> GaussianPredictive:
         """Return the distribution under each draw, `(..., k, m)`."""
         count = len(self._priors.draws)
+        batch, points = self._batch_and_count(x)
         if joint:
+            what = f"The joint covariances of {points:,} points, in {batch.numel():,} set(s) and under {count} draws,"
+            remedy = "Ask for fewer points or sets, or fit with hyperparameters='point'."
+            linalg.require_memory(24 * count * batch.numel() * points**2, self.device, what, remedy)
             f = GaussianPredictive(*self._members.joint(x.unsqueeze(-3)))
         else:
-            batch, points = self._batch_and_count(x)
             require_prediction(batch.numel() * points, 4 * count, self.device)
 
             def both(q: Tensor) -> Tensor:
@@ -106,6 +117,8 @@ class AveragedPosterior(ExactPosterior, Reweighted):
         return f if latent else f.plus_noise(self._priors.noise(x))
 
     def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
+        if joint and x.ndim == 2 and not self.batch_shape and len(x) ** 2 * len(self._priors.draws) > _MOST_KEPT:
+            return self._shown(self._one_at_a_time(x.clone(), latent))
         each, moments = cache(lambda: self._each(x, joint, latent)), None
         if not joint and x.shape[-2] > 1 and x.shape[:-1].numel() * len(self._priors.draws) > _MOST_KEPT:
 
@@ -117,6 +130,17 @@ class AveragedPosterior(ExactPosterior, Reweighted):
             table = self._in_chunks(both, x)
             moments = table[..., 0], table[..., 1]
         return self._shown(Ensemble(each, lambda index: each().entry(index), self._log_weights, 1, joint, moments))
+
+    def _one_at_a_time(self, x: Tensor, latent: bool) -> Ensemble:
+        """Return the joint mixture at many points, whose components make their covariances only while they are used."""
+        each, with_gradient = self._each(x, False, latent), torch.is_grad_enabled()
+
+        def covariance(index: int) -> Tensor:
+            with torch.set_grad_enabled(with_gradient):
+                return with_diagonal(self.member(index)._sources[0].joint(x)[2], each.variance[index])
+
+        parts: list[Any] = [DeferredGaussian(each.entry(i), partial(covariance, i)) for i in range(len(each.mean))]
+        return Ensemble(parts, parts.__getitem__, self._log_weights, 1, True)
 
     def _shown(self, mixture: Ensemble) -> Predictive[Tensor]:
         if not self._matched:
@@ -174,13 +198,16 @@ class AveragedPosterior(ExactPosterior, Reweighted):
         require_paths(n, 16 * self.batch_shape.numel(), 24 * self.batch_shape.numel(), self.device)
         picks, places = pick(self.weights, n, self.batch_shape, generator)
         (chosen, picks), most = picks.unique(return_inverse=True), 1 + int(places.max())
-        each = for_each(lambda index: self.member(index)._sample_paths(most, generator), chosen.tolist())
+        with quietly():  # only the error of all the paths together matters
+            each = for_each(lambda index: self.member(index)._sample_paths(most, generator), chosen.tolist())
 
         def values(x: Tensor) -> Tensor:
+            batch, count = self._batch_and_count(x)
+            require_path_values(n, batch.numel() * count, self.device)
             draws = torch.stack(for_each(lambda paths: paths(x), each), 1)
-            return take(draws, 1, picks, places, len(self._batch_and_count(x)[0]) - len(self.batch_shape))
+            return take(draws, 1, picks, places, len(batch) - len(self.batch_shape))
 
-        return SamplePaths(values, math.sqrt(sum(paths.error**2 for paths in each) / len(each)))
+        return SamplePaths(values, announced(math.sqrt(sum(paths.error**2 for paths in each) / len(each))))
 
     def _arguments(self) -> dict[str, Any]:
         own = {"members": self._members, "places": self._places, "evidence": self._evidence, "added": self._added}

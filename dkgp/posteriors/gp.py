@@ -13,6 +13,7 @@ from dkgp._state import standard_normal
 from dkgp.kernels.features import nearby
 from dkgp.likelihoods import Likelihood
 from dkgp.likelihoods.base import Beliefs
+from dkgp.posteriors.inducing import Inducing
 from dkgp.posteriors.left_out import latents_left_out
 from dkgp.posteriors.neighbors import Neighbors
 from dkgp.posteriors.paths import Draws, draw
@@ -142,7 +143,8 @@ class GPPosterior(Posterior):
             own: Any = likelihood.noise(x)
             rows = x, y, (own if noise is None else own.where(noise.isnan(), noise)) / weights
         with linalg.kernel_cache():
-            latents = latents_left_out(self._processes, likelihood, rows, count, self._chunk(self.batch_shape))
+            chunk = self._chunk(self.batch_shape)
+            latents = latents_left_out(self._processes, self._trended, likelihood, rows, count, chunk)
         if likelihood.is_gaussian and not latent:
             return latents[0].plus_noise(rows[2])
         if not latent:
@@ -174,24 +176,29 @@ class GPPosterior(Posterior):
         return self._likelihood.predictive(x, latents)
 
     def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
-        likelihood, processes = self._likelihood, list(self._processes)
+        likelihood, first, updated = self._likelihood, self._processes[0], copy.copy(self)
         self._require_room(x, y)
         if likelihood.is_gaussian:
             variances: Any = likelihood.noise(x) if noise is None else noise
-            processes = [with_rows(processes[0], x, y, variances / weights)]
-        elif noise is not None and not likelihood._reads_records:
+            updated._add(x, [(y, variances / weights)])
+            return updated
+        if noise is not None and not likelihood._reads_records:
             raise ValueError(f"noise_variance applies to Gaussian noise, not to {type(likelihood).__name__}. Omit it.")
-        else:
-            likelihood.check(y)
-            local = any(isinstance(one, Neighbors) for one in (processes[0], processes[0].parent))
-            for part in linalg.blocks(x.shape[-2], _LOCAL_SITE_ROWS if local else _SITE_ROWS):
-                points, own = x[..., part, :], None if noise is None else noise[..., part]
-                values, noises = _gaussian_sites(likelihood, processes, points, y[..., part], weights[part], own)
-                sites = zip(processes, values.unbind(-2), noises.unbind(-2), strict=True)
-                processes = [with_rows(process, points, *site) for process, *site in sites]
-        updated = copy.copy(self)
-        updated._hold(processes, self._trend and replace(self._trend, is_centered=False))
+        likelihood.check(y)
+        local = any(isinstance(one, Neighbors) for one in (first, first.parent))
+        for part in linalg.blocks(x.shape[-2], _LOCAL_SITE_ROWS if local else _SITE_ROWS):
+            points, own = x[..., part, :], None if noise is None else noise[..., part]
+            values, noises = _gaussian_sites(likelihood, updated._sources, points, y[..., part], weights[part], own)
+            updated._add(points, list(zip(values.unbind(-2), noises.unbind(-2), strict=True)))
         return updated
+
+    def _add(self, x: Tensor, readings: list[tuple[Tensor, Tensor]]) -> None:
+        """Condition each function on its own values and noise variances at x, in place."""
+        processes = [with_rows(one, x, *own) for one, own in zip(self._processes, readings, strict=True)]
+        trend = self._trend
+        if self._trended and isinstance(processes[0], Inducing | Neighbors):
+            trend = self._trended.with_folded_rows(x, *readings[0])
+        self._hold(processes, trend and replace(trend, is_centered=False))
 
     def _require_room(self, x: Tensor, y: Tensor) -> None:
         """Refuse rows that cannot fit. Those with a batch or a gradient are added exactly, however many they are."""
@@ -258,7 +265,12 @@ def _range(values: Tensor) -> Tensor:
 
 
 def _gaussian_sites(
-    likelihood: Likelihood, processes: list[Updated], x: Tensor, y: Tensor, weights: Tensor, records: Tensor | None
+    likelihood: Likelihood,
+    processes: list[Updated | Trended],
+    x: Tensor,
+    y: Tensor,
+    weights: Tensor,
+    records: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Return values and noise variances `(..., c, k)` of Gaussian pseudo-observations, by natural-gradient steps."""
     joints = [process.joint(x) for process in processes]

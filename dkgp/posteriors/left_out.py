@@ -13,6 +13,7 @@ from dkgp.posteriors.cavity import cavity, places
 from dkgp.posteriors.iterative import Iterative
 from dkgp.posteriors.neighbors import Neighbors
 from dkgp.posteriors.process import Conditioned, Updated, prior_of
+from dkgp.posteriors.trend import Trended, response_of
 from dkgp.predictive import GaussianPredictive
 
 # Conjugate gradients need a solve for each row. Beyond this many rows, one factorisation costs less.
@@ -23,12 +24,18 @@ _SAME = 0.1
 
 
 def latents_left_out(
-    processes: Sequence[Updated], likelihood: Likelihood, rows: tuple[Tensor, ...], fitted: int, chunk: int
+    processes: Sequence[Updated],
+    trended: Trended | None,
+    likelihood: Likelihood,
+    rows: tuple[Tensor, ...],
+    fitted: int,
+    chunk: int,
 ) -> list[GaussianPredictive]:
     """Return the distribution of each latent function at some rows, each without its own observation.
 
     Args:
         processes: The functions' posterior processes.
+        trended: The first with the error of its mean, if that has one.
         likelihood: The likelihood.
         rows: Inputs `(n, d)` and targets `(n,)`; then noise variances if the noise is Gaussian, and otherwise weights
             and any records.
@@ -40,9 +47,16 @@ def latents_left_out(
     processes = [_absorbed(process) for process in processes]
     added = torch.arange(len(x), device=x.device) >= fitted
 
+    response = trended and response_of(processes[0], trended.trend.design, trended.response)
+
     def moments(part: slice) -> Tensor:
         own = [one[part] for one in (*rows[:3], added, *rows[3:])]
-        each = [_without(processes[0], *own)] if likelihood.is_gaussian else _without_sites(processes, likelihood, *own)
+        if likelihood.is_gaussian:
+            each = [_without(processes[0], *own)]
+        else:
+            each = _without_sites(processes, trended, likelihood, *own)
+        if trended and response:
+            each[0] = torch.stack(trended.without_rows(response, own[0], *each[0].T), 1)
         return torch.stack(each, 1)
 
     table = linalg.in_rows(map(moments, linalg.blocks(len(x), chunk)), len(x))
@@ -64,6 +78,7 @@ def _without(process: Updated, x: Tensor, y: Tensor, noise: Tensor, added: Tenso
 
 def _without_sites(
     processes: Sequence[Updated],
+    trended: Trended | None,
     likelihood: Likelihood,
     x: Tensor,
     y: Tensor,
@@ -74,12 +89,16 @@ def _without_sites(
     """Remove the Gaussian observations that stand for the rows at the present marginals."""
     marginals = [torch.broadcast_tensors(*process.moments(x)) for process in processes]
     means, variances = (torch.stack(parts, 1) for parts in zip(*marginals, strict=True))
+    if trended and not trended.trend.is_centered:  # the sites were found where the mean had moved to
+        means[:, 0] = trended.mean(x)
     steps = likelihood.newton(Beliefs(y, means, variances, records))
     slopes, curvatures = (weights * part.expand_as(means).T for part in steps)
     found = []
-    for process, (mean, variance), slope, curvature in zip(processes, marginals, slopes, curvatures, strict=True):
+    for process, (mean, variance), at, slope, curvature in zip(
+        processes, marginals, means.T, slopes, curvatures, strict=True
+    ):
         noise = 1 / torch.maximum(curvature, 1e-9 / variance)
-        value, both = mean + slope * noise, x.new_empty(len(x), 2)
+        value, both = at + slope * noise, x.new_empty(len(x), 2)
         value, noise = _as_held(process, x, value, noise)
         # The sites of an exact layer were found at earlier marginals, so it cannot know them by their values.
         exact = added & (places(x, process.points) >= 0 if isinstance(process, Conditioned) else False)

@@ -50,7 +50,7 @@ def draw(process: Updated, n: int, generator: torch.Generator, batch: tuple[int,
     if isinstance(process, Neighbors):
         kernel = process.parent.kernel
         values, error = local_draws(process, n, generator, lambda x, phi: _check_reach(phi, diagonal(kernel, x)))
-        return Draws(values, _announced(error))
+        return Draws(values, announced(error))
     if isinstance(process, Effects):
         return Draws(process.paths(n, generator, batch), 0.0)
     assert isinstance(process, Dense)
@@ -62,7 +62,7 @@ def draw(process: Updated, n: int, generator: torch.Generator, batch: tuple[int,
         basis = features(prior.kernel, process.known_inputs, generator)
         _require_room(process, basis.map(points[..., :1, :]).shape[-1], n, batch)
         before = _from_prior(prior, basis, points, n, generator, batch)
-        error = _announced(_error(process, basis, generator))
+        error = announced(_error(process, basis, generator))
     normal = standard_normal(*batch, points.shape[-2], n, like=points, generator=generator)
     correction = process.alpha - process.solve(
         before(points) - parent.mean(points)[..., None] + process.disturbance(normal)
@@ -70,7 +70,8 @@ def draw(process: Updated, n: int, generator: torch.Generator, batch: tuple[int,
     return Draws(lambda x: before(x) + parent.covariance(points, x).mT @ correction, error)
 
 
-def _announced(error: float) -> float:
+def announced(error: float) -> float:
+    """Return the relative error of some paths' spread, with a warning if it is large."""
     if error > _POOR:
         warn(f"The spread of these sample paths is off by about {error:.0%}. {_REMEDY}", AccuracyWarning)
     return error

@@ -83,6 +83,12 @@ class SampledPriors(Prior):
         """Return each draw's noise variances `(..., k, m)` at x `(..., m, d)`."""
         return noise_variances(self.likelihood, self._raw_noise, x)
 
+    def mean_noise(self) -> Gaussian:
+        """Return a likelihood whose variances are the means of the draws'."""
+        likelihood = copy.deepcopy(self.likelihood)
+        likelihood.raw_variances.data = self._raw_noise.exp().mean(0).log()
+        return likelihood
+
     def _features(self, x: Tensor) -> Tensor:
         """Return features whose inner products are the covariances of the mean."""
         return x[..., :0] if self.trend is None else self.trend.design(x) * self.trend.information.diagonal().rsqrt()

@@ -6,7 +6,7 @@ change, where R is the design H less what the GP makes of H. So the function is 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,9 @@ from dkgp.posteriors.neighbors import Kriging, Neighbors
 from dkgp.posteriors.process import Dense, Updated, with_diagonal
 
 Design = Callable[[Tensor], Tensor]
+
+# So many of the rows that are folded in at once inform δ. Among more neighbours than these, that would be slow.
+_MOST_FOLDED, _FEW_NEIGHBORS = 64, 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,6 +230,37 @@ class Trended:
         spread = response @ self.root
         mean, variance = self.plus(mean, variance, response)
         return mean, variance, with_diagonal(covariance + spread @ spread.mT, variance)
+
+    def without_rows(self, response: Response, x: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """Let δ move when each row is left out of any process, by comparing its marginals with and without that row.
+
+        Args:
+            response: R for this process, or for the same one in a form that is quicker to solve.
+            x: The rows' inputs, `(n, d)`.
+            mean: The process's mean at each without that row, `(n,)`.
+            variance: Its variance.
+        """
+        with_row, narrower, own = response.moments(x)
+        variance = variance.clamp_min(torch.finfo(x.dtype).tiny)
+        ratio = (variance / narrower).nan_to_num(1, 1).clamp_min(1)
+        missed, precision = own * ratio[:, None], (1 - 1 / ratio) / variance
+        known, moved = (missed @ self.root).square().sum(-1), self._moved(mean, missed)
+        surprise, rest = (with_row - mean) / variance - (moved - mean) * precision, 1 - known * precision
+        # A row cannot have told more of δ than is known, unless δ was not told of that row.
+        added = known / rest.where(rest > 1e-9, torch.inf)
+        return moved - surprise * added, variance + added.where(rest > 1e-9, known)
+
+    def with_folded_rows(self, x: Tensor, y: Tensor, noise: Tensor) -> Trend:
+        """Return the trend for a process that has taken in these rows, and any exact ones, and can tell of none."""
+        information, score = self.response.information, self.response.score
+        base = self.process.parent if isinstance(self.process.parent, Updated) else self.process
+        if not isinstance(base, Neighbors) or len(base.points) <= _FEW_NEIGHBORS:
+            x, y, noise = (part[:: -(-len(x) // _MOST_FOLDED)] for part in (x, y, noise))
+            mean, _, covariance = self.process.joint(x)
+            factor = linalg.Factor(linalg.cholesky(covariance + noise.diag())[0])
+            white = factor.solve(torch.column_stack([self.response(x), y - mean]))
+            information, score = information + white[:, :-1].T @ white[:, :-1], score + white[:, -1] @ white[:, :-1]
+        return replace(self.trend, information=self.trend.information + information, score=self.trend.score + score)
 
     def left_out(self, mean: Tensor, variance: Tensor, total: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Let δ move when each row of an exact process is left out. The arguments are `Conditioned.without`'s."""

@@ -144,9 +144,13 @@ class Ensemble(TensorPredictive):
 
     @property
     def covariance(self) -> Tensor:
-        within, weights = self._each(lambda part: part.covariance, -3), self.weights[..., None]
-        offsets = self._offsets.flatten(-self._event_dims)
-        return (weights[..., None] * within).sum(-3) + (weights * offsets).mT @ offsets
+        weights, offsets = self.weights[..., None], self._offsets.flatten(-self._event_dims)
+        total = (weights * offsets).mT @ offsets
+        if self._batched:
+            return total + (weights[..., None] * self._parts[0].covariance).sum(-3)
+        for weight, part in zip(weights.split(1, -2), self._parts, strict=True):
+            total = total.addcmul(weight, part.covariance)
+        return total
 
     def log_prob(self, y: Any) -> Tensor:
         if any(map(is_counts, self._parts)) and not self.whole:
@@ -182,7 +186,11 @@ class Ensemble(TensorPredictive):
         self._require_draws(check_count("n", n), math.prod(shape), labels and not self.joint)
         picks, places = pick(self.weights[..., None, :], n, shape, generator)
         most, axis = 1 + int(places.max()) if places.numel() else 1, -2 if labels else self._axis
-        return take(self._each(lambda part: part.sample(most, generator), axis), axis, picks, places)
+        if self._batched:
+            return take(self._parts[0].sample(most, generator), axis, picks, places)
+        chosen, picks = picks.unique(return_inverse=True)
+        draws = [self._parts[index].sample(most, generator) for index in chosen.tolist() or [0]]
+        return take(torch.stack(draws, axis), axis, picks, places)
 
     def _require_draws(self, n: int, picks: int, labels: bool) -> None:
         """Refuse draws that cannot fit. Every component makes as many as the likeliest one is picked for."""

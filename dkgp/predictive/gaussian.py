@@ -1,6 +1,7 @@
 """The Gaussian predictive distribution."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -73,6 +74,22 @@ class GaussianPredictive(TensorPredictive):
             flat = variance.flatten(-self._event_dims)  # the noise may bring a batch of its own
             covariance = covariance.expand(*flat.shape, -1).diagonal_scatter(flat, 0, -2, -1)
         return GaussianPredictive(self.mean, variance, covariance, self._event_dims, self._epistemic)
+
+
+class DeferredGaussian(GaussianPredictive):
+    """A joint normal distribution that never keeps its covariance, so that a mixture holds one at a time.
+
+    Args:
+        marginals: The distribution of each value.
+        covariance: Returns their covariance.
+    """
+
+    def __init__(self, marginals: GaussianPredictive, covariance: Callable[[], Tensor]) -> None:
+        vars(self).update(vars(marginals), joint=True, _make=covariance)
+
+    @property
+    def _covariance(self) -> Tensor:  # type: ignore[override]
+        return vars(self)["_make"]()
 
 
 def gaussian_log_density(whitened: Tensor, pivots: Tensor) -> Tensor:

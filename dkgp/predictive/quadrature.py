@@ -102,21 +102,21 @@ def invert(cdf: Callable[[Tensor], Tensor], q: Tensor, low: Tensor, high: Tensor
 
     A smooth one takes a tenth of the evaluations of `bisect`. Where the steps gain little, as at a jump, they halve.
     """
-    target, resolution = torch.special.ndtri(q), 1e-15 * (high - low)
     tolerance = (_ROOT_TOLERANCE * torch.minimum(q, 1 - q) / 100).maximum(1e-15 * q)
+    target, resolution = torch.special.ndtri(q + tolerance / 2), 1e-15 * (high - low)
 
     def score(reached: Tensor) -> Tensor:
         return (torch.special.ndtri(reached.clamp(0, 1)).clamp(-40, 40) - target).abs()
 
     first = cdf(low)
-    done, last, below, above = ~(first < q - tolerance), first < math.inf, score(first), score(cdf(high))
+    done, last, below, above = ~(first < q), first < math.inf, score(first), score(cdf(high))
     root = low.where(done, high)
     for made in range(_MOST_ROOT_STEPS):
         if done.all():
             break
         share = (below / (below + above)).nan_to_num(0.5) if made < 8 or (made < 40 and made % 2) else 0.5
         reached = cdf(x := torch.lerp(low, high, share))
-        up, close = reached >= q, (reached - q).abs() <= tolerance
+        up, close = reached >= q, (reached >= q) & (reached - q <= tolerance)
         again, last = 1 + ((up == last) & (made > 0)), up
         low, below = low.where(up, x), (below / again).where(up, score(reached))
         high, above = x.where(up, high), score(reached).where(up, above / again)

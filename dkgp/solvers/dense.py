@@ -11,6 +11,7 @@ from torch import Tensor
 from dkgp import kernels, linalg
 from dkgp._state import differentiating, frozen
 from dkgp.data import Dataset
+from dkgp.data.replicates import for_learning
 from dkgp.gp.dense import DenseGP
 from dkgp.gp.dense_sites import newton_at_inputs
 from dkgp.gp.exact import ExactGP
@@ -81,7 +82,8 @@ class VGP(Solver):
         if likelihood.is_gaussian:
             return Cholesky().fit(prior, likelihood, data, context)
         starting, training = context.share(_START_SHARE), context.share(_TRAINING_SHARE)
-        rows, likelihood = _checked(likelihood, data)
+        every, likelihood = _checked(likelihood, data)
+        rows = for_learning(every, likelihood)
         summary = DataSummary.of(*rows[:3], context.columns, prior.standardize)
         kept: dict[str, Tensor] = {}
         if likelihood.is_classifier:
@@ -99,7 +101,7 @@ class VGP(Solver):
         with frozen(*held):
             history = training.train("hyperparameters", model, rows.tensors)
         kept |= {name: value.detach() for name, value in learned.items()}
-        return FitResult(*_solve(model, rows, context), model.kernels[0], likelihood, history, parameters=kept)
+        return FitResult(*_solve(model, every, context), model.kernels[0], likelihood, history, parameters=kept)
 
     def _start(
         self, prior: GPPrior, likelihood: Likelihood, rows: Dataset, summary: DataSummary, context: FitContext

@@ -12,6 +12,7 @@ from torch import Tensor
 from dkgp._checks import check_auto, unless_auto
 from dkgp._state import frozen
 from dkgp.data import Dataset
+from dkgp.data.replicates import for_learning
 from dkgp.gp.means import Plane, is_zero
 from dkgp.gp.mixed import GaussianObjective, MixedModel
 from dkgp.gp.mixed_sites import SiteObjective, Sites
@@ -95,7 +96,8 @@ class Mixed(Solver):
         rows, start = data.canonical(), context.share(_START_SHARE)
         warms_up = bool(parts.smooth) and prior.start is None
         if not likelihood.is_gaussian:
-            return self._fit_latent(prior, _latent_model(prior, likelihood, rows, start, warms_up), rows, context)
+            model = _latent_model(prior, likelihood, for_learning(rows, likelihood), start, warms_up)
+            return self._fit_latent(prior, model, rows, context)
         exact = suited(self, prior, likelihood, rows, context)
         model = MixedModel(exact.kernel, [exact.mean], exact.likelihood, exact.hints.priors)
         replicates, learned = exact.replicates(rows)
@@ -117,7 +119,7 @@ class Mixed(Solver):
 
         def search(run: Run, points: Tensor) -> Stop:
             nonlocal sites
-            objective = SiteObjective(model, rows, points, sites)
+            objective = SiteObjective(model, for_learning(rows, model.likelihood), points, sites)
             stopped, sites = objective.ascend(run, learn=True), objective.sites
             return stopped
 

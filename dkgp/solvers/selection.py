@@ -71,7 +71,7 @@ def select(
             inference, reason = "dense", f"{reason}, and the rows are few"
         else:
             inference = "variational"
-    elif problem.likelihood.is_gaussian and inference == "dense":
+    elif problem.likelihood.is_gaussian and inference in ("dense", dense.VGP()):
         inference, reason = "exact", "under Gaussian noise the dense solver is the exact GP"
     elif inference == "auto":
         inference, reason = context.decide("solver", lambda: _automatic(problem, kernel, inducing, context))

@@ -109,7 +109,7 @@ for use in "bo.as_botorch(None)", "bo.minimize(sum, [(0, 1)])", "bo.OptunaSample
 
 
 def test_a_batch_to_label_is_the_greedy_maximum_of_the_log_determinant():
-    model, pool = dkgp.GPRegressor().fit(X[:15], Y[:15]), X_TEST[:400]
+    model, pool = dkgp.GPRegressor(hyperparameters="point").fit(X[:15], Y[:15]), X_TEST[:400]
     covariance, expected = model.predict(pool, return_cov=True)[1], []
     for _ in range(6):
         gains = [

@@ -221,7 +221,7 @@ def test_an_unfitted_model_says_so(make, method):
 
 
 def test_a_joint_covariance_that_cannot_fit_is_refused(fitted):
-    with pytest.raises(TooLargeError, match=r"1,000,000 points needs about \d\d,000.0 GB.*sample_paths"):
+    with pytest.raises(TooLargeError, match=r"1,000,000 points needs about \d+,000.0 GB.*sample_paths"):
         fitted.predict(np.zeros((10**6, 2)), return_cov=True)
 
 

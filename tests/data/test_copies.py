@@ -96,7 +96,7 @@ def test_precise_replicates_stay_apart(offset, noise, decimals):
     [
         *({"inference": name} for name in ("exact", "sparse", "iterative", "vecchia")),
         pytest.param({"inference": "variational", "max_iter": 60}, marks=pytest.mark.slow),
-        pytest.param({"likelihood": "student_t"}, marks=pytest.mark.slow),
+        *({"likelihood": "student_t", "inference": name} for name in ("dense", "mixed")),
         pytest.param({"likelihood": "student_t", "inference": "vecchia"}, marks=pytest.mark.slow),
     ],
     ids=str,

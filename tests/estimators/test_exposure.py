@@ -88,6 +88,7 @@ def test_kernels_name_the_callers_columns():
         quick(kernel=kernels.RBF(columns=["years", "age"])).fit(X, y)
 
 
+@pytest.mark.filterwarnings("ignore:.*each left out")  # one rate does not suit these counts
 def test_exposure_alone_gives_the_pooled_rate():
     X, y, _ = counts()
     found = quick().set_params(max_iter=None).fit(X[["years"]], y).predict(pd.DataFrame({"years": [1.0]}))

@@ -33,7 +33,11 @@ def test_fixed_hyperparameters_match_a_dense_solve(seed, rows, nu, mean, standar
         kernels.Matern(nu, [12, 20], 5.0), mean=mean, noise_variance=0.03, optimize=False, standardize=standardize
     )
     model.fit(x, y, noise_variance=noise if per_row else None)
-    expected = dense_gp(5.0 * sk.Matern([12, 20], nu=nu), x, y, noise, query, 0 if mean == "zero" else y.mean())
+    kernel, level = 5.0 * sk.Matern([12, 20], nu=nu), 0 if mean == "zero" else y.mean()
+    expected = [*dense_gp(kernel, x, y, noise, query, level)]
+    if mean == "constant":  # its error adds to the covariance alone
+        width = 2 * (y.std() or max(1, abs(level)))
+        expected[1] = dense_gp(kernel + sk.ConstantKernel(width**2), x, y, noise, query, level)[1]
     got = *model.predict(query, return_cov=True, latent=True), model.log_marginal_likelihood_value_
     for ours, reference in zip(got, expected, strict=True):
         np.testing.assert_allclose(ours, reference, atol=1e-8, rtol=0)

@@ -72,6 +72,7 @@ def test_identifiers_beyond_float64_stay_apart(dtype):
     assert len(set(codes(pd.Series(ids, dtype=dtype)))) == 5
 
 
+@pytest.mark.filterwarnings("ignore:.*each left out")  # the model has no slopes
 def test_large_identifiers_survive_a_stream_and_a_file(tmp_path):
     X, y = study()
     X["who"] = 2**62 + pd.factorize(X.who)[0]
@@ -89,6 +90,7 @@ def test_identifiers_are_not_refused_and_take_one_column():
     assert dkgp.GPRegressor(Group(0)).fit(X[["who"]].to_numpy(), y).encoded_columns_ == ["x0"]
 
 
+@pytest.mark.filterwarnings("ignore:.*each left out")  # the model has no slopes
 def test_missing_labels_are_one_group_with_a_warning():
     X, y = study()
     expected = dkgp.GPRegressor(Group("who")).fit(X, y).predict(X)
@@ -98,6 +100,7 @@ def test_missing_labels_are_one_group_with_a_warning():
     np.testing.assert_allclose(model.predict(X), expected, rtol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:.*each left out")  # the model has no slopes
 def test_new_groups_have_the_populations_spread_and_can_be_learned():
     X, y = study()
     model = dkgp.GPRegressor(Group("who"), mean="zero").fit(X, y - y.mean())

@@ -30,7 +30,10 @@ def test_its_values_are_those_of_its_terms_added_up():
 
 
 def test_it_fits_and_draws_paths_as_an_unnamed_sum_does():
-    ours, theirs = (dkgp.GPRegressor(one, max_iter=5).fit(X, Y) for one in (named(), AdditiveKernel(*named().kernels)))
+    ours, theirs = (
+        dkgp.GPRegressor(one, hyperparameters="point", max_iter=5).fit(X, Y)
+        for one in (named(), AdditiveKernel(*named().kernels))
+    )
     np.testing.assert_array_equal(ours.predict(X), theirs.predict(X))
     paths = [one.posterior_.sample_paths(2, torch.Generator().manual_seed(0))(X) for one in (ours, theirs)]
     torch.testing.assert_close(*paths)

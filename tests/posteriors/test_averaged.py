@@ -157,3 +157,14 @@ def test_what_auto_leaves_alone_can_be_asked_for():
 def test_refusals(options, rows, message):
     with pytest.raises((ValueError, dkgp.exceptions.TooLargeError), match=message):
         dkgp.GPRegressor(**{"hyperparameters": "averaged"} | options).fit(*base(rows=rows)[:2])
+
+
+def test_a_large_joint_prediction_takes_one_draw_at_a_time():
+    model = dkgp.GPRegressor().fit(X, Y)
+    large, small = (model.predict_dist(X_TEST[:count], joint=True) for count in (300, 6))
+    assert_allclose(large.covariance[:6, :6], small.covariance, atol=1e-9)
+    each = [
+        one.log_prob(torch.tensor(Y_TEST[:300])) for one in model.posterior_(X_TEST[None, :300], joint=True).components
+    ]
+    assert large.log_prob(Y_TEST[:300]) == pytest.approx(logsumexp(np.ravel(each), b=1 / len(each)))
+    assert_allclose(np.cov(large.sample(4000, 0)[:, :6].T), small.covariance, atol=0.15 * small.variance.max())

@@ -20,20 +20,20 @@ X, Y, X_TEST, Y_TEST = base()
 @pytest.fixture(scope="module")
 def too_sure():
     return dkgp.GPRegressor(
-        dkgp.kernels.Matern(lengthscale=0.6, variance=1.0), noise_variance=1e-3, optimize=False
+        dkgp.kernels.Matern(lengthscale=0.6, variance=1.0), mean="zero", noise_variance=1e-3, optimize=False
     ).fit(X, Y)
 
 
 @pytest.fixture(scope="module")
 def classifier():
-    return dkgp.GPClassifier(max_iter=3).fit(X, np.digitize(Y, [-0.3, 0.7]))
+    return dkgp.GPClassifier(inference="variational", max_iter=3).fit(X, np.digitize(Y, [-0.3, 0.7]))
 
 
 def test_calibration_is_the_gp_with_a_scaled_kernel_and_noise(too_sure):
     mean, std = too_sure.predict(X_TEST, return_std=True)
     square, mended = np.mean(((Y_TEST - mean) / std) ** 2), dkgp.calibrate(too_sure, X_TEST, Y_TEST)
     scaled = dkgp.GPRegressor(
-        dkgp.kernels.Matern(lengthscale=0.6, variance=square), noise_variance=1e-3 * square, optimize=False
+        dkgp.kernels.Matern(lengthscale=0.6, variance=square), mean="zero", noise_variance=1e-3 * square, optimize=False
     ).fit(X, Y)
     assert square > 3
     assert mended.noise_variance_ == pytest.approx(scaled.noise_variance_, rel=1e-4)

@@ -133,7 +133,7 @@ def test_every_kernel_has_named_components(given, names):
 
 
 def test_the_only_term_has_all_the_uncertainty():
-    model = dkgp.GPRegressor(max_iter=2).fit(X, Y)
+    model = dkgp.GPRegressor(mean="zero", max_iter=2).fit(X, Y)
     parts = model.predict_components(NEW)
     np.testing.assert_allclose(parts["Matern"].std, model.predict_dist(NEW, latent=True).std)
     assert not parts["mean"].std.any()

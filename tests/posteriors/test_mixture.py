@@ -20,9 +20,10 @@ THIRDS, COUNTS = torch.bucketize(Y, torch.tensor([2.7, 3.7])), (3 * Y).round()
 QUERY = torch.cat([X_TEST[-2:], torch.tensor([[1.2, -0.1]])])
 SCALES, NOISES, PRIOR = (0.25, 0.35, 0.5), (0.1, 0.05, 0.2), np.array([0.5, 0.3, 0.2])
 
-gp, few = partial(dkgp.GPRegressor, max_iter=5), {"max_iter": 4, "n_inducing": 10}
+gp, few = partial(dkgp.GPRegressor, hyperparameters="point", max_iter=5), {"max_iter": 4, "n_inducing": 10}
 MODELS = {
     "exact": (gp, Y),
+    "averaged": (partial(gp, hyperparameters="averaged"), Y),
     "iterative": (partial(gp, inference="iterative", max_iter=1), Y),
     "warped": (partial(gp, warp="log"), Y),
     "student": (partial(gp, likelihood="student_t", **few), Y),
@@ -40,7 +41,7 @@ MODELS = {
     "process classes": (partial(dkgp.DeepKernelProcessClassifier, n_draws=3, n_samples=2, **few), THIRDS),
     "two classes": (partial(dkgp.GPClassifier, **few), THIRDS > 0),
 }
-NUMBERS = "exact", "warped", "student", "process", "deep", "laplace"
+NUMBERS = "exact", "averaged", "warped", "student", "process", "deep", "laplace"
 OUTPUTS = "independent", "correlated", "warped pair"
 CLASSES = "classes", "laplace classes", "process classes"
 
@@ -123,7 +124,7 @@ def test_conditioning_gives_the_closed_forms(update, added, noise, repeats):
     np.testing.assert_allclose(before.weights, PRIOR)
 
 
-@pytest.mark.parametrize("names", [("exact", "warped", "process", "deep", "laplace"), OUTPUTS[:2]])
+@pytest.mark.parametrize("names", [("exact", "averaged", "warped", "process", "deep", "laplace"), OUTPUTS[:2]])
 def test_bayes_rule_uses_the_joint_density_of_any_member(names):
     mixture, x = mixed(*names, update="bayes"), X_TEST[0] + X_TEST[1:5] / 10
     y = mixture.mean(x) + 0.1

@@ -28,6 +28,7 @@ def rbf(a, b):
 
 def fitted(mean, x=X, y=Y, **options):
     kernel = kernels.RBF(0.25, 1.0, columns=0, fixed=["lengthscale", "variance"])
+    options |= {"inference": "vecchia"} if "n_neighbors" in options else {}
     return dkgp.GPRegressor(kernel, mean=mean, noise_variance=NOISE, **options).fit(x, y)
 
 
@@ -53,6 +54,8 @@ SOLVERS = {
     "exact": {},
     "iterative": {},
     "vecchia": {"n_neighbors": 40},
+    "full scale": {"n_neighbors": 40, "n_inducing": 15},
+    "mixed": {},
     "sparse": {"inducing_points": X},
     "variational": {"inducing_points": X, "max_iter": 5},
 }
@@ -60,6 +63,7 @@ SOLVERS = {
 
 @pytest.mark.parametrize("mean", ["constant", "linear"])
 @pytest.mark.parametrize("inference", SOLVERS)
+@pytest.mark.filterwarnings("ignore:.*each left out")  # a constant mean misses the slope
 def test_predictions_are_universal_kriging(inference, mean):
     model = fitted(mean, inference=inference, **SOLVERS[inference])
     got, (means, covariance, *_) = model.predict_dist(QUERY, joint=True, latent=True), kriging(mean)
@@ -79,7 +83,16 @@ def test_slopes_are_generalised_least_squares(inference):
     assert_allclose(([one[0] for one in got.values()] - best[1:] / X.std(0)) / errors, 0, atol=0.1)
 
 
-@pytest.mark.parametrize("inference", ["exact", "iterative"])
+def test_rows_that_become_neighbours_update_the_slopes():
+    (x, y), model = table(20, seed=1), fitted("linear", n_neighbors=60)
+    x[:, 1], y = 10 * x[:, 1], y + 3.6 * x[:, 1]
+    mean, std = model.partial_fit(x[:5], y[:5]).partial_fit(x[5:], y[5:]).predict(QUERY, return_std=True, latent=True)
+    means, covariance, *_ = kriging("linear", np.vstack([X, x]), np.r_[Y, y])
+    assert_allclose(mean, means, atol=0.05)
+    assert_allclose(std**2, covariance.diagonal(), rtol=2e-3)
+
+
+@pytest.mark.parametrize("inference", ["exact", "iterative", "mixed"])
 def test_added_rows_update_the_slopes_and_survive_a_file(inference, tmp_path):
     x, y = np.array([[0.3, 300], [0.6, -200]]), np.array([110.0, -70.0])
     model = fitted("linear", inference=inference)
@@ -93,9 +106,10 @@ def test_added_rows_update_the_slopes_and_survive_a_file(inference, tmp_path):
         assert one.coefficients_["x1"][0] == pytest.approx(0.36, abs=0.01)
 
 
-def test_leaving_a_row_out_frees_the_slopes_from_it():
+@pytest.mark.parametrize("inference", ["exact", "iterative", "vecchia", "mixed"])
+def test_leaving_a_row_out_frees_the_slopes_from_it(inference):
     x, y = np.vstack([X[:-1], [0.5, 90]]), np.r_[Y[:-1], 40.0]  # one row of great leverage
-    left_out = fitted("linear", x, y).leave_one_out()
+    left_out = fitted("linear", x, y, inference=inference, **SOLVERS[inference]).leave_one_out()
     mean, std = fitted("linear", x[:-1], y[:-1]).predict(x[-1:], return_std=True)
     assert_allclose([left_out.mean[-1], left_out.std[-1]], [mean[0], std[0]], rtol=2e-3)
 
@@ -142,6 +156,7 @@ def test_slopes_of_counts_are_those_of_a_poisson_regression(inference):
     assert_allclose((estimates - best[1:]) / errors, 0, atol=0.3)
 
 
+@pytest.mark.filterwarnings("ignore:.*each left out")  # the variances are arbitrary
 def test_variance_components_and_models_without_slopes():
     kernel = kernels.Sum(wave=kernels.RBF(0.25, 3.0, columns=0), drift=kernels.RBF(9.0, 0.8, columns=1))
     model = dkgp.GPRegressor(kernel, optimize=False, noise_variance=0.2).fit(X, 0.01 * Y)

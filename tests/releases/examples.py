@@ -42,10 +42,10 @@ def tables():
     return {
         "exact": (dkgp.GPRegressor(hyperparameters="point", max_iter=2), Y),
         "averaged": (dkgp.GPRegressor(hyperparameters="averaged", max_iter=2), Y),
-        "exact-two-outputs": (dkgp.GPRegressor(max_iter=2), PAIR),
-        "exact-every-kernel": (dkgp.GPRegressor(every_kernel, mean="linear", max_iter=2), Y),
+        "exact-two-outputs": (dkgp.GPRegressor(hyperparameters="point", max_iter=2), PAIR),
+        "exact-every-kernel": (dkgp.GPRegressor(every_kernel, mean="linear", hyperparameters="point", max_iter=2), Y),
         "network-kernels": (dkgp.GPRegressor(networks + kernels.EmpiricalNTK(finite), max_iter=1), Y),
-        "warped": (dkgp.GPRegressor(warp="learned", max_iter=2), np.exp(Y)),
+        "warped": (dkgp.GPRegressor(warp="learned", hyperparameters="point", max_iter=2), np.exp(Y)),
         "sparse": (dkgp.GPRegressor(**few), Y),
         "vecchia": (dkgp.GPRegressor(n_neighbors=4, max_iter=2), Y),
         "vecchia-full-scale": (dkgp.GPRegressor(named, n_neighbors=4, **few), Y),

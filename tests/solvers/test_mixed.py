@@ -125,6 +125,7 @@ def test_loss_and_gradient_are_those_of_the_dense_density(name):
 
 @pytest.mark.parametrize("mean", ["zero", "linear"])
 @pytest.mark.parametrize("known", [False, True])
+@pytest.mark.filterwarnings("ignore:.*each left out")  # the known noise is arbitrary
 def test_a_weighted_fit_is_the_exact_gps(mean, known, tmp_path):
     (x, f), rng = table(300, (150, 60)), np.random.default_rng(3)
     y, extra = f + x[:, 2] + rng.normal(0, 0.5, 300), {"sample_weight": rng.uniform(0.2, 2, 300)}

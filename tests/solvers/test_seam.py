@@ -80,7 +80,9 @@ def test_an_outside_solver_is_used_and_gets_the_options_that_it_names(options, r
 
 def test_an_outside_solver_serves_several_outputs_warps_and_warm_starts():
     model = GPRegressor(inference=First(40), warp="log", warm_start=True).fit(X, y := np.exp(np.c_[Y, -Y]))
-    np.testing.assert_allclose(model.predict(X_TEST), GPRegressor(warp="log").fit(X, y).predict(X_TEST), rtol=1e-9)
+    np.testing.assert_allclose(
+        model.predict(X_TEST), GPRegressor(warp="log", hyperparameters="point").fit(X, y).predict(X_TEST), rtol=1e-9
+    )
     assert model.n_iter_ > 2 * model.fit(X, y).n_iter_
 
 
@@ -95,7 +97,9 @@ def test_an_outside_solver_is_saved_by_its_name_or_supplied_again(tmp_path):
 
 def test_an_outside_solver_is_a_searchs_surrogate():
     def second_batch(inference):
-        search = dkgp.bo.Optimizer({"x": (0.0, 1.0)}, GPRegressor(inference=inference), random_state=0)
+        search = dkgp.bo.Optimizer(
+            {"x": (0.0, 1.0)}, GPRegressor(inference=inference, hyperparameters="point"), random_state=0
+        )
         search.tell(first := search.ask(6), [(point["x"] - 0.3) ** 2 for point in first])
         return search.ask(1)[0]["x"]
 

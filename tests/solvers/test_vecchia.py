@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from gpytorch import kernels as theirs
+from gpytorch.means import ConstantMean
 from sklearn.metrics import log_loss
 from torch.testing import assert_close
 
@@ -43,14 +44,15 @@ def process_of(model):
     return model.posterior_._processes[0]
 
 
-@pytest.mark.parametrize("points", ["auto", 15])
+# Inducing points carry the error of a fitted mean only approximately; see test_trend.py.
+@pytest.mark.parametrize(("points", "mean"), [("auto", "constant"), (15, ConstantMean())])
 @pytest.mark.parametrize("name", KERNELS)
-def test_with_all_earlier_rows_as_neighbours_it_is_the_exact_gp(name, points):
+def test_with_all_earlier_rows_as_neighbours_it_is_the_exact_gp(name, points, mean):
     rng = np.random.default_rng(0)
     x, y = np.vstack([X, X[:20]]), np.r_[Y, Y[:20] + 0.1 * rng.normal(size=20)]
     rows = {"sample_weight": rng.uniform(0.5, 2, 170), "noise_variance": rng.uniform(0.01, 0.05, 170)}
-    exact = fixed(KERNELS[name](), "exact", noise_variance=None).fit(x, y, **rows)
-    model = fixed(KERNELS[name](), noise_variance=None, n_neighbors=149, n_inducing=points).fit(x, y, **rows)
+    exact = fixed(KERNELS[name](), "exact", mean=mean, noise_variance=None).fit(x, y, **rows)
+    model = fixed(KERNELS[name](), mean=mean, noise_variance=None, n_neighbors=149, n_inducing=points).fit(x, y, **rows)
     assert isinstance(process_of(model), Neighbors)
     assert (model.diagnostics_["n_inducing"] > 0) == (points == 15)
     assert model.log_marginal_likelihood_value_ == pytest.approx(exact.log_marginal_likelihood_value_, abs=1e-8)
@@ -62,11 +64,11 @@ def test_with_all_earlier_rows_as_neighbours_it_is_the_exact_gp(name, points):
         np.testing.assert_allclose([got.mean, got.variance], [expected.mean, expected.variance], atol=1e-8, rtol=0)
 
 
-@pytest.mark.parametrize("points", ["auto", 15])
+@pytest.mark.parametrize(("points", "mean"), [("auto", "constant"), (15, ConstantMean())])
 @pytest.mark.parametrize("added", [3, 40])
-def test_added_rows_are_exact_too_if_all_are_neighbours(points, added):
+def test_added_rows_are_exact_too_if_all_are_neighbours(points, mean, added):
     more = np.vstack([QUERY[: added - 2], X[:1], QUERY[:1]]), np.linspace(-1, 1, added)
-    options = {"n_neighbors": 500, "n_inducing": points}
+    options = {"n_neighbors": 500, "n_inducing": points, "mean": mean}
     model, exact = (
         fixed(KERNELS["sum"](), name, **options).fit(X, Y).partial_fit(*more) for name in ("vecchia", "exact")
     )

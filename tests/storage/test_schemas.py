@@ -19,7 +19,7 @@ TESTS = Path(__file__).parents[1]
 
 @pytest.fixture(scope="module")
 def model():
-    return dkgp.GPRegressor(dkgp.kernels.Matern(), max_iter=2).fit(*base(rows=20)[:2])
+    return dkgp.GPRegressor(dkgp.kernels.Matern(), hyperparameters="point", max_iter=2).fit(*base(rows=20)[:2])
 
 
 @pytest.mark.parametrize(

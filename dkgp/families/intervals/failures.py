@@ -18,7 +18,7 @@ _CHANCE, _ERRORS = 2e-4, 4.2
 _OF_ALL, _OF_TAIL, _OF_PART = 0.10, 0.065, 0.13
 # The mean and the standard deviation of a squared standard normal value, and the latter of a cubed one, once clipped.
 _CLIP, _SQUARE_MEAN, _SQUARE_SD, _CUBE_SD = 3.0, 0.995, 1.373, 2.2
-_SKEWNESS, _MIDDLE = 1.0, 0.63
+_SKEWNESS, _MIDDLE, _FEWEST_MISSES = 1.0, 0.63, 2.5
 # The probability beyond a limit of the targets that matters: at one limit, at both, and summed over the rows.
 _BEYOND_ONE, _BEYOND_BOTH, _BEYOND_ROWS = 0.08, 0.11, 10
 # With less noise than this share of the targets' spread, it is harmless that intervals cross a limit.
@@ -132,7 +132,7 @@ def _skew(rows: Readings) -> str:
     if abs(skew) < max(_SKEWNESS, _ERRORS * _CUBE_SD / rows.count**0.5):
         return ""
     short, long = (rows.share(misses) for misses in rows.misses[:: 1 if skew > 0 else -1])
-    if long < 1.2 * TAIL or short > long / 4:
+    if long < max(1.2 * TAIL, _FEWEST_MISSES / rows.count) or short > long / 4:
         return ""
     below, above = map(rows.share, rows.misses)
     return f"have {above:.1%} of the targets above them and {below:.1%} below, where each should be {TAIL:.1%}"

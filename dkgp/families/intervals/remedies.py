@@ -68,7 +68,8 @@ def _last_resort(found: Failures, targets: Targets, options: Options) -> str:
     rescales = found.overall and not targets.discrete and options.likelihood != "tweedie"
     last = "dkgp.calibrate or dkgp.conformalize" if rescales else "dkgp.conformalize"
     if options.known_noise:
-        return f"Raise noise_variance, or leave it as None to learn it; or use {last} with held-out rows."
+        change = "Raise" if found.overall else "Check"
+        return f"{change} noise_variance, or leave it as None to learn it; or use {last} with held-out rows."
     return f"To mend the intervals, use {last} with held-out rows."
 
 
