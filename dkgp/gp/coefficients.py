@@ -54,7 +54,9 @@ def with_uncertain_mean(posterior: Any, data: Dataset, may_move: bool) -> Any:
     process = posterior._processes[0]
     if (trend := prior_trend(prior_of(process).mean_function, data)) is None:
         return posterior
-    may_move = may_move and len(trend.columns) > 0 and not isinstance(posterior, ExactPosterior)
+    may_move = may_move and len(trend.columns) > 0
+    if may_move and isinstance(posterior, ExactPosterior):  # its search saw all rows, but counted copies once
+        may_move = bool((posterior._rows.canonical().weights > 1).any())
     if isinstance(process, Inducing):
         process, information = _of_points(posterior, process, trend, data, may_move)
     elif isinstance(process, Neighbors):

@@ -58,11 +58,13 @@ def test_intervals_hold_on_eight_rows_where_a_point_estimates_do_not():
     assert np.mean(held["point"]) < 0.9 < np.mean(held["auto"]) < 0.985
 
 
-def test_the_fitted_attributes_are_the_point_estimates(model):
+def test_the_fitted_attributes_are_the_point_estimates_but_for_the_noise(model):
     point = dkgp.GPRegressor(hyperparameters="point").fit(X, Y)
     assert (model.diagnostics_["hyperparameters"], point.diagnostics_["hyperparameters"]) == ("averaged", "point")
-    for name in "lengthscales_", "noise_variance_", "log_marginal_likelihood_value_", "n_iter_":
+    for name in "lengthscales_", "log_marginal_likelihood_value_", "n_iter_":
         assert_allclose(getattr(model, name), getattr(point, name))
+    added = dkgp.metrics.uncertainty(model.predict_dist(X_TEST[:2])).noise
+    assert_allclose([*added, model.likelihood_.variance], model.noise_variance_)
     assert isinstance(model.posterior_, dkgp.models.ExactPosterior)
     assert model.posterior_.log_marginal_likelihood == point.posterior_.log_marginal_likelihood
 

@@ -252,10 +252,10 @@ def test_botorch_takes_it():
     from botorch.sampling import SobolQMCNormalSampler
 
     mixture, x = mixed("exact", "warped", "process", update="bayes"), QUERY[None].clone().requires_grad_()
-    model, sampler = dkgp.bo.as_botorch(mixture), SobolQMCNormalSampler(torch.Size([4096]), seed=0)
+    model, sampler = dkgp.bo.as_botorch(mixture), SobolQMCNormalSampler(torch.Size([2**15]), seed=0)
     with pytest.warns(NumericsWarning):
         gain = qExpectedImprovement(model, 3.0, sampler)(x)
-    draws = mixture(QUERY, joint=True, latent=True).sample(100_000, seeded())
+    draws = mixture(QUERY, joint=True, latent=True).sample(1_000_000, seeded())
     assert gain.item() == pytest.approx((draws.amax(1) - 3).clamp_min(0).mean().item(), rel=0.02)
     assert torch.autograd.grad(gain, x)[0].isfinite().all()
     assert model.fantasize(x, SobolQMCNormalSampler(torch.Size([4]), seed=0)).batch_shape == (4, 1)

@@ -49,7 +49,8 @@ class Options:
 
 def is_news(found: Failures, targets: Targets, options: Options) -> bool:
     """Return whether a failure deserves a warning. If it has a known cause, only the targets' own shape is news."""
-    in_targets = found.beyond or found.skew or any(targets.piles) or options.likelihood == "poisson"
+    piled = any(targets.piles[options.likelihood == "tweedie" :])
+    in_targets = found.beyond or found.skew or piled or options.likelihood == "poisson"
     return bool(found.first and (in_targets or not options.explained))
 
 
@@ -89,7 +90,8 @@ def _symptoms(
         yield "The targets are all 0 or 1", ["classifier"]
     if targets.shares and (targets.piles[1] or not targets.piles[0]):
         yield "The targets are shares that pile up near 0 or 1", ["beta"]
-    if targets.least == 0 and (targets.piles[0] or targets.zeros >= _MANY_ZEROS) and not targets.piles[1]:
+    has_zeros = targets.least == 0 and (targets.piles[0] or targets.zeros >= _MANY_ZEROS) and not targets.piles[1]
+    if has_zeros and options.likelihood != "tweedie":
         yield f"{targets.zeros:.0%} of the targets are 0", ["negative_binomial" if targets.whole else "tweedie"]
     if targets.piles[1] or (targets.piles[0] and options.likelihood != "tweedie"):
         yield _at_limit(targets), ["censored"]
