@@ -93,7 +93,8 @@ class Scheme:
         if self.censored and not all(data.total(*(data.noise == 0).sum(0).tolist())):  # type: ignore[union-attr]
             raise ValueError(
                 "censored marks all rows of a target as censored, so nothing says where its values lie. It is 0 where "
-                "y is exact: if you passed an indicator of events, pass censored=1 - event."
+                "y is exact: if you passed an indicator of events, pass censored=1 - event. A first partial_fit "
+                "needs some exact rows too."
             )
 
     def attributes(self, fitted: dict[str, Any]) -> dict[str, Any]:

@@ -53,7 +53,7 @@ class Hyperposterior:
         self._features = x[:, :0] if trend is None else trend.design(x) * trend.information.diagonal().rsqrt()
         self._given = [found[1:4] for found in model.kernel.named_priors()]
         self._set_coordinates()
-        self._differences = None
+        self._differences: Any = None
         if is_plain_radial(model.kernel) and not self._given and len(x) * x.numel() <= _MOST_DIFFERENCES:
             z = model.kernel.select(x) / model.kernel.lengthscale
             self._differences = (z[:, None] - z).square().flatten(0, 1).T.contiguous()

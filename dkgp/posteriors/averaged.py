@@ -2,7 +2,7 @@
 
 import math
 from functools import cache, partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ class AveragedPosterior(ExactPosterior, Reweighted):
     @torch.no_grad()
     def of(cls, point: ExactPosterior, priors: SampledPriors, learned: bool, matched: bool) -> Self:
         """Condition the priors on a posterior's rows, whose noise is each draw's if it is `learned`."""
-        x, y, weights, noise = point._rows
+        (x, y, weights, _), noise = point._rows, point._noise
         points, places = x.unique(dim=0, return_inverse=True)
         shares = weights if learned else weights / noise.clamp_min(1e-200)
         totals = y.new_zeros(len(points)).index_add_(0, places, shares)
@@ -187,7 +187,7 @@ class AveragedPosterior(ExactPosterior, Reweighted):
         linalg.require_memory(8 * len(priors.draws) * size * (size + 4 * count * batch.numel()), x.device, what, remedy)
         noises, rows = (priors.noise(x) if noise is None else noise.unsqueeze(-2)) / weights, x.unsqueeze(-3)
         noises = torch.maximum(noises, LEAST_NOISE * priors.kernel_variances(rows))
-        members = members.condition(rows, y.unsqueeze(-2), noises)
+        members = cast(Conditioned, members.condition(rows, y.unsqueeze(-2), noises))
         density = gaussian_log_density(members.whitened[..., -count:, 0], members.factor.diagonal[..., -count:])
         evidence = self._evidence + density + weighting_constant(noises, weights)
         added = torch.stack([torch.arange(size - count, size).to(weights), torch.ones_like(weights)], 1)

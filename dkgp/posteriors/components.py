@@ -117,8 +117,7 @@ class _OfOutputs(gpytorch.kernels.Kernel):
 @torch.no_grad()
 def variance_components(posterior: GPPosterior) -> dict[str, float]:
     """Return the mean prior variance of each term at some known inputs, and the noise's if it is constant."""
-    likelihood = posterior.mean_noise if isinstance(posterior, AveragedPosterior) else posterior._likelihood
-    process, noise = posterior._processes[0], likelihood.constant_variance
+    process, noise = posterior._processes[0], posterior._likelihood.constant_variance
     x = process.known_inputs[:: 1 + len(process.known_inputs) // _ROWS]
     found = {name: diagonal(term, x).mean().item() for name, term in _split(prior_of(process).kernel).items()}
     return found if noise is None else found | {"noise" if "noise" not in found else "residual": noise.item()}

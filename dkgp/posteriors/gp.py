@@ -58,7 +58,7 @@ class GPPosterior(Posterior):
 
     def _hold(self, processes: Sequence[Updated], trend: Trend | None) -> None:
         self._processes, first = tuple(processes), processes[0]
-        self._trended = trend and Trended(first, trend, self._trended)
+        self._trended = Trended(first, trend, self._trended) if trend else None
         self.input_shape, self.batch_shape = first.points.shape[-1:], first.batch_shape
         self.device = first.points.device
 

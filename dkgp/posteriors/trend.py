@@ -71,7 +71,8 @@ class Response:
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the process's mean and variance at x, and R there."""
-        return *self.process.moments(x), self(x)
+        mean, variance = self.process.moments(x)
+        return mean, variance, self(x)
 
     def of_term(self, term: Any, x: Tensor) -> Tensor:
         """Return how far δ moves the function of one `term` of the kernel, `(..., m, p)`. With H, these add up to R."""
@@ -185,7 +186,7 @@ class Trended:
 
     def __init__(self, process: Updated, trend: Trend, earlier: "Trended | None" = None) -> None:
         self.process, self.trend = process, trend
-        self.response = response_of(process, trend.design, earlier and earlier.response)
+        self.response: Response = response_of(process, trend.design, earlier.response if earlier else None)
 
     def __reduce__(self) -> Any:
         return type(self), (self.process, self.trend)

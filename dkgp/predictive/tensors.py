@@ -93,4 +93,7 @@ class TensorPredictive(Predictive[Tensor]):
 
     def _require_marginal(self) -> None:
         if self.joint:
-            raise ValueError("This likelihood has no closed-form joint density. Pass joint=False for each point's own.")
+            raise ValueError(
+                "This likelihood has no closed-form joint density. Pass joint=False for each point's own, or score "
+                "with metrics.log_density."
+            )

@@ -243,10 +243,12 @@ class Solver(ABC):
 def gaussian(solver: Solver, likelihood: Likelihood) -> Gaussian:
     """Return the likelihood, or refuse it if it is not Gaussian noise."""
     if not isinstance(likelihood, Gaussian):
+        own = not type(solver).__module__.startswith("dkgp.")
         raise ValueError(
             f"inference={solver.name!r} needs Gaussian noise, and cannot serve the {type(likelihood).__name__} "
-            "likelihood. Use inference='dense' on few rows, inference='variational' or 'auto'. To serve it, a solver "
-            "overrides both cost and fit."
+            "likelihood. Use inference='dense' on few rows, inference='variational' or 'auto'."
+            + " To serve it, a solver overrides both cost and fit."
+            * own
         )
     return likelihood
 

@@ -19,6 +19,7 @@ from dkgp.solvers import sgpr
 from dkgp.solvers.automatic import Automatic
 from dkgp.solvers.base import FitResult, GPPrior, Problem, Solver
 from dkgp.solvers.check import left_in_residuals
+from dkgp.solvers.dense import VGP
 from dkgp.solvers.mixed import Mixed
 from dkgp.training import FitContext
 
@@ -75,7 +76,7 @@ class MixedFirst(Automatic):
 
 def check_groups(kernel: Any, diagnostics: dict[str, Any], x: Tensor) -> None:
     """Warn if a fit's solver cannot have learned the groups that its fitted kernel has in the rows x."""
-    if not (groups := groups_in(kernel)) or (solver := diagnostics["inference"]) == Mixed.name:
+    if not (groups := groups_in(kernel)) or (solver := diagnostics["inference"]) in (Mixed.name, VGP.name):
         return
     groupings = {tuple(one.column_index.tolist()) for one in groups}  # type: ignore[union-attr]
     levels = sum(Levels(x, columns).count for columns in groupings)

@@ -20,7 +20,8 @@ def declared_order(y: Any) -> list[Any] | None:
     elif nw.dependencies.is_polars_dataframe(y) and y.width == 1:
         y = y.to_series()
     if nw.dependencies.is_polars_series(y):
-        return y.dtype.categories.to_list() if nw.from_native(y, series_only=True).dtype == nw.Enum else None
+        kind = nw.from_native(y, series_only=True).dtype
+        return list(kind.categories) if isinstance(kind, nw.Enum) else None
     dtype: Any = getattr(y, "dtype", None)
     return dtype.categories.tolist() if getattr(dtype, "ordered", False) else None
 

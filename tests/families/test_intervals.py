@@ -65,7 +65,7 @@ def test_the_coverage_of_counts_is_that_of_their_whole_intervals():
     [
         ("lognormal", "warp='log', or likelihood='gamma'"),
         ("amounts", "likelihood='tweedie'"),
-        ("mostly zeros", "likelihood='negative_binomial'"),
+        ("mostly zeros", "likelihood='negative_binomial', or likelihood='tweedie'"),
         ("varying", "likelihood='heteroscedastic'"),
         ("shares", "likelihood='beta'"),
         ("heavy", "likelihood='student_t'"),
@@ -201,3 +201,34 @@ def test_neither_order_nor_copies_nor_a_table_of_frequencies_change_the_verdict(
     rows, counts = np.unique(np.c_[x, np.round(x + 3 * rng.normal(size=3000))], axis=0, return_counts=True)
     model = GPRegressor().fit(rows[:, :1], rows[:, 1], sample_weight=counts)
     assert model.diagnostics_["left_out_coverage"] == pytest.approx(0.95, abs=0.02)
+
+
+def test_a_quiet_part_shows_that_the_noise_varies():
+    rng = np.random.default_rng(0)
+    x = np.linspace(0, 1, 130)[:, None]
+    y = np.sin(6 * x[:, 0]) + np.where(x[:, 0] < 0.25, 0.02, 0.4) * rng.normal(size=130)
+    text = warning(GPRegressor(), x, y)
+    assert "far too wide where x0 is from 0" in text
+    assert "'heteroscedastic'" in text
+
+
+def test_truths_below_a_censored_zero_raise_no_alarm():
+    X, y = draw("gaussian", 150)
+    assert GPRegressor().fit(X, y.clip(0), censored=-1 * (y < 0)).warnings_ == []
+
+
+def test_dispersed_successes_are_sent_to_an_effect_for_each_row():
+    (X, f), rng = draw("gaussian", 120), np.random.default_rng(1)
+    X, y = X.assign(trials=200), rng.binomial(200, expit(f + 0.5 * rng.normal(size=120)))
+    options = {"likelihood": "binomial", "exposure": "trials"}
+    assert "kernels.Group" in warning(GPRegressor(dkgp.kernels.Linear(), **options), X, y)
+    mended = GPRegressor(dkgp.kernels.Matern() + dkgp.kernels.Group("row"), **options).fit(X.assign(row=X.index), y)
+    assert mended.diagnostics_["left_out_coverage"] > 0.9
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_nested_groups_of_counts_raise_no_alarm(seed):
+    rng, brood = np.random.default_rng(seed), np.repeat(np.arange(90), 2)
+    y = rng.poisson(np.exp(2 + rng.normal(size=90)[brood] + rng.normal(0, 0.5, 30)[brood // 3]))
+    kernel = dkgp.kernels.Group(0) + dkgp.kernels.Group(1)
+    assert GPRegressor(kernel, likelihood="poisson").fit(np.c_[brood, brood // 3], y).warnings_ == []

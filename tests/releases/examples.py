@@ -61,7 +61,7 @@ def tables():
         "binomial": (dkgp.GPRegressor(likelihood="binomial", max_iter=2), HIGH.astype(float)),
         "beta": (dkgp.GPRegressor(likelihood="beta", **few), 1 / (1 + np.exp(-Y))),
         "gamma-exposure": (dkgp.GPRegressor(likelihood="gamma", exposure="price", max_iter=2), np.exp(Y)),
-        "tweedie": (dkgp.GPRegressor(likelihood="tweedie", max_iter=2), (Y > np.quantile(Y, 0.1)) * Y**2),
+        "tweedie": (dkgp.GPRegressor(likelihood="tweedie", max_iter=2), (np.quantile(Y, 0.1) < Y) * Y**2),
         "groups": (dkgp.GPRegressor(grouped, mean="linear", max_iter=2), Y),
         "groups-mixed": (dkgp.GPRegressor(grouped, inference=dkgp.solvers.Mixed(), **few), Y),
         "ordered-weighted": (dkgp.GPClassifier(ordered=True, class_weight={0: 2.0}, max_iter=2), Y.argsort() % 3),

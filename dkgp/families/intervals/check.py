@@ -21,6 +21,7 @@ from dkgp.families.intervals.readings import Readings, measured
 from dkgp.families.intervals.remedies import Options, advice, is_news
 from dkgp.families.intervals.sample import Sample, sample
 from dkgp.families.intervals.targets import Targets
+from dkgp.kernels.group import groups_in
 from dkgp.likelihoods.records import log_exposure_of, sides_of, wrappers
 from dkgp.posteriors import Warp
 from dkgp.solvers import FitResult
@@ -99,7 +100,7 @@ class _Fit(NamedTuple):
         sides = offsets = torch.zeros_like(y)
         if wrappers(self.likelihood):
             sides, offsets = (read(rows.noise).reshape(y.shape) for read in (sides_of, log_exposure_of))
-        columns = enumerate(zip(y.T.cpu().numpy(), (sides == 0).T.cpu().numpy(), strict=True))
+        columns = enumerate(zip(y.T.cpu().numpy(), sides.T.cpu().numpy(), strict=True))
         targets = [Targets.of(*pair, self.likelihood.is_discrete, partial(self._shown, i)) for i, pair in columns]
         far = self._far()
         with quietly():
@@ -112,7 +113,7 @@ class _Fit(NamedTuple):
             parts: tuple[Tensor, ...] = x, y[index, i], weights, sides[index, i], offsets[index, i]
             parts += (*table.reshape(*table.shape[:2], -1)[..., i],)
             readings = Readings(*(part.double().cpu().numpy() for part in parts))
-            known = np.isfinite([readings.y, readings.mean, readings.below, readings.upto]).all(0)
+            known = np.isfinite(readings.y + readings.mean + readings.below + readings.upto)
             found.append(self._verdict(readings.take(known), unseen[known], described, gross) if known.any() else None)
         return found
 
@@ -181,7 +182,7 @@ class _Fit(NamedTuple):
         else:
             rows = honest
         count, spoiled = gross or (None, "")
-        if not found.first and self.options.likelihood == "poisson":
+        if not found.first and self.options.likelihood == "poisson" and not groups_in(self.result.kernel):
             with quietly():
                 spoiled = taken_for_signal(rows, self.context)
         if not (spoiled or is_news(found, targets, self.options)):

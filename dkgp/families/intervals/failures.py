@@ -16,6 +16,8 @@ FEWEST_ROWS = 20
 _CHANCE, _ERRORS = 2e-4, 4.2
 # The misses that matter: of all rows, of all rows on one side, and of the rows of a part.
 _OF_ALL, _OF_TAIL, _OF_PART = 0.10, 0.065, 0.13
+# A part's intervals are far too wide if the 30% ones, which end at this score, hold this share of its rows.
+_CENTRAL, _OF_WIDE_PART = 0.3853, 0.7
 # The mean and the standard deviation of a squared standard normal value, and the latter of a cubed one, once clipped.
 _CLIP, _SQUARE_MEAN, _SQUARE_SD, _CUBE_SD = 3.0, 0.995, 1.373, 2.2
 _SKEWNESS, _MIDDLE, _FEWEST_MISSES = 1.0, 0.63, 2.5
@@ -92,7 +94,7 @@ def _tail(rows: Readings) -> str:
 
 
 def _part(rows: Readings, targets: Targets, names: Sequence[str]) -> str:
-    """Look for a part of the rows whose errors are larger than the others', by a rank-sum test."""
+    """Look for a part of the rows whose errors are larger or far smaller than the others', by a rank-sum test."""
     columns = np.flatnonzero(np.ptp(rows.x, axis=0))[:_MOST_COLUMNS]
     values, weights = np.vstack([rows.mean, rows.x.T[columns]]), rows.weights / rows.weights.sum()
     places = (rankdata(values, axis=1) - 0.5) / len(rows)
@@ -102,16 +104,21 @@ def _part(rows: Readings, targets: Targets, names: Sequence[str]) -> str:
     share, excess, squares, missed = np.moveaxis(inside @ sums, -1, 0)
     variance = (squares * (1 - share) ** 2 + (1 / rows.count - squares) * share**2) / 12
     errors, missed = excess / np.sqrt(variance.clip(1e-12)), missed / share.clip(1e-12)
-    real = errors**2 * np.sign(errors) > _ERRORS**2 - 2 + 2 * np.log(len(values))
+    real = errors**2 > _ERRORS**2 - 2 + 2 * np.log(len(values))
     # A part's misses must also be more than chance gives it, since the worst of many is taken.
-    fails = real & (missed >= _OF_PART) & ((missed - 2 * TAIL) * np.sqrt(share * rows.count) > 0.55)
-    if not fails.any():
+    fails = real & (errors > 0) & (missed >= _OF_PART) & ((missed - 2 * TAIL) * np.sqrt(share * rows.count) > 0.55)
+    central = (inside @ (weights * (np.abs(rows.scores) < _CENTRAL))) / share.clip(1e-12)
+    wide = real & (errors < 0) & (central >= _OF_WIDE_PART) & (not targets.discrete)
+    if not (fails.any() or wide.any()):
         return ""
-    column, part = np.unravel_index(np.where(fails, missed, 0).argmax(), fails.shape)
+    worst = np.where(fails, missed, 0) if fails.any() else np.where(wide, central, 0)
+    column, part = np.unravel_index(worst.argmax(), worst.shape)
     some = (rows.x[:, columns[column - 1]] if column else targets.shown(rows.mean))[inside[column, part]]
     low, high = _distinct(some.min(), some.max())
     where = f"{names[columns[column - 1]]} is " if column else "the prediction is "
     where += low if some.min() == some.max() else f"from {low} to {high}"
+    if not fails.any():
+        return f"are far too wide where {where}: the 30% ones hold {central[column, part]:.0%} of the targets there"
     return f"hold only {1 - missed[column, part]:.0%} of the targets where {where} ({rows.coverage:.0%} overall)"
 
 

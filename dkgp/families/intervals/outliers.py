@@ -1,6 +1,7 @@
 """Gross readings: targets that lie far from all the others, and that the other rows do not predict."""
 
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -13,7 +14,8 @@ _GROSS = 4.0
 _PILE = 0.25
 
 
-class Far(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Far:
     """The rows whose targets lie far from the others.
 
     Attributes:

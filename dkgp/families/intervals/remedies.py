@@ -50,7 +50,7 @@ class Options:
 def is_news(found: Failures, targets: Targets, options: Options) -> bool:
     """Return whether a failure deserves a warning. If it has a known cause, only the targets' own shape is news."""
     piled = any(targets.piles[options.likelihood == "tweedie" :])
-    in_targets = found.beyond or found.skew or piled or options.likelihood == "poisson"
+    in_targets = found.beyond or found.skew or piled or options.likelihood in ("poisson", "binomial")
     return bool(found.first and (in_targets or not options.explained))
 
 
@@ -83,6 +83,8 @@ def _symptoms(
             yield _at_limit(targets), ["censored"]
         if options.likelihood == "poisson":
             yield "The counts scatter more than Poisson counts do", ["negative_binomial"]
+        if options.likelihood == "binomial":
+            yield "The successes scatter more than binomial counts do", ["row_effect"]
         return
     if options.known_noise and found.overall and not outliers:
         return
@@ -92,7 +94,7 @@ def _symptoms(
         yield "The targets are shares that pile up near 0 or 1", ["beta"]
     has_zeros = targets.least == 0 and (targets.piles[0] or targets.zeros >= _MANY_ZEROS) and not targets.piles[1]
     if has_zeros and options.likelihood != "tweedie":
-        yield f"{targets.zeros:.0%} of the targets are 0", ["negative_binomial" if targets.whole else "tweedie"]
+        yield f"{targets.zeros:.0%} of the targets are 0", ["negative_binomial", "tweedie"]
     if targets.piles[1] or (targets.piles[0] and options.likelihood != "tweedie"):
         yield _at_limit(targets), ["censored"]
     bulk, skew = _bulk_skew(rows), skewness(rows)
@@ -143,6 +145,8 @@ def _remedy(name: str, targets: Targets, options: Options) -> str:
     inference = " with inference='auto'" if options.inference in _GAUSSIAN_SOLVERS else ""
     if name == "classifier":
         return "a classifier, such as dkgp.GPClassifier"
+    if name == "row_effect":
+        return "a GP with a kernels.Group term on a column that numbers the rows"
     if name == "censored":
         possible = options.takes_censored and not options.censored
         return f"fit(..., censored=...){inference}" if possible else ""

@@ -1,6 +1,6 @@
 """The rows that the check looks at: a bounded number, whatever their order, with copies counted once."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,7 +9,8 @@ from dkgp.data import Dataset
 from dkgp.data.holdout import fingerprints
 
 
-class Sample(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Sample:
     """Some of the rows of a fit, in a random order.
 
     Attributes:

@@ -31,6 +31,7 @@ class Targets:
         shares: Whether they lie from 0 to 1, with many near an end.
         lognormal: Whether they are skewed, and their logarithms have no outlier.
         discrete: Whether the likelihood in use gives whole numbers.
+        censored: Whether some truths are known to lie below their targets, and whether some lie above.
         shown: Maps values on the scale of the fit to the caller's units.
     """
 
@@ -43,32 +44,34 @@ class Targets:
     shares: bool
     lognormal: bool
     discrete: bool
+    censored: tuple[bool, bool]
     shown: Callable[[np.ndarray], np.ndarray]
 
     @classmethod
-    def of(cls, y: np.ndarray, exact: np.ndarray, discrete: bool, shown: Callable[[np.ndarray], np.ndarray]) -> Self:
-        """Describe targets on the scale of the fit. NaN ones were not observed, and only `exact` ones can be a pile."""
-        y, exact = shown(y[~np.isnan(y)]), exact[~np.isnan(y)]
+    def of(cls, y: np.ndarray, sides: np.ndarray, discrete: bool, shown: Callable[[np.ndarray], np.ndarray]) -> Self:
+        """Describe targets on the scale of the fit. NaN ones were not observed, and censored ones are no pile."""
+        y, sides = shown(y[~np.isnan(y)]), sides[~np.isnan(y)]
+        exact = sides == 0
         values, kinds = np.unique(y, return_inverse=True)
         counts = np.bincount(kinds, exact)
         least = max(_PILE_SHARE * len(y), _PILE_ROWS, _PILE_RATIO * counts[1:-1].max(initial=0))
         low, high = (count / len(y) * (count >= least and len(values) >= _FEWEST_VALUES) for count in counts[[0, -1]])
         whole, ends = bool((values == values.round()).all()), np.mean(np.abs(y - 0.5) > 0.4)
         shares = not whole and values[0] >= 0 and 0.75 < values[-1] <= 1 and ends >= _AT_ENDS
-        zeros = float(np.mean(y == 0))
-        kind = bool(shares), _is_lognormal(y), discrete
+        zeros = float(np.mean((y == 0) & exact))
+        kind = bool(shares), _is_lognormal(y), discrete, (bool(sides.min() < 0), bool(sides.max() > 0))
         return cls(values[0].item(), values[-1].item(), whole, len(values), zeros, (low, high), *kind, shown)
 
     @property
     def low(self) -> float:
         """The limit that no target seems able to fall below: a pile, or zero."""
-        natural = self.least >= 0 and self.levels >= _FEWEST_VALUES
+        natural = self.least >= 0 and self.levels >= _FEWEST_VALUES and not self.censored[0]
         return self.least if self.piles[0] else 0.0 if natural else -math.inf
 
     @property
     def high(self) -> float:
         """The limit that no target seems able to exceed: a pile, or 1 for shares."""
-        return self.most if self.piles[1] else 1.0 if self.shares else math.inf
+        return self.most if self.piles[1] else 1.0 if self.shares and not self.censored[1] else math.inf
 
 
 def _is_lognormal(y: np.ndarray) -> bool:
