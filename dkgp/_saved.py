@@ -94,7 +94,7 @@ register_object("repairs.Warped", posteriors.Warped, "probe", arguments="inner k
 register_object("Recorded", Recorded, "probe", arguments="inner column label")
 
 register_object("Prior", Prior, "kernel mean")
-register_object("Trend", Trend, "columns center scale information score is_centered")
+register_object("Trend", Trend, "columns center scale information score is_centered missed")
 register_object("SampledPriors", SampledPriors, "kernel mean likelihood trend draws")
 register_object("RowPrior", RowPrior, "kernel mean")
 register_object("Conditioned", Conditioned, "parent x y noise jitter alpha")

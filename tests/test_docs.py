@@ -7,6 +7,7 @@ import re
 import runpy
 import shutil
 import textwrap
+import warnings
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -27,6 +28,13 @@ pytestmark = [
     # How many inducing points an example's time budget buys depends on the machine.
     pytest.mark.filterwarnings("ignore:The .* inducing points leave"),
 ]
+# These show a fit whose own check of its intervals fails.
+WARNED = {"evaluation", "calibration", "messy_tables"}
+
+
+def expect_warnings(path):
+    if path.stem in WARNED:
+        warnings.filterwarnings("ignore", ".*each left out")
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +46,7 @@ def scratch_folder(tmp_path, monkeypatch, figures):
     "page", [pytest.param(page, id=page.name, marks=() if page.parent == ROOT else pytest.mark.slow) for page in PAGES]
 )
 def test_a_pages_examples_run_in_order(page):
+    expect_warnings(page)
     Path("tutorials").mkdir()
     shutil.copy(ROOT / "tutorials/reactions.csv", "tutorials")
     namespace = {"__name__": "__main__"}
@@ -86,6 +95,7 @@ def test_a_tutorial_runs_and_draws(script):
     """It runs in an empty folder, as its notebook must."""
     if script.stem.startswith("pretrained"):
         pytest.importorskip("transformers", reason="needs the pretrained extra, and downloads a model")
+    expect_warnings(script)
     runpy.run_path(str(script), run_name="__main__")
     assert plt.get_fignums()
 

@@ -6,7 +6,8 @@
 #
 # The data is the weekly CO₂ at Mauna Loa (Keeling and Whorf, through statsmodels). The
 # task is to predict a week's reading from the two before it and the season. We train on
-# the 1960s, and use the model in the 1990s, when the level is far higher.
+# the 1960s, and use the model in the 1990s, when the level is far higher. The fit warns
+# that its noise varies with the season, which matters little beside that shift.
 
 # %%
 import copy

@@ -33,7 +33,8 @@ X, X_test, y, y_test = train_test_split(inputs, target, random_state=0)
 # %% [markdown]
 # Investment runs from 1 to 1,500, and its scatter grows with it. A plain model has one
 # noise level for all firms, and predicts negative investment for the small ones. A
-# *warp* fits the model on another scale, and converts every answer back.
+# *warp* fits the model on another scale, and converts every answer back. The plain fit
+# notices its own failure, and its warning says what to try.
 
 # %%
 for warp in None, "learned":

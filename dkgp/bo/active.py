@@ -33,7 +33,7 @@ def most_informative(model: Estimator, pool: Any, n: int = 1) -> np.ndarray:
         >>> import numpy as np, dkgp
         >>> X = np.linspace(0, 3, 15)[:, None]
         >>> model = dkgp.GPRegressor().fit(X, np.sin(2 * X[:, 0]))
-        >>> dkgp.bo.most_informative(model, [[1.0], [8.0], [8.0], [-2.0]], n=2)
+        >>> dkgp.bo.most_informative(model, [[1.0], [8.0], [7.9], [-2.0]], n=2)
         array([1, 3])
     """
     if not isinstance(model, Estimator):

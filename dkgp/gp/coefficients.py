@@ -26,7 +26,7 @@ _CONSTANT_WIDTH, _SLOPE_WIDTH = 2.0, 5.0
 MOST_SLOPES = 4096
 # So many scattered rows know a constant about as well as all do, or else so well that its error does not matter.
 _ROWS_FOR_CONSTANT = 2000
-_NEIGHBORS = 64
+_NEIGHBORS, _PROBES = 64, 128
 
 
 def prior_trend(mean: Any, data: Dataset) -> Trend | None:
@@ -58,13 +58,13 @@ def with_uncertain_mean(posterior: Any, data: Dataset, may_move: bool) -> Any:
     if may_move and isinstance(posterior, ExactPosterior):  # its search saw all rows, but counted copies once
         may_move = bool((posterior._rows.canonical().weights > 1).any())
     if isinstance(process, Inducing):
-        process, information = _of_points(posterior, process, trend, data, may_move)
+        process, information, trend = _of_points(posterior, process, trend, data, may_move)
     elif isinstance(process, Neighbors):
         process, information = _of_neighbors(process, trend, may_move and process.basis is None)
     elif may_move:
         return posterior._with_trend(process, trend)
     else:
-        score = response_of(process, trend.design).score
+        score = response_of(process, trend).score
         return posterior._with_trend(process, replace(trend, score=trend.score - score, is_centered=True))
     return posterior._with_trend(process, replace(trend, information=trend.information + information, is_centered=True))
 
@@ -79,11 +79,11 @@ def _moved(prior: Prior, trend: Trend, change: Tensor) -> Prior:
 
 def _of_points(
     posterior: GPPosterior, process: Inducing, trend: Trend, data: Dataset, may_move: bool
-) -> tuple[Updated, Tensor]:
-    """Return the process and the rows' information. A constant needs no pass over them, since the points carry it."""
-    if not len(trend.columns):
-        values = trend.design(process.points)
-        return process, process.whiten(values).T @ process.smoothed(values)
+) -> tuple[Updated, Tensor, Trend]:
+    """Return the process, the rows' information and the trend. A constant that the points carry needs no pass."""
+    values, sample = trend.design(process.points), data.sample().x
+    if not len(trend.columns) and data.once(lambda: _carries(process, values, sample)):
+        return process, process.whiten(values).T @ process.smoothed(values), trend
     size, likelihood = len(trend.score), posterior._likelihood
     gram, across, score = data.x.new_zeros(size, size), data.x.new_zeros(len(process.points), size), 0 * trend.score
     for part in linalg.blocks(len(data.x), ROWS_AT_ONCE):
@@ -105,11 +105,19 @@ def _of_points(
     explained = linalg.Factor(process.root).solve(pull)
     values, vectors = torch.linalg.eigh(gram - explained.T @ explained)
     information = (vectors * values.clamp_min(0)) @ vectors.T  # the subtraction may round below zero
+    trend = replace(trend, missed=pull - process.pull_of(values))
     if may_move:
         change = torch.linalg.solve(trend.information + information, score)
         process = process.with_weights(process.root, process.shift - pull @ change)
         process.parent = _moved(process.parent, trend, change)
-    return process, information
+    return process, information, trend
+
+
+def _carries(process: Inducing, ones: Tensor, x: Tensor) -> bool:
+    """Return whether the points interpolate a constant about as well as they do the function. A line's do not."""
+    x = x[:: 1 + len(x) // _PROBES]
+    share = process.unexplained(x).mean() / process.parent.moments(x)[1].mean()
+    return bool((1 - process.whiten(ones).T @ process.features(x)).square().mean() < 1e-3 + 10 * share)
 
 
 def _of_neighbors(process: Neighbors, trend: Trend, may_move: bool) -> tuple[Updated, Tensor]:

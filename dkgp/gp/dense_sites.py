@@ -158,7 +158,7 @@ class DenseSites:
         self.bound = fit - sum(one.divergence.item() for one in self.evidences)
         for one, alpha, shift in zip(self.evidences, self.alpha.T, (self.mean - self.level).T, strict=True):
             one.alpha, one.residual = alpha, shift + one.added * alpha
-        return curvature.clamp(*self._limits)
+        return curvature.nan_to_num(math.inf).clamp(*self._limits)  # a sharp likelihood overflows on wide marginals
 
     def _solve(self, columns: Tensor) -> Tensor:
         return torch.stack([one.solve(column) for one, column in zip(self.evidences, columns.T, strict=True)], 1)

@@ -24,6 +24,9 @@ from dkgp.training.objective import flatten
 _ENTRIES_AT_ONCE = 2**17
 # The most squared differences that are kept, one for each pair of rows and each column.
 _MOST_DIFFERENCES = 2**23
+# Only so many of a kernel's lengthscales vary: the shortest. The priors give almost no mass to a function of a few
+# columns among dozens, so an average over all would call it noise.
+_MOST_OF_ONE = 8
 
 
 class Hyperposterior:
@@ -82,6 +85,8 @@ class Hyperposterior:
                 self._centers[span] = weak[raw].center.expand_as(raw).flatten()
                 self._precisions[span] = (torch.ones_like(raw) / weak[raw].width ** 2).flatten()
             own = self._directions(owners.get(raw), raw)
+            sizes = own @ (self.mode[span] - (self._centers[span] if raw in weak else 0)) / own.sum(1)
+            own = own[sizes.argsort(stable=True)[:_MOST_OF_ONE]]
             rows.append(torch.nn.functional.pad(own, (span.start, len(self.mode) - span.stop)))
         basis = torch.cat([self.mode.new_zeros(0, len(self.mode)), *rows])
         offsets = basis @ (self.mode - self._centers) / basis.sum(1)

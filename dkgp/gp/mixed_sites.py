@@ -88,7 +88,8 @@ class SiteObjective(MixedObjective):
     @torch.no_grad()
     def _target(self, beliefs: Beliefs) -> Sites:
         slope, curvature = (self.data.weights[:, None] * part for part in self.model.likelihood.newton(beliefs))
-        precision = curvature.expand_as(slope).clamp(self._least, 1 / self.least_noise)
+        least = self._least.minimum(_LEAST_PRECISION * curvature.mean()).where(curvature.mean() > 0, self._least)
+        precision = curvature.expand_as(slope).clamp(least, 1 / self.least_noise)
         return Sites(precision, slope + precision * beliefs.mean)
 
     def ascend(self, run: Run, learn: bool) -> Stop:

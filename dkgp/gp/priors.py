@@ -9,6 +9,9 @@ from torch import Tensor
 from dkgp.kernels.adaptation import WeakPrior
 from dkgp.training.objective import flatten
 
+# The nats that one parameter may cost: it is then 40 of its prior's widths away.
+_ABSURD = 800.0
+
 
 class LogPrior:
     """The weak priors, up to a constant, plus the caller's GPyTorch priors, gathered once for many steps.
@@ -38,6 +41,11 @@ class LogPrior:
             total = total + (offsets.mean() / width).square().expand_as(offsets).sum() * (1 - 1 / offsets.numel()) / 2
             total = total - ((offsets - offsets.mean()) / spread).square().sum() / 2
         return self._with_given(total)
+
+    def with_barrier(self) -> Tensor:
+        """Return the same, but −∞ if a parameter is absurdly far from its prior, so that Adam turns back."""
+        is_absurd = ((self._joined(self._parameters) - self._centers).square() * self._factors < -_ABSURD).any()
+        return self().masked_fill(is_absurd, -torch.inf)
 
     @torch.enable_grad()
     def curvature_of_given(self, parameters: Sequence[Tensor]) -> Tensor | float:

@@ -246,7 +246,7 @@ class VariationalGP(torch.nn.Module):
         share = self.likelihood.damping * max(_LEAST_SHARE, 1 / (scale * batch.portion))
         for group, target in zip(self.latents, self._targets(x, phis, beliefs, scale * weights), strict=True):
             group.keep(group.sites.toward(target, min(1, share)))
-        log_prior = LogPrior(self.priors, [group.kernel for group in self.latents], x)()
+        log_prior = LogPrior(self.priors, [group.kernel for group in self.latents], x).with_barrier()
         return (divergence - log_prior - scale * weights @ self.likelihood.expected_log_prob(beliefs)) / self.n_rows
 
     @torch.no_grad()

@@ -23,7 +23,7 @@ from dkgp.predictive.limits import for_each, require_path_values, require_paths,
 
 # Once added rows bring it to this many, and to twice those of the fit, the most probable hyperparameters serve alone.
 MOST_ROWS = 300
-_CHUNK_ENTRIES = 2**19
+_CHUNK_ENTRIES = 2**17
 # Beyond this many values, a prediction keeps its moments, and finds its components again if they are needed.
 _MOST_KEPT = 2**21
 
@@ -149,8 +149,8 @@ class AveragedPosterior(ExactPosterior, Reweighted):
         return GaussianPredictive(mixture.mean, mixture.variance, covariance, 1, mixture.epistemic_variance)
 
     def _mean(self, x: Tensor) -> Tensor:
-        weights = self.weights[..., None, :]
-        return self._in_chunks(lambda q: (weights @ self._members.mean(q.unsqueeze(-3))).mT, x)[..., 0]
+        weights = self._log_weights.exp()[..., None]
+        return self._in_chunks(lambda q: (weights * self._members.mean(q.unsqueeze(-3))).sum(-2)[..., None], x)[..., 0]
 
     def latent_moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         f = self._predict(x, False, True)

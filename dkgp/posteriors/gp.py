@@ -88,6 +88,8 @@ class GPPosterior(Posterior):
         batch = self._batch_and_count(x)[0]
         most = max(_LEAST_PATH_CHUNK, _PATH_ENTRIES // max(1, k * batch.numel()))
         parts = linalg.blocks(x.shape[-2], min(most, self._chunk(batch)))
+        if not batch and len(parts) > 1 and not x.requires_grad:
+            return linalg.in_rows((function(x[part]) for part in parts), len(x))
         return torch.cat([function(x[..., part, :]) for part in parts], -2)
 
     def _marginals(self, process: Updated | Trended, x: Tensor) -> GaussianPredictive:

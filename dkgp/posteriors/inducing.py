@@ -135,6 +135,15 @@ class Inducing(Dense):
     def smoothing_weights(self, values: Tensor) -> Tensor:
         return self._lower.solve_transposed(self.smoothed(values))
 
+    def pulled(self, pull: Tensor) -> Tensor:
+        """Return the α `(m, k)` of rows that add `pull` to the whitened values' precision times their mean."""
+        return self._lower.solve_transposed(self._root.solve_transposed(self._root.solve(pull)))
+
+    def pull_of(self, values: Tensor) -> Tensor:
+        """Return the rows' pull `(m, k)`, had they observed the functions that interpolate `values` at Z."""
+        white = self.whiten(values)
+        return self.root @ (self.root.T @ white) - white
+
     def left_out(self, x: Tensor, y: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Take out each row, which had a hold only on the part of its value that the points explain."""
         (mean, prior), covariance = self.parent.moments(x), self.parent.covariance(self.points, x)

@@ -12,7 +12,7 @@ from dkgp.likelihoods.base import Beliefs
 from dkgp.posteriors.cavity import cavity, places
 from dkgp.posteriors.iterative import Iterative
 from dkgp.posteriors.neighbors import Neighbors
-from dkgp.posteriors.process import Conditioned, Updated, prior_of
+from dkgp.posteriors.process import LEAST_NOISE, Conditioned, Updated, prior_of
 from dkgp.posteriors.trend import Trended, response_of
 from dkgp.predictive import GaussianPredictive
 
@@ -47,7 +47,7 @@ def latents_left_out(
     processes = [_absorbed(process) for process in processes]
     added = torch.arange(len(x), device=x.device) >= fitted
 
-    response = trended and response_of(processes[0], trended.trend.design, trended.response)
+    response = trended and response_of(processes[0], trended.trend, trended.response)
 
     def moments(part: slice) -> Tensor:
         own = [one[part] for one in (*rows[:3], added, *rows[3:])]
@@ -98,12 +98,12 @@ def _without_sites(
         processes, marginals, means.T, slopes, curvatures, strict=True
     ):
         noise = 1 / torch.maximum(curvature, 1e-9 / variance)
+        noise = noise.maximum(LEAST_NOISE * (prior := prior_of(process).moments(x)[1]))
         value, both = at + slope * noise, x.new_empty(len(x), 2)
         value, noise = _as_held(process, x, value, noise)
         # The sites of an exact layer were found at earlier marginals, so it cannot know them by their values.
         exact = added & (places(x, process.points) >= 0 if isinstance(process, Conditioned) else False)
         if exact.any():
-            prior = prior_of(process).moments(x)[1]
             both[exact] = torch.stack(cavity(mean, variance, value, noise, prior), 1)[exact]
         if not exact.all():
             both[~exact] = _without(process, *(part[~exact] for part in (x, value, noise, added)))

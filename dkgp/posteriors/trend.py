@@ -35,6 +35,8 @@ class Trend:
         information: The precision `(p, p)` of δ, but for what the process can tell of its own rows.
         score: Likewise, that precision times δ's mean, `(p,)`.
         is_centered: Whether δ's mean is zero, as it is until rows are added to a mean that was fitted to all rows.
+        missed: Under m inducing points, the part `(m, p)` of the rows' pull on their whitened values that H's values at
+            those points do not account for. It is `None` if that is negligible.
     """
 
     columns: Tensor
@@ -43,6 +45,7 @@ class Trend:
     information: Tensor
     score: Tensor
     is_centered: bool
+    missed: Tensor | None = None
 
     def design(self, x: Tensor) -> Tensor:
         """Return H `(..., m, p)` at points `(..., m, d)`."""
@@ -90,10 +93,11 @@ class Response:
 
 
 class DenseResponse(Response):
-    """R for a `Dense` process, from that of its parent. Inducing points know H only by its values at the points."""
+    """R for a `Dense` process, from that of its parent. Inducing points know H by its values there, and by `missed`."""
 
-    def __init__(self, process: Dense, design: Design, parent: Response | None) -> None:
+    def __init__(self, process: Dense, design: Design, parent: Response | None, missed: Tensor | None) -> None:
         super().__init__(process, design)
+        self._missed = missed
         self.parent, self._before, self._is_exact = parent, parent or design, not isinstance(process, Inducing)
 
     @cached_property
@@ -108,7 +112,8 @@ class DenseResponse(Response):
     @torch.enable_grad()
     def weights(self) -> Tensor:
         """The process's α `(..., n, p)`, had its residuals been those values."""
-        return self.process.smoothing_weights(self.values)
+        weights = self.process.smoothing_weights(self.values)
+        return weights if self._is_exact or self._missed is None else weights + self.process.pulled(self._missed)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._before(x) - self.process.parent.covariance(self.process.points, x).mT @ self.weights
@@ -159,9 +164,9 @@ class LocalResponse(Response):
         return local if basis is None else local + found.missed @ basis.smoothed(self.design(basis.points))
 
 
-def response_of(process: Updated, design: Design, earlier: Response | None = None) -> Response:
+def response_of(process: Updated, trend: Trend, earlier: Response | None = None) -> Response:
     """Return a process's R. What an `earlier` one has solved is used again, if they have updates in common."""
-    known = earlier
+    known, design = earlier, trend.design
     while known is not None and known.process is not process:
         known = getattr(known, "parent", None)
     if known is not None:
@@ -171,8 +176,8 @@ def response_of(process: Updated, design: Design, earlier: Response | None = Non
     if isinstance(process, Neighbors):
         return LocalResponse(process, design)
     assert isinstance(process, Dense)
-    parent = response_of(process.parent, design, earlier) if isinstance(process.parent, Updated) else None
-    return DenseResponse(process, design, parent)
+    parent = response_of(process.parent, trend, earlier) if isinstance(process.parent, Updated) else None
+    return DenseResponse(process, design, parent, trend.missed)
 
 
 class Trended:
@@ -186,7 +191,7 @@ class Trended:
 
     def __init__(self, process: Updated, trend: Trend, earlier: "Trended | None" = None) -> None:
         self.process, self.trend = process, trend
-        self.response: Response = response_of(process, trend.design, earlier.response if earlier else None)
+        self.response: Response = response_of(process, trend, earlier.response if earlier else None)
 
     def __reduce__(self) -> Any:
         return type(self), (self.process, self.trend)

@@ -1,5 +1,6 @@
 """What becomes of a dense GP once `partial_fit` has given it too many rows, since its updates take time n²."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -42,4 +43,11 @@ def _on_points(dense: Any) -> tuple[GPPosterior, int, float]:
         processes.append(Inducing.unobserved(prior, *chosen).absorb(x, process.y, process.noise))
     first, x = processes[0], dense._processes[0].points
     share = first.unexplained(x).mean() / first.parent.moments(x)[1].mean()
-    return GPPosterior(**dense._arguments() | {"processes": processes}), len(first.points), share.item()
+    if trend := dense._trend:  # what the dense rows told of the mean
+        told, design = dense._trended.response, trend.design(x)
+        pull = first.features(x) @ (design / (dense._processes[0].noise + first.unexplained(x))[:, None])
+        missed = pull - first.pull_of(trend.design(first.points))
+        trend = replace(
+            trend, information=trend.information + told.information, score=trend.score + told.score, missed=missed
+        )
+    return GPPosterior(processes, dense._likelihood, trend), len(first.points), share.item()

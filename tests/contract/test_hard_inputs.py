@@ -135,6 +135,7 @@ def test_row_13_a_row_of_weight_zero_leaves_no_trace(make):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*each left out")  # one of twenty short trainings may be told so
 def test_row_14_intervals_cover_new_observations(make):
     covered, covered_by_latent = [], []
     for seed in range(20):

@@ -80,6 +80,7 @@ def test_log_warp_has_a_jacobian_only_for_exact_rows():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*each left out")  # the fit that ignores the cap is told so
 def test_learned_warp_is_not_misled_by_a_cap():
     random = np.random.default_rng(0)
     X = random.uniform(-2, 2, (100, 1))

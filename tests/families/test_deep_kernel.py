@@ -47,6 +47,7 @@ def on_jump(inference):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("inference", ["exact", "variational"])
+@pytest.mark.filterwarnings("ignore:.*each left out")  # intervals fail at the jump
 def test_the_network_wins_on_a_jump_and_stays_honest(inference):
     model, (x, y) = on_jump(inference), jump(2000, seed=1)
     assert model.diagnostics_["network_share"] > 0
@@ -130,6 +131,7 @@ def test_uncertainty_grows_where_the_network_saturates(frozen):
     ids=["spectral mixture", "sum", "gpytorch"],
 )
 @pytest.mark.parametrize("inference", ["exact", "variational"])
+@pytest.mark.filterwarnings("ignore:.*each left out")  # intervals fail at the jump
 def test_any_base_kernel(kernel, inference, network_only):
     options = {"inference": inference, "n_inducing": 32, "max_iter": 400, "batch_size": 64}
     model = DeepKernelRegressor(kernel=kernel, **options).fit(*jump(400))
@@ -141,6 +143,7 @@ def test_any_base_kernel(kernel, inference, network_only):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("likelihood", ["student_t", "heteroscedastic", "poisson"])
+@pytest.mark.filterwarnings("ignore:.*each left out")  # intervals fail at the jump
 def test_other_likelihoods(likelihood, network_only):
     (x, y), (x_test, y_test), rng = jump(400), jump(500, seed=1), np.random.default_rng(0)
     if likelihood == "poisson":

@@ -58,7 +58,7 @@ def test_any_kernel_fits_in_any_units_and_is_not_changed(name):
 @pytest.mark.parametrize("name", FLEXIBLE)
 def test_the_fitted_kernel_is_the_models_prior_in_the_callers_units(name):
     x, y, query = 100 * X, 30 * Y, 100 * X_TEST[:9]
-    model = GPRegressor(FLEXIBLE[name](), mean="zero", max_iter=3).fit(x, y)
+    model = GPRegressor(FLEXIBLE[name](), mean="zero", hyperparameters="point", max_iter=3).fit(x, y)
 
     def covariance(a, b):
         return model.kernel_(torch.tensor(a), torch.tensor(b)).to_dense().detach().numpy()
@@ -74,7 +74,7 @@ def test_the_fitted_kernel_is_the_models_prior_in_the_callers_units(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FLEXIBLE)
 def test_sample_paths_have_the_posteriors_spread(name):
-    posterior = GPRegressor(FLEXIBLE[name](), max_iter=8).fit(X, Y).posterior_
+    posterior = GPRegressor(FLEXIBLE[name](), hyperparameters="point", max_iter=8).fit(X, Y).posterior_
     paths = posterior.sample_paths(2000, torch.Generator().manual_seed(0))
     ratio = paths(X_TEST[:100]).std(0) / posterior(X_TEST[:100], latent=True).std
     assert (ratio - 1).square().mean().sqrt() < 0.08

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.text import Text
+from scipy.special import ndtri
 
 import dkgp
 from dkgp import metrics, plot
@@ -67,7 +68,7 @@ def test_relevance_residuals_and_calibration(model):
     assert [axes.get_yticklabels()[i].get_text() for i in (0, -1)] == ["idle", "site"]
     assert ODD in texts(axes)
     dist, axes = model.predict_dist(FRAME), plot.residuals(model, FRAME, Y, "site")
-    np.testing.assert_allclose(axes.lines[-1].get_ydata(), (Y - dist.mean) / dist.std)
+    np.testing.assert_allclose(axes.lines[-1].get_ydata(), ndtri(dist.cdf(Y)))
     assert "$^$" in texts(axes)
     axes = plot.calibration({ODD: model}, FRAME, Y)
     np.testing.assert_allclose(axes.lines[-1].get_data(), metrics.calibration_curve(dist, Y)[:2])

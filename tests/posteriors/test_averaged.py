@@ -170,3 +170,11 @@ def test_a_large_joint_prediction_takes_one_draw_at_a_time():
     ]
     assert large.log_prob(Y_TEST[:300]) == pytest.approx(logsumexp(np.ravel(each), b=1 / len(each)))
     assert_allclose(np.cov(large.sample(4000, 0)[:, :6].T), small.covariance, atol=0.15 * small.variance.max())
+
+
+def test_a_function_of_two_columns_among_forty_is_not_taken_for_noise():
+    x = np.random.default_rng(0).uniform(size=(230, 40))
+    y = np.sin(4 * x[:, 0]) + x[:, 1]
+    model = dkgp.GPRegressor().fit(x[:30], y[:30])
+    assert model.diagnostics_["hyperparameters"] == "averaged"
+    assert model.score(x[30:], y[30:]) > 0.9

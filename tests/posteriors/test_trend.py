@@ -83,6 +83,18 @@ def test_slopes_are_generalised_least_squares(inference):
     assert_allclose(([one[0] for one in got.values()] - best[1:] / X.std(0)) / errors, 0, atol=0.1)
 
 
+@pytest.mark.parametrize("mean", ["constant", "linear"])
+@pytest.mark.parametrize("inference", ["sparse", "variational"])
+def test_points_that_cannot_interpolate_the_mean_still_give_its_error(inference, mean, tmp_path):
+    def fit(inference):
+        line = kernels.Linear(0.1, columns=1, fixed="variance")
+        return dkgp.GPRegressor(line, mean=mean, noise_variance=0.7, inference=inference, optimize=False).fit(X, Y)
+
+    dkgp.save(fit(inference), tmp_path / "model")
+    got, expected = (one.predict(QUERY, True, latent=True)[1] for one in (dkgp.load(tmp_path / "model"), fit("exact")))
+    assert_allclose(got, expected, rtol=1e-3)
+
+
 def test_weighted_slopes_are_weighted_least_squares():
     weights, nothing = 1 + 9 * (np.sin(6 * X[:, 0]) > 0), kernels.RBF(1.0, 1e-9, fixed=["lengthscale", "variance"])
     model = dkgp.GPRegressor(nothing, mean="linear").fit(X, Y, sample_weight=weights)

@@ -173,7 +173,7 @@ def refitted(distributed):
 EQUAL = {
     "sparse": (sparse, 1e-6),
     "sparse, with an empty shard": (partial(sparse, share=0.0), 1e-6),
-    "sparse, beyond the sample": (sparse_beyond_the_sample, 1e-6),
+    "sparse, beyond the sample": (sparse_beyond_the_sample, 1e-5),  # the sample scales the slopes' weak prior
     "exact": (lambda d: fitted(partial(dkgp.GPRegressor, **FIXED), d), 1e-6),
     "variational": (
         lambda d: fitted(partial(dkgp.GPRegressor, inference="variational", inducing_points=X[::40], **FIXED), d),

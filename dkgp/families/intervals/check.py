@@ -103,8 +103,11 @@ class _Fit(NamedTuple):
         columns = enumerate(zip(y.T.cpu().numpy(), sides.T.cpu().numpy(), strict=True))
         targets = [Targets.of(*pair, self.likelihood.is_discrete, partial(self._shown, i)) for i, pair in columns]
         far = self._far()
-        with quietly():
-            table, errors = self._predicted(some, self._limits(targets), far)
+        try:
+            with quietly():
+                table, errors = self._predicted(some, self._limits(targets), far)
+        except ValueError:  # a likelihood of the caller's may refuse the remote tails of a row that is left out
+            return [None] * y.shape[1]
         index, weights = some.index[: table.shape[1]], some.weights[: table.shape[1]]
         x = rows.x[index] if self.names else y.new_empty(len(index), 0)
         unseen, gross = self._unseen(index).cpu().numpy(), far and far.judged(errors)
