@@ -103,8 +103,8 @@ def _of_points(
     data.reduce(gram, across, score)
     pull = process.whiten(across)
     explained = linalg.Factor(process.root).solve(pull)
-    values, vectors = torch.linalg.eigh(gram - explained.T @ explained)
-    information = (vectors * values.clamp_min(0)) @ vectors.T  # the subtraction may round below zero
+    sizes, vectors = torch.linalg.eigh(gram - explained.T @ explained)
+    information = (vectors * sizes.clamp_min(0)) @ vectors.T  # the subtraction may round below zero
     trend = replace(trend, missed=pull - process.pull_of(values))
     if may_move:
         change = torch.linalg.solve(trend.information + information, score)

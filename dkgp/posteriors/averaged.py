@@ -113,7 +113,7 @@ class AveragedPosterior(ExactPosterior, Reweighted):
             def both(q: Tensor) -> Tensor:
                 return torch.cat(torch.broadcast_tensors(*self._members.moments(q.unsqueeze(-3))), -2).mT
 
-            f = GaussianPredictive(*self._in_chunks(both, x).mT.split(count, -2))
+            f = GaussianPredictive(*self._in_chunks(both, x).mT.contiguous().split(count, -2))
         return f if latent else f.plus_noise(self._priors.noise(x))
 
     def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
@@ -149,8 +149,12 @@ class AveragedPosterior(ExactPosterior, Reweighted):
         return GaussianPredictive(mixture.mean, mixture.variance, covariance, 1, mixture.epistemic_variance)
 
     def _mean(self, x: Tensor) -> Tensor:
-        weights = self._log_weights.exp()[..., None]
-        return self._in_chunks(lambda q: (weights * self._members.mean(q.unsqueeze(-3))).sum(-2)[..., None], x)[..., 0]
+        def mixed(points: Tensor) -> Tensor:  # summed as `Ensemble` does, so that both give the same digits
+            means = self._in_chunks(lambda q: self._members.mean(q.unsqueeze(-3)).mT, points).mT.contiguous()
+            return (self.weights[..., None] * means).sum(-2)[..., None]
+
+        is_large = x.shape[:-1].numel() * len(self._priors.draws) > _MOST_KEPT
+        return (self._in_chunks(mixed, x) if is_large else mixed(x))[..., 0]
 
     def latent_moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         f = self._predict(x, False, True)

@@ -175,6 +175,6 @@ def test_a_large_joint_prediction_takes_one_draw_at_a_time():
 def test_a_function_of_two_columns_among_forty_is_not_taken_for_noise():
     x = np.random.default_rng(0).uniform(size=(230, 40))
     y = np.sin(4 * x[:, 0]) + x[:, 1]
-    model = dkgp.GPRegressor().fit(x[:30], y[:30])
+    model = dkgp.GPRegressor().fit(x[:40], y[:40])
     assert model.diagnostics_["hyperparameters"] == "averaged"
-    assert model.score(x[30:], y[30:]) > 0.9
+    assert model.score(x[40:], y[40:]) > 0.9

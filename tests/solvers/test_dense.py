@@ -257,11 +257,13 @@ def test_many_added_rows_go_to_inducing_points(kind, monkeypatch):
     (x, y), (more, targets), (new, truth) = problem(kind, 100), problem(kind, 1100, 1), problem(kind, 500, 2)
     model = make(kind).fit(x, y)
     before = np.mean(model.predict_dist(new).log_prob(truth))
+    far = model.predict_dist(new + 100, latent=True).std.max()  # it has the error of the mean
     assert copy.deepcopy(model).partial_fit(more[:50], targets[:50]).diagnostics_["inference"] == "dense"
     report = model.partial_fit(more, targets).diagnostics_
     assert (report["inference"], report["n_inducing"]) == ("variational", 100)
     assert np.mean(model.predict_dist(new).log_prob(truth)) > before + 0.01
     assert np.isfinite(model.leave_one_out().log_prob(np.concatenate([y, targets]))).all()
+    assert model.predict_dist(new + 100, latent=True).std.max() <= 1.01 * far
 
 
 def chosen(rows, likelihood, kernel=None, asked=(), seconds=None, inference="auto"):
