@@ -23,7 +23,8 @@ from dkgp.predictive.limits import for_each, require_path_values, require_paths,
 
 # Once added rows bring it to this many, and to twice those of the fit, the most probable hyperparameters serve alone.
 MOST_ROWS = 300
-_CHUNK_ENTRIES = 2**17
+# Draws that are evaluated all at once do best in the cache. One by one, the calls cost more than that saves.
+_CHUNK_ENTRIES, _LOOPED_CHUNK_ENTRIES = 2**17, 2**21
 # Beyond this many values, a prediction keeps its moments, and finds its components again if they are needed.
 _MOST_KEPT = 2**21
 
@@ -96,7 +97,8 @@ class AveragedPosterior(ExactPosterior, Reweighted):
         return GPPosterior([process], self._likelihood, priors.trend)
 
     def _chunk(self, batch: torch.Size) -> int:
-        return max(1, _CHUNK_ENTRIES // (self._members.size * len(self._priors.draws) * max(1, batch.numel())))
+        entries = _CHUNK_ENTRIES if self._priors.is_batched else _LOOPED_CHUNK_ENTRIES
+        return max(1, entries // (self._members.size * len(self._priors.draws) * max(1, batch.numel())))
 
     def _each(self, x: Tensor, joint: bool, latent: bool) -> GaussianPredictive:
         """Return the distribution under each draw, `(..., k, m)`."""

@@ -67,6 +67,11 @@ class SampledPriors(Prior):
             scales = self.kernel.tied(values[self.kernel.raw_lengthscale])
             self._radial = scales.exp()[:, None], values[self.kernel.raw_variance].exp()
 
+    @property
+    def is_batched(self) -> bool:
+        """Whether all draws are evaluated at once."""
+        return self._radial is not None
+
     @cached_property
     @torch.inference_mode(False)
     @torch.no_grad()

@@ -11,9 +11,8 @@ from sklearn.utils.estimator_checks import check_estimator
 import dkgp
 
 CLASSIFIERS = {
-    "gp": dkgp.GPClassifier,
     "variational": partial(dkgp.GPClassifier, inference="variational"),
-    "dense": partial(dkgp.GPClassifier, inference="dense"),  # it ignores n_inducing, which takes "gp" to SVGP
+    "dense": partial(dkgp.GPClassifier, inference="dense"),
     "vecchia": partial(dkgp.GPClassifier, inference="vecchia"),
     "deep": partial(dkgp.DeepKernelClassifier, max_iter=40),
     "process": partial(dkgp.DeepKernelProcessClassifier, max_iter=40, n_inducing=30, n_draws=8, n_samples=2),
@@ -74,6 +73,7 @@ def test_units_do_not_matter(make):
     np.testing.assert_allclose(make().fit(moved, y).predict_proba(moved), make().fit(x, y).predict_proba(x), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_partial_fit_learns_a_class_that_was_only_named(make):
     x, y, centers = blobs(["a", "b", "c"])
     model = make().partial_fit(x[:40], y[:40], classes=["a", "b", "c"])

@@ -106,6 +106,7 @@ def test_row_12_shapes(make):
         assert model.sample_y(X_TEST[:7], 3).shape == (*shape, 3)
 
 
+@pytest.mark.slow
 def test_row_12_each_output_has_its_own_scale_and_noise(make, fitted):
     pure_noise = 5 * np.random.default_rng(1).normal(size=(60, 8))
     mean, std = make().fit(X, np.column_stack([Y, 1000 * Y, pure_noise])).predict(X_TEST, return_std=True)

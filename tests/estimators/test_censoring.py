@@ -106,6 +106,7 @@ def test_student_t_noise():
     assert_describes_the_truth(quick(likelihood=dkgp.likelihoods.StudentT(8)).fit(X, y, censored=codes))
 
 
+@pytest.mark.filterwarnings("ignore:.*each left out")  # the targets pile up at their cap
 def test_no_censored_row_is_the_plain_fit():
     X, y, _, _ = readings(40)
     for options in {}, {"noise_variance": np.full(40, 0.1)}:

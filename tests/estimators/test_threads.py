@@ -257,7 +257,9 @@ def test_labels_from_several_threads_are_all_held():
 
 
 def test_workers_share_a_search(tmp_path):
-    optimizer = bo.Optimizer({"a": (0, 1), "b": bo.Integer(0, 9)}, dkgp.GPRegressor(max_iter=3), random_state=0)
+    optimizer = bo.Optimizer(
+        {"a": (0, 1), "b": bo.Integer(0, 9)}, dkgp.GPRegressor(hyperparameters="point", max_iter=3), random_state=0
+    )
 
     def work(i):
         (point,) = optimizer.ask()

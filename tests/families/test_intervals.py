@@ -232,3 +232,9 @@ def test_nested_groups_of_counts_raise_no_alarm(seed):
     y = rng.poisson(np.exp(2 + rng.normal(size=90)[brood] + rng.normal(0, 0.5, 30)[brood // 3]))
     kernel = dkgp.kernels.Group(0) + dkgp.kernels.Group(1)
     assert GPRegressor(kernel, likelihood="poisson").fit(np.c_[brood, brood // 3], y).warnings_ == []
+
+
+def test_pure_noise_raises_no_alarm():
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        assert GPRegressor(dkgp.kernels.Linear()).fit(np.ones((200, 1)), rng.normal(size=200)).warnings_ == []

@@ -150,7 +150,7 @@ def test_wrong_task_codes_are_refused_wherever_they_come(options):
 
 
 def test_tasks_with_few_rows_each_can_be_saved_and_drawn_from(tmp_path):
-    model, x, y = with_tasks(8, 12)
+    model, x, y = with_tasks(8, 12, hyperparameters="point")
     dkgp.save(model.fit(x, y), tmp_path / "model")
     np.testing.assert_allclose(dkgp.load(tmp_path / "model").predict(x), model.predict(x))
     paths = model.posterior_.sample_paths(3000, torch.Generator().manual_seed(0))

@@ -93,7 +93,9 @@ def test_a_registered_one_loads_by_itself_with_its_options(table, tmp_path):
 
 
 def test_a_search_with_it_finds_the_minimum_and_resumes_from_a_file(tmp_path):
-    search = dkgp.bo.Optimizer({"x": (-500, 1000)}, dkgp.GPRegressor(Gaussian()), random_state=0)
+    search = dkgp.bo.Optimizer(
+        {"x": (-500, 1000)}, dkgp.GPRegressor(Gaussian(), hyperparameters="point"), random_state=0
+    )
     for _ in range(9):
         (point,) = search.ask()
         search.tell(point, (point["x"] - 200) ** 2)

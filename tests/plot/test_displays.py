@@ -128,7 +128,7 @@ def test_bad_input_is_refused(model):
 def test_a_summary_is_in_the_callers_units_and_is_plain_text_in_a_notebook(model):
     summary = model.summary()
     lines = {line.split()[0]: line for line in summary.splitlines() if line}
-    assert f"{np.sqrt(model.noise_variance_):.3g}" in lines["noise"]
+    assert f"{np.sqrt(model.noise_variance_):.3g}" in next(line for line in summary.splitlines() if "noise sd" in line)
     assert f"{FRAME.day.astype('datetime64[s]').astype(int).std(ddof=0) / 86400:.3g} days" in lines["day"]
     assert ODD in summary == repr(summary) == pickle.loads(pickle.dumps(summary))
     for shown in summary._repr_html_(), model._repr_html_(), model._repr_mimebundle_()["text/html"]:

@@ -30,7 +30,7 @@ def kernel():
 
 @pytest.fixture(scope="module")
 def model():
-    return dkgp.GPRegressor(kernel(), max_iter=3).fit(FRAME, Y)
+    return dkgp.GPRegressor(kernel(), hyperparameters="point", max_iter=3).fit(FRAME, Y)
 
 
 def test_a_map_has_north_up_and_spans_the_date_line(model):
@@ -82,7 +82,9 @@ def test_a_mean_that_varies_is_drawn_too():
 @pytest.mark.parametrize("correlated", [False, True])
 def test_one_of_several_outputs_is_drawn(correlated):
     both = pd.DataFrame({"a": Y, "b": -10 * Y})
-    model = dkgp.GPRegressor(kernel(), correlated_outputs=correlated, max_iter=1).fit(FRAME, both)
+    model = dkgp.GPRegressor(kernel(), correlated_outputs=correlated, hyperparameters="point", max_iter=1).fit(
+        FRAME, both
+    )
     first, second = (plot.components(model, FRAME, ODD, output=name)[-1].lines[0].get_ydata() for name in "ab")
     np.testing.assert_allclose(second, -10 * first, rtol=0.05)
 

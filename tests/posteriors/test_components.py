@@ -105,8 +105,14 @@ def test_correlated_outputs_match_a_dense_solve():
 
 
 def test_a_warp_leaves_them_on_its_own_scale():
-    warped = dkgp.GPRegressor(kernel(), warp="log", max_iter=3).fit(X, np.exp(Y)).predict_components(NEW)
-    for name, part in dkgp.GPRegressor(kernel(), max_iter=3).fit(X, Y).predict_components(NEW).items():
+    warped = (
+        dkgp.GPRegressor(kernel(), warp="log", max_iter=3, hyperparameters="point")
+        .fit(X, np.exp(Y))
+        .predict_components(NEW)
+    )
+    for name, part in (
+        dkgp.GPRegressor(kernel(), max_iter=3, hyperparameters="point").fit(X, Y).predict_components(NEW).items()
+    ):
         np.testing.assert_allclose([warped[name].mean, warped[name].std], [part.mean, part.std], atol=1e-7)
 
 
@@ -129,7 +135,7 @@ def test_calibration_rescales_them_as_it_does_the_whole():
     ],
 )
 def test_every_kernel_has_named_components(given, names):
-    assert_adds_up(dkgp.GPRegressor(given, max_iter=2).fit(X, Y), ("mean", *names))
+    assert_adds_up(dkgp.GPRegressor(given, max_iter=2, hyperparameters="point").fit(X, Y), ("mean", *names))
 
 
 def test_the_only_term_has_all_the_uncertainty():

@@ -17,6 +17,11 @@ RELEASES = sorted(path.parent.name for path in HERE.glob("*/signatures.json"))
 FILES = sorted(HERE.glob("*/*.dkgp"))
 
 
+def slow_between(path):
+    """The quick tests open the files of the first release and of the last."""
+    return () if path.parent.name in (RELEASES[0], RELEASES[-1]) else pytest.mark.slow
+
+
 @cache
 def recorded(release, what):
     return json.loads((HERE / release / f"{what}.json").read_text())
@@ -47,7 +52,9 @@ def test_what_counts_as_a_break(changed, problems):
     assert signatures.breaks(signatures.arguments(lambda x, y=1, *, z=2: 0), signatures.arguments(changed)) == problems
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+@pytest.mark.parametrize(
+    "path", [pytest.param(path, id=f"{path.parent.name}-{path.stem}", marks=slow_between(path)) for path in FILES]
+)
 def test_released_files_open_whole(path, tmp_path):
     expected = recorded(path.parent.name, "models")[path.stem]
     dkgp.save(dkgp.load(path), tmp_path / "again.dkgp")
@@ -65,6 +72,7 @@ def new_fits():
     return {name: (examples.attributes(model), schemas.document(model)) for name, model in examples.fitted()}
 
 
+@pytest.mark.slow
 def test_new_fits_have_every_released_attribute(new_fits):
     for name, (attributes, _) in new_fits.items():
         for release in RELEASES:
@@ -72,6 +80,7 @@ def test_new_fits_have_every_released_attribute(new_fits):
             assert set(released["attributes"]) <= set(attributes), name
 
 
+@pytest.mark.slow
 def test_saved_fields_are_those_of_the_format(new_fits):
     now, pinned = schemas.describe([document for _, document in new_fits.values()]), schemas.pinned()
     assert not (changed := schemas.changes(pinned, now)), f"{changed}\n{schemas.REMEDY}"

@@ -119,7 +119,7 @@ class Plain(Base):
 )
 def test_a_registered_module_predicts_and_refits_like_the_original(cls, options, path):
     assert dkgp.register("my.Class")(cls) is cls
-    model = GPRegressor(**options(), max_iter=3, random_state=0).fit(X, Y)
+    model = GPRegressor(**options(), hyperparameters="point", max_iter=3, random_state=0).fit(X, Y)
     dkgp.save(model, path)
     loaded = dkgp.load(path)
     np.testing.assert_array_equal(loaded.predict(X_TEST, True), model.predict(X_TEST, True))

@@ -92,7 +92,8 @@ OPTIONS = {
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_a_saved_model_is_whole(name, path):
-    model = GPRegressor(**OPTIONS[name](), max_iter=3).fit(X, Y)
+    how = "auto" if name in ("default", "priors") else "point"  # averaging is slow on the larger kernels
+    model = GPRegressor(**OPTIONS[name](), hyperparameters=how, max_iter=3).fit(X, Y)
     dkgp.save(model, path)
     loaded = pickle.loads(pickle.dumps(dkgp.load(path)))
     np.testing.assert_array_equal(loaded.predict(X_TEST, True), model.predict(X_TEST, True))

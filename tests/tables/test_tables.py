@@ -27,7 +27,7 @@ APRIL_3, APRIL_25 = 18720.0, 18742.0  # of 2021, in days since 1970
 
 
 def fitted(frame, rows=None):
-    return GPRegressor(max_iter=0).fit(frame, np.arange(rows or len(frame)))
+    return GPRegressor(hyperparameters="point", max_iter=0).fit(frame, np.arange(rows or len(frame)))
 
 
 def column(values, library=pd):

@@ -31,7 +31,7 @@ _SMOOTH_UNKNOWN, _SMOOTH_ERROR = 0.6, 0.4
 _ROUGH_UNKNOWN, _ROUGH_ERROR, _ROUGH_SCORE = 0.25, 0.07, 0.35
 # Parts are quarters and halves of the rows, in the order of a column or of the predictions.
 _PARTS = np.array([(i / 8, i / 8 + 0.25) for i in range(7)] + [(0, 0.5), (0.25, 0.75), (0.5, 1)])
-_MOST_COLUMNS = 64
+_MOST_COLUMNS, _FLAT = 64, 0.15
 # Errors whose sizes are this correlated between nearest rows come from the function, and not from the noise.
 _LOCAL = 0.3
 
@@ -96,7 +96,9 @@ def _tail(rows: Readings) -> str:
 def _part(rows: Readings, targets: Targets, names: Sequence[str]) -> str:
     """Look for a part of the rows whose errors are larger or far smaller than the others', by a rank-sum test."""
     columns = np.flatnonzero(np.ptp(rows.x, axis=0))[:_MOST_COLUMNS]
-    values, weights = np.vstack([rows.mean, rows.x.T[columns]]), rows.weights / rows.weights.sum()
+    # Predictions that hardly vary do so with the row that was left out, so their order is that of the errors.
+    is_flat = np.std(rows.mean / rows.spread) < _FLAT
+    values, weights = np.vstack([rows.mean * (not is_flat), rows.x.T[columns]]), rows.weights / rows.weights.sum()
     places = (rankdata(values, axis=1) - 0.5) / len(rows)
     inside = (places[:, None] > _PARTS[:, :1]) & (places[:, None] <= _PARTS[:, 1:])
     ranks = (rankdata(np.abs(rows.scores)) - 0.5) / len(rows)
