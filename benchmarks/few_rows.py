@@ -172,7 +172,7 @@ def main() -> None:
     parser.add_argument("--long-seeds", type=int, default=3, help="how many of them get the long run too")
     parser.add_argument("--write", action="store_true", help="replace the file under results/")
     options = parser.parse_args()
-    warnings.simplefilter("ignore", dkgp.AccuracyWarning)
+    warnings.simplefilter("ignore", dkgp.exceptions.AccuracyWarning)
     report = Report("few_rows", options.write)
     ours(*problem(0, 10, 0))
     functions(report, options.seeds, options.long_seeds)

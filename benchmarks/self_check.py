@@ -81,7 +81,7 @@ def draw(law: str, rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 def warning(model: Any) -> str:
     """Return the check's warning, if it gave one."""
-    return next((text for text in model.warnings_ if "left out" in text or "looks poor" in text), "")
+    return next((text for text in model.warnings_ if "intervals" in text or "looks poor" in text), "")
 
 
 def false_alarms(report: Report, first: int, times: int) -> None:
