@@ -12,7 +12,17 @@ from typing import Any
 
 RESULTS, PAGE = Path(__file__).parent / "results", Path(__file__).parent.parent / "docs/benchmarks.md"
 TABLE = re.compile(r"^(<!-- results (\S+)(?: where (\w+)=(\S+))?: (.*) -->)\n(?:\n?\|.*\n)*", re.MULTILINE)
-SHARES = {"coverage", "point_coverage", "inside", "check_share", "accuracy", "least", "classifier", "exact", "share_used"}
+SHARES = {
+    "coverage",
+    "point_coverage",
+    "inside",
+    "check_share",
+    "accuracy",
+    "least",
+    "classifier",
+    "exact",
+    "share_used",
+}
 NAMES = {
     "botorch": "BoTorch",
     "scikit_learn": "scikit-learn",
