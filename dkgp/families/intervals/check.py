@@ -110,7 +110,7 @@ class _Fit(NamedTuple):
             return [None] * y.shape[1]
         index, weights = some.index[: table.shape[1]], some.weights[: table.shape[1]]
         x = rows.x[index] if self.names else y.new_empty(len(index), 0)
-        unseen, gross = self._unseen(index).cpu().numpy(), far and far.judged(errors)
+        unseen, gross = self._unseen(index).cpu().numpy(), far.judged(errors) if far else None
         found = []
         for i, described in enumerate(targets):
             parts: tuple[Tensor, ...] = x, y[index, i], weights, sides[index, i], offsets[index, i]
