@@ -18,6 +18,8 @@ _CHANCE, _ERRORS = 2e-4, 4.2
 _OF_ALL, _OF_TAIL, _OF_PART = 0.10, 0.065, 0.13
 # A part's intervals are far too wide if the 30% ones, which end at this score, hold this share of its rows.
 _CENTRAL, _OF_WIDE_PART = 0.3853, 0.7
+# Below this mean squared score, the intervals are more than twice too wide on the whole.
+_LEAST_SQUARE = 0.25
 # The mean and the standard deviation of a squared standard normal value, and the latter of a cubed one, once clipped.
 _CLIP, _SQUARE_MEAN, _SQUARE_SD, _CUBE_SD = 3.0, 0.995, 1.373, 2.2
 _SKEWNESS, _MIDDLE, _FEWEST_MISSES = 1.0, 0.63, 2.5
@@ -110,7 +112,9 @@ def _part(rows: Readings, targets: Targets, names: Sequence[str]) -> str:
     # A part's misses must also be more than chance gives it, since the worst of many is taken.
     fails = real & (errors > 0) & (missed >= _OF_PART) & ((missed - 2 * TAIL) * np.sqrt(share * rows.count) > 0.55)
     central = (inside @ (weights * (np.abs(rows.scores) < _CENTRAL))) / share.clip(1e-12)
-    wide = real & (errors < 0) & (central >= _OF_WIDE_PART) & (not targets.discrete)
+    # Intervals that are too wide everywhere, as when the noise is at its floor, say nothing of how it varies.
+    comparable = not targets.discrete and rows.share(rows.scores**2) > _LEAST_SQUARE
+    wide = real & (errors < 0) & (central >= _OF_WIDE_PART) & comparable
     if not (fails.any() or wide.any()):
         return ""
     worst = np.where(fails, missed, 0) if fails.any() else np.where(wide, central, 0)
