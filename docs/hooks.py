@@ -4,6 +4,7 @@ import contextlib
 import html
 import importlib.util
 import io
+import os
 import re
 import tempfile
 import warnings
@@ -57,12 +58,18 @@ def notebook(script: Path) -> str:
     return jupytext.writes(document, fmt="ipynb")
 
 
+def is_run(script: Path) -> bool:
+    """Whether a tutorial's page has its output. The variable `TUTORIAL` may name the only one that does."""
+    if script.stem.startswith("pretrained") and importlib.util.find_spec("transformers") is None:
+        return False
+    return os.environ.get("TUTORIAL", script.stem) == script.stem
+
+
 def render(script: Path) -> dict[str, str | bytes]:
     """The files that make up one tutorial's page, by name. It runs in an empty folder, as its notebook will."""
     made: dict[str, str | bytes] = {}
     parts, namespace = [], {"__name__": "__main__"}
-    # Without the `pretrained` extra, those tutorials are shown without their output.
-    runnable = not script.stem.startswith("pretrained") or importlib.util.find_spec("transformers") is not None
+    runnable = is_run(script)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "FigureCanvasAgg is non-interactive")
         for cell in jupytext.read(script).cells:

@@ -62,6 +62,7 @@ def test_the_design_is_even_in_every_dimension():
     assert frame.solvent.value_counts(dropna=False).min() >= 20
 
 
+@pytest.mark.slow
 def test_a_mixed_space_is_solved():
     point, value = run(Optimizer(MIXED, random_state=0), mixed, 30).best
     assert (point["solvent"], point["layers"]) == ("b", 6)
@@ -129,6 +130,7 @@ def test_repeated_points_and_known_noise():
     assert abs(optimizer.ask()[0]["a"] - 0.3) < 0.15
 
 
+@pytest.mark.slow
 def test_a_constraint_is_found_and_kept():
     optimizer = Optimizer(SQUARE, n_constraints=1, random_state=0)
     optimizer.tell([[0.1, 0.1], [0.2, 0.1]], [0.2, 0.3], [0.5, 0.4])

@@ -95,6 +95,7 @@ def test_row_10_no_rows(make):
         make().fit(X[:0], Y[:0])
 
 
+@pytest.mark.slow
 def test_row_12_shapes(make):
     for y, shape in (Y, (7,)), (Y[:, None], (7,)), (np.column_stack([Y, -Y]), (7, 2)):
         model = make().fit(X, y)

@@ -80,6 +80,7 @@ def test_nothing_below_an_estimator_holds_one(name, monkeypatch):
     assert not any(isinstance(one, Estimator) for one in held)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["exact-two-outputs", "correlated", "deep", "wishart", "machine", "laplace"])
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
 def test_an_older_file_warm_starts_like_a_new_fit(name, release, monkeypatch):

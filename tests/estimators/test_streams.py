@@ -108,6 +108,7 @@ def table():
     return frame
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("column", "value"), [("x", np.nan), ("flat", 4.0), ("site", "c"), ("site", None), ("note", "x")]
 )

@@ -140,6 +140,7 @@ def test_a_resnets_kernel_is_low_rank_plus_diagonal_and_serves_another_gp(ink):
     )
 
 
+@pytest.mark.slow
 def test_a_resnets_posterior_conditions_draws_and_saves(ink, tmp_path):
     posterior, x = ink.posterior_, torch.tensor(IMAGES[500:504]).double()
     prior = posterior(x, joint=True, latent=True)

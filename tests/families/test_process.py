@@ -172,6 +172,7 @@ def test_the_fixed_draws_have_the_laws_of_the_layers(prior):
     assert model.gram_matrices(x)[0, :, 2:, 2:].mean(0) == pytest.approx(prior_gram[0, :, 2:, 2:].mean(0), abs=0.1)
 
 
+@pytest.mark.slow
 def test_many_added_rows_are_folded_in_and_leave_several_draws():
     x, y, x_test, y_test = base(1, rows=1500)
     model = quick(inference="variational", n_inducing=40, n_draws=16).fit(x[:40], y[:40])
@@ -228,6 +229,7 @@ def test_many_columns_do_not_let_the_inducing_points_overfit():
     assert covered(model.predict_dist(x[100:]), y[100:]) > 0.8
 
 
+@pytest.mark.slow
 def test_a_narrow_process_starts_from_the_plain_gps_function():
     x = np.random.default_rng(0).uniform(-1, 1, (380, 3))
     y = np.sin(3 * x[:, 0]) * x[:, 1] + x[:, 2] ** 2 + 0.05 * np.cos(1e4 * x[:, 0])

@@ -112,6 +112,7 @@ def test_new_groups_have_the_populations_spread_and_can_be_learned():
     np.testing.assert_allclose(model.partial_fit(new[:1], [5.0]).predict(new), [learned, learned, 0], rtol=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -82,6 +82,7 @@ def test_it_is_saved_and_supplied_again(table, tmp_path):
     np.testing.assert_allclose(loaded.fit(X[:40], y[:40]).predict(X), model.fit(X[:40], y[:40]).predict(X))
 
 
+@pytest.mark.slow
 def test_a_registered_one_loads_by_itself_with_its_options(table, tmp_path):
     X, y = table
     model = dkgp.GPRegressor(Wave(period=2400.0, fixed="period", columns="depth") + kernels.Linear()).fit(X, y)
@@ -92,6 +93,7 @@ def test_a_registered_one_loads_by_itself_with_its_options(table, tmp_path):
     assert loaded.kernel_.kernels[0].period.item() == pytest.approx(2400)
 
 
+@pytest.mark.slow
 def test_a_search_with_it_finds_the_minimum_and_resumes_from_a_file(tmp_path):
     search = dkgp.bo.Optimizer(
         {"x": (-500, 1000)}, dkgp.GPRegressor(Gaussian(), hyperparameters="point"), random_state=0

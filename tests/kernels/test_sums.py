@@ -84,6 +84,7 @@ def test_scikit_learn_clones_it_and_reaches_its_terms():
     assert "noise" not in model.kernel
 
 
+@pytest.mark.slow
 def test_its_names_show_and_survive_saving(tmp_path):
     kernel = Sum(**{"self": named(), "the rest": ScaleKernel(RBFKernel())})
     model = dkgp.GPRegressor(kernel, max_iter=3).fit(X, Y)
@@ -106,6 +107,7 @@ def test_a_term_of_the_callers_own_is_supplied_again(tmp_path):
     np.testing.assert_allclose(again.predict_components(X)["own"].mean, model.predict_components(X)["own"].mean)
 
 
+@pytest.mark.slow
 def test_a_warm_start_goes_on_unless_the_names_have_changed():
     model = dkgp.GPRegressor(named(), warm_start=True).fit(X, Y)
     cold = model.n_iter_

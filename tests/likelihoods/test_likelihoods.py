@@ -144,6 +144,7 @@ def test_heteroscedastic_intervals_hold_where_it_is_quiet_and_where_it_is_loud()
         assert 0.82 < np.mean(((low < y) & (y < high))[part]) < 0.97
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_the_rest_of_the_contract(name, tmp_path):
     model, x, y = fitted(name)

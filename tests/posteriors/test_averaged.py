@@ -30,6 +30,7 @@ def test_the_chains_reach_a_skewed_density_from_a_poor_approximation():
     assert_allclose(gamma(3).cdf(np.quantile(points.exp(), levels)), levels, atol=0.025)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_prior", [False, True])
 def test_the_average_is_a_quadrature_over_the_lengthscale(own_prior):
     x, y, query = X[:6, :1], np.sin(3 * X[:6, 0]), np.array([[0.45], [1.3]])
@@ -161,6 +162,7 @@ def test_refusals(options, rows, message):
         dkgp.GPRegressor(**{"hyperparameters": "averaged"} | options).fit(*base(rows=rows)[:2])
 
 
+@pytest.mark.slow
 def test_a_large_joint_prediction_takes_one_draw_at_a_time():
     model = dkgp.GPRegressor().fit(X, Y)
     large, small = (model.predict_dist(X_TEST[:count], joint=True) for count in (300, 6))

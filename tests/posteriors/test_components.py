@@ -67,6 +67,7 @@ def test_rows_added_to_a_sparse_model_match_a_dense_solve():
         np.testing.assert_allclose(part.variance, np.diag(prior - cross @ inverse @ cross.T), rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "y"),
     [
@@ -116,6 +117,7 @@ def test_a_warp_leaves_them_on_its_own_scale():
         np.testing.assert_allclose([warped[name].mean, warped[name].std], [part.mean, part.std], atol=1e-7)
 
 
+@pytest.mark.slow
 def test_calibration_rescales_them_as_it_does_the_whole():
     model = dkgp.GPRegressor(kernel(), max_iter=3).fit(X[:25], Y[:25])
     before, spread = model.predict_components(NEW), model.predict_dist(NEW, latent=True).std

@@ -6,6 +6,7 @@ import sys
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from torch import nn
 import dkgp
 from dkgp import kernels, models
 from dkgp.runtime import ranks
-from dkgp.solvers import sgpr
+from dkgp.solvers import sgpr, svgp
 from tests.problems import base, points, real_table, small_network
 
 RANK = int(os.environ.get("RANK", 0))
@@ -57,14 +58,11 @@ def sparse_beyond_the_sample(distributed):
 
 
 def automatic(distributed, frequency, **options):
-    """Rows beyond the limit of the exact GP, which is lowered."""
+    """Rows beyond the limit of the exact GP, which is lowered, as is the limit on SVGP's inducing points."""
     y = Y + 2 * np.sin(frequency * X).prod(1) + (frequency == 0) * np.random.default_rng(0).normal(size=len(Y))
     y = np.random.default_rng(0).poisson(np.exp(y)) if options else y
-    before, sgpr.MOST_POINTS = sgpr.MOST_POINTS, 1500
-    try:
+    with mock.patch.object(sgpr, "MOST_POINTS", 1500), mock.patch.object(svgp, "_MOST_POINTS", 100):
         model = dkgp.GPRegressor(distributed=distributed, **options).fit(*part(distributed, X, y))
-    finally:
-        sgpr.MOST_POINTS = before
     assert model.diagnostics_["inference"] == ("vecchia" if frequency else "sparse")
     return {"mean": model.predict(X_TEST[:100])}
 

@@ -61,6 +61,7 @@ def broken_and_unbroken(run, path, owner=AdamW, name="step", share=0.95):
     return resumed, unbroken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_restarted_fit_ends_like_an_unbroken_one(family, tmp_path):
     def run(path):
@@ -85,6 +86,7 @@ def test_a_sparse_pass_goes_on_where_it_was(tmp_path):
     np.testing.assert_equal(*broken_and_unbroken(run, tmp_path / "fit", sgpr, "add_outer"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("likelihood", ["gaussian", "poisson"])
 @pytest.mark.filterwarnings("ignore:.*each left out")  # Gaussian noise does not suit counts
 def test_a_neighbour_fit_goes_on_from_its_last_stage(likelihood, tmp_path):
@@ -126,6 +128,7 @@ def test_train_keeps_the_optimiser_the_schedule_and_the_random_state(source, tmp
     np.testing.assert_equal(*broken_and_unbroken(run, tmp_path / "run"))
 
 
+@pytest.mark.slow
 def test_a_budget_counts_the_time_of_earlier_runs(tmp_path):
     class Slow(Noisy):
         def loss(self, x, y):

@@ -109,6 +109,7 @@ def test_a_module_that_is_larger_than_its_file(files, name, class_name, argument
     assert max((event.cpu_memory_usage for event in seen.events()), default=0) < 10**7
 
 
+@pytest.mark.slow
 def test_rows_that_have_no_targets_are_not_factorised(files, tmp_path):
     document, tensors = file.read(files / "warped")
     nodes(document, "ExactPosterior")[0]["state"]["items"]["arguments"]["items"]["x"]["key"] = "many"

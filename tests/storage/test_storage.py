@@ -90,6 +90,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIONS)
 def test_a_saved_model_is_whole(name, path):
     how = "auto" if name in ("default", "priors") else "point"  # averaging is slow on the larger kernels
@@ -105,6 +106,7 @@ def test_a_saved_model_is_whole(name, path):
     np.testing.assert_array_equal(loaded.predict(X_TEST), model.predict(X_TEST))
 
 
+@pytest.mark.slow
 def test_tables_outputs_and_added_rows(path):
     frame, y = real_table(rows=60)
     y = np.column_stack([y, y**2])
@@ -144,6 +146,7 @@ class MyRBF(kernels.RBF):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "asked", "supplied"),
     [

@@ -32,6 +32,7 @@ def test_too_many_draws_are_refused_and_leave_the_generator_alone(small_model, l
     np.testing.assert_array_equal(dist.sample(4, generator), dist.sample(4, 5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gp", "outputs", "sparse", "classes", "process", "laplace"])
 def test_too_many_paths_or_values_of_them_are_refused(small_model, largest, name):
     posterior = small_model(name).posterior_
