@@ -166,7 +166,8 @@ def test_a_file_from_before_task_codes_were_checked_opens(tmp_path):
 
 @pytest.mark.slow
 def test_a_search_may_have_a_task_among_its_dimensions():
-    optimizer = dkgp.bo.Optimizer({"x": (0, 1), "task": dkgp.bo.Integer(0, 2)}, with_tasks()[0], random_state=0)
+    surrogate = with_tasks()[0].set_params(hyperparameters="point")
+    optimizer = dkgp.bo.Optimizer({"x": (0, 1), "task": dkgp.bo.Integer(0, 2)}, surrogate, random_state=0)
     optimizer.tell(*with_tasks(rows=9)[1:])
     assert {point["task"] for point in optimizer.ask(2)} <= {0, 1, 2}
 

@@ -58,9 +58,10 @@ def searched(surrogate, options, results, count):
 @pytest.mark.usefixtures("plain_hypervolume")
 @pytest.mark.parametrize("name", SEARCHES)
 def test_a_search_on_a_gpu_suggests_what_one_on_the_cpu_does(name):
-    expected = searched(dkgp.GPRegressor(max_iter=5), *SEARCHES[name])
+    make = partial(dkgp.GPRegressor, max_iter=5, hyperparameters="averaged" if name == "a pool" else "point")
+    expected = searched(make(), *SEARCHES[name])
     with pretend_gpu("cuda:1") as gpu:
-        found = searched(dkgp.GPRegressor(max_iter=5, device="cuda:1"), *SEARCHES[name])
+        found = searched(make(device="cuda:1"), *SEARCHES[name])
     assert gpu.used == {GPUS[1]}
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
