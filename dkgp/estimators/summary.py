@@ -133,7 +133,8 @@ def _effects(model: Any) -> list[Section]:
         if len(parts) > 1 or slopes:
             total = sum(parts.values()) or 1.0
             rows = [[key, _brief(value), _brief(value**0.5), f"{value / total:.1%}"] for key, value in parts.items()]
-            sections.append(Section(f"Variance components{of}", [["term", "variance", "sd", "share"], *rows], True))
+            title = f"Variance components{of}" + " (most probable values)" * effects.is_averaged(model)
+            sections.append(Section(title, [["term", "variance", "sd", "share"], *rows], True))
     return sections
 
 

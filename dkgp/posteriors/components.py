@@ -134,8 +134,12 @@ def coefficients(posterior: GPPosterior) -> tuple[Tensor, Tensor, Tensor] | None
         return None
     trend, mean = trended.trend, prior_of(trended.process).mean_function
     plane: Any = mean.base_mean
-    standard = torch.cat([plane.intercept[None], plane.slopes[trend.columns]]) * mean.y_scale + trended.shift[:, 0]
+    if isinstance(posterior, AveragedPosterior):
+        shift, root = posterior.trend_moments()
+    else:
+        shift, root = trended.shift[:, 0], trended.root
+    standard = torch.cat([plane.intercept[None], plane.slopes[trend.columns]]) * mean.y_scale + shift
     standard[0] += mean.y_center
     units = torch.cat([trend.scale.new_ones(1), 1 / trend.scale]).diag()
     units[0, 1:] = -trend.center / trend.scale
-    return trend.columns, units @ standard, units @ trended.root
+    return trend.columns, units @ standard, units @ root

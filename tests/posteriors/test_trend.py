@@ -1,5 +1,7 @@
 """The uncertainty of a constant or linear mean, against universal kriging by a dense solve."""
 
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -156,6 +158,28 @@ def test_levels_are_compared_with_the_first_as_in_least_squares():
     assert_allclose(list(model.coefficients_.values()), np.transpose(expected)[1:], rtol=5e-3)
     line = next(line for line in model.summary().splitlines() if "(intercept)" in line)
     assert_allclose([float(cell) for cell in line.split()[1:]], np.transpose(expected)[0], rtol=0.01)
+
+
+@pytest.mark.parametrize("noise", [0.0, 1.0])
+def test_averaged_slopes_are_those_of_predictions_far_away(noise):
+    x = X[:10]
+    y = 0.4 * x[:, 1] - x[:, 0] + noise * np.random.default_rng(3).normal(size=10)
+    model = dkgp.GPRegressor(mean="linear", hyperparameters="averaged").fit(x[:7], y[:7])
+    for one in model, copy.deepcopy(model).partial_fit(x[7:], y[7:]):
+        mean, std = one.predict(1e7 * np.eye(2), return_std=True)
+        assert_allclose(list(one.coefficients_.values()), np.column_stack([mean, std]) / 1e7, rtol=1e-3)
+    assert "Variance components (most probable values)" in model.summary()
+
+
+@pytest.mark.slow
+def test_errors_of_four_slopes_on_ten_rows_hold_the_truth():
+    rng, inside = np.random.default_rng(4), []
+    for _ in range(100):
+        x = rng.normal(size=(10, 4))
+        model = dkgp.GPRegressor(kernels.RBF(variance=1e-9, fixed="variance"), mean="linear")
+        slopes = model.fit(x, x.sum(1) + rng.normal(size=10)).coefficients_.values()
+        inside += [abs(slope - 1) < 1.96 * error for slope, error in slopes]
+    assert 0.9 <= np.mean(inside) <= 0.98  # the most probable noise alone gives about 0.8
 
 
 @pytest.mark.parametrize("inference", ["dense", "variational", "vecchia", "mixed"])
