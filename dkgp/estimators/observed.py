@@ -85,7 +85,7 @@ def scheme_of(exposure: Any, encoder: Any, censored: bool) -> Scheme:
         raise ValueError(f"The exposure, {label}, is missing (NaN) in some rows. Fill or drop them.")
     if not isinstance(field, Quantity) or field.kind == "date":
         raise TypeError(
-            f"The exposure, {label}, must hold numbers or durations, and cannot be a Group's labels. Convert it, or "
+            f"The exposure, {label}, must hold numbers or durations, and not text, dates or labels. Convert it, or "
             "name another column."
         )
     origins = [one.position for one in encoder.layout()[1]]

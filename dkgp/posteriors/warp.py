@@ -59,7 +59,7 @@ class Warp:
         if (y <= 0).any():
             raise ValueError(
                 f"warp needs targets above 0, but y has {y[y <= 0].min():g}. Add a small offset to y, or leave warp as "
-                "None; for counts, pass likelihood='poisson'."
+                "None; for counts, pass likelihood='negative_binomial'."
             )
         return self.inward(y)
 
