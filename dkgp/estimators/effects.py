@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from dkgp.posteriors import outputs_of
-from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.components import coefficients, variance_components
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.tables import Encoder
@@ -45,8 +44,3 @@ def _estimate(row: torch.Tensor) -> Estimate:
 def variances(estimator: Any) -> list[dict[str, float]]:
     """Return each output's variance components: each term's prior variance over the rows, and any constant noise's."""
     return [variance_components(one) for one in outputs_of(estimator.posterior_) if isinstance(one, GPPosterior)]
-
-
-def is_averaged(estimator: Any) -> bool:
-    """Return whether any output's predictions are averaged over its hyperparameters."""
-    return any(isinstance(one, AveragedPosterior) for one in outputs_of(estimator.posterior_))

@@ -121,6 +121,7 @@ def _effects(model: Any) -> list[Section]:
     """Return the tables of a GP's slopes and variance components, for each of its first few outputs."""
     slopes, variances, sections = effects.slopes(model), effects.variances(model), []
     names = getattr(model, "_target_names", None) or range(len(variances))
+    is_averaged = model.diagnostics_.get("hyperparameters") == "averaged"
     for i, (name, parts) in enumerate(zip(names[:_MOST_OUTPUTS], variances, strict=False)):
         of = f" of output {name}" if len(variances) > 1 else ""
         if slopes:
@@ -133,7 +134,7 @@ def _effects(model: Any) -> list[Section]:
         if len(parts) > 1 or slopes:
             total = sum(parts.values()) or 1.0
             rows = [[key, _brief(value), _brief(value**0.5), f"{value / total:.1%}"] for key, value in parts.items()]
-            title = f"Variance components{of}" + " (most probable values)" * effects.is_averaged(model)
+            title = f"Variance components{of}" + " (most probable values)" * is_averaged
             sections.append(Section(title, [["term", "variance", "sd", "share"], *rows], True))
     return sections
 

@@ -53,7 +53,7 @@ class Hyperposterior:
         self.model, self.n_inputs, x = model, len(self.rows.x), self.rows.x
         self._parameters = [*model.kernel.parameters(), model.likelihood.raw_variances]
         self.mode, self._residual = flatten(self._parameters), self.rows.y - model.mean(x)
-        self._features = x[:, :0] if trend is None else trend.design(x) * trend.information.diagonal().rsqrt()
+        self._features = x[:, :0] if trend is None else trend.prior_features(x)
         self._given = [found[1:4] for found in model.kernel.named_priors()]
         self._set_coordinates()
         self._differences: Any = None

@@ -100,13 +100,12 @@ class AveragedPosterior(ExactPosterior, Reweighted):
         """Return the mixture's mean `(p,)` of the change in the mean's coefficients, and a root of its covariance."""
         members, trend, weights = self._members, self._priors.trend, self.weights
         assert trend is not None
-        scales = trend.information.diagonal().rsqrt()
-        design = members.factor.solve((trend.design(members.points) * scales).expand(len(weights), -1, -1))
+        design = members.factor.solve(trend.prior_features(members.points).expand(len(weights), -1, -1))
         means = (design * members.whitened).sum(-2)
         mean, roots = weights @ means, weights.sqrt()[:, None]
         explained, between = (design * roots[..., None]).flatten(0, 1), (means - mean) * roots
         covariance = torch.eye(len(mean)).to(mean) - explained.T @ explained + between.T @ between
-        return scales * mean, scales[:, None] * linalg.cholesky(covariance)[0]
+        return trend.prior_std * mean, trend.prior_std[:, None] * linalg.cholesky(covariance)[0]
 
     def _chunk(self, batch: torch.Size) -> int:
         entries = _CHUNK_ENTRIES if self._priors.is_batched else _LOOPED_CHUNK_ENTRIES

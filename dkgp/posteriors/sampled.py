@@ -96,7 +96,7 @@ class SampledPriors(Prior):
 
     def _features(self, x: Tensor) -> Tensor:
         """Return features whose inner products are the covariances of the mean."""
-        return x[..., :0] if self.trend is None else self.trend.design(x) * self.trend.information.diagonal().rsqrt()
+        return x[..., :0] if self.trend is None else self.trend.prior_features(x)
 
     def kernel_variances(self, x: Tensor) -> Tensor:
         """Return each kernel's own variance at x."""

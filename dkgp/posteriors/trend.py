@@ -51,6 +51,15 @@ class Trend:
         """Return H `(..., m, p)` at points `(..., m, d)`."""
         return torch.nn.functional.pad((x[..., self.columns] - self.center) / self.scale, (1, 0), value=1.0)
 
+    @property
+    def prior_std(self) -> Tensor:
+        """The standard deviations `(p,)` of δ, for a trend that is a prior, whose `information` is diagonal."""
+        return self.information.diagonal().rsqrt()
+
+    def prior_features(self, x: Tensor) -> Tensor:
+        """Return features `(..., m, p)` whose inner products are the mean's covariances under such a prior."""
+        return self.design(x) * self.prior_std
+
 
 class Response:
     """R(x) for one process. This base asks the process itself, through its `trend`.
