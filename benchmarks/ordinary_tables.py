@@ -87,7 +87,10 @@ def _text_columns(x: Any) -> list[str]:
 
 
 def catboost(data: Split, spread: bool = True) -> dict[str, float]:
-    """Default CatBoost. Its spread is that of `RMSEWithUncertainty`, stopped early on a fifth of the rows."""
+    """Default CatBoost. Its distribution is that of `RMSEWithUncertainty`, stopped early on a fifth of the rows.
+
+    The scores that begin with `paired_` are those of that model's spread about the default model's better mean.
+    """
     from catboost import CatBoostClassifier, CatBoostRegressor
 
     began, text = time.perf_counter(), _text_columns(data.x_train)
@@ -103,7 +106,9 @@ def catboost(data: Split, spread: bool = True) -> dict[str, float]:
         return {"rmse": float(np.sqrt(np.mean((data.y_test - mean) ** 2))), "seconds": seconds}
     second = CatBoostRegressor(loss_function="RMSEWithUncertainty", early_stopping_rounds=50, **options)
     second.fit(x[:cut], y[:cut], eval_set=(x[cut:], y[cut:]))
-    return gaussian_scores(data.y_test, mean, np.sqrt(second.predict(x_test)[:, 1])) | {"seconds": seconds}
+    own_mean, variance = second.predict(x_test).T
+    own, paired = (gaussian_scores(data.y_test, center, np.sqrt(variance)) for center in (own_mean, mean))
+    return own | {"rmse": paired["rmse"], "paired_crps": paired["crps"], "paired_ll": paired["ll"], "seconds": seconds}
 
 
 def linear(data: Split) -> dict[str, float]:
@@ -117,7 +122,9 @@ def linear(data: Split) -> dict[str, float]:
     began, one_hot = time.perf_counter(), OneHotEncoder(handle_unknown="ignore", sparse_output=False)
     columns = make_column_transformer((one_hot, _text_columns(data.x_train)), remainder=SimpleImputer())
     has_classes = data.y_train.dtype.kind == "U"
-    model = make_pipeline(columns, StandardScaler(), LogisticRegression(max_iter=5000) if has_classes else BayesianRidge())
+    model = make_pipeline(
+        columns, StandardScaler(), LogisticRegression(max_iter=5000) if has_classes else BayesianRidge()
+    )
     model.fit(data.x_train, data.y_train)
     if has_classes:
         found = class_scores(data.y_test, model.predict_proba(data.x_test), model.classes_)

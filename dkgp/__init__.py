@@ -12,6 +12,8 @@ from dkgp.estimators import (
     DeepKernelProcessClassifier,
     DeepKernelProcessRegressor,
     DeepKernelRegressor,
+    AutoGPClassifier,
+    AutoGPRegressor,
     GPClassifier,
     GPRegressor,
     LaplaceClassifier,
@@ -25,6 +27,8 @@ from dkgp.tables.files import read_csv
 from dkgp.training import train
 
 __all__ = [
+    "AutoGPClassifier",
+    "AutoGPRegressor",
     "DeepKernelClassifier",
     "DeepKernelMachineClassifier",
     "DeepKernelMachineRegressor",

@@ -14,6 +14,7 @@ from dkgp.estimators.attributes import Record, WarmState
 from dkgp.estimators.stream import Stream
 from dkgp.gp.means import Plane, StandardizedMean
 from dkgp.infinite.base import Finite
+from dkgp.kernels.basis import Basis
 from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.standardized import Standardized
 from dkgp.likelihoods.censored import Censored
@@ -29,7 +30,9 @@ from dkgp.models.laplace.subspace import Subspace
 from dkgp.models.machines.kernel import InducingFeatures, LowRankPlusDiagonal, MachineKernel, Stage
 from dkgp.models.processes.draws import FixedLayer, HiddenDraws, ProcessKernel
 from dkgp.models.processes.posterior import InducingDraws, ProcessPosterior, RowPrior
+from dkgp.models.tabular.spread import Modulated, Spread, VaryingNoise
 from dkgp.networks import Residual
+from dkgp.posteriors.asinh import AsinhWarped
 from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.class_weights import ClassWeighted
 from dkgp.posteriors.collapsed import Collapsed
@@ -42,6 +45,8 @@ from dkgp.posteriors.neighbors import Neighbors
 from dkgp.posteriors.process import Conditioned, Prior
 from dkgp.posteriors.recorded import Recorded
 from dkgp.posteriors.sampled import SampledPriors
+from dkgp.posteriors.stack import OnCoordinates, Stack
+from dkgp.posteriors.tails import Tailed
 from dkgp.posteriors.trend import Trend
 from dkgp.solvers.selection import SOLVERS
 from dkgp.storage.registry import register_module, register_object
@@ -57,7 +62,7 @@ def _arguments(cls: type) -> str:
     return " ".join(one.name for one in named if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD))
 
 
-for _family in "GP", "DeepKernel", "DeepKernelProcess", "DeepKernelMachine", "Laplace":
+for _family in "AutoGP", "GP", "DeepKernel", "DeepKernelProcess", "DeepKernelMachine", "Laplace":
     for _name in f"{_family}Regressor", f"{_family}Classifier":
         register_object(_name, getattr(estimators, _name), "options attributes encoder record target_names notes")
 register_object("Record", Record, "warm refit_label n_rows spreads sketch target_label rows stream")
@@ -77,6 +82,10 @@ register_object(
 )
 register_object("IndependentOutputs", posteriors.IndependentOutputs, "probe", arguments="outputs")
 register_object("Mixture", posteriors.Mixture, "probe", arguments="posteriors weights update evidence added")
+register_object("Stack", Stack, "probe", arguments="posteriors weights report background evidence added")
+register_object("OnCoordinates", OnCoordinates, "probe", arguments="inner kernel probes")
+register_object("repairs.AsinhWarped", AsinhWarped, "probe", arguments="inner parameters log_jacobian")
+register_object("repairs.Tailed", Tailed, "probe", arguments="inner shape")
 register_object("CorrelatedOutputs", CorrelatedOutputs, "probe", arguments="stacked center scale noise")
 register_object("DeepPosterior", DeepPosterior, "probe features", arguments="kernel sketch inner probes")
 register_object("ProcessPosterior", ProcessPosterior, "probe", arguments="draws given evidence added")
@@ -159,6 +168,14 @@ register_module("Geographic", kernels.Geographic, "base latitude longitude")
 register_module("Group", kernels.Group, "columns")
 register_module("Sum", kernels.Sum, "names")
 register_module("Linear", kernels.Linear, "columns")
+register_module("Basis", Basis)
+register_module("Additive", kernels.Additive, "columns n_pieces log_skewed")
+register_module("WarpedKernel", kernels.Warped, "base columns n_pieces log_skewed")
+register_module("Thresholds", kernels.Thresholds, "base columns n_pieces log_skewed")
+register_module("Mahalanobis", kernels.Mahalanobis, "base columns log_skewed")
+register_module("Spread", Spread)
+register_module("Modulated", Modulated, "base spread")
+register_module("VaryingNoise", VaryingNoise, "spread")
 register_module("ArcCosine", kernels.ArcCosine, "columns bias")
 register_module("DeepKernel", kernels.DeepKernel, "network base columns input_shape")
 register_module("Standardized", Standardized, "base_kernel center scale variance")

@@ -3,6 +3,7 @@
 The estimators themselves are public, as `dkgp.GPRegressor` and so on.
 """
 
+from dkgp.estimators.auto import AutoGPClassifier, AutoGPRegressor
 from dkgp.estimators.deep import DeepKernelClassifier, DeepKernelRegressor
 from dkgp.estimators.gp import GPClassifier, GPRegressor
 from dkgp.estimators.laplace import LaplaceClassifier, LaplaceRegressor
@@ -10,6 +11,8 @@ from dkgp.estimators.machine import DeepKernelMachineClassifier, DeepKernelMachi
 from dkgp.estimators.process import DeepKernelProcessClassifier, DeepKernelProcessRegressor
 
 __all__ = [
+    "AutoGPClassifier",
+    "AutoGPRegressor",
     "DeepKernelClassifier",
     "DeepKernelMachineClassifier",
     "DeepKernelMachineRegressor",

@@ -90,7 +90,7 @@ def _fit_rows(
         fitted = scheme.attributes(attributes.of_results(family, results))
         posterior = warping.in_callers_units(warp, fitted["posterior_"], data)
         fitted = attributes.described(type(family), fitted | {"posterior_": posterior})
-    if is_regression:
+    if is_regression and not family.checks_intervals:
         options = checking.options_of(estimator, family, data, fitted["history_"].stopped, notes)
         fitted["diagnostics_"] |= intervals.check(outputs, results, warp, options, encoder.layout()[0], context)
     if held_out:

@@ -30,7 +30,7 @@ def fourth_argument(estimator: Any, noise_variance: Any, censored: Any) -> Any:
     """Return what the caller has said about how the rows were observed, as the one argument that the driver takes."""
     if censored is None:
         return noise_variance
-    if "exposure" not in vars(estimator):
+    if not ("exposure" in vars(estimator) or estimator._takes_censored):
         if not np.any(np.asarray(censored) != 0):
             return noise_variance
         raise ValueError(

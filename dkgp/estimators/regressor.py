@@ -25,6 +25,8 @@ class Regressor(RegressorMixin, Estimator):
 
     _targets_attribute = "_target_names"
     _target_names: list[str] | None
+    # Whether it fits censored targets, though it has no `exposure`. Those that have one always do.
+    _takes_censored = False
 
     def fit(
         self,

@@ -3,6 +3,7 @@
 import html
 import re
 import textwrap
+from itertools import zip_longest
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Self
 
@@ -10,13 +11,15 @@ import numpy as np
 
 from dkgp._checks import listing
 from dkgp.estimators import effects
-from dkgp.posteriors import Warped, layers
+from dkgp.posteriors import Warped, layers, outputs_of
+from dkgp.posteriors.stack import Stack
 from dkgp.tables import Encoder
 from dkgp.tables.fields import Category, Quantity
 
 _MOST_COLUMNS, _MOST_OUTPUTS, _WIDTH = 20, 4, 110
 # The overview has these already.
 _SHOWN = "inference", "reason", "stopped", "converged"
+_SCORES = {"log_density": "log density", "rmse": "RMSE"}
 
 
 class Section(NamedTuple):
@@ -73,6 +76,7 @@ def summarize(model: Any) -> Summary:
     sections = [
         Section(type(model).__name__, _overview(model)),
         *(_effects(model) if type(model).__name__.startswith("GP") else []),
+        *_members(model),
         Section("Columns", _columns(model), headed=True),
         Section("Diagnostics", diagnostics),
         Section("Warnings", [[message] for message in model.warnings_]),
@@ -136,6 +140,21 @@ def _effects(model: Any) -> list[Section]:
             rows = [[key, _brief(value), _brief(value**0.5), f"{value / total:.1%}"] for key, value in parts.items()]
             title = f"Variance components{of}" + " (most probable values)" * is_averaged
             sections.append(Section(title, [["term", "variance", "sd", "share"], *rows], True))
+    return sections
+
+
+def _members(model: Any) -> list[Section]:
+    """Return the table of an AutoGP's candidates, for each of its first few outputs."""
+    stacks, sections = [one for one in outputs_of(model.posterior_) if isinstance(one, Stack)], []
+    names = getattr(model, "_target_names", None) or range(len(stacks))
+    for name, stack in zip(names[:_MOST_OUTPUTS], stacks, strict=False):
+        scores = {key: title for key, title in _SCORES.items() if key in stack.report[0]}
+        rows = [["name", "weight", *scores.values(), "notes"]]
+        for entry, weight in zip_longest(stack.report, stack.weights.tolist(), fillvalue=0):
+            figures = [_brief(entry.get(key, "")) for key in scores]
+            rows.append([entry["name"], f"{weight:.0%}", *figures, entry["note"]])
+        title = "Members" + f" of output {name}" * (len(stacks) > 1) + ", scored on held-out rows" * bool(scores)
+        sections.append(Section(title, rows, headed=True))
     return sections
 
 

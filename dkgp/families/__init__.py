@@ -1,5 +1,6 @@
 """Internal: each family's options and its way to fit one output. A family never sees an estimator."""
 
+from dkgp.families.auto import AutoGP
 from dkgp.families.base import Family, Output
 from dkgp.families.deep_kernel import DeepKernelLearning
 from dkgp.families.gp import GP
@@ -11,6 +12,7 @@ from dkgp.training.run import Verbose, check_budget
 
 __all__ = [
     "GP",
+    "AutoGP",
     "DeepKernelLearning",
     "Family",
     "History",

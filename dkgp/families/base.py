@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import gpytorch
 import torch
@@ -48,6 +48,9 @@ class Family(ABC):
     batch_size: Any = "auto"
     learning_rate: Any = "auto"
     standardize: bool = True
+
+    # Whether `fit` tests its own intervals on held-out rows, in place of the driver's check.
+    checks_intervals: ClassVar[bool] = False
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> Self:

@@ -3,6 +3,7 @@
 from dkgp.kernels.base import Hyperparameter, Kernel
 from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.dot_product import ArcCosine, Linear, NormalizedGaussian
+from dkgp.kernels.embedded import Mahalanobis, Thresholds, Warped
 from dkgp.kernels.empirical import EmpiricalNTK
 from dkgp.kernels.geographic import Geographic
 from dkgp.kernels.group import Group
@@ -11,11 +12,13 @@ from dkgp.kernels.operator import matrix_free
 from dkgp.kernels.periodic import Periodic, SpectralMixture
 from dkgp.kernels.stationary import RBF, Matern, RationalQuadratic
 from dkgp.kernels.sums import Sum
+from dkgp.kernels.tabular import Additive
 
 __all__ = [
     "NNGP",
     "NTK",
     "RBF",
+    "Additive",
     "ArcCosine",
     "DeepKernel",
     "EmpiricalNTK",
@@ -24,11 +27,14 @@ __all__ = [
     "Hyperparameter",
     "Kernel",
     "Linear",
+    "Mahalanobis",
     "Matern",
     "NormalizedGaussian",
     "Periodic",
     "RationalQuadratic",
     "SpectralMixture",
     "Sum",
+    "Thresholds",
+    "Warped",
     "matrix_free",
 ]

@@ -29,6 +29,7 @@ from dkgp.kernels.base import Kernel, Typical, inside
 from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.dot_product import DotProduct, Linear
+from dkgp.kernels.embedded import Embedded
 from dkgp.kernels.evaluation import COMBINATIONS, evaluate
 from dkgp.kernels.geographic import Geographic, places
 from dkgp.kernels.group import Group, groups_in, with_labels
@@ -37,6 +38,7 @@ from dkgp.kernels.periodic import with_periods_of
 from dkgp.kernels.standardized import Standardized
 from dkgp.kernels.summary import DataSummary
 from dkgp.kernels.sums import Sum, is_sum
+from dkgp.kernels.tabular import Tabular
 from dkgp.storage.modules import all_tensors
 
 _MIXING_WIDTH = 2.0
@@ -104,7 +106,7 @@ def adapt(kernel: AnyKernel, data: DataSummary, variance: Tensor) -> tuple[AnyKe
     with torch.no_grad():
         kernel = _adapt(kernel, data, variance, hints)
         _check_evaluates(kernel, data)
-    if not any(isinstance(part, DeepKernel | Geographic) for part in kernel.modules()):
+    if not any(isinstance(part, DeepKernel | Embedded | Geographic) for part in kernel.modules()):
         hints.lengthscales = [
             one._replace(per_input_column=one.typical.numel() == data.x.shape[1] and _columns_read(one.kernel) is None)
             for one in hints.lengthscales
@@ -252,7 +254,7 @@ def _variance_is_open(kernel: AnyKernel) -> bool:
 
 def _scaled(kernel: AnyKernel) -> AnyKernel:
     """The kernel whose variance is this one's."""
-    return kernel.base if isinstance(kernel, Geographic) else kernel
+    return kernel.base if isinstance(kernel, Embedded | Geographic) else kernel
 
 
 def _has_one_variance(kernel: AnyKernel) -> bool:
@@ -281,6 +283,12 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
         features = _first_features(kernel, data.x)
         summary = DataSummary.of(features, data.y, data.weights, None, data.standardize, data.intercept)
         kernel.base = _adapt(kernel.base, summary, variance, hints)
+    if isinstance(kernel, Tabular):
+        kernel.place(data)
+        offsets = {getattr(kernel, name): width for name, width in kernel.widths.items()}
+        hints.priors += [WeakPrior(raw, torch.zeros_like(raw), width) for raw, width in offsets.items() if raw.numel()]
+    if isinstance(kernel, Embedded):
+        kernel.base = _adapt(kernel.base, kernel.as_base_sees(data), variance, hints)
     if isinstance(kernel, Coregional):
         inputs = data.select(torch.arange(data.x.shape[1] - kernel.n_outputs, device=data.x.device))
         kernel.base = _adapt(kernel.base, inputs, variance, hints)

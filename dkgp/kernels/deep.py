@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dkgp import networks
 from dkgp.kernels.base import Columns, Kernel
+from dkgp.kernels.embedded import Embedded
 from dkgp.kernels.evaluation import evaluate
 
 # Standardised inputs are clamped to this size, which keeps the network's outputs finite.
@@ -103,7 +104,7 @@ class DeepKernel(Kernel):
 
 
 def peel(kernel: gpytorch.kernels.Kernel, *inputs: Tensor) -> tuple[Any, ...]:
-    """Unwrap deep kernels: return the base kernel, and then each input's features. A network then runs only once."""
-    while type(kernel) is DeepKernel:
+    """Unwrap deep and embedded kernels: return the base kernel, and then each input's features, computed once."""
+    while type(kernel) is DeepKernel or isinstance(kernel, Embedded):
         kernel, inputs = kernel.base, tuple(kernel.embed(x) for x in inputs)
     return kernel, *inputs

@@ -13,6 +13,7 @@ from dkgp._state import standard_normal
 from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.dot_product import Linear
+from dkgp.kernels.embedded import Embedded
 from dkgp.kernels.evaluation import cross
 from dkgp.kernels.geographic import Geographic, on_earth
 from dkgp.kernels.group import RandomSigns, factors_of
@@ -20,6 +21,7 @@ from dkgp.kernels.landmarks import choose_landmarks
 from dkgp.kernels.spectra import COUNT, Spectrum, product, spectrum
 from dkgp.kernels.standardized import Standardized
 from dkgp.kernels.sums import is_plain_sum
+from dkgp.kernels.tabular import Additive
 from dkgp.linalg import Factor
 
 _LANDMARKS = 1024
@@ -76,7 +78,7 @@ def _features(
     if is_plain_sum(kernel):
         terms = [_features(term, x, generator, count, other) for term in kernel.kernels]
         return Features(lambda q: torch.cat([t.map(q) for t in terms], -1), any(t.local for t in terms))
-    if isinstance(kernel, DeepKernel | Geographic):
+    if isinstance(kernel, DeepKernel | Embedded | Geographic):
         base = _features(kernel.base, kernel.embed(x), generator, count, other)
         return Features(lambda q: base.map(kernel.embed(q)), base.local)
     if isinstance(kernel, Standardized):
@@ -86,6 +88,8 @@ def _features(
         return _per_output(kernel, x, generator)
     if (own := getattr(kernel, "random_features", None)) is not None:
         return own(x, generator)
+    if type(kernel) is Additive:
+        return Features(lambda q: kernel.features(kernel.select(q)))
     if type(kernel) is Linear:
         return Features(lambda q: kernel.select(q) * kernel.variance.sqrt())
     if factors_of(kernel)[0]:

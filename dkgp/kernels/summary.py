@@ -20,12 +20,14 @@ class Column:
         name: The caller's name for it, if the table had names.
         kind: A number, the indicator of a level, the indicator of a missing number, or the code of a group's label.
         image: The shape of the image that it is a pixel of, if it is one.
+        is_date: Whether it is a date, as a number of days.
     """
 
     position: int
     name: str | None = None
     kind: Literal["number", "level", "gap", "group"] = "number"
     image: tuple[int, ...] | None = None
+    is_date: bool = False
 
 
 def location_and_scale(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,6 +10,7 @@ from dkgp._checks import check_finite
 from dkgp.likelihoods import Likelihood, records
 from dkgp.likelihoods.exposed import Exposed
 from dkgp.posteriors.independent import outputs_of
+from dkgp.posteriors.stack import Stack
 from dkgp.posteriors.transformed import Adjusted, Observed, layers
 from dkgp.predictive import GaussianPredictive, Posterior, Predictive
 from dkgp.predictive.ensemble import Ensemble
@@ -52,6 +53,7 @@ def records_of(x: Tensor, y: Tensor, sides: Tensor | None, column: int | None, o
 
 def likelihood_behind(output: Any) -> Likelihood:
     """Return the likelihood of one output's posterior, behind any network or hidden layers."""
+    output = output.members[0] if isinstance(output, Stack) else output
     gp = getattr(output, "inner", None) or getattr(output, "_given", output)
     if not hasattr(gp, "_likelihood"):
         raise ValueError(

@@ -66,7 +66,8 @@ class Encoder:
                 levels = ("(missing)" if level is None else level for level in found.levels)
                 main += [(f"{stem}={level}", Column(position, name, "level")) for level in levels]
             else:
-                main.append((stem, Column(position, name, "group" if isinstance(found, Labels) else "number")))
+                column = Column(position, name, "group" if isinstance(found, Labels) else "number")
+                main.append((stem, replace(column, is_date=isinstance(found, Quantity) and found.kind == "date")))
             if isinstance(found, Quantity) and found.has_gaps:
                 gaps.append((f"{stem}=(missing)", Column(position, name, "gap")))
         return [label for label, _ in main + gaps], [column for _, column in main + gaps]

@@ -23,7 +23,7 @@ from dkgp.families.intervals.sample import Sample, sample
 from dkgp.families.intervals.targets import Targets
 from dkgp.kernels.group import groups_in
 from dkgp.likelihoods.records import log_exposure_of, sides_of, wrappers
-from dkgp.posteriors import Warp
+from dkgp.posteriors.warp import BaseWarp
 from dkgp.solvers import FitResult
 from dkgp.training import FitContext
 
@@ -43,7 +43,7 @@ class _Verdict(NamedTuple):
 def check(
     outputs: Sequence[Output],
     results: Sequence[FitResult],
-    warp: Warp | None,
+    warp: BaseWarp | None,
     options: Options,
     names: Sequence[str],
     context: FitContext,
@@ -64,7 +64,7 @@ def check(
         if (features := getattr(family, "features", None)) is not None:  # a frozen network need not run again
             data, result, columns = data._replace(x=features), replace(result, posterior=result.posterior.inner), ()
         rows, first = data.sample(), len(verdicts)
-        own = warp and Warp(warp.knee[first : first + (rows.y.shape[1] if rows.y.ndim > 1 else 1)])
+        own = warp and warp.of_outputs(slice(first, first + (rows.y.shape[1] if rows.y.ndim > 1 else 1)))
         fit = _Fit(rows, result, family.likelihood, own, options, columns, context.share(1 / (len(outputs) - i)))
         with context.stage(f"check {i}"):
             verdicts += data.once(fit.verdicts)
@@ -84,7 +84,7 @@ class _Fit(NamedTuple):
     rows: Dataset
     result: FitResult
     likelihood: Any
-    warp: Warp | None
+    warp: BaseWarp | None
     options: Options
     names: Sequence[str]
     context: FitContext
@@ -124,7 +124,7 @@ class _Fit(NamedTuple):
         """Return an output's values in the caller's units, less the rounding errors of a trip through the warp."""
         if self.warp is None:
             return values
-        found = Warp(self.warp.knee[output].cpu()).outward(torch.from_numpy(values)).numpy()
+        found = self.warp.of_outputs(output, "cpu").outward(torch.from_numpy(values)).numpy()
         return np.where(np.isclose(found, found.round(), rtol=1e-12, atol=0), found.round(), found)
 
     def _far(self) -> Far | None:

@@ -1,0 +1,214 @@
+"""The two kinds of member: a tabular kernel that is cross-fitted, and any other family's fit."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dkgp.data import Dataset
+from dkgp.families.auto.plan import SMALL, Plan
+from dkgp.families.base import Family
+from dkgp.families.gp import GP
+from dkgp.kernels import Mahalanobis, Sum
+from dkgp.likelihoods.base import Beliefs
+from dkgp.models.tabular.classes import TabularClassifier
+from dkgp.models.tabular.folds import STEPS, CrossFit, Fold
+from dkgp.models.tabular.regression import TabularRegression
+from dkgp.posteriors.asinh import Asinh
+from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.process import prior_of
+from dkgp.posteriors.stack import OnCoordinates
+from dkgp.predictive import GaussianPredictive
+from dkgp.solvers import SGPR, SVGP, Cholesky, FitResult, GPPrior
+from dkgp.training import FitContext, History
+
+# The share of a member's time that goes to its hyperparameters, and the fewest rows that a budget cuts a fold to.
+_TRAINING_SHARE, _FEWEST_TRAINING = 0.8, 200
+_MOST_POINTS = 1500
+
+
+class Trial(NamedTuple):
+    """A member that is ready to be scored.
+
+    Attributes:
+        held_out: For each of `Plan.scored`, the predictions at those rows, and the warp that they are behind.
+        finish: Returns the fit to `Plan.known`. Only a member that gets some weight needs it.
+        warp: The warp that this fit is behind.
+    """
+
+    held_out: list[tuple[Any, Asinh | None]]
+    finish: Callable[[FitContext], FitResult]
+    warp: Asinh | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Member(ABC):
+    """A candidate for the mixture.
+
+    Attributes:
+        name: What `members_` calls it.
+        effort: Its claim on a time budget, relative to the other members'.
+    """
+
+    name: str
+    effort: float
+
+    @abstractmethod
+    def trial(self, plan: Plan, context: FitContext) -> Trial:
+        """Fit it as far as scoring needs."""
+
+
+@dataclass(frozen=True, eq=False)
+class CrossFitted(Member):
+    """A GP whose many hyperparameters are trained on each fold, and then averaged.
+
+    Attributes:
+        kernel: A sum of an `Additive` kernel and `Embedded` ones.
+        warps: Whether it learns a warp of a regression's targets.
+    """
+
+    kernel: Sum
+    warps: bool = False
+
+    def trial(self, plan: Plan, context: FitContext) -> Trial:
+        dtype = context.dtype or (torch.float64 if len(plan.rows.x) <= SMALL else torch.float32)
+        model: TabularClassifier | TabularRegression
+        if plan.likelihood.is_classifier:
+            model = TabularClassifier(self.kernel, plan.summary, plan.likelihood, dtype)  # type: ignore[arg-type]
+        else:
+            model = TabularRegression(
+                self.kernel, plan.summary, not plan.is_plain, self.warps and not plan.is_plain, dtype
+            )
+        training = context.share(_TRAINING_SHARE * (0.7 if plan.is_large else 1))
+        most = context.decide("rows", lambda: _affordable_rows(plan, training))
+        fit = CrossFit(model, [Fold(fold.training[:most], fold.held) for fold in plan.folds])
+        history = training.train("hyperparameters", fit, plan.learning.tensors)
+        with torch.no_grad():
+            return (_of_classes if plan.likelihood.is_classifier else _of_regression)(fit, history, plan, context)
+
+
+def _affordable_rows(plan: Plan, context: FitContext) -> int:
+    """Return the rows of a fold on which there is time for half the usual steps."""
+    count, width = max(len(fold.training) for fold in plan.folds), plan.rows.x.shape[1]
+    flops = context.budget.flops(context.device) / (len(plan.folds) * STEPS / 2)
+    while count > _FEWEST_TRAINING and count**2 * (plan.likelihood.n_latent * count + 20 * width + 1000) > flops:
+        count = int(0.9 * count)
+    return count
+
+
+def _of_regression(fit: CrossFit, history: History, plan: Plan, context: FitContext) -> Trial:
+    model = fit.averaged().requires_grad_(False)
+
+    def finish(context: FitContext) -> FitResult:
+        solver, rows = SGPR(max_inducing=_MOST_POINTS) if plan.is_large else Cholesky(), _warped(plan.known, model.warp)
+        prior = model.prior
+        return FitResult(*solver.condition(prior, model.noise, rows, context), prior.kernel, model.noise, history)
+
+    if plan.is_large:
+        return _scored_as_it_is(finish(context), plan, model.warp)
+    copies = zip(fit.models.requires_grad_(False), plan.folds, strict=True)
+    each = [
+        (_left_out(one.prior, one.noise, _warped(plan.rows, one.warp), fold, context), one.warp) for one, fold in copies
+    ]
+    return Trial(each, finish, model.warp)
+
+
+def _warped(rows: Dataset, warp: Asinh | None) -> Dataset:
+    return rows._replace(y=warp.inward(rows.y)) if warp else rows
+
+
+@torch.no_grad()
+def _left_out(prior: GPPrior, noise: Any, rows: Dataset, fold: Fold, context: FitContext) -> GaussianPredictive:
+    """Predict each of a fold's held-out rows from all other rows, under hyperparameters that never saw it."""
+    (process,) = Cholesky().condition(prior, noise, rows, context).posterior._processes
+    return GaussianPredictive(*process.without(fold.held)[:2]).plus_noise(noise(rows.x[fold.held]))
+
+
+def _of_classes(fit: CrossFit, history: History, plan: Plan, context: FitContext) -> Trial:
+    model = fit.averaged().requires_grad_(False)
+    likelihood, prior = model.likelihood, model.prior
+    if plan.is_large:
+        solution = SVGP().condition(prior, likelihood, plan.known, context)
+        return _scored_as_it_is(FitResult(*solution, prior.kernel, likelihood, history), plan)
+    copies = zip(fit.models, fit.folds, plan.scored, strict=True)
+    each = [one.beliefs(plan.rows.take(fold.training), held) for one, fold, held in copies]
+    pooled = Beliefs(*(torch.cat([one[field] for one in each]) for field in range(3)))
+    likelihood.recalibrate(pooled, torch.cat([held.weights for held in plan.scored]))
+
+    def predicted(beliefs: Beliefs) -> Any:
+        return likelihood.predictive(beliefs.mean, list(map(GaussianPredictive, beliefs.mean.T, beliefs.variance.T)))
+
+    def finish(context: FitContext) -> FitResult:
+        processes, evidence = model.solved(plan.rows)
+        report = {"solver": "expectation propagation"}
+        return FitResult(GPPosterior(processes, likelihood), evidence, report, prior.kernel, likelihood, history)
+
+    return Trial([(predicted(one), None) for one in each], finish)
+
+
+@torch.no_grad()
+def _scored_as_it_is(result: FitResult, plan: Plan, warp: Asinh | None = None) -> Trial:
+    return Trial([(result.posterior(plan.scored[0].x), warp)], lambda _: result, warp)
+
+
+def fitted(family: Family, rows: Dataset, context: FitContext, previous: FitResult | None = None) -> FitResult:
+    """Return a family's fit to rows of one output."""
+    noise = None if rows.noise is None else rows.noise[:, None]
+    ((own, data, _),) = family.outputs(rows._replace(y=rows.y[:, None], noise=noise), context)
+    return own.fit(data, context, previous)
+
+
+@dataclass(frozen=True, eq=False)
+class Refitted(Member):
+    """Another family's model, fitted to each fold for its scores and then to all rows. On a large table, fitted once.
+
+    Attributes:
+        family: The plain GP, or on a large table any family.
+        result: Its fit to all rows, if that has been made.
+    """
+
+    family: Family
+    result: FitResult | None = None
+
+    def trial(self, plan: Plan, context: FitContext) -> Trial:
+        if plan.is_large:
+            return _scored_as_it_is(fitted(self.family, plan.known, context), plan)
+        assert isinstance(self.family, GP)
+        each, point = [], replace(self.family, hyperparameters="point")
+        for k, fold in enumerate(plan.folds):
+            with context.stage(f"fold {k}"):
+                last = fitted(point, plan.rows.take(fold.training), context.share(0.9 / (len(plan.folds) - k)))
+            if plan.likelihood.is_classifier:
+                each.append(last.posterior(plan.rows.x[fold.held]))
+            else:
+                prior = prior_of(last.posterior._processes[0])
+                each.append(
+                    _left_out(GPPrior(prior.kernel, prior.mean_function), last.likelihood, plan.rows, fold, context)
+                )
+        whole = replace(self.family, inference="auto" if plan.likelihood.is_classifier else "exact")
+        return Trial([(one, None) for one in each], lambda own: self.result or fitted(whole, plan.rows, own, last))
+
+
+@dataclass(frozen=True, eq=False)
+class Whitened(Member):
+    """For a large table, the plain GP on principal components, in which nearest neighbours are truly near."""
+
+    def trial(self, plan: Plan, context: FitContext) -> Trial:
+        kernel, rows = Mahalanobis().to(context.device), plan.known
+        kernel.place(plan.summary)
+        kernel.requires_grad_(False)
+        result = fitted(
+            GP(likelihood=plan.likelihood), rows._replace(x=kernel.embed(rows.x)), replace(context, columns=())
+        )
+        posterior, probes = result.posterior, _probes(rows.x)
+        kernel.base = result.kernel
+        return _scored_as_it_is(
+            replace(result, posterior=OnCoordinates(posterior, kernel, probes), kernel=kernel), plan
+        )
+
+
+def _probes(x: Tensor) -> Tensor:
+    return torch.cat([x[:2], (x[2:6] + x[6:10]) / 2])

@@ -1,0 +1,1 @@
+"""Internal: the GPs with many hyperparameters that AutoGP fits to a table, and their training on folds."""
