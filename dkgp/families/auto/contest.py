@@ -24,6 +24,7 @@ from dkgp.training import FitContext
 # A member shares what is left with up to this many, counting itself. It starts only if that gives it this much of the
 # time that the last one took.
 _SHARED_AMONG, _WORTH_STARTING = 3, 0.3
+_NARROWINGS = 1.0, 0.97, 0.94, 0.91, 0.88
 BACKGROUND_ROWS, _JUDGED_ROWS = 24, 128
 # Held-out rows must be this many standard errors short of this coverage, for a warning.
 _POOR_COVERAGE, _STANDARD_ERRORS = 0.92, 2.0
@@ -84,9 +85,23 @@ class Contest:
         found = stacking_weights(self._table("log_densities"), self._table("errors"), self._row_weights)
         return dict(zip(self.scored, found.tolist(), strict=True))
 
+    def _narrow(self) -> None:
+        """Narrow all members alike. Each is calibrated, so their disagreement would make the mixture too wide."""
+        if len(self.scored) < 2 or self.plan.likelihood.is_classifier:
+            return
+        logs = self._row_weights.new_tensor(list(self.weights().values())).log()
+        tried = [{name: one.narrowed(factor, self.plan) for name, one in self.scored.items()} for factor in _NARROWINGS]
+
+        def score(members: dict[str, Scored]) -> float:
+            densities = torch.stack([one.log_densities for one in members.values()], 1)
+            return (self._row_weights @ (densities + logs).logsumexp(1)).item()
+
+        self.scored = max(tried, key=score)
+
     def finish(self, context: FitContext) -> dict[str, tuple[float, FitResult]]:
         """Return the weight and the fit of each member that has some, from the heaviest. A failure reweights them."""
         results: dict[str, FitResult] = {}
+        self._narrow()
         while self.scored:
             weights = self.weights()
             kept = sorted((name for name in weights if weights[name] > 0), key=lambda name: -weights[name])

@@ -1,5 +1,6 @@
 """The two kinds of member: a tabular kernel that is cross-fitted, and any other family's fit."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,12 +11,14 @@ from torch import Tensor
 
 from dkgp.data import Dataset
 from dkgp.families.auto.plan import SMALL, Plan
+from dkgp.families.auto.stacking import argmin
 from dkgp.families.base import Family
 from dkgp.families.gp import GP
 from dkgp.kernels import Mahalanobis, Sum
 from dkgp.likelihoods.base import Beliefs
 from dkgp.models.tabular.classes import TabularClassifier
-from dkgp.models.tabular.folds import STEPS, CrossFit, Fold
+from dkgp.models.tabular.folds import STEPS, CrossFit, Fold, FoldModel
+from dkgp.models.tabular.labels import LabelRegression
 from dkgp.models.tabular.regression import TabularRegression
 from dkgp.posteriors.asinh import Asinh
 from dkgp.posteriors.gp import GPPosterior
@@ -28,6 +31,10 @@ from dkgp.training import FitContext, History
 # The share of a member's time that goes to its hyperparameters, and the fewest rows that a budget cuts a fold to.
 _TRAINING_SHARE, _FEWEST_TRAINING = 0.8, 200
 _MOST_POINTS = 1500
+# A fold has no more rows than make a step cost this many operations, however wide the table is.
+_MOST_FLOPS = 4e9
+# Averaging a logistic curve over a variance v flattens it by about √(1 + v π/8) (MacKay 1992).
+_PROBIT = math.pi / 8
 
 
 class Trial(NamedTuple):
@@ -68,33 +75,38 @@ class CrossFitted(Member):
     Attributes:
         kernel: A sum of an `Additive` kernel and `Embedded` ones.
         warps: Whether it learns a warp of a regression's targets.
+        regresses_labels: Whether it fits classes by regression on their labels, and not by their likelihood.
     """
 
     kernel: Sum
     warps: bool = False
+    regresses_labels: bool = False
 
     def trial(self, plan: Plan, context: FitContext) -> Trial:
         dtype = context.dtype or (torch.float64 if len(plan.rows.x) <= SMALL else torch.float32)
-        model: TabularClassifier | TabularRegression
+        model: FoldModel
         if plan.likelihood.is_classifier:
-            model = TabularClassifier(self.kernel, plan.summary, plan.likelihood, dtype)  # type: ignore[arg-type]
+            kind = LabelRegression if self.regresses_labels else TabularClassifier
+            model = kind(self.kernel, plan.summary, plan.likelihood, dtype)  # type: ignore[arg-type]
         else:
             model = TabularRegression(
                 self.kernel, plan.summary, not plan.is_plain, self.warps and not plan.is_plain, dtype
             )
         training = context.share(_TRAINING_SHARE * (0.7 if plan.is_large else 1))
-        most = context.decide("rows", lambda: _affordable_rows(plan, training))
+        most = context.decide(
+            "rows", lambda: _affordable_rows(plan, 1 if self.regresses_labels else plan.likelihood.n_latent, training)
+        )
         fit = CrossFit(model, [Fold(fold.training[:most], fold.held) for fold in plan.folds])
         history = training.train("hyperparameters", fit, plan.learning.tensors)
         with torch.no_grad():
             return (_of_classes if plan.likelihood.is_classifier else _of_regression)(fit, history, plan, context)
 
 
-def _affordable_rows(plan: Plan, context: FitContext) -> int:
-    """Return the rows of a fold on which there is time for half the usual steps."""
+def _affordable_rows(plan: Plan, factors: int, context: FitContext) -> int:
+    """Return the rows of a fold on which there is time for half the usual steps, each with so many factors."""
     count, width = max(len(fold.training) for fold in plan.folds), plan.rows.x.shape[1]
-    flops = context.budget.flops(context.device) / (len(plan.folds) * STEPS / 2)
-    while count > _FEWEST_TRAINING and count**2 * (plan.likelihood.n_latent * count + 20 * width + 1000) > flops:
+    flops = min(_MOST_FLOPS, context.budget.flops(context.device) / (len(plan.folds) * STEPS / 2))
+    while count > _FEWEST_TRAINING and count**2 * (factors * count + 20 * width + 1000) > flops:
         count = int(0.9 * count)
     return count
 
@@ -129,24 +141,46 @@ def _left_out(prior: GPPrior, noise: Any, rows: Dataset, fold: Fold, context: Fi
 
 def _of_classes(fit: CrossFit, history: History, plan: Plan, context: FitContext) -> Trial:
     model = fit.averaged().requires_grad_(False)
-    likelihood, prior = model.likelihood, model.prior
+    likelihood = model.likelihood
     if plan.is_large:
-        solution = SVGP().condition(prior, likelihood, plan.known, context)
-        return _scored_as_it_is(FitResult(*solution, prior.kernel, likelihood, history), plan)
-    copies = zip(fit.models, fit.folds, plan.scored, strict=True)
+        solution = SVGP().condition(model.prior, likelihood, plan.known, context)
+        return _scored_as_it_is(FitResult(*solution, model.kernel, likelihood, history), plan)
+    copies, weights = (
+        zip(fit.models, fit.folds, plan.scored, strict=True),
+        torch.cat([one.weights for one in plan.scored]),
+    )
     each = [one.beliefs(plan.rows.take(fold.training), held) for one, fold, held in copies]
-    pooled = Beliefs(*(torch.cat([one[field] for one in each]) for field in range(3)))
-    likelihood.recalibrate(pooled, torch.cat([held.weights for held in plan.scored]))
+    if isinstance(model, LabelRegression):
+        _size_logits(model, _pooled(each), weights)
+        each = [model.as_logits(one) for one in each]
+    likelihood.recalibrate(_pooled(each), weights)
 
     def predicted(beliefs: Beliefs) -> Any:
         return likelihood.predictive(beliefs.mean, list(map(GaussianPredictive, beliefs.mean.T, beliefs.variance.T)))
 
     def finish(context: FitContext) -> FitResult:
         processes, evidence = model.solved(plan.rows)
-        report = {"solver": "expectation propagation"}
-        return FitResult(GPPosterior(processes, likelihood), evidence, report, prior.kernel, likelihood, history)
+        return FitResult(GPPosterior(processes, likelihood), evidence, {}, model.prior.kernel, likelihood, history)
 
     return Trial([(predicted(one), None) for one in each], finish)
+
+
+def _pooled(each: list[Beliefs]) -> Beliefs:
+    return Beliefs(*(torch.cat(parts) for parts in zip(*(one[:3] for one in each), strict=True)))
+
+
+def _size_logits(model: LabelRegression, held_out: Beliefs, weights: Tensor) -> None:
+    """Give a regression on the labels the size and the levels under which held-out rows are most probable."""
+    levels = model.levels
+
+    def loss(raw: Tensor) -> Tensor:
+        size = raw[0].exp()
+        logits = (levels + raw[1:] + size * held_out.mean) / (1 + _PROBIT * size**2 * held_out.variance).sqrt()
+        probs = model.likelihood.link(logits.squeeze(1)).gather(1, held_out.y.long()[:, None])[:, 0]
+        return (raw.square().sum() / 2 - weights @ probs.clamp_min(1e-300).log()) / weights.sum()
+
+    best = argmin(loss, levels.new_zeros(1 + len(levels)))
+    model.size, model.levels = best[0].exp(), levels + best[1:]
 
 
 @torch.no_grad()

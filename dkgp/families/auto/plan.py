@@ -17,7 +17,7 @@ from dkgp.training import FitContext
 SMALL = 600
 # Up to this many rows, with one latent function, every member is exact and every row is scored.
 _MOST_EXACT = 4000
-# The most rows that train one fold's hyperparameters, with up to two latent functions.
+# The most rows that train one fold's hyperparameters.
 _MOST_TRAINING = 1200
 # On a large table: the most rows that are held out, and those that place the kernels' knots.
 _MOST_HELD, _MOST_SUMMARISED = 3000, 20_000
@@ -53,18 +53,21 @@ class Plan:
         learning, count = for_learning(rows, likelihood), len(rows.x)
         order = torch.randperm(count, generator=context.generator()).to(rows.x.device)
         summary = DataSummary.of(*learning.take(order[:_MOST_SUMMARISED].sort().values)[:3], context.columns)
-        most, n_folds = int(_MOST_TRAINING * min(1, 2 / functions) ** (1 / 3)), 5 if count <= SMALL else 3
+        n_folds = 5 if count <= SMALL else 3
         if count <= SMALL or (
             functions * count**3 <= _MOST_EXACT**3
             and context.decide("exact", lambda: _affords(count, functions, context))
         ):
             ranks = rows.y[order].argsort(stable=True).argsort() if likelihood.is_classifier else torch.arange(count)
             fold = ranks.to(order) % n_folds
-            folds = [Fold(order[fold != k][:most], order[fold == k]) for k in range(n_folds)]
+            folds = [
+                Fold(order[fold != k].roll(k * count // n_folds)[:_MOST_TRAINING], order[fold == k])
+                for k in range(n_folds)
+            ]
             return cls(rows, learning, likelihood, summary, folds, None)
         held = min(count // 5, max(count // 15, 800), _MOST_HELD)
         pool = order[held:_MOST_SUMMARISED]
-        folds = [Fold(pool.roll(k * len(pool) // n_folds)[:most], order[:held]) for k in range(n_folds)]
+        folds = [Fold(pool.roll(k * len(pool) // n_folds)[:_MOST_TRAINING], order[:held]) for k in range(n_folds)]
         return cls(rows, learning, likelihood, summary, folds, order[held:])
 
     @property

@@ -1,5 +1,7 @@
 """The members that an AutoGP tries on a table, in the order in which a short budget should reach them."""
 
+from dataclasses import replace
+
 from dkgp import kernels
 from dkgp.families.auto.members import CrossFitted, Member, Refitted, Whitened
 from dkgp.families.auto.plan import SMALL, Plan
@@ -12,8 +14,11 @@ from dkgp.solvers import FitResult
 
 # A column has up to 12 pieces, and a wide table about this many in all. With under three each, it has none.
 _PIECES, _ALL_PIECES, _FEWEST_PIECES = 12, 1500, 3
-# A season drifts, and a trend bends, over about these multiples of the span of the rows.
-_DRIFT, _TREND = 2.0, 1.0
+# A season drifts, and a trend bends, over this multiple of the span of the rows. Left free, a trend turns to following
+# shorter swings, and its forecasts are too sure.
+_SLOW = 2.0
+# Unless the rows are few, the plain GP is not tried on more encoded columns than this, where it costs as much as the rest.
+_WIDE = 100
 
 
 def roster(plan: Plan, plain: FitResult | None) -> list[Member]:
@@ -22,26 +27,27 @@ def roster(plan: Plan, plain: FitResult | None) -> list[Member]:
     usual = Refitted("plain", 2 if plan.is_large else 1, GP(likelihood=likelihood), plain)
     series: list[Member] = []
     if not likelihood.is_classifier and (kernel := _series_kernel(data)) is not None:
-        series = [Refitted("seasonal", 2, GP(kernel=kernel, mean="linear", likelihood=likelihood))]
+        series = [Refitted("seasonal", 2, GP(kernel=kernel, likelihood=likelihood))]
         if data.columns[0].is_date:  # the others might fill gaps as well, but they would not forecast
-            return [*series, usual]
+            return series
     warped, linear, metric, *thresholds = _tabular(data)
     if plan.is_large:
         deep = Refitted("deep kernel", 3, DeepKernelLearning(likelihood=likelihood))
         return [*series, warped, Whitened("neighbours", 2), deep, *thresholds, usual, linear]
     if likelihood.is_classifier:
-        return [*thresholds, warped, linear] + [metric, usual] * (len(plan.rows.x) <= SMALL)
+        labels = replace(warped, name="labels", effort=0.7, regresses_labels=True)
+        return [warped, labels, *thresholds, linear] + [metric, usual] * (len(plan.rows.x) <= SMALL)
     if plain:
-        return [usual, *series, warped, linear, metric, *thresholds]
-    return [*series, warped, linear, metric, *thresholds, usual]
+        return [usual, *series, warped, metric, linear, *thresholds]
+    return [*series, warped, metric, *thresholds, linear] + [usual] * (len(data.columns) <= _WIDE)
 
 
-def _tabular(data: DataSummary) -> list[Member]:
+def _tabular(data: DataSummary) -> list[CrossFitted]:
     numbers = int(((data.x > data.x.amin(0)) & (data.x < data.x.amax(0))).any(0).sum())
     pieces = min(_PIECES, _ALL_PIECES // max(1, numbers))
     pieces *= pieces >= _FEWEST_PIECES
     raw = {"n_pieces": 0, "log_skewed": False}
-    members: list[Member] = [
+    members = [
         CrossFitted(
             "warped", 1, Sum(additive=Additive(n_pieces=pieces), interactions=Warped(n_pieces=pieces)), warps=True
         ),
@@ -63,5 +69,7 @@ def _series_kernel(data: DataSummary) -> Sum | None:
     cycles = {"cycle": kernels.Periodic()}
     if data.columns[0].is_date:
         cycles = {name: kernels.Periodic(days, fixed="period") for name, days in seasons_in(data.x[:, 0]).items()}
-    seasons = {name: cycle * RBF(_DRIFT * span) for name, cycle in cycles.items()}
-    return Sum(trend=RBF(_TREND * span), **seasons, detail=kernels.Matern(1.5, span / 100))
+    seasons = {name: cycle * RBF(_SLOW * span) for name, cycle in cycles.items()}
+    return Sum(
+        trend=kernels.Matern(2.5, _SLOW * span, fixed="lengthscale"), **seasons, detail=kernels.Matern(0.5, span / 100)
+    )

@@ -68,13 +68,25 @@ class Scored:
         if not errors.isfinite().all():
             raise FloatingPointError("its held-out predictions were not finite")
         factor = ((weights @ errors.square() + _PSEUDO_COUNT) / (weights.sum() + _PSEUDO_COUNT)).sqrt()
-        shape, each = (None if is_trusted else factor) if plan.is_plain else _tails(errors, weights), []
-        for (dist, warp), rows in pairs:
+        return cls._shaped(trial, plan, (None if is_trusted else factor) if plan.is_plain else _tails(errors, weights))
+
+    @classmethod
+    @torch.no_grad()
+    def _shaped(cls, trial: Trial, plan: Plan, shape: Tensor | None) -> Self:
+        each = []
+        for (dist, warp), rows in zip(trial.held_out, plan.scored, strict=True):
             if shape is not None:
                 dist = WithTails(dist, shape) if shape.ndim else stretched(dist, shape)
             dist = Mapped(dist, warp) if warp else dist
             each.append(torch.stack([dist.log_prob(rows.y), rows.y - dist.mean, dist.cdf(rows.y)]))
-        return cls(trial, *torch.cat(each, 1).detach(), shape)  # type: ignore[call-arg]
+        log_densities, errors, levels = torch.cat(each, 1)
+        return cls(trial, log_densities, errors, levels, shape)
+
+    def narrowed(self, factor: float, plan: Plan) -> Self:
+        """Return the member with its errors multiplied by a factor, if it has been given tails."""
+        if self.shape is None or not self.shape.ndim:
+            return self
+        return self._shaped(self.trial, plan, self.shape * self.shape.new_tensor([factor, 1, 1]))
 
     def finished(self, plan: Plan, context: FitContext) -> FitResult:
         """Return the member's fit to all rows, calibrated and in the caller's units."""

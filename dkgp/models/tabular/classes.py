@@ -20,7 +20,7 @@ from dkgp.predictive.quadrature import sobol_normals
 from dkgp.solvers import GPPrior
 
 # The typical prior variance of a logit, and the variance of the beliefs from which the sites start.
-_VARIANCE, _FIRST_VARIANCE = 6.0, 2.0
+_VARIANCE, _FIRST_VARIANCE = 12.0, 2.0
 _DRAWS, _DAMPING, _SWEEPS = 64, 0.7, 6
 # A site has at least this precision, and leaves at least this share of its cavity's variance.
 _LEAST_PRECISION, _LEAST_LEFT = 1e-3, 0.2
