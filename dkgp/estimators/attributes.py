@@ -91,7 +91,7 @@ def of_results(family: Family, results: list[FitResult]) -> dict[str, Any]:
     found: dict[str, Any] = {"posterior_": first.posterior if len(results) == 1 else IndependentOutputs(posteriors)}
     if first.kernel is not None:
         found["kernel_"] = per_output([one.kernel for one in results])
-    if first.likelihood is not None and first.likelihood.constant_variance is not None:
+    if all(one.likelihood is not None and one.likelihood.constant_variance is not None for one in results):
         found["noise_variance_"] = per_output([one.likelihood.constant_variance.item() for one in results])
     found |= {name: per_output([one.attributes[name] for one in results]) for name in first.attributes}
     found["log_marginal_likelihood_value_"] = sum(one.log_evidence for one in results)

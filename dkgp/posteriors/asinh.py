@@ -12,16 +12,19 @@ from dkgp.posteriors.transformed import Adjusted, Observed, numbers
 from dkgp.posteriors.warp import BaseWarp, Warped
 from dkgp.predictive import Posterior
 
+# The curve goes on for this share of the training targets' range on each side of it.
+_MARGIN = 0.25
+
 
 @dataclass(frozen=True, eq=False)
 class Asinh(BaseWarp):
     """z = offset + gain · asinh((y − center) / knee): straight within a knee of the centre, and logarithmic beyond.
 
-    A centre below the targets removes a skew to the right, and one among them tames heavy tails. Outside the range of
+    A centre below the targets removes a skew to the right, and one among them tames heavy tails. Well outside the range of
     the training targets it goes on straight, so that its inverse never grows faster than a line.
 
     Attributes:
-        parameters: The centre, the knee, that range's two ends, the offset and the gain: `(6,)`, or `(6, c)`.
+        parameters: The centre, the knee, the curve's two ends, the offset and the gain: `(6,)`, or `(6, c)`.
     """
 
     parameters: Tensor
@@ -32,8 +35,8 @@ class Asinh(BaseWarp):
         (mean, spread, _), (bent_mean, bent_spread, _) = (
             location_and_scale(values, weights) for values in (y, ((y - center) / knee).asinh())
         )
-        gain = spread / bent_spread
-        return cls(torch.stack([center, knee, y.min(), y.max(), mean - gain * bent_mean, gain]))
+        gain, margin = spread / bent_spread, _MARGIN * (y.max() - y.min())
+        return cls(torch.stack([center, knee, y.min() - margin, y.max() + margin, mean - gain * bent_mean, gain]))
 
     def inward(self, y: Tensor) -> Tensor:
         center, knee, low, high, offset, gain = self.parameters

@@ -16,6 +16,7 @@ FAMILIES["deep"] = partial(dkgp.DeepKernelRegressor, max_iter=12)
 FAMILIES["process"] = partial(dkgp.DeepKernelProcessRegressor, max_iter=8, n_inducing=20, n_draws=4, n_samples=2)
 FAMILIES["machine"] = partial(dkgp.DeepKernelMachineRegressor, max_iter=10, n_inducing=20)
 FAMILIES["laplace"] = partial(dkgp.LaplaceRegressor, max_iter=60)
+FAMILIES["auto"] = partial(dkgp.AutoGPRegressor, max_iter=8)
 
 
 @cache

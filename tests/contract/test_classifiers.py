@@ -18,6 +18,7 @@ CLASSIFIERS = {
     "process": partial(dkgp.DeepKernelProcessClassifier, max_iter=40, n_inducing=30, n_draws=8, n_samples=2),
     "machine": partial(dkgp.DeepKernelMachineClassifier, max_iter=40, n_inducing=30),
     "laplace": partial(dkgp.LaplaceClassifier, max_iter=60),
+    "auto": partial(dkgp.AutoGPClassifier, max_iter=12),
 }
 
 
@@ -35,7 +36,9 @@ def blobs(labels, rows=20):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_check_estimator(make):
-    results = check_estimator(make(max_iter=3, n_inducing=20), on_fail=None)
+    model = make(max_iter=3)
+    model.set_params(**{"n_inducing": 20} if "n_inducing" in model.get_params() else {})
+    results = check_estimator(model, on_fail=None)
     assert {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"} == {}
 
 

@@ -42,11 +42,11 @@ def functions(model):
     yield PathwiseThompsonSampling(model), 2
 
 
-def assert_gradient(function, x):
+def assert_gradient(function, x, step=1e-6):
     x, direction = x.clone().requires_grad_(), torch.randn_like(x)
     (gradient,) = torch.autograd.grad(function(x).sum(), x)
     with torch.no_grad():
-        slope = (function(x + 1e-6 * direction) - function(x - 1e-6 * direction)).sum() / 2e-6
+        slope = (function(x + step * direction) - function(x - step * direction)).sum() / (2 * step)
     assert slope.abs() > 1e-4
     assert_close((gradient * direction).sum(), slope, rtol=5e-3, atol=1e-5)
 
@@ -62,9 +62,10 @@ def test_botorch_sees_the_models_own_predictions(fitted):
         assert_close(whitened.T @ whitened / 4096, own.covariance / own.std.outer(own.std), atol=0.03, rtol=0)
 
 
-def test_acquisition_gradients_match_finite_differences(fitted):
+def test_acquisition_gradients_match_finite_differences(fitted, family):
+    step = 1e-8 if family == "auto" else 1e-6  # paths under its Matérn-3/2 terms have very high frequencies
     for function, q in functions(dkgp.bo.as_botorch(fitted)):
-        assert_gradient(function, POINTS[:, :q])
+        assert_gradient(function, POINTS[:, :q], step)
 
 
 @pytest.mark.slow

@@ -64,7 +64,9 @@ def conditioned(prior, y, noise):
     return evidence, mean[k:] + gain @ (y - mean[:k]), covariance[k:, k:] - gain @ covariance[:k, k:]
 
 
-def test_conditioning_is_bayes_rule_and_leaves_the_original(posterior):
+def test_conditioning_is_bayes_rule_and_leaves_the_original(posterior, make, family):
+    if family == "auto" and posterior.output_shape:  # it warps the cosine, and the rule below is for Gaussians
+        posterior = make().fit(X, torch.stack([Y, 3 - 10 * Y], 1)).posterior_
     x, y, query = X_TEST[:3], targets(posterior, 3), X_TEST[3:7]
     before = posterior(query).mean
     after = posterior.condition_on(x, y, noise_variance=0.02)(query, joint=True, latent=True)
@@ -73,7 +75,7 @@ def test_conditioning_is_bayes_rule_and_leaves_the_original(posterior):
         prior = output(X_TEST[:7], joint=True, latent=True)
         each = [conditioned(part, values, 0.02) for part in getattr(prior, "components", [prior])]
         evidence, mean, covariance = (torch.stack(parts) for parts in zip(*each, strict=True))
-        weights = evidence.softmax(0)
+        weights = (evidence + getattr(prior, "weights", torch.ones(1)).log()).softmax(0)
         means.append(weights @ mean)
         covariances.append(
             torch.tensordot(weights, covariance, 1) + (mean - means[-1]).T * weights @ (mean - means[-1])

@@ -31,6 +31,8 @@ from dkgp.training import FitContext, History
 # The share of a member's time that goes to its hyperparameters, and the fewest rows that a budget cuts a fold to.
 _TRAINING_SHARE, _FEWEST_TRAINING = 0.8, 200
 _MOST_POINTS = 1500
+# A fit to all rows starts from a fold's, and takes at most this many steps.
+_LAST_STEPS = 12
 # A fold has no more rows than make a step cost this many operations, however wide the table is.
 _MOST_FLOPS = 4e9
 # Averaging a logistic curve over a variance v flattens it by about √(1 + v π/8) (MacKay 1992).
@@ -200,7 +202,7 @@ class Refitted(Member):
     """Another family's model, fitted to each fold for its scores and then to all rows. On a large table, fitted once.
 
     Attributes:
-        family: The plain GP, or on a large table any family.
+        family: An exact GP regression, or on a large table any family.
         result: Its fit to all rows, if that has been made.
     """
 
@@ -212,18 +214,23 @@ class Refitted(Member):
             return _scored_as_it_is(fitted(self.family, plan.known, context), plan)
         assert isinstance(self.family, GP)
         each, point = [], replace(self.family, hyperparameters="point")
+        most = context.decide("rows", lambda: _affordable_rows(plan, 1, context))
         for k, fold in enumerate(plan.folds):
             with context.stage(f"fold {k}"):
-                last = fitted(point, plan.rows.take(fold.training), context.share(0.9 / (len(plan.folds) - k)))
-            if plan.likelihood.is_classifier:
-                each.append(last.posterior(plan.rows.x[fold.held]))
-            else:
-                prior = prior_of(last.posterior._processes[0])
-                each.append(
-                    _left_out(GPPrior(prior.kernel, prior.mean_function), last.likelihood, plan.rows, fold, context)
-                )
-        whole = replace(self.family, inference="auto" if plan.likelihood.is_classifier else "exact")
-        return Trial([(one, None) for one in each], lambda own: self.result or fitted(whole, plan.rows, own, last))
+                last = fitted(point, plan.rows.take(fold.training[:most]), context.share(0.9 / (len(plan.folds) - k)))
+            prior = prior_of(last.posterior._processes[0])
+            each.append(
+                _left_out(GPPrior(prior.kernel, prior.mean_function), last.likelihood, plan.rows, fold, context)
+            )
+
+        def finish(context: FitContext) -> FitResult:
+            steps = _LAST_STEPS if context.max_iter is None else min(_LAST_STEPS, context.max_iter)
+            result = fitted(replace(self.family, inference="exact"), plan.rows, replace(context, max_iter=steps), last)
+            if result.history.stopped == "max_iter" and steps != context.max_iter:
+                result.history.stopped = "schedule"
+            return result
+
+        return Trial([(one, None) for one in each], lambda own: self.result or finish(own))
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from dkgp import kernels
 from dkgp.families.auto.members import CrossFitted, Member, Refitted, Whitened
-from dkgp.families.auto.plan import SMALL, Plan
+from dkgp.families.auto.plan import Plan
 from dkgp.families.deep_kernel import DeepKernelLearning
 from dkgp.families.gp import GP
 from dkgp.kernels import RBF, Additive, Mahalanobis, Sum, Thresholds, Warped
@@ -17,8 +17,6 @@ _PIECES, _ALL_PIECES, _FEWEST_PIECES = 12, 1500, 3
 # A season drifts, and a trend bends, over this multiple of the span of the rows. Left free, a trend turns to following
 # shorter swings, and its forecasts are too sure.
 _SLOW = 2.0
-# Unless the rows are few, the plain GP is not tried on more encoded columns than this, where it costs as much as the rest.
-_WIDE = 100
 
 
 def roster(plan: Plan, plain: FitResult | None) -> list[Member]:
@@ -36,10 +34,10 @@ def roster(plan: Plan, plain: FitResult | None) -> list[Member]:
         return [*series, warped, Whitened("neighbours", 2), deep, *thresholds, usual, linear]
     if likelihood.is_classifier:
         labels = replace(warped, name="labels", effort=0.7, regresses_labels=True)
-        return [warped, labels, *thresholds, linear] + [metric, usual] * (len(plan.rows.x) <= SMALL)
+        return [warped, labels, *thresholds, linear, metric]
     if plain:
         return [usual, *series, warped, metric, linear, *thresholds]
-    return [*series, warped, metric, *thresholds, linear] + [usual] * (len(data.columns) <= _WIDE)
+    return [*series, warped, metric, *thresholds, linear, usual]
 
 
 def _tabular(data: DataSummary) -> list[CrossFitted]:
@@ -52,7 +50,7 @@ def _tabular(data: DataSummary) -> list[CrossFitted]:
             "warped", 1, Sum(additive=Additive(n_pieces=pieces), interactions=Warped(n_pieces=pieces)), warps=True
         ),
         CrossFitted("linear", 1, Sum(additive=Additive(**raw), interactions=Warped(**raw))),  # type: ignore[arg-type]
-        CrossFitted("metric", 1, Sum(additive=Additive(n_pieces=0), interactions=Mahalanobis())),
+        CrossFitted("metric", 1, Sum(additive=Additive(n_pieces=0, log_skewed=False), interactions=Mahalanobis())),
     ]
     if not (pieces and numbers):
         return members

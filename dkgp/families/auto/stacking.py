@@ -42,13 +42,17 @@ def stacking_weights(log_densities: Tensor, errors: Tensor | None, weights: Tens
     shares, kept = weights / weights.sum(), list(range(log_densities.shape[1]))
     log_densities = log_densities - log_densities.amax(1, keepdim=True)
     errors = None if errors is None else errors / errors.abs().max().clamp_min(1e-300)
+    count = weights.sum()
+    if errors is not None:  # a few gross errors can make up most of the squares, and then there are in effect few rows
+        kurtosis = (shares @ errors**4 / (shares @ errors**2) ** 2).nan_to_num().median()
+        count = count / (kurtosis / 3).clamp_min(1)
 
     def loss(raw: Tensor) -> Tensor:
         logs = raw.log_softmax(0)
         value = -shares @ (log_densities[:, kept] + logs).logsumexp(1)
         if errors is not None:
             value = value.lerp((shares @ (errors[:, kept] @ logs.exp()).square() + 1e-300).log() / 2, _SQUARED_SHARE)
-        return value - _PSEUDO_ROWS * logs.sum() / weights.sum()
+        return value - _PSEUDO_ROWS * logs.sum() / count
 
     while (found := argmin(loss, weights.new_zeros(len(kept))).softmax(0)).min() < _LEAST_WEIGHT:
         del kept[int(found.argmin())]
