@@ -10,6 +10,7 @@ nav:
   - Tutorials:
       - First steps:
           - A first Gaussian process: tutorials/first_gp.md
+          - From a file to effects and intervals: tutorials/auto.md
           - Messy tables: tutorials/messy_tables.md
           - Composing kernels: tutorials/composing_kernels.md
           - Classification: tutorials/classification.md
@@ -37,6 +38,7 @@ nav:
           - Your own kernel, likelihood or solver: tutorials/your_own.md
           - Your own layer: tutorials/own_layer.md
   - Models:
+      - AutoGP: auto.md
       - GP regression: regression.md
       - Kernels: kernels.md
       - Likelihoods and classes: likelihoods.md

@@ -144,6 +144,7 @@ def _every_family(task: str, images: bool) -> dict[str, Any]:
     net = infinite.Sequential(*[hidden, infinite.ReLU()] * 3, *[infinite.Flatten()] * images, infinite.Dense(1.0, 0.1))
     return {
         "GP": make("GP"),
+        **({} if images else {"AutoGP": make("AutoGP")}),
         "NNGP": make("GP", kernels.NNGP(net)),
         "NTK": make("GP", kernels.NTK(net)),
         "deep kernel": make("DeepKernel"),

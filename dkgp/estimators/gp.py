@@ -50,7 +50,8 @@ class GPRegressor(Regressor, Additive):
         batch_size: The rows in a step of variational inference.
         learning_rate: Adam's first step size in variational inference.
         warp: For skewed positive targets, model their logarithm (`"log"`), or a `"learned"` compromise between that and
-            no warp. Predictions come back in the caller's units; the kernel and the noise are on the warped scale.
+            no warp. `"asinh"` learns one that also takes zeros and negative values.
+            Predictions come back in the caller's units; the kernel and the noise are on the warped scale.
         standardize: Whether GPyTorch kernels and means, and networks, see standardised data. dkgp's own kernels always
             take raw units.
         max_iter: The most training steps for each output. By default L-BFGS runs to convergence, and Adam takes 120.

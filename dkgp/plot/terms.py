@@ -19,6 +19,7 @@ _POINTS, _MOST_POINTS = 400, 4000
 # A cycle is drawn with this many points, and at most this many cycles fit across a panel.
 _PER_CYCLE, _MOST_CYCLES = 80, 25
 _CYCLES_SHOWN = 6
+_EFFECT_POINTS, _MOST_EFFECTS = 50, 12
 
 
 def components(model: Any, X: Any, column: Any = None, *, level: float = 0.95, output: Any = 0, ax: Any = None) -> Any:
@@ -26,12 +27,14 @@ def components(model: Any, X: Any, column: Any = None, *, level: float = 0.95, o
 
     A term is drawn along the column that it reads, or as a map if it reads two. One that reads more is drawn along the
     column in which it varies most, with the others at their medians. A season with too many cycles to see is drawn over
-    its last six. The mean function has a panel only if it varies.
+    its last six. The mean function has a panel only if it varies. For an AutoGP, the panels are the columns' own
+    effects, from the largest, and at most twelve.
 
     Args:
-        model: A fitted `GPRegressor` or `GPClassifier`.
+        model: A fitted GP or AutoGP.
         X: Rows that give the columns' ranges.
-        column: The column to draw every term along, by name or position, with the others at their medians.
+        column: The column to draw every term along, by name or position, with the others at their medians. For
+            an AutoGP, the one column to draw.
         level: The probability that a band holds the term.
         output: Which output to show, or of more than two classes whose logit, by name or position.
         ax: Matplotlib axes, one for each panel. By default a new figure's.
@@ -41,9 +44,14 @@ def components(model: Any, X: Any, column: Any = None, *, level: float = 0.95, o
     """
     (model, X), level = fitted(model, X), check_level(level)
     if not hasattr(model, "predict_components"):
-        raise TypeError(f"plot.components needs a GPRegressor or GPClassifier, not a {type(model).__name__}.")
+        raise TypeError(
+            f"plot.components needs a GPRegressor or GPClassifier, or an AutoGP, not a {type(model).__name__}."
+        )
     every, (index, scale) = columns_of(model, X), _output(model, output)
     names, kernel = [one.name for one in every], model.kernel_
+    if hasattr(model, "members_"):
+        shown = range(len(every)) if column is None else [position("column", column, names)]
+        return _own_effects(model, every, list(shown), level, index, scale, ax)
     kernel = kernel[index] if isinstance(kernel, list) else kernel
     kernel = kernel.base if hasattr(model, "output_correlation_") else kernel
     terms, origins = named_terms(kernel), [one.position for one in model._encoder.layout()[1]]
@@ -80,16 +88,36 @@ def components(model: Any, X: Any, column: Any = None, *, level: float = 0.95, o
             continue
         j = max(columns, key=lambda j: spread(name, j)) if len(columns) > 1 else columns[0]
         grid, is_part = _grid(every[j], _periods(terms.get(name), origins, j))
-        part, levels = along(j, grid)[name], every[j].levels
-        low, high = map(own, part.interval(level))
-        ticks = levels and ["(missing)" if one is None else one for one in levels]
-        canvas.band(
-            panel, every[j].holding(grid).places(), own(part.mean), low, high, f"{100 * level:g}% interval", ticks
-        )
-        if every[j].cells.kind == "date":
-            canvas.date_ticks(panel.xaxis)
+        _draw(panel, every[j].holding(grid), along(j, grid)[name], level, index)
         title = f"{name} (the last {_CYCLES_SHOWN} cycles)" if is_part else name
         canvas.label(panel, names[j], scale, title, legend=panel is axes[0])
+    return axes
+
+
+def _draw(panel: Any, column: Variable, part: Any, level: float, index: int) -> None:
+    """Draw one output of a component, with its band, at a column's values. The component may have further rows."""
+    places, ticks = column.places(), column.levels and ["(missing)" if one is None else one for one in column.levels]
+    mean, low, high = (one.reshape(len(one), -1)[: len(places), index] for one in (part.mean, *part.interval(level)))
+    canvas.band(panel, places, mean, low, high, f"{100 * level:g}% interval", ticks)
+    if column.cells.kind == "date":
+        canvas.date_ticks(panel.xaxis)
+
+
+def _own_effects(
+    model: Any, every: list[Variable], shown: list[int], level: float, index: int, scale: str, ax: Any
+) -> Any:
+    """Draw an AutoGP's effects. Each depends on its own column alone, so one table that varies them all serves."""
+    grids = {j: every[j].grid(_POINTS if every[j].cells.kind == "date" else _EFFECT_POINTS) for j in shown}
+    count = max(map(len, grids.values()))
+    rows = surfaces.varied(held(model, every, None), {j: np.resize(grid, count) for j, grid in grids.items()})
+    with quietly():
+        _, *parts, _ = model.predict_components(table_of(rows)).values()
+    sizes = {j: np.ptp(parts[j].mean.reshape(count, -1)[:, index]) for j in shown}
+    shown = sorted(shown, key=lambda j: -sizes[j])[:_MOST_EFFECTS]
+    axes = canvas.panels(ax, len(shown), (4.0, 2.8), across=3)
+    for panel, j in zip(axes, shown, strict=True):
+        _draw(panel, every[j].holding(grids[j]), parts[j], level, index)
+        canvas.label(panel, every[j].name, f"effect on {scale}", legend=panel is axes[0])
     return axes
 
 
@@ -102,6 +130,7 @@ def _output(model: Any, key: Any) -> tuple[int, str]:
         index = position("output", key, labels) if len(labels) > 2 else 0
         return index, f"logit of {labels[index]}" if len(labels) > 2 else f"log odds of {labels[1]}"
     shown, warped = Output(model, key), any(isinstance(one, Warped) for one in layers(model.posterior_))
+    warped = warped and not hasattr(model, "members_")  # an AutoGP's effects are in the target's units
     return shown.index, ("warped " if warped else "latent " if model.posterior_._link else "") + shown.name
 
 

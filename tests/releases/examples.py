@@ -7,6 +7,7 @@ from torch import nn
 
 import dkgp
 from dkgp import infinite, kernels
+from dkgp.posteriors.stack import OnCoordinates
 from tests.problems import base, blots, real_table, small_network
 
 FRAME, Y = real_table(rows=30)
@@ -38,6 +39,7 @@ def tables():
     few, tiny = {"n_inducing": 12, "max_iter": 2}, {"n_inducing": 5, "max_iter": 2}
     named = kernels.Sum(slow=kernels.Linear(columns="price"), local=kernels.Matern(0.5))
     grouped = kernels.Group("site") + kernels.Matern(columns="day")
+    tabular = kernels.Additive() + kernels.Warped() + kernels.Thresholds() + kernels.Mahalanobis()
     draws = tiny | {"n_draws": 2}
     return {
         "exact": (dkgp.GPRegressor(hyperparameters="point", max_iter=2), Y),
@@ -46,6 +48,9 @@ def tables():
         "exact-every-kernel": (dkgp.GPRegressor(every_kernel, mean="linear", hyperparameters="point", max_iter=2), Y),
         "network-kernels": (dkgp.GPRegressor(networks + kernels.EmpiricalNTK(finite), max_iter=1), Y),
         "warped": (dkgp.GPRegressor(warp="learned", hyperparameters="point", max_iter=2), np.exp(Y)),
+        "asinh-tabular-kernels": (dkgp.GPRegressor(tabular, warp="asinh", hyperparameters="point", max_iter=2), Y**3),
+        "auto": (dkgp.AutoGPRegressor(max_iter=2), np.exp(3 * Y)),
+        "auto-classes": (dkgp.AutoGPClassifier(max_iter=2), HIGH),
         "sparse": (dkgp.GPRegressor(**few), Y),
         "vecchia": (dkgp.GPRegressor(n_neighbors=4, max_iter=2), Y),
         "vecchia-full-scale": (dkgp.GPRegressor(named, n_neighbors=4, **few), Y),
@@ -123,6 +128,14 @@ def fitted():
     for name, model in images().items():
         yield name, model.fit(IMAGES[:24], INK[:24])
     yield "points-posterior", dkgp.GPRegressor(max_iter=2).fit(POINTS[:24], HEIGHTS[:24]).posterior_
+    metric = dkgp.GPRegressor(kernels.Mahalanobis(), max_iter=2).fit(POINTS[:24], HEIGHTS[:24]).kernel_
+    inner = dkgp.GPRegressor(hyperparameters="point", max_iter=2).fit(
+        metric.embed(torch.tensor(POINTS[:24])), HEIGHTS[:24]
+    )
+    yield (
+        "coordinates-posterior",
+        OnCoordinates(inner.posterior_, metric.requires_grad_(False), torch.tensor(POINTS[:4])),
+    )
     yield "optimizer", optimizer()
 
 
@@ -131,7 +144,7 @@ def observe(name, model):
     if name == "optimizer":
         told = [[one.point, one.value] for one in model.history[1:]]
         return np.array(model.predict(model.pending)).tolist(), {"told": told, "pending": model.pending}
-    if name == "points-posterior":
+    if name.endswith("-posterior"):
         dist = model(POINTS[24:])
         return [dist.mean.tolist(), dist.std.tolist()], {}
     dist = model.predict_dist((IMAGES if name.startswith("images") else POINTS if name == "geographic" else FRAME)[24:])

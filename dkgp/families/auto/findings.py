@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dkgp._state import differentiating
 from dkgp.kernels import Sum
 from dkgp.kernels.summary import Column
 from dkgp.models.tabular.spread import VaryingNoise
@@ -15,6 +14,8 @@ from dkgp.solvers import FitResult
 
 # Columns are named down to this share of the largest one's pull, and at most so many.
 _NOTABLE, _MOST_NAMED = 0.25, 4
+# The columns are judged by about this many predictions, and on at least so many rows.
+_POINTS, _FEWEST_ROWS = 800, 8
 # Ratios below this are not worth a word. Nor is a weight of the tails, or a skew, below the second.
 _WORTH_SAYING, _MARKED = 1.5, 0.45
 
@@ -39,16 +40,15 @@ def findings(result: FitResult, x: Tensor, y: Tensor, columns: Sequence[Column])
     return "; ".join(phrases)
 
 
-@differentiating()
+@torch.no_grad()
 def _most_relevant(result: FitResult, x: Tensor, columns: Sequence[Column]) -> list[str]:
-    """Name the caller's columns in which another row's value would move the prediction most, to first order."""
-    points = x.clone().requires_grad_()
-    mean = bare(result.posterior).mean(points)
-    if not mean.requires_grad:
-        return []
-    (slopes,) = torch.autograd.grad((mean if mean.ndim == 1 else mean.amax(1)).sum(), points, materialize_grads=True)
-    positions = torch.tensor([column.position for column in columns], device=x.device)
-    moves = x.new_zeros(len(x), int(positions.max()) + 1).index_add_(1, positions, slopes * (x.roll(1, 0) - x))
-    pulls, order = moves.abs().mean(0).sort(descending=True)
+    """Name the caller's columns in which another row's value moves the prediction most."""
     names = {column.position: column.name or f"x{column.position}" for column in columns}
-    return [names[j] for j in order[pulls > _NOTABLE * pulls[0]][:_MOST_NAMED].tolist()]
+    x, posterior = x[: max(_FEWEST_ROWS, _POINTS // len(names))], bare(result.posterior)
+    positions = torch.tensor([column.position for column in columns], device=x.device)
+    before, pulls = posterior.mean(x), []
+    for some in positions.new_tensor(list(names)).split(_POINTS // len(x)):
+        swapped = x.roll(1, 0).where((positions == some[:, None])[:, None], x)
+        pulls.append((posterior.mean(swapped) - before).abs().flatten(1).mean(1))
+    sizes, order = torch.cat(pulls).sort(descending=True)
+    return [list(names.values())[j] for j in order[sizes > _NOTABLE * sizes[0]][:_MOST_NAMED].tolist()]
