@@ -161,7 +161,9 @@ def members(report: Report, results: dict[str, list[Scores]]) -> None:
             means = {part: float(np.exp(np.log(list(each.values())).mean())) for part, each in ratios.items()}
             weight = float(np.mean([run["weights"].get(member, 0) for runs in tried.values() for run in runs]))
             most = max(ratios["without"], key=ratios["without"].get)
-            report.row(member=member, score=key, weight=weight, **means, most_on=most, most=ratios["without"][most])
+            report.row(
+                member=member, score=key, member_weight=weight, **means, most_on=most, most=ratios["without"][most]
+            )
 
 
 def uci(report: Report, names: list[str]) -> None:
@@ -169,13 +171,16 @@ def uci(report: Report, names: list[str]) -> None:
         count, limit = {"concrete": (5, 1.0), "protein": (1, 0.83)}.get(name, (1, None))
         with Worker() as mine, Worker() as theirs:
             pairs = [
-                (mine(ours, one, LONG_BUDGET), theirs(tables.catboost, one, False)) for one in splits(name)[:count]
+                (mine(ours, one, LONG_BUDGET, count == 1), theirs(tables.catboost, one, False))
+                for one in splits(name)[:count]
             ]
         own, peer = ([pair[side] for pair in pairs] for side in (0, 1))
-        ratio, heaviest = mean(own, "rmse") / mean(peer, "rmse"), own[0]["weights"]
+        ratio, weights = mean(own, "rmse") / mean(peer, "rmse"), own[0]["weights"]
         scores = {key: mean(own, key) for key in ("rmse", "ll", "coverage", "seconds")}
-        weights = ", ".join(f"{member} {weight:.0%}" for member, weight in heaviest.items())
-        report.row(table=name, **scores, catboost_rmse=mean(peer, "rmse"), ratio=ratio, members=weights)
+        report.row(table=name, **scores, catboost_rmse=mean(peer, "rmse"), ratio=ratio)
+        for member, without in own[0].get("without", {}).items():
+            parts = {"alone": own[0]["alone"][member]["rmse"], "without": without["rmse"]}
+            report.row(set=name, member=member, member_weight=weights.get(member, 0.0), **parts)
         if limit:
             report.target(f"RMSE at most {limit} of CatBoost's", ratio <= limit)
 

@@ -22,6 +22,7 @@ SHARES = {
     "classifier",
     "exact",
     "share_used",
+    "member_weight",
 }
 NAMES = {
     "botorch": "BoTorch",

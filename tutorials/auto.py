@@ -41,13 +41,14 @@ print(model.summary())
 # %% [markdown]
 # ## Beside gradient boosting
 #
-# Boosting needs one model for the mean, and one for each end of an interval. We ask
-# both methods for intervals that hold 90% of the prices.
+# Boosting, here scikit-learn's with its defaults, needs one
+# model for the mean, and one for each end of an interval. We ask both methods for
+# intervals that hold 90% of the prices.
 
 
 # %%
 def boosted(**loss):
-    trees = HistGradientBoostingRegressor(max_iter=300, min_samples_leaf=10, **loss)
+    trees = HistGradientBoostingRegressor(**loss)
     kinds = dict.fromkeys(["cd", "multi", "premium"], "category")
     return trees.fit(X.astype(kinds), y).predict(X_test.astype(kinds))
 

@@ -3,7 +3,7 @@
 import html
 import re
 import textwrap
-from itertools import zip_longest
+from itertools import chain, repeat
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Self
 
@@ -150,7 +150,7 @@ def _members(model: Any) -> list[Section]:
     for name, stack in zip(names[:_MOST_OUTPUTS], stacks, strict=False):
         scores = {key: title for key, title in _SCORES.items() if key in stack.report[0]}
         rows = [["name", "weight", *scores.values(), "notes"]]
-        for entry, weight in zip_longest(stack.report, stack.weights.tolist(), fillvalue=0):
+        for entry, weight in zip(stack.report, chain(stack.weights.tolist(), repeat(0)), strict=False):
             figures = [_brief(entry.get(key, "")) for key in scores]
             rows.append([entry["name"], f"{weight:.0%}", *figures, entry["note"]])
         title = "Members" + f" of output {name}" * (len(stacks) > 1) + ", scored on held-out rows" * bool(scores)

@@ -20,8 +20,8 @@ _MARGIN = 0.25
 class Asinh(BaseWarp):
     """z = offset + gain · asinh((y − center) / knee): straight within a knee of the centre, and logarithmic beyond.
 
-    A centre below the targets removes a skew to the right, and one among them tames heavy tails. Well outside the range of
-    the training targets it goes on straight, so that its inverse never grows faster than a line.
+    A centre below the targets removes a skew to the right, and one among them tames heavy tails. Well outside the
+    range of the training targets it goes on straight, so that its inverse never grows faster than a line.
 
     Attributes:
         parameters: The centre, the knee, the curve's two ends, the offset and the gain: `(6,)`, or `(6, c)`.

@@ -96,8 +96,8 @@ class Warp(BaseWarp):
         self._refuse_known(noise)
         if (y <= 0).any():
             raise ValueError(
-                f"warp needs targets above 0, but y has {y[y <= 0].min():g}. Add a small offset to y, use warp='asinh', "
-                "or leave warp as None; for counts, pass likelihood='negative_binomial'."
+                f"warp needs targets above 0, but y has {y[y <= 0].min():g}. Add a small offset to y, use "
+                "warp='asinh', or leave warp as None; for counts, pass likelihood='negative_binomial'."
             )
         return self.inward(y)
 

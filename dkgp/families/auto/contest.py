@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from dkgp.posteriors.stack import Stack
 from dkgp.solvers import FitResult
 from dkgp.training import FitContext
 
-# A member shares what is left with up to this many, counting itself. It starts only if that gives it this much of the
+# A member shares what is left with up to this many, counting itself. It starts only if this much is left of the
 # time that the last one took.
 _SHARED_AMONG, _WORTH_STARTING = 3, 0.3
 _NARROWINGS = 1.0, 0.97, 0.94, 0.91, 0.88
@@ -60,8 +61,7 @@ class Contest:
         """Score each member in turn, for as long as the budget allows."""
         last = 0.0
         for i, member in enumerate(members):
-            left = context.budget.seconds
-            if self.scored and context.decide(f"skip {member.name}", lambda: left <= _WORTH_STARTING * last):  # noqa: B023
+            if context.decide(f"skip {member.name}", partial(self._is_late, context, last)):
                 self.notes[member.name], self.is_cut_short = "There was no time to try it.", True
                 continue
             own = context.share(member.effort / sum(one.effort for one in members[i : i + _SHARED_AMONG]))
@@ -70,6 +70,9 @@ class Contest:
                     member.trial(self.plan, own), self.plan, isinstance(member, Refitted)
                 )
             last = own.budget.elapsed
+
+    def _is_late(self, context: FitContext, last: float) -> bool:
+        return bool(self.scored) and context.budget.seconds <= _WORTH_STARTING * last
 
     @property
     def _row_weights(self) -> Tensor:
@@ -136,8 +139,8 @@ class Contest:
         coverage = (rows @ ((levels @ weights - 0.5).abs() < 0.475).to(rows) / rows.sum()).item()
         if coverage < _POOR_COVERAGE - _STANDARD_ERRORS * (_POOR_COVERAGE * (1 - _POOR_COVERAGE) / len(rows)) ** 0.5:
             warn(
-                f"On {len(rows):,} held-out rows, the 95% intervals hold only {coverage:.0%} of the targets. For counts "
-                "or shares, use GPRegressor with their likelihood; otherwise use dkgp.conformalize on new rows.",
+                f"On {len(rows):,} held-out rows, the 95% intervals hold only {coverage:.0%} of the targets. For "
+                "counts or shares, use GPRegressor with their likelihood; otherwise use dkgp.conformalize on new rows.",
                 AccuracyWarning,
             )
         return found | {"left_out_coverage": coverage}

@@ -33,8 +33,8 @@ class Plan:
         likelihood: Gaussian noise, or that of the classes.
         summary: That of all rows, or of a sample of many.
         folds: The rows that train each copy of a member's hyperparameters, and those that it does not see.
-        conditioned: `None` if the folds hold out each row in turn. On a large table they all hold out the same rows, and
-            these are the others.
+        conditioned: `None` if the folds hold out each row in turn. On a large table they all hold out the same rows,
+            and these are the others.
         is_plain: Whether the errors of the plain GP look Gaussian and of one size, so that no member models more.
     """
 

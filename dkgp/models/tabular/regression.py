@@ -61,7 +61,7 @@ class TabularRegression(FoldModel):
     @property
     def warp(self) -> Asinh | None:
         """The warp of the targets, if there is one."""
-        return self.targets and self.targets.warp()
+        return self.targets.warp() if self.targets else None
 
     @property
     def prior(self) -> GPPrior:

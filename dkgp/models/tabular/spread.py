@@ -64,7 +64,7 @@ class VaryingNoise(Gaussian):
 
 
 class Modulated(Kernel):
-    """`a(x) · base(x, x′) · a(x′)`, where a is a `Spread`'s amplitude: the function varies more where the noise does."""
+    """`a(x) · base(x, x′) · a(x′)`, with a `Spread`'s amplitude a: the function varies most where the noise does."""
 
     _has_column_terms = False
 
