@@ -11,7 +11,7 @@ from dkgp.data import Dataset
 from dkgp.estimators.observed import Censoring, check_table, read_codes
 from dkgp.families import Family
 from dkgp.families.observations import Scheme
-from dkgp.posteriors import Warped, layers
+from dkgp.posteriors import layers
 from dkgp.posteriors.recorded import is_censoring
 from dkgp.predictive import Posterior
 from dkgp.runtime import ranks
@@ -207,7 +207,6 @@ def behind_layers(posterior: Posterior, rows: Dataset, up_to: Posterior | None =
         if layer is up_to:
             break
         y, noise = y.squeeze(1), None if noise is None else noise.squeeze(1)
-        y = layer.warp.inward(y) if isinstance(layer, Warped) else y
         x, y, noise, weights = layer._observed(x, y, noise, weights)
         y, noise = y.view_as(rows.y), None if noise is None else noise.reshape(rows.y.shape)
     return Dataset(x, y, weights, noise)

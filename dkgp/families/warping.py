@@ -25,7 +25,7 @@ from dkgp.training import FitContext
 # The knees that are tried, as quantiles of the targets and multiples of those. The last is all but a straight line.
 _KNEES = (1.0, math.inf), (0.9, 1.0), (0.5, 1.0), (0.1, 1.0), (0.0, 0.2)
 # For asinh: where its centre is tried, as quantiles of the targets, and its knee, in their standard deviations.
-_BENDS = (0.5, 30.0), (0.5, 1.0), (0.5, 0.2), (0.0, 1.0), (0.0, 0.2), (0.0, 0.03), (1.0, 1.0), (1.0, 0.2)
+_BENDS = (0.5, 30.0), (0.5, 1.0), (0.5, 0.2), (0.0, 1.0), (0.0, 0.2), (0.0, 0.03), (1.0, 1.0), (1.0, 0.2), (1.0, 0.03)
 _ROWS, _STEPS, _BUDGET_SHARE = 300, 25, 0.2
 
 

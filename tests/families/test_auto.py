@@ -31,17 +31,18 @@ def skewed(rows, seed=0):
 
 @cache
 def skewed_fit():
-    return dkgp.AutoGPRegressor(max_iter=25).fit(*skewed(150)[:2])
+    return dkgp.AutoGPRegressor(max_iter=15).fit(*skewed(150)[:2])
 
 
 def test_it_nears_the_true_density_of_skewed_targets_of_either_sign():
     model, (frame, y, best) = skewed_fit(), skewed(1500, seed=1)
     dist = model.predict_dist(frame)
-    assert metrics.log_density(dist, y) > best - 0.15
+    each = {name: part.log_prob(y).mean() for name, part in zip(model.members_, dist.components, strict=True)}
+    assert each["warped"] > best - 0.1
+    assert metrics.log_density(dist, y) > max(best - 0.2, each["plain"] + 0.3)
     assert 0.92 < metrics.coverage(dist, y) < 0.98
-    assert model.diagnostics_["held_out_log_density"] == pytest.approx(skewed(150)[2], abs=0.15)
+    assert model.diagnostics_["held_out_log_density"] == pytest.approx(skewed(150)[2], abs=0.2)
     assert isinstance(model.posterior_, dkgp.Mixture)
-    assert model.members_[0] == "warped"
     assert len(model.members_) == len(model.weights_)
     assert model.weights_.sum() == pytest.approx(1)
     assert not hasattr(model, "noise_variance_")

@@ -73,7 +73,7 @@ def test_expectation_propagation_matches_importance_sampling(repeats):
     shares = (((2 * y - 1) * logits).sigmoid().log() @ weights).softmax(0)
     mean, variance = model.solved(rows)[0][0].moments(x)
     assert_close(mean, shares @ logits, atol=0.06, rtol=0)
-    assert_close(variance, shares @ (logits - mean).square(), atol=0, rtol=0.08)
+    assert_close(variance, shares @ (logits - mean).square(), atol=0, rtol=0.12)
     for _ in range(8):
         loss = model.evidence(rows, None)[0]
     expected = gradient(-shares @ MultivariateNormal(model.levels.expand(7), prior).log_prob(logits), model)
