@@ -82,7 +82,7 @@ register_object(
 )
 register_object("IndependentOutputs", posteriors.IndependentOutputs, "probe", arguments="outputs")
 register_object("Mixture", posteriors.Mixture, "probe", arguments="posteriors weights update evidence added")
-register_object("Stack", Stack, "probe", arguments="posteriors weights report background evidence added")
+register_object("Stack", Stack, "probe", arguments="posteriors weights report background")
 register_object("OnCoordinates", OnCoordinates, "probe", arguments="inner kernel probes")
 register_object("repairs.AsinhWarped", AsinhWarped, "probe", arguments="inner parameters log_jacobian")
 register_object("repairs.Tailed", Tailed, "probe", arguments="inner shape")

@@ -51,7 +51,7 @@ def test_every_family_gets_a_row(task):
     x, y, *_ = base(rows=120)
     y = y if task == "regression" else pd.Series(np.where(y > 0.3, "high", "low"))
     table = dkgp.compare(None, x, y, cv=[(np.arange(80), np.arange(80, 120))], max_time=0.7)
-    assert list(table.index) == ["GP", "NNGP", "NTK", "deep kernel", "process", "machine", "Laplace"]
+    assert list(table.index) == ["GP", "AutoGP", "NNGP", "NTK", "deep kernel", "process", "machine", "Laplace"]
     assert table.error.tolist() == [""] * 7
     assert np.isfinite(table[["log_density", "coverage", "rmse" if task == "regression" else "accuracy"]]).all(
         axis=None

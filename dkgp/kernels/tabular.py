@@ -39,7 +39,9 @@ class Tabular(Kernel):
         if not self.basis.is_placed:
             self.basis.place(data, self.n_pieces, self.log_skewed)
             for name, shape in self._shapes(data).items():
-                getattr(self, name).data = data.x.new_zeros(shape)
+                offsets = getattr(self, name)
+                offsets.data = data.x.new_zeros(shape)
+                offsets.requires_grad_(offsets.numel() > 0)
         elif len(self.basis.origin) != data.x.shape[1]:
             raise ValueError(
                 f"{type(self).__name__} was fitted to {len(self.basis.origin)} encoded column(s), but X has "
@@ -69,7 +71,8 @@ class Additive(Tabular):
 
     A number has a straight line, a line in its ranks, and a piecewise-linear random walk between its quantiles. A
     category has a random effect for each level. A date also has the daily, weekly and yearly seasons that the training
-    rows can show. Each part has its own variance, which is shrunk towards those of the others.
+    rows can show. Each part has its own variance, which is shrunk towards those of the others. The functions are
+    centred, so the kernel has no constant part.
 
     Args:
         variance: The typical prior variance of the sum, in the target's units squared. `None` starts from the data.

@@ -12,7 +12,9 @@ from dkgp.predictive import Posterior
 
 
 class Stack(Mixture):
-    """A mixture with stacking weights (Yao, Vehtari, Simpson & Gelman 2018), which added rows temper.
+    """A mixture with stacking weights (Yao, Vehtari, Simpson & Gelman 2018).
+
+    Added rows leave the weights as they are. Under Bayes' rule, one surprising row would outvote all the held-out ones.
 
     Args:
         posteriors: The members, from the heaviest.
@@ -20,20 +22,12 @@ class Stack(Mixture):
         report: For every candidate, its `name`, its held-out scores if it has any, and a `note` on what it found or why
             it was left out. The members come first.
         background: A few training inputs `(b, d)`, over which a column's own effect is averaged.
-        evidence: As for `Mixture`.
-        added: As for `Mixture`.
     """
 
     def __init__(
-        self,
-        posteriors: Sequence[Posterior],
-        weights: Any,
-        report: list[dict[str, Any]],
-        background: Tensor,
-        evidence: Any = 0,
-        added: float = 0,
+        self, posteriors: Sequence[Posterior], weights: Any, report: list[dict[str, Any]], background: Tensor
     ) -> None:
-        super().__init__(posteriors, weights, "tempered", evidence, added)
+        super().__init__(posteriors, weights)
         self.report, self.background = report, background
 
     @property
@@ -42,8 +36,12 @@ class Stack(Mixture):
         return [entry["name"] for entry in self.report[: len(self.members)]]
 
     def _arguments(self) -> dict[str, Any]:
-        shared = {name: value for name, value in super()._arguments().items() if name != "update"}
-        return shared | {"report": self.report, "background": self.background}
+        return {
+            "posteriors": self.members,
+            "weights": self._prior,
+            "report": self.report,
+            "background": self.background,
+        }
 
 
 class OnCoordinates(Transformed):

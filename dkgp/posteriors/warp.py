@@ -13,6 +13,9 @@ from dkgp.posteriors.transformed import Adjusted, Observed, numbers
 from dkgp.predictive import Posterior, Predictive
 from dkgp.predictive.mapped import Mapped
 
+# Behind a logarithm, values stop at about 1e150, so that a variance stays finite however far a trend is followed.
+_LARGEST_LOG = 345.0
+
 
 class BaseWarp(ABC):
     """An increasing map from targets y to the values z that a model fits.
@@ -83,7 +86,7 @@ class Warp(BaseWarp):
     def outward(self, z: Tensor) -> Tensor:
         """Return the targets y of warped values z."""
         bent = self._knee * torch.logaddexp(z - self._knee.log(), z.new_zeros(()))
-        return torch.where(self.knee.isfinite(), bent, z.where(self.knee.isinf(), 0.0).exp())
+        return torch.where(self.knee.isfinite(), bent, z.where(self.knee.isinf(), 0.0).clamp_max(_LARGEST_LOG).exp())
 
     def log_slope(self, y: Tensor) -> Tensor:
         """Return log dz/dy at positive y."""

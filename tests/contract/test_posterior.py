@@ -75,7 +75,7 @@ def test_conditioning_is_bayes_rule_and_leaves_the_original(posterior, make, fam
         prior = output(X_TEST[:7], joint=True, latent=True)
         each = [conditioned(part, values, 0.02) for part in getattr(prior, "components", [prior])]
         evidence, mean, covariance = (torch.stack(parts) for parts in zip(*each, strict=True))
-        weights = (evidence + getattr(prior, "weights", torch.ones(1)).log()).softmax(0)
+        weights = prior.weights if family == "auto" else evidence.softmax(0)  # stacking weights stay as they are
         means.append(weights @ mean)
         covariances.append(
             torch.tensordot(weights, covariance, 1) + (mean - means[-1]).T * weights @ (mean - means[-1])

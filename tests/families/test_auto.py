@@ -13,6 +13,7 @@ from dkgp import metrics
 from dkgp.exceptions import AccuracyWarning
 from dkgp.families.auto import members, plan
 from dkgp.families.auto.stacking import stacking_weights
+from dkgp.posteriors import Mixture
 from dkgp.training import Run
 from tests.problems import base
 
@@ -42,7 +43,7 @@ def test_it_nears_the_true_density_of_skewed_targets_of_either_sign():
     assert metrics.log_density(dist, y) > max(best - 0.2, each["plain"] + 0.3)
     assert 0.92 < metrics.coverage(dist, y) < 0.98
     assert model.diagnostics_["held_out_log_density"] == pytest.approx(skewed(150)[2], abs=0.2)
-    assert isinstance(model.posterior_, dkgp.Mixture)
+    assert isinstance(model.posterior_, Mixture)
     assert len(model.members_) == len(model.weights_)
     assert model.weights_.sum() == pytest.approx(1)
     assert not hasattr(model, "noise_variance_")
@@ -59,6 +60,11 @@ def test_far_values_give_wide_and_finite_intervals(size):
     assert (np.diff(far.interval(), axis=0) > 3 * np.diff(near.interval(), axis=0)).all()
 
 
+def test_far_values_stay_finite_behind_a_logarithm():
+    dist = dkgp.AutoGPRegressor(warp="log", max_iter=2).fit(X, np.exp(3 * X[:, 0] + Y)).predict_dist([[1e6, 0.5]])
+    assert np.isfinite([dist.mean, dist.std, *dist.interval()]).all()
+
+
 def test_a_warped_stack_is_saved_drawn_from_and_given_more_rows(tmp_path):
     frame, model = skewed(40, seed=2)[0], skewed_fit()
     dkgp.save(model, tmp_path / "model.dkgp")
@@ -70,6 +76,7 @@ def test_a_warped_stack_is_saved_drawn_from_and_given_more_rows(tmp_path):
     np.testing.assert_allclose((draws.mean(1) - dist.mean) / dist.std, 0, atol=0.03)
     before = loaded.predict(frame[:1])
     assert loaded.partial_fit(frame[:1], before + 2, sample_weight=[5]).predict(frame[:1]) > before
+    np.testing.assert_array_equal(loaded.partial_fit(frame[:1], [1e4]).weights_, model.weights_)
 
 
 @pytest.mark.slow

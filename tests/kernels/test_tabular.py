@@ -98,6 +98,13 @@ def test_additive_forecasts_the_season_of_a_date():
     assert model.score(frame[95:], y[95:]) > 0.97
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_categories_alone_give_their_levels_means(kind):
+    frame, y = pd.DataFrame({"g": list("xyz") * 20}), np.tile([1, 5, 2], 20) + np.linspace(-0.1, 0.1, 60)
+    model = dkgp.GPRegressor(kind(), hyperparameters="point").fit(frame, y)
+    np.testing.assert_allclose(model.predict(frame[:3]), [1, 5, 2], atol=0.02)
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", KINDS)

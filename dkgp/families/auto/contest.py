@@ -24,7 +24,7 @@ from dkgp.training import FitContext
 
 # A member shares what is left with up to this many, counting itself. It starts only if this much is left of the
 # time that the last one took.
-_SHARED_AMONG, _WORTH_STARTING = 3, 0.3
+_SHARED_AMONG, _WORTH_STARTING = 3, 0.5
 _NARROWINGS = 1.0, 0.97, 0.94, 0.91, 0.88
 BACKGROUND_ROWS, _JUDGED_ROWS = 24, 128
 # Held-out rows must be this many standard errors short of this coverage, for a warning.
@@ -123,7 +123,7 @@ class Contest:
     def _report(
         self, results: dict[str, tuple[float, FitResult]], some: Dataset, context: FitContext
     ) -> list[dict[str, Any]]:
-        notes = {name: findings(result, some.x, some.y, context.columns) for name, (_, result) in results.items()}
+        notes = {name: findings(result, some.x, some.y, context) for name, (_, result) in results.items()}
         notes |= {name: "It adds too little to the others." for name in self.scored if name not in notes}
         scores = {name: self._scores(one.log_densities, one.errors) for name, one in self.scored.items()}
         return [{"name": name, "note": note} | scores.get(name, {}) for name, note in (notes | self.notes).items()]

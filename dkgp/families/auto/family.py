@@ -20,7 +20,8 @@ from dkgp.training import FitContext
 # With fewer distinct rows, held-out scores would be mostly chance.
 _FEWEST_ROWS = 20
 # Shares of a budget: for the first plain fit to a small table, and by whose end all members are tried.
-_PLAIN_SHARE, _TRIALS_SHARE = 0.2, 0.88
+# Finishing a classifier takes several sweeps for each class.
+_PLAIN_SHARE, _TRIALS_SHARE, _TRIALS_SHARE_OF_CLASSES = 0.2, 0.85, 0.75
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -46,7 +47,7 @@ class AutoGP(Family):
         if obstacle := self._obstacle(data):
             return self._plain_alone(data, context, obstacle)
         plan, plain = Plan.of(data, self.likelihood, context), None
-        trials = context.share(_TRIALS_SHARE)
+        trials = context.share(_TRIALS_SHARE_OF_CLASSES if self.likelihood.is_classifier else _TRIALS_SHARE)
         if len(plan.rows.x) <= SMALL and not self.likelihood.is_classifier:
             with context.stage("plain"), quietly():
                 plain = fitted(GP(likelihood=self.likelihood), plan.rows, context.share(_PLAIN_SHARE))

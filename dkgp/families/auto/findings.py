@@ -11,6 +11,7 @@ from dkgp.models.tabular.spread import VaryingNoise
 from dkgp.posteriors import Warped, bare, layers
 from dkgp.posteriors.tails import Tailed
 from dkgp.solvers import FitResult
+from dkgp.training import FitContext
 
 # Columns are named down to this share of the largest one's pull, and at most so many.
 _NOTABLE, _MOST_NAMED = 0.25, 4
@@ -20,9 +21,10 @@ _POINTS, _FEWEST_ROWS = 800, 8
 _WORTH_SAYING, _MARKED = 1.5, 0.45
 
 
-def findings(result: FitResult, x: Tensor, y: Tensor, columns: Sequence[Column]) -> str:
+def findings(result: FitResult, x: Tensor, y: Tensor, context: FitContext) -> str:
     """Return a few phrases on a member's fit, judged at some training rows in random order."""
-    phrases = [f"relies most on {', '.join(names)}"] if (names := _most_relevant(result, x, columns)) else []
+    names = _most_relevant(result, x, context.columns) if context.budget.seconds > 0 else []
+    phrases = [f"relies most on {', '.join(names)}"] if names else []
     if isinstance(result.kernel, Sum) and "trend" in result.kernel:
         phrases += [f"has a trend and the terms {', '.join(result.kernel.names[1:])}"]
     if isinstance(result.likelihood, VaryingNoise):
@@ -46,9 +48,14 @@ def _most_relevant(result: FitResult, x: Tensor, columns: Sequence[Column]) -> l
     names = {column.position: column.name or f"x{column.position}" for column in columns}
     x, posterior = x[: max(_FEWEST_ROWS, _POINTS // len(names))], bare(result.posterior)
     positions = torch.tensor([column.position for column in columns], device=x.device)
-    before, pulls = posterior.mean(x), []
+    has_classes = result.likelihood is not None and result.likelihood.is_classifier
+
+    def mean(points: Tensor) -> Tensor:
+        return posterior(points, latent=True).mean if has_classes else posterior.mean(points)
+
+    before, pulls = mean(x), []
     for some in positions.new_tensor(list(names)).split(_POINTS // len(x)):
         swapped = x.roll(1, 0).where((positions == some[:, None])[:, None], x)
-        pulls.append((posterior.mean(swapped) - before).abs().flatten(1).mean(1))
+        pulls.append((mean(swapped) - before).abs().flatten(1).mean(1))
     sizes, order = torch.cat(pulls).sort(descending=True)
     return [list(names.values())[j] for j in order[sizes > _NOTABLE * sizes[0]][:_MOST_NAMED].tolist()]
