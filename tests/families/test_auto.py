@@ -11,8 +11,10 @@ from statsmodels.datasets import co2
 import dkgp
 from dkgp import metrics
 from dkgp.exceptions import AccuracyWarning
+from dkgp.families import GP
 from dkgp.families.auto import members, plan
 from dkgp.families.auto.stacking import stacking_weights
+from dkgp.likelihoods import Gaussian
 from dkgp.posteriors import Mixture
 from dkgp.training import Run
 from tests.problems import base
@@ -155,7 +157,7 @@ def test_the_plain_gp_stands_alone_where_the_others_cannot_serve(rows, more, rea
 
 def test_a_spent_budget_names_the_members_that_were_skipped():
     model = dkgp.AutoGPClassifier(max_time=1e-6).fit(X, Y > 0.3)
-    assert model.members_ == ["warped"]
+    assert model.members_ == ["thresholds"]
     assert "no time" in model.summary()
     assert model.score(X_TEST, Y_TEST > 0.3) > 0.8
 
@@ -173,6 +175,17 @@ def test_a_large_table_is_scored_on_one_set_of_rows_and_then_learns_them(has_cla
     assert model.score(x_test, y_test) > 0.85
     dkgp.save(model, tmp_path / "model.dkgp")
     np.testing.assert_allclose(dkgp.load(tmp_path / "model.dkgp").predict_dist(x).mean, model.predict_dist(x).mean)
+
+
+@pytest.mark.slow
+def test_a_sparse_member_stays_as_sure_as_it_was_scored(monkeypatch):
+    monkeypatch.setattr(plan, "_MOST_EXACT", 50)
+    member = members.Refitted("sparse", 1, GP(likelihood=Gaussian(), n_inducing=25))
+    monkeypatch.setattr("dkgp.families.auto.family.roster", lambda *_: [member])
+    x, y, x_test, y_test = base(rows=1000, noise=1e-4)
+    model = dkgp.AutoGPRegressor(max_iter=30).fit(x, y)
+    found = metrics.coverage(model.predict_dist(x_test), y_test)
+    assert found == pytest.approx(model.diagnostics_["left_out_coverage"], abs=0.04)
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,11 +22,12 @@ from dkgp.models.tabular.folds import STEPS, CrossFit, Fold, FoldModel
 from dkgp.models.tabular.labels import LabelRegression
 from dkgp.models.tabular.regression import TabularRegression
 from dkgp.posteriors.asinh import Asinh
+from dkgp.posteriors.collapsed import Collapsed
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.process import prior_of
 from dkgp.posteriors.stack import OnCoordinates
 from dkgp.predictive import GaussianPredictive
-from dkgp.solvers import SGPR, SVGP, Cholesky, FitResult, GPPrior
+from dkgp.solvers import SGPR, SVGP, Cholesky, FitResult, GPPrior, Solver
 from dkgp.training import FitContext, History
 
 # The share of a member's time that goes to its hyperparameters, and the fewest rows that a budget cuts a fold to.
@@ -44,7 +46,7 @@ class Trial(NamedTuple):
 
     Attributes:
         held_out: For each of `Plan.scored`, the predictions at those rows, and the warp that they are behind.
-        finish: Returns the fit to `Plan.known`. Only a member that gets some weight needs it.
+        finish: Returns the fit to all rows. Only a member that gets some weight needs it.
         warp: The warp that this fit is behind.
     """
 
@@ -116,13 +118,15 @@ def _affordable_rows(plan: Plan, factors: int, context: FitContext) -> int:
 def _of_regression(fit: CrossFit, history: History, plan: Plan, context: FitContext) -> Trial:
     model = fit.averaged().requires_grad_(False)
 
-    def finish(context: FitContext) -> FitResult:
-        solver, rows = SGPR(max_inducing=_MOST_POINTS) if plan.is_large else Cholesky(), _warped(plan.known, model.warp)
+    def finish(context: FitContext, solver: Solver | None = None, rows: Dataset = plan.rows) -> FitResult:
         prior = model.prior
-        return FitResult(*solver.condition(prior, model.noise, rows, context), prior.kernel, model.noise, history)
+        solution = (solver or Cholesky()).condition(prior, model.noise, _warped(rows, model.warp), context)
+        return FitResult(*solution, prior.kernel, model.noise, history)
 
-    if plan.is_large:
-        return _scored_as_it_is(finish(context), plan, model.warp)
+    if plan.is_large:  # it is solved again with as many points as it was scored with, however little time is left
+        first = finish(context, SGPR(max_inducing=_MOST_POINTS), plan.known).posterior
+        again = SGPR(inducing_points=first._processes[0].points)
+        return Trial([(first(plan.scored[0].x), model.warp)], partial(finish, solver=again), model.warp)
     copies = zip(fit.models.requires_grad_(False), plan.folds, strict=True)
     each = [
         (_left_out(one.prior, one.noise, _warped(plan.rows, one.warp), fold, context), one.warp) for one, fold in copies
@@ -186,8 +190,23 @@ def _size_logits(model: LabelRegression, held_out: Beliefs, weights: Tensor) -> 
 
 
 @torch.no_grad()
-def _scored_as_it_is(result: FitResult, plan: Plan, warp: Asinh | None = None) -> Trial:
-    return Trial([(result.posterior(plan.scored[0].x), warp)], lambda _: result, warp)
+def _scored_as_it_is(result: FitResult, plan: Plan) -> Trial:
+    """Return the trial of a fit to a large table's known rows, which takes the held-out ones when it is finished."""
+
+    @torch.no_grad()
+    def finish(_: FitContext) -> FitResult:
+        if _is_collapsed(result.posterior):  # on nearly exact targets, added rows would make SGPR far too sure
+            return result
+        held = plan.rows.take(plan.folds[0].held)
+        return replace(result, posterior=result.posterior.condition_on(held.x, held.y, weights=held.weights))
+
+    return Trial([(result.posterior(plan.scored[0].x), None)], finish)
+
+
+def _is_collapsed(posterior: Any) -> bool:
+    if hasattr(posterior, "inner"):
+        return _is_collapsed(posterior.inner)
+    return isinstance(posterior._processes[0], Collapsed)
 
 
 def fitted(family: Family, rows: Dataset, context: FitContext, previous: FitResult | None = None) -> FitResult:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from dkgp import kernels
 from dkgp.families.auto.members import CrossFitted, Member, Refitted, Whitened
-from dkgp.families.auto.plan import Plan
+from dkgp.families.auto.plan import SMALL, Plan
 from dkgp.families.deep_kernel import DeepKernelLearning
 from dkgp.families.gp import GP
 from dkgp.kernels import RBF, Additive, Mahalanobis, Sum, Thresholds, Warped
@@ -33,8 +33,9 @@ def roster(plan: Plan, plain: FitResult | None) -> list[Member]:
         deep = Refitted("deep kernel", 3, DeepKernelLearning(likelihood=likelihood))
         return [*series, warped, Whitened("neighbours", 2), deep, *thresholds, usual, linear]
     if likelihood.is_classifier:
-        labels = replace(warped, name="labels", effort=0.7, regresses_labels=True)
-        return [warped, labels, *thresholds, linear, metric]
+        labels = replace(warped, name="labels", regresses_labels=True)
+        first, *others = [*thresholds, warped]
+        return [first, labels, replace(metric, effort=0.5)] + [*others, linear] * (len(plan.rows.x) <= SMALL)
     if plain:
         return [usual, *series, warped, metric, linear, *thresholds]
     return [*series, warped, metric, *thresholds, linear, usual]

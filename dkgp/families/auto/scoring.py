@@ -95,12 +95,8 @@ class Scored:
         if self.shape is not None:
             posterior = (Tailed if self.shape.ndim else Rescaled)(posterior, self.shape)
         if warp:
-            posterior = warp.before(posterior, jacobian := warp.log_jacobian(plan.known.y, plan.known.weights, None))
+            posterior = warp.before(posterior, jacobian := warp.log_jacobian(plan.rows.y, plan.rows.weights, None))
             evidence += jacobian
-        if plan.is_large:
-            held = plan.rows.take(plan.folds[0].held)
-            with torch.no_grad():
-                posterior = posterior.condition_on(held.x, held.y, weights=held.weights)
         return replace(result, posterior=posterior, log_evidence=evidence)
 
 
