@@ -25,6 +25,7 @@ SHARES = {
     "member_weight",
 }
 NAMES = {
+    "crps": "CRPS",
     "botorch": "BoTorch",
     "scikit_learn": "scikit-learn",
     "sklearn_gp": "scikit-learn's GP",
