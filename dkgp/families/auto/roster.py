@@ -35,7 +35,8 @@ def roster(plan: Plan, plain: FitResult | None) -> list[Member]:
     if likelihood.is_classifier:
         labels = replace(warped, name="labels", regresses_labels=True)
         first, *others = [*thresholds, warped]
-        return [first, labels, replace(metric, effort=0.5)] + [*others, linear] * (len(plan.rows.x) <= SMALL)
+        further = [*others, linear] if len(plan.rows.x) <= SMALL else []
+        return [first, labels, replace(metric, effort=0.5), *further]
     if plain:
         return [usual, *series, warped, metric, linear, *thresholds]
     return [*series, warped, metric, *thresholds, linear, usual]
