@@ -122,9 +122,10 @@ class Mixture(Reweighted):
         return ClassEnsemble(mixture) if hasattr(parts[0], "probs") else mixture
 
     def _mean(self, x: Tensor) -> Tensor:
-        means = torch.stack(for_each(lambda one: one._mean(x), self.members), -1)
-        dims = means.ndim - 1 - len(self._batch_and_count(x)[0])
-        return (means * self.weights.unflatten(-1, (*[1] * dims, -1))).sum(-1)
+        means = for_each(lambda one: one._mean(x), self.members)
+        dims = means[0].ndim - len(self._batch_and_count(x)[0])
+        # Summed along the same axis as in `Ensemble`, so that the two round alike.
+        return (self.weights.unflatten(-1, (-1, *[1] * dims)) * torch.stack(means, -1 - dims)).sum(-1 - dims)
 
     def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
         """Add the rows in blocks, so that the chain rule gives their joint density."""

@@ -6,6 +6,8 @@ import torch
 from torch.testing import assert_close
 
 import dkgp
+from dkgp.posteriors import outputs_of
+from dkgp.posteriors.stack import Stack
 from tests.problems import base, points
 
 X, Y, X_TEST, Y_TEST = (torch.tensor(part) for part in base())
@@ -64,9 +66,10 @@ def conditioned(prior, y, noise):
     return evidence, mean[k:] + gain @ (y - mean[:k]), covariance[k:, k:] - gain @ covariance[:k, k:]
 
 
-def test_conditioning_is_bayes_rule_and_leaves_the_original(posterior, make, family):
-    if family == "auto" and posterior.output_shape:  # it warps the cosine, and the rule below is for Gaussians
-        posterior = make().fit(X, torch.stack([Y, 3 - 10 * Y], 1)).posterior_
+def test_conditioning_is_bayes_rule_and_leaves_the_original(posterior):
+    is_stack = isinstance(outputs_of(posterior)[0], Stack)
+    if is_stack and posterior.output_shape:  # AutoGP warps the cosine, and the rule below is for Gaussians
+        posterior = dkgp.AutoGPRegressor(max_iter=8).fit(X, torch.stack([Y, 3 - 10 * Y], 1)).posterior_
     x, y, query = X_TEST[:3], targets(posterior, 3), X_TEST[3:7]
     before = posterior(query).mean
     after = posterior.condition_on(x, y, noise_variance=0.02)(query, joint=True, latent=True)
@@ -75,7 +78,7 @@ def test_conditioning_is_bayes_rule_and_leaves_the_original(posterior, make, fam
         prior = output(X_TEST[:7], joint=True, latent=True)
         each = [conditioned(part, values, 0.02) for part in getattr(prior, "components", [prior])]
         evidence, mean, covariance = (torch.stack(parts) for parts in zip(*each, strict=True))
-        weights = prior.weights if family == "auto" else evidence.softmax(0)  # stacking weights stay as they are
+        weights = prior.weights if is_stack else evidence.softmax(0)  # stacking weights stay as they are
         means.append(weights @ mean)
         covariances.append(
             torch.tensordot(weights, covariance, 1) + (mean - means[-1]).T * weights @ (mean - means[-1])
