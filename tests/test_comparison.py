@@ -52,7 +52,7 @@ def test_every_family_gets_a_row(task):
     y = y if task == "regression" else pd.Series(np.where(y > 0.3, "high", "low"))
     table = dkgp.compare(None, x, y, cv=[(np.arange(80), np.arange(80, 120))], max_time=0.7)
     assert list(table.index) == ["GP", "AutoGP", "NNGP", "NTK", "deep kernel", "process", "machine", "Laplace"]
-    assert table.error.tolist() == [""] * 7
+    assert table.error.tolist() == [""] * 8
     assert np.isfinite(table[["log_density", "coverage", "rmse" if task == "regression" else "accuracy"]]).all(
         axis=None
     )

@@ -83,8 +83,9 @@ class Additive(Tabular):
 
     Example:
         >>> import numpy as np, dkgp
-        >>> X = np.random.default_rng(0).uniform(-1, 1, (100, 3))
-        >>> y = np.abs(X[:, 0]) + X[:, 1]
+        >>> random = np.random.default_rng(0)
+        >>> X = random.uniform(-1, 1, (100, 3))
+        >>> y = np.abs(X[:, 0]) + X[:, 1] + random.normal(0, 0.05, 100)
         >>> model = dkgp.GPRegressor(dkgp.kernels.Additive()).fit(X, y)
         >>> model.predict([[-0.5, 0.5, 0.0]]).round(1)
         array([1.])
