@@ -74,10 +74,6 @@ class Contest:
     def _is_late(self, context: FitContext, last: float) -> bool:
         return bool(self.scored) and context.budget.seconds <= _WORTH_STARTING * last
 
-    @property
-    def _row_weights(self) -> Tensor:
-        return torch.cat([rows.weights for rows in self.plan.scored])
-
     def _table(self, name: str) -> Any:
         """Return one field of the candidates side by side, `(n, k)`; or `None` if they lack it."""
         columns = [getattr(one, name) for one in self.scored.values()]
@@ -85,19 +81,19 @@ class Contest:
 
     def weights(self) -> dict[str, float]:
         """Return the stacking weight of each candidate."""
-        found = stacking_weights(self._table("log_densities"), self._table("errors"), self._row_weights)
+        found = stacking_weights(self._table("log_densities"), self._table("errors"), self.plan.scored_weights)
         return dict(zip(self.scored, found.tolist(), strict=True))
 
     def _narrow(self) -> None:
         """Narrow all members alike. Each is calibrated, so their disagreement would make the mixture too wide."""
         if len(self.scored) < 2 or self.plan.likelihood.is_classifier:
             return
-        logs = self._row_weights.new_tensor(list(self.weights().values())).log()
+        logs = self.plan.scored_weights.new_tensor(list(self.weights().values())).log()
         tried = [{name: one.narrowed(factor, self.plan) for name, one in self.scored.items()} for factor in _NARROWINGS]
 
         def score(members: dict[str, Scored]) -> float:
             densities = torch.stack([one.log_densities for one in members.values()], 1)
-            return (self._row_weights @ (densities + logs).logsumexp(1)).item()
+            return (self.plan.scored_weights @ (densities + logs).logsumexp(1)).item()
 
         self.scored = max(tried, key=score)
 
@@ -116,7 +112,7 @@ class Contest:
         return {}
 
     def _scores(self, log_densities: Tensor, errors: Tensor | None) -> dict[str, float]:
-        shares = self._row_weights / self._row_weights.sum()
+        shares = self.plan.scored_weights / self.plan.scored_weights.sum()
         found = {"log_density": (shares @ log_densities).item()}
         return found if errors is None else found | {"rmse": (shares.sqrt() * errors).norm().item()}
 
@@ -130,7 +126,7 @@ class Contest:
 
     def _diagnostics(self, weights: Tensor) -> dict[str, Any]:
         """Return the mixture's scores on the held-out rows, and warn if its intervals miss too many of them."""
-        errors, levels, rows = self._table("errors"), self._table("levels"), self._row_weights
+        errors, levels, rows = self._table("errors"), self._table("levels"), self.plan.scored_weights
         densities = (self._table("log_densities") + weights.log()).logsumexp(1)
         scores = self._scores(densities, None if errors is None else errors @ weights)
         found = {"held_out_rows": len(rows)} | {f"held_out_{name}": value for name, value in scores.items()}

@@ -15,6 +15,7 @@ from dkgp.families.auto.plan import SMALL, Plan
 from dkgp.families.auto.stacking import argmin
 from dkgp.families.base import Family
 from dkgp.families.gp import GP
+from dkgp.families.warping import warped
 from dkgp.kernels import Mahalanobis, Sum
 from dkgp.likelihoods.base import Beliefs
 from dkgp.models.tabular.classes import TabularClassifier
@@ -120,7 +121,7 @@ def _of_regression(fit: CrossFit, history: History, plan: Plan, context: FitCont
 
     def finish(context: FitContext, solver: Solver | None = None, rows: Dataset = plan.rows) -> FitResult:
         prior = model.prior
-        solution = (solver or Cholesky()).condition(prior, model.noise, _warped(rows, model.warp), context)
+        solution = (solver or Cholesky()).condition(prior, model.noise, warped(model.warp, rows), context)
         return FitResult(*solution, prior.kernel, model.noise, history)
 
     if plan.is_large:  # it is solved again with as many points as it was scored with, however little time is left
@@ -129,13 +130,9 @@ def _of_regression(fit: CrossFit, history: History, plan: Plan, context: FitCont
         return Trial([(first(plan.scored[0].x), model.warp)], partial(finish, solver=again), model.warp)
     copies = zip(fit.models.requires_grad_(False), plan.folds, strict=True)
     each = [
-        (_left_out(one.prior, one.noise, _warped(plan.rows, one.warp), fold, context), one.warp) for one, fold in copies
+        (_left_out(one.prior, one.noise, warped(one.warp, plan.rows), fold, context), one.warp) for one, fold in copies
     ]
     return Trial(each, finish, model.warp)
-
-
-def _warped(rows: Dataset, warp: Asinh | None) -> Dataset:
-    return rows._replace(y=warp.inward(rows.y)) if warp else rows
 
 
 @torch.no_grad()
@@ -151,10 +148,7 @@ def _of_classes(fit: CrossFit, history: History, plan: Plan, context: FitContext
     if plan.is_large:
         solution = SVGP().condition(model.prior, likelihood, plan.known, context)
         return _scored_as_it_is(FitResult(*solution, model.kernel, likelihood, history), plan)
-    copies, weights = (
-        zip(fit.models, fit.folds, plan.scored, strict=True),
-        torch.cat([one.weights for one in plan.scored]),
-    )
+    copies, weights = zip(fit.models, fit.folds, plan.scored, strict=True), plan.scored_weights
     each = [one.beliefs(plan.rows.take(fold.training), held) for one, fold, held in copies]
     if isinstance(model, LabelRegression):
         _size_logits(model, _pooled(each), weights)

@@ -1,6 +1,7 @@
 """Which rows train the members of an AutoGP, and which score them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -75,10 +76,15 @@ class Plan:
         """Whether one set of held-out rows scores the members."""
         return self.conditioned is not None
 
-    @property
+    @cached_property
     def scored(self) -> list[Dataset]:
         """The held-out rows of each fold, or the one set of them."""
         return [self.learning.take(fold.held) for fold in self.folds[: 1 if self.is_large else None]]
+
+    @cached_property
+    def scored_weights(self) -> Tensor:
+        """The weights of all those rows, in the same order."""
+        return torch.cat([rows.weights for rows in self.scored])
 
     @property
     def known(self) -> Dataset:

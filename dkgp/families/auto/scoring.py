@@ -64,7 +64,7 @@ class Scored:
         if plan.likelihood.is_classifier:
             return cls(trial, torch.cat([dist.log_prob(rows.y) for (dist, _), rows in pairs]).clamp_min(-30))
         standard = [((warp.inward(rows.y) if warp else rows.y) - dist.mean) / dist.std for (dist, warp), rows in pairs]
-        errors, weights = torch.cat(standard), torch.cat([rows.weights for rows in plan.scored])
+        errors, weights = torch.cat(standard), plan.scored_weights
         if not errors.isfinite().all():
             raise FloatingPointError("its held-out predictions were not finite")
         factor = ((weights @ errors.square() + _PSEUDO_COUNT) / (weights.sum() + _PSEUDO_COUNT)).sqrt()
