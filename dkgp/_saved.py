@@ -7,8 +7,8 @@ A name, once written to a file, is kept for good. To change a class's fields, ra
 import inspect
 
 from dkgp import bo, estimators, infinite, kernels, likelihoods, models, posteriors
-from dkgp.bo.space import Categorical
-from dkgp.bo.surrogates import SearchKernel, Surrogates
+from dkgp.bo.regressors import SearchKernel
+from dkgp.bo.surrogates import Surrogates
 from dkgp.data.kept import KeptRows
 from dkgp.estimators.attributes import Record, WarmState
 from dkgp.estimators.stream import Stream
@@ -132,7 +132,7 @@ register_object(
 register_object("bo.Evaluation", bo.Evaluation, "point value constraints noise_variance")
 register_object("bo.Real", bo.Real, "low high log")
 register_object("bo.Integer", bo.Integer, "low high log")
-register_object("bo.Categorical", Categorical, "levels")
+register_object("bo.Categorical", bo.Categorical, "levels")
 register_object("bo.Surrogates", Surrogates, "models failures count afresh")
 
 register_object("Encoder", Encoder, "fields names")

@@ -1,170 +1,163 @@
-"""Choosing and building BoTorch's acquisition function: LogEI, qLogNEI, qLogNEHVI or the probability of feasibility.
+"""The acquisition function: log expected hypervolume improvement, which for one objective is log expected improvement.
 
-It sees points as codes (see `space`), and outcomes standardised and signed so that larger is better.
+Outcomes are independent, so over each box that the front leaves open it is a product of one-dimensional expectations.
+A pending or failed point is believed to have its predicted value (Ginsbourger et al. 2010).
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from operator import itemgetter
-from typing import Any
+import math
+from collections.abc import Sequence
 
-import numpy as np
 import torch
-from botorch.acquisition import LinearMCObjective, analytic, qLogNoisyExpectedImprovement
-from botorch.acquisition.multi_objective import logei
-from botorch.acquisition.multi_objective.objective import IdentityMCMultiOutputObjective
-from botorch.sampling import SobolQMCNormalSampler
+from botorch.acquisition.multi_objective.utils import get_default_partitioning_alpha
+from botorch.utils.multi_objective import box_decompositions as boxes
 from torch import Tensor
 
 from dkgp import linalg
-from dkgp._checks import trusting
-from dkgp._native.builder import may_compile
-from dkgp._state import redirected
-from dkgp.bo.adapter import Block, BotorchModel
-from dkgp.bo.evaluations import Evaluation, pareto_front
-from dkgp.bo.space import Space
-from dkgp.bo.surrogates import Surrogates, encoding
-from dkgp.kernels.summary import location_and_scale
+from dkgp.bo import improvement
+from dkgp.bo.beliefs import Belief
+from dkgp.bo.evaluations import Evaluation
+from dkgp.bo.goals import Direction, Target, pareto_front
+from dkgp.bo.region import Region
+from dkgp.bo.surrogates import Beliefs
 
-_DRAWS, _HYPERVOLUME_DRAWS = 128, 64
+A = dict(aei=1.0, xi=0.0)
 # A point counts as safe where the failure model's mean is below this, a margin from its boundary at 0.
 _SAFE = -0.5
 # The reference point lies this share of each objective's spread beyond the front's worst value.
 _MARGIN = 0.2
-_REFERENCE_POINTS = 256
-# Values count as noisy if the noise's standard deviation is above this share of theirs.
-_NOISY = 0.05
+_INCUMBENTS = 3
 
 
 class Acquisition:
-    """The acquisition function for one call of `ask`. Codes are on the CPU, and BoTorch works on the models' device.
+    """The acquisition function of one call of `ask`. `believe` tells it of each point that awaits its result.
 
     Args:
-        signs: +1 for each objective to maximise, and −1 for each to minimise.
-        reference: The hypervolume's reference point in raw units, if the caller gave one.
+        beliefs: The surrogates. An outcome that has none yet is left out.
+        region: Where suggestions may lie. Only results there are to be improved on, if there are any.
+        history: The results.
+        directions: Those of the objectives.
+        reference: The hypervolume's reference point in the caller's units, if the caller gave one.
+        generator: The source of randomness.
 
     Attributes:
-        most_baseline: If set, the baseline of qLogNEI or qLogNEHVI has only this many of the best evaluations.
+        incumbents: The codes of the best few results by their posterior means, or of the Pareto front.
     """
-
-    most_baseline: int | None = None
 
     def __init__(
         self,
-        fits: Surrogates,
-        space: Space,
+        beliefs: Beliefs,
+        region: Region,
         history: Sequence[Evaluation],
-        signs: Sequence[int],
+        directions: Sequence[Direction],
         reference: Sequence[float] | None,
+        generator: torch.Generator,
     ) -> None:
-        good, self._count = [one for one in history if not one.failed], len(signs)
-        outcomes = torch.tensor([one.outcomes for one in good], dtype=torch.float64)
-        center, scale, _ = location_and_scale(outcomes, outcomes.new_ones(len(good)))
-        center[self._count :] = 0
-        scale[: self._count] *= scale.new_tensor(signs)
-        failed, blocks = space.codes([one.point for one in history if one.failed]), []
-        for model, *units in zip(fits.models, center.tolist(), scale.tolist(), strict=True):
-            posterior, inputs = model.posterior_, encoding(model, space)
-            if len(failed):  # remove the variance at failed points, or it would attract the search back
-                posterior = posterior.condition_on(x := inputs(failed), posterior(x).quantile(0.5))
-            blocks.append(Block(posterior, inputs, *units))
-        if fits.failures is not None:
-            blocks.append(Block(fits.failures.posterior_, encoding(fits.failures, space), _SAFE))
-        self._device = blocks[0].posterior.device
-        self._model, self._failures = BotorchModel(blocks), None if fits.failures is None else blocks[-1]
-        self._seen, feasible = space.codes([one.point for one in good]), np.array([one.feasible for one in good])
-        self._gains = self._model.posterior(self._seen[:, None]).mean[:, 0, : self._count].cpu()
-        self._feasible, self._space = torch.from_numpy(feasible), space
-        self._penalized = self._gains - 1e6 * ~self._feasible[:, None]  # so that infeasible evaluations rank last
-        center, scale = center[: self._count], scale[: self._count]
-        self._reference = None if reference is None else (scale.new_tensor(reference) - center) / scale
+        space, count = region.space, len(directions)
+        kept = [i for i, one in enumerate(beliefs.outcomes) if one is not None]
+        self.beliefs: list[Belief] = [one for one in beliefs.outcomes if one is not None]
+        aims = [directions[i] for i in kept if i < count]
+        pairs = zip(self.beliefs, aims, strict=False)
+        self._targets = [one.modelled(aim.value) if isinstance(aim, Target) else None for one, aim in pairs]
+        self._limits = [one.modelled(0.0) for one in self.beliefs[len(aims) :]]
+        self._region, self._failures = region, beliefs.failures
+
+        good = [one for one in history if not one.failed]
+        seen = space.codes([one.point for one in good])
+        is_inside = region.nearly_contains([one.point for one in good])
+        if not is_inside.any():  # the results are of other tasks or settings, so their likely values here stand in
+            seen, is_inside = region.repaired(seen)
+            seen = seen if is_inside.any() else region.sample(len(seen), generator)
+        gains, feasible = self._gains(seen)
+        if len(seen) == len(good) and is_inside.any():
+            broken = torch.tensor([any(value > 0 for value in one.constraints) for one in good])
+            feasible = feasible.where(torch.tensor([not one.feasible for one in good]), True) & ~broken
+            seen, gains, feasible = seen[is_inside], gains[is_inside], feasible[is_inside]
+        ranked = gains - 1e6 * ~feasible[:, None]
+        best = pareto_front(ranked.numpy()) if len(aims) > 1 else ranked[:, 0].argsort(descending=True, stable=True)[:_INCUMBENTS]
+        self.incumbents, self._front = seen[best], gains[feasible]
+        if len(aims) > 1 and reference is not None:
+            given = [one.modelled(reference[i]) for one, i in zip(self.beliefs, kept, strict=True) if i < count]
+            self._reference = self._as_gains(gains.new_tensor([given]))[0]
+        elif len(aims) > 1:
+            others, expected = self._gains(region.sample(256, generator))
+            gains = torch.cat([gains[feasible] if feasible.any() else gains, others[expected]])
+            front = gains[pareto_front(gains.numpy())]
+            self._reference = front.amin(0) - _MARGIN * (front.amax(0) - front.amin(0)).clamp_min(1)
+        self._condition(beliefs.failed)
+        self._set_boxes()
+
+    def believe(self, codes: Tensor) -> None:
+        """Take it that these points will have their predicted values."""
+        if len(codes):
+            gains, feasible = self._gains(codes)
+            counts = feasible & self._region.nearly_contains(self._region.space.points(codes))
+            self._front = torch.cat([self._front, gains[counts]])
+            self._condition(codes)
+            self._set_boxes()
 
     def is_safe(self, codes: Tensor) -> Tensor:
         """Which points the failure model expects, by a margin, to succeed."""
         if self._failures is None:
             return torch.ones(len(codes), dtype=torch.bool)
-        posterior, points = self._failures.posterior, self._failures.points
-        width = posterior.input_shape.numel()
-        return linalg.pointwise(lambda part: posterior.mean(points(part)).cpu(), codes, width=width, core=1) < _SAFE
+        return self._failures.mean(codes) > self._failures.modelled(_SAFE)
 
-    def function(self, pending: Tensor) -> Callable[[Tensor], Tensor]:
-        """A function from `(n, 1, dimensions)` to scores `(n,)`, given the points that await results."""
-        scores = self._chosen(pending.to(self._device)).to(self._device)
-        # Where a draw has no feasible point, qLogNEI bounds the objective from below, at random points.
-        draws = isinstance(scores, qLogNoisyExpectedImprovement) and self._model.num_outputs > 1
+    def __call__(self, codes: Tensor) -> Tensor:
+        """The scores `(n,)` of codes, in bounded memory."""
+        width = max(one.width for one in self.beliefs) + sum(200 * len(cuts) + 4 * len(places) for cuts, places in self._boxes)
+        return linalg.pointwise(self._scores, codes, width=width // 4, core=1)
 
-        def score(codes: Tensor) -> Tensor:
-            with trusting(), redirected() if draws else nullcontext():  # an ascent passes between whole numbers
-                return scores(codes.to(self._device)).cpu()
+    def _scores(self, codes: Tensor) -> Tensor:
+        total, volumes, count = codes.new_zeros(len(codes)), codes.new_zeros(()), len(self._targets)
+        for belief, target, (cuts, places) in zip(self.beliefs, self._targets, self._boxes, strict=False):
+            mean, variance = (part[..., None] for part in belief.moments(codes))
+            if target is None:
+                logs = improvement.log_excess(mean, variance, cuts)
+            else:
+                logs = improvement.log_excess_near(mean, variance, target, cuts)
+            logs = logs.logsumexp(0)
+            if count > 1:  # the excess over a box's floor, less that over its ceiling
+                floors, ceilings = torch.nn.functional.pad(logs, (0, 1), value=-math.inf)[:, places].unbind(-1)
+                logs = floors + (-(ceilings - floors).clamp_max(-1e-12).expm1()).log()
+            volumes = volumes + logs
+            if belief.noise > 1e-5 and A["aei"]:  # a noisy measurement teaches little where the function is known (Huang et al. 2006)
+                total = total + (-(variance.mean(0)[:, 0] / belief.noise).log1p().mul(-0.5).expm1()).log() / count * A["aei"]
+        if self._boxes:
+            total = total + (volumes.logsumexp(1) if count > 1 else volumes[:, 0])
+        limits = list(zip(self.beliefs[count:], self._limits, strict=True))
+        for belief, limit in limits + ([(self._failures, self._failures.modelled(_SAFE))] if self._failures else []):
+            mean, variance = belief.moments(codes)
+            total = total + torch.special.log_ndtr((mean - limit) * variance.rsqrt()).logsumexp(0)
+        return total
 
-        # Each point is compared with every cell of the front's decomposition, or drawn together with the baseline.
-        cells, baseline = getattr(scores, "cell_lower_bounds", pending[:0]), getattr(scores, "X_baseline", pending)
-        width = max(cells.numel(), (1 + len(baseline)) * (_DRAWS + len(baseline)) * self._model.num_outputs) // 4
-        return lambda codes: linalg.pointwise(score, codes, width=width, core=2)
+    def _as_gains(self, values: Tensor) -> Tensor:
+        columns = zip(values.T, self._targets, strict=False)
+        return torch.stack([one if target is None else -(one - target).abs() for one, target in columns], 1)
 
-    def _chosen(self, pending: Tensor) -> Any:
-        model, limits = self._model, dict.fromkeys(range(self._count, self._model.num_outputs), (None, 0.0))
-        if not len(pending) and not self._feasible.any():
-            return analytic.LogProbabilityOfFeasibility(model, limits)
-        if not len(pending) and self._count == 1 and not self._is_noisy:
-            return self._analytic(limits)
-        options: dict[str, Any] = {
-            "X_baseline": self._baseline(len(pending)).to(self._device),
-            "X_pending": pending if len(pending) else None,
-            "constraints": [itemgetter((..., i)) for i in limits] or None,
-            "eta": 1e-2,
-            "prune_baseline": True,
-        }
-        if self._count == 1:
-            first = LinearMCObjective(torch.eye(model.num_outputs, dtype=torch.float64, device=self._device)[0])
-            sampler = SobolQMCNormalSampler(torch.Size([_DRAWS]))
-            return qLogNoisyExpectedImprovement(model, sampler=sampler, objective=first, **options)
-        objective = IdentityMCMultiOutputObjective(list(range(self._count))).to(self._device)
-        sampler = SobolQMCNormalSampler(torch.Size([_HYPERVOLUME_DRAWS]))
-        if not may_compile():
-            logei._load_attempted = True  # BoTorch has no public switch for its C++ extension
-        return logei.qLogNoisyExpectedHypervolumeImprovement(
-            model, self._reference_point().to(self._device), sampler=sampler, objective=objective, **options
-        )
+    def _gains(self, codes: Tensor) -> tuple[Tensor, Tensor]:
+        """The objectives' gains `(n, k)` at their posterior means, and where the constraints' means are met."""
+        means = torch.stack([one.mean(codes) for one in self.beliefs], 1)
+        return self._as_gains(means), (means[:, len(self._targets) :] >= means.new_tensor(self._limits)).all(1)
 
-    def _baseline(self, n_pending: int) -> Tensor:
-        """The codes of `X_baseline`: all evaluations, or the best ones if a Sobol sampler has too few dimensions.
+    def _condition(self, codes: Tensor) -> None:
+        if len(codes):
+            self.beliefs = [one.believing(codes, one.mean(codes)) for one in self.beliefs]
 
-        BoTorch would otherwise turn to a sampler that seeds torch's global generator.
+    def _set_boxes(self) -> None:
+        """For each objective, the cuts between boxes and each box's floor and ceiling among them.
+
+        Until some point is feasible there are none, and the score is the probability of feasibility.
         """
-        most = max(1, torch.quasirandom.SobolEngine.MAXDIM // self._model.num_outputs - n_pending - 1)
-        if len(self._seen) <= (most := min(most, self.most_baseline or most)):
-            return self._seen
-        rank = self._penalized.sum(1) + 1e3 * torch.from_numpy(pareto_front(self._penalized.numpy()))
-        return self._seen[rank.argsort(descending=True, stable=True)[:most]]
-
-    @property
-    def _is_noisy(self) -> bool:
-        """Whether the noise is large enough that analytic EI would keep resampling near the incumbent."""
-        reading, function = (self._model.posterior(self.incumbents[:1], [0], noise).variance for noise in (True, False))
-        return bool(reading - function > _NOISY**2)
-
-    def _analytic(self, limits: dict[int, Any]) -> Any:
-        """Analytic LogEI over the best posterior mean, since the best observed value is biased by noise."""
-        best = self._gains[self._feasible].max()
-        if limits:
-            return analytic.LogConstrainedExpectedImprovement(self._model, best, 0, limits)
-        return analytic.LogExpectedImprovement(self._model, best)
-
-    @property
-    def incumbents(self) -> Tensor:
-        """The codes of the incumbents: the three best evaluations by posterior mean, or the Pareto front."""
-        if self._count > 1:
-            return self._seen[pareto_front(self._penalized.numpy())]
-        return self._seen[self._penalized[:, 0].argsort(descending=True, stable=True)[:3]]
-
-    def _reference_point(self) -> Tensor:
-        """The hypervolume's reference point: the caller's, or a little beyond the front of the posterior means."""
-        if self._reference is not None:
-            return self._reference
-        design = torch.quasirandom.SobolEngine(len(self._space.kinds)).draw(_REFERENCE_POINTS, dtype=torch.float64)
-        means = self._model.posterior(self._space.spread(design)[:, None]).mean[:, 0].cpu()
-        expected = means[(means[:, self._count :] <= 0).all(1), : self._count]
-        gains = torch.cat([self._gains[self._feasible] if self._feasible.any() else self._gains, expected])
-        front = gains[pareto_front(gains.numpy())]
-        return front.amin(0) - _MARGIN * (front.amax(0) - front.amin(0)).clamp_min(1)
+        self._boxes: list[tuple[Tensor, Tensor]] = []
+        if not len(self._front):
+            return
+        self._front = front = self._front[pareto_front(self._front.numpy())]
+        if front.shape[1] == 1:
+            self._boxes = [(front[0] + A["xi"], torch.zeros(1, dtype=torch.long))]
+            return
+        if alpha := get_default_partitioning_alpha(front.shape[1]):
+            cells = boxes.NondominatedPartitioning(self._reference, front, alpha).get_hypercell_bounds()
+        else:
+            cells = boxes.FastNondominatedPartitioning(self._reference, front).get_hypercell_bounds()
+        for ends in cells.permute(2, 1, 0):
+            cuts = ends[ends.isfinite()].unique()
+            self._boxes.append((cuts, torch.bucketize(ends.contiguous(), cuts)))

@@ -1,19 +1,44 @@
 """Finished evaluations, and the checking of `tell`'s arguments."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dkgp import linalg
+from dkgp._checks import listing, suggestion
+from dkgp.bo.points import as_records
 from dkgp.bo.space import Point
 
 # A value beyond this is a penalty that stands in for infinity.
 _HUGE = 1e100
+
+
+class Named(tuple[float, ...]):
+    """The values of several objectives, by position or by name. `dict` takes it."""
+
+    _names: list[str]
+
+    @classmethod
+    def of(cls, values: Sequence[float], names: list[str]) -> Self:
+        """Give the values those names."""
+        named = cls(values)
+        named._names = names
+        return named
+
+    def keys(self) -> list[str]:
+        """The objectives' names."""
+        return list(self._names)
+
+    def __getitem__(self, key: Any) -> Any:
+        return dict(zip(self._names, self, strict=True))[key] if isinstance(key, str) else super().__getitem__(key)
+
+    def __repr__(self) -> str:
+        return f"({', '.join(f'{name}={self[name]!r}' for name in self._names)})"
 
 
 @dataclass(frozen=True)
@@ -22,7 +47,8 @@ class Evaluation:
 
     Attributes:
         point: The evaluated point, as a dict by dimension.
-        value: The objective's value, or a tuple of them for several. NaN if the evaluation failed.
+        value: The objective's value, or a tuple of them for several, which their names also index. NaN where it was
+            not measured, or the evaluation failed.
         constraints: The constraints' values, which are met at or below 0.
         noise_variance: The noise variance of each objective's value, if it was given.
     """
@@ -39,16 +65,41 @@ class Evaluation:
 
     @property
     def failed(self) -> bool:
-        """Whether any outcome is NaN, infinite, or at least 1e100 in size."""
-        return not all(abs(value) < _HUGE for value in self.outcomes)
+        """Whether every objective is NaN, or any outcome is infinite or at least 1e100 in size."""
+        outcomes = self.outcomes
+        objectives = outcomes[: len(outcomes) - len(self.constraints)]
+        return all(map(math.isnan, objectives)) or any(abs(value) >= _HUGE for value in outcomes)
 
     @property
     def feasible(self) -> bool:
-        """Whether the evaluation succeeded and met every constraint."""
+        """Whether the evaluation succeeded, and every constraint was measured and met."""
         return not self.failed and all(value <= 0 for value in self.constraints)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.point, self.value))
+
+
+def by_name(argument: str, given: Any, names: list[str]) -> Any:
+    """Turn a dict, a list of dicts or a table into rows of the named objectives. Anything else stays as it is."""
+    has_names = isinstance(given, Mapping) or hasattr(given, "columns")
+    is_row = hasattr(given, "to_dict") and bool(set(names) & set(map(str, getattr(given, "index", ()))))
+    if not (has_names or is_row or (isinstance(given, list | tuple) and any(isinstance(one, Mapping) for one in given))):
+        return given
+    rows, is_table = as_records(given, argument)
+    for row in rows:
+        keys = list(row) if isinstance(row, Mapping) else []
+        unknown = [key for key in keys if key not in names]
+        if unknown and (not is_table or len(unknown) == len(keys)):
+            raise ValueError(
+                f"{argument} has the unknown name {unknown[0]!r}. The objectives are {listing(names)}."
+                + suggestion(unknown[0], names)
+            )
+    if isinstance(given, Mapping) and any(map(np.ndim, given.values())):  # a dict of columns
+        columns = {name: _numbers(argument, one).reshape(-1) for name, one in given.items()}
+        if len(lengths := set(map(len, columns.values()))) > 1:
+            raise ValueError(f"The entries of {argument} have different lengths, {sorted(lengths)}. Make them equal.")
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return [[row.get(name) for name in names] if isinstance(row, Mapping) else row for row in rows]
 
 
 def read_evaluations(
@@ -99,7 +150,7 @@ def _numbers(name: str, given: Any) -> np.ndarray:
 
 
 def _table(name: str, given: Any, count: int, width: int, what: str) -> np.ndarray:
-    if isinstance(given, list | tuple) and len(given) == count and width > 1 and any(map(np.ndim, given)):
+    if isinstance(given, list | tuple) and len(given) == count and any(map(np.ndim, given)):
         given = [row if np.ndim(row) or np.isfinite(_numbers(name, row)) else [row] * width for row in given]
     values = _numbers(name, given)
     if count == 1 and values.size == 1 and not np.isfinite(values).any():
@@ -112,12 +163,3 @@ def _table(name: str, given: Any, count: int, width: int, what: str) -> np.ndarr
         )
     return values.reshape(count, width)
 
-
-def pareto_front(gains: np.ndarray) -> np.ndarray:
-    """A mask of the non-dominated rows of `(n, k)`, where larger is better."""
-    kept = np.ones(len(gains), dtype=bool)
-    # Only a row of the front needs to strike others out, and in this order those come first.
-    for i in np.lexsort(gains.T)[::-1]:
-        if kept[i]:
-            kept &= ~((gains <= gains[i]).all(1) & (gains < gains[i]).any(1))
-    return kept

@@ -1,7 +1,7 @@
 """Minimising a Python function in one call."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,10 @@ from torch import Tensor
 from dkgp._checks import check_count
 from dkgp._warnings import warn
 from dkgp.bo.optimizer import Optimizer
-from dkgp.bo.space import Point, Real, Space
+from dkgp.bo.points import read_points
+from dkgp.bo.ranges import Real
+from dkgp.bo.rules import Rule
+from dkgp.bo.space import Point, Space
 from dkgp.estimators.regressor import Regressor
 from dkgp.exceptions import ExhaustedError
 from dkgp.training.run import Verbose, check_budget, progress_bar
@@ -29,6 +32,7 @@ def minimize(
     callback: Callable[[OptimizeResult], Any] | None = None,
     resume: OptimizeResult | Optimizer | None = None,
     verbose: Verbose = "auto",
+    rules: Sequence[Rule] | None = None,
 ) -> OptimizeResult:
     """Minimise an expensive function by Bayesian optimisation.
 
@@ -38,16 +42,18 @@ def minimize(
     Args:
         f: Takes an array `(d,)`, or a dict if `bounds` is one, and gives a number. NaN or infinity marks a failure.
         bounds: A pair `(low, high)`, a `Real` or an `Integer` for each coordinate; SciPy's `Bounds`; or a dict of those
-            by name, in which a list is a categorical dimension.
+            by name, in which a list is a choice.
         n_calls: The number of evaluations, with the initial ones and those of `resume`.
         n_initial: The size of the initial Sobol design, which is evaluated before the surrogate is used.
         random_state: A seed. `None` takes a fresh one.
-        surrogate: Any dkgp regressor, which is copied. By default a GP with an ARD Matérn kernel.
+        surrogate: Any dkgp regressor, which is copied. By default that of `Optimizer`.
         x0: A point, or a list of points, to evaluate first.
         callback: Gets the result after each evaluation. It ends the search by returning `True`, or by raising
             `StopIteration`.
         resume: An earlier result, or its optimiser, to go on from with the same settings. It is copied.
         verbose: Show a progress bar. `"auto"` shows one for long work at a terminal or in a notebook.
+        rules: Rules that every suggestion obeys, as for `Optimizer`. A list of bounds has the names `x0`, `x1` and so
+            on, and an inactive coordinate is then NaN.
 
     Returns:
         SciPy's `OptimizeResult`, with the best `x` and `fun`, `nfev`, `success` and `message`; every evaluation in
@@ -64,11 +70,11 @@ def minimize(
         raise TypeError("f, and any callback, must be functions. Pass f itself, and not its value.")
     check_budget(None, None, verbose)
     total, named, space = check_count("n_calls", n_calls), isinstance(bounds, Mapping), _space(bounds)
-    optimizer = Optimizer(space.dimensions, surrogate, random_state=random_state, n_initial=n_initial)
+    optimizer = Optimizer(space.dimensions, surrogate, random_state=random_state, n_initial=n_initial, rules=rules)
     if resume is not None:
         optimizer = _resumed(resume, optimizer)
     single = isinstance(x0, list | tuple | np.ndarray) and len(x0) and np.isscalar(x0[0])
-    first = [] if x0 is None else space.read([x0] if single else x0, "x0")
+    first = [] if x0 is None else read_points(optimizer._space, [x0] if single else x0, "x0")
     known = [one.point for one in optimizer.history] + optimizer.pending
     optimizer._pending = [point for point in first if point not in known] + optimizer.pending
     bar, message = progress_bar(verbose, "Minimising", total - len(optimizer.history), "calls"), None
@@ -125,8 +131,11 @@ def _resumed(resume: Any, fresh: Optimizer) -> Optimizer:
     earlier = getattr(resume, "optimizer", resume)
     if not isinstance(earlier, Optimizer):
         raise TypeError(f"resume must be a result of minimize, or an Optimizer, not a {type(resume).__name__}.")
-    if (earlier.space, earlier.directions, earlier.n_constraints) != (fresh.space, fresh.directions, 0):
-        raise ValueError("resume is of another problem. It must have these bounds, and one objective to minimise.")
+    same_rules = not fresh.rules or earlier.rules == fresh.rules
+    if (earlier.space, earlier.directions, earlier.n_constraints) != (fresh.space, fresh.directions, 0) or not same_rules:
+        raise ValueError(
+            "resume is of another problem. It must have these bounds and rules, and one objective to minimise."
+        )
     return copy.copy(earlier)  # an optimiser replaces its lists, and never changes them
 
 

@@ -15,8 +15,10 @@ from optuna.trial import FrozenTrial, TrialState
 from dkgp._checks import check_choice
 from dkgp._state import seed_from
 from dkgp.bo.evaluations import _HUGE
+from dkgp.bo.levels import Categorical
 from dkgp.bo.optimizer import Optimizer
-from dkgp.bo.space import Integer, Real
+from dkgp.bo.points import read_points
+from dkgp.bo.ranges import Integer, Real
 from dkgp.estimators.regressor import Regressor
 from dkgp.exceptions import ExhaustedError
 
@@ -29,7 +31,7 @@ class OptunaSampler(BaseSampler):
     suggests; if its reports suggest none, the search keeps away from it. It heeds `trial.set_constraint`.
 
     Args:
-        surrogate: Any dkgp regressor, which is copied. By default a GP with an ARD Matérn kernel.
+        surrogate: Any dkgp regressor, which is copied. By default that of `Optimizer`.
         n_initial: The size of the initial design, which comes before the surrogate is used. By default twice the
             dimensions, from 5 to 20.
         random_state: A seed. `None` takes a fresh one.
@@ -151,7 +153,7 @@ class OptunaSampler(BaseSampler):
         params = self._suggested.get(trial.number, {}) | trial.params
         try:
             point = {name: _internal(one, params[name]) for name, one in space.items() if name in params}
-            return self._optimizer._space.read(point, "trial")[0]
+            return read_points(self._optimizer._space, point, "trial")[0]
         except ValueError:
             return None
 
@@ -190,7 +192,7 @@ def _step(one: Any) -> Any:
 
 def _dimension(one: Any) -> Any:
     if isinstance(one, CategoricalDistribution):
-        return list(range(len(one.choices)))
+        return Categorical(range(len(one.choices)))
     if _step(one):
         return Integer(0, round((one.high - one.low) / one.step))
     return (Integer if isinstance(one, IntDistribution) else Real)(one.low, one.high, one.log)

@@ -8,7 +8,10 @@ import torch
 
 from dkgp._checks import check_choice
 from dkgp.bo import Optimizer
-from dkgp.bo.space import Categorical, Integer, Point
+from dkgp.bo.goals import Target
+from dkgp.bo.levels import Levels
+from dkgp.bo.ranges import Integer
+from dkgp.bo.space import Point
 from dkgp.plot import canvas
 
 

@@ -1,0 +1,190 @@
+"""The default surrogate's covariance, at a batch of hyperparameters, and their priors."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dkgp import gram
+from dkgp.bo.descriptors import coordinates
+from dkgp.bo.levels import Levels, Source
+from dkgp.bo.space import Space
+
+K = dict(apart=4, wc=0.0, ww=1.6, wt=10.0, wp=1.0, lc=-1.0, lw=1.0, dc=-1.0, dw=1.0, ldc=-1.5, vc=0.5, vw=1.0, nc=-6.0, nw=2.5, nt=1.0,
+         hd=12, hc=-3.0, hw=1.0, ht=0.5, rho=0.8, rw=1.2, fr=1.5, sw=0.7, nu=2.5, dp=1.0, ncl=-6.0, vcl=0.5)
+# The prior variance of each source's constant mean, and the least noise variance.
+_OFFSET, _LEAST_NOISE = 4.0, 1e-9
+
+
+class Rows(NamedTuple):
+    """Points as the kernel sees them.
+
+    Attributes:
+        features: The numbers' codes and the descriptors' coordinates, `(n, f)`.
+        levels: The categories' indices `(n, c)`.
+        sources: An index `(n,)` for each pair of a task and a fidelity. The target's is 0.
+    """
+
+    features: Tensor
+    levels: Tensor
+    sources: Tensor
+
+
+class Prior(NamedTuple):
+    """A prior that is normal near its centre, and has exponential tails beyond `tails` of its widths."""
+
+    center: float
+    width: float
+    tails: float = 10.0
+
+
+class Kernel:
+    """A Matérn-5/2 kernel of a weighted distance. Its hyperparameters are vectors `(..., p)` of logarithms.
+
+    Each number has a weight, which is its inverse squared lengthscale. Each category has one for two levels being
+    different, and one for the distance between their descriptors; a few descriptors have one each.
+
+    With tasks or fidelities, each source is a multiple of one shared function, plus a discrepancy of its own.
+
+    Args:
+        space: The dimensions.
+        seen: The codes of the results, whose sources are those that can be told apart.
+    """
+
+    def __init__(self, space: Space, seen: Tensor) -> None:
+        self._space, kinds = space, list(enumerate(space.kinds))
+        self._numbers = [i for i, one in kinds if not isinstance(one, Levels)]
+        self._columns = torch.tensor(self._numbers, dtype=torch.long)
+        self._categories = [i for i, one in kinds if isinstance(one, Levels) and not isinstance(one, Source)]
+        self._origins = [i for i, one in kinds if isinstance(one, Source)]
+        varied = len(self._numbers) + len(self._categories)
+        crowding = math.log(max(varied, 1) / 2)
+        number = Prior(K["wc"] + 1.4 - K["wp"] * crowding, K["ww"], K["wt"])
+        if varied > K["hd"]:
+            number = Prior(K["hc"] - math.log(varied / 50), K["hw"], K["ht"])
+        priors, groups, self._tables = [number] * len(self._numbers), list(range(len(self._numbers))), {}
+        crowding = K["dp"] * math.log(max(varied, 1) / 5)
+        for i in self._categories:
+            if (rows := getattr(space.kinds[i], "descriptors", None)) is not None:
+                table = coordinates(rows, K["apart"])
+                others = int(list(space.known.values())[i].size) + 1 - len(table)  # earlier levels are average ones
+                self._tables[i], count = torch.nn.functional.pad(table, (0, 0, 0, others)), table.shape[1]
+                own = range(count) if len(rows[0]) <= K["apart"] else [0] * count
+                groups += [len(priors) + place for place in own]
+                priors += [Prior(K["dc"] - crowding, K["dw"])] * len(set(own))
+        self._groups, self._n_weighted = torch.tensor(groups, dtype=torch.long), len(priors)
+        priors += [Prior(K["ldc" if i in self._tables else "lc"] - crowding, K["lw"]) for i in self._categories]
+        self._n_weights = len(priors)
+        target = seen.new_tensor([[space.kinds[i].index(space.targets[space.names[i]]) for i in self._origins]])
+        self._sources = target
+        if self._origins:
+            others = seen[:, self._origins].unique(dim=0)
+            self._sources = torch.cat([target, others[(others != target).any(1)]])
+        # A source with no results yet shares one further set of hyperparameters, which stays at the prior.
+        self.n_sources = count = len(self._sources) + bool(self._origins)
+        share = len(self._categories) / max(varied, 1)
+        priors += [Prior(K["vc"] + share * (K["vcl"] - K["vc"]), K["vw"])]
+        priors += [Prior(K["ncl"] if self._categories else K["nc"], K["nw"], K["nt"])] * count
+        if self._origins:
+            related = K["fr"] if space.fidelity is not None else K["rho"]
+            priors += [Prior(0.0, K["sw"])] * count + [Prior(K["fr"] + .5, K["rw"])] + [Prior(related, K["rw"])] * (count - 1)
+            priors += [Prior(-0.3, 1.0)]
+        self._centers, self._widths, self._tails = torch.tensor(priors, dtype=torch.float64).T
+
+    def rows(self, codes: Tensor) -> Rows:
+        """The rows for codes `(n, dimensions)`."""
+        codes = self._space.filled(codes)
+        features = codes if len(self._numbers) == codes.shape[1] else codes[:, self._numbers]
+        if self._tables:
+            features = torch.cat([features, *(table[codes[:, i].long()] for i, table in self._tables.items())], 1)
+        sources = torch.zeros(len(codes), dtype=torch.long)
+        if self._origins:
+            same = (codes[:, None, self._origins] == self._sources).all(2)
+            sources = same.long().argmax(1).where(same.any(1), len(self._sources))
+        return Rows(features, codes[:, self._categories] if self._categories else codes[:, :0], sources)
+
+    @property
+    def start(self) -> Tensor:
+        """The most probable hyperparameters, before any results."""
+        return self._centers.clone()
+
+    def penalty(self, theta: Tensor) -> Tensor:
+        """The negative log prior density `(...)`, up to a constant."""
+        return (self._tails * torch.hypot(self._tails, (theta - self._centers) / self._widths)).sum(-1)
+
+    def stiffness(self, theta: Tensor) -> Tensor:
+        """The precisions `(p,)` of the normal priors that pull as hard, at these hyperparameters."""
+        return self._tails / torch.hypot(self._tails, (theta - self._centers) / self._widths) / self._widths**2
+
+    def noise(self, theta: Tensor) -> Tensor:
+        """Each source's noise variance, `(s, sources)`."""
+        return theta[:, self._n_weights + 1 : self._n_weights + 1 + self.n_sources].exp() + _LEAST_NOISE
+
+    def differences(self, rows: Rows) -> Tensor:
+        """What each weight multiplies in the squared distances between the rows, `(weights, n, n)`."""
+        columns, levels = rows.features.T, rows.levels.T
+        squares = columns.new_zeros(self._n_weighted, *[len(rows.sources)] * 2)
+        squares.index_add_(0, self._groups, (columns[:, :, None] - columns[:, None]).square_())
+        return torch.cat([squares, levels[:, :, None] != levels[:, None]])
+
+    def among(self, theta: Tensor, rows: Rows, differences: Tensor) -> Tensor:
+        """The covariance `(s, n, n)` of rows whose `differences` are known."""
+        squared = (theta[:, : self._n_weights].exp() @ differences.flatten(1)).view(-1, *differences.shape[1:])
+        return self._of_distances(theta, squared, rows, rows, False)[0]
+
+    def against(self, theta: Tensor, b: Rows) -> Callable[..., tuple[Tensor, Callable[[Tensor], Tensor]]]:
+        """The function from other rows to their covariance `(s, m, n)` with these.
+
+        With `differentiable`, its second result carries a gradient in that covariance back to those rows' codes.
+        """
+        weights = theta[:, : self._n_weights].exp()
+        own = weights[:, self._groups, None]
+        scaled = own * b.features.T
+        norms, factors = (scaled * b.features.T).sum(1, keepdim=True), torch.cat([own.expand_as(scaled), -2 * scaled], 1)
+
+        def covariance(a: Rows, differentiable: bool = False) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+            squared = (torch.cat([a.features.square(), a.features], 1) @ factors).add_(norms)
+            if self._categories:
+                differ = (a.levels.T[:, :, None] != b.levels.T[:, None]).double()
+                squared.add_(torch.tensordot(weights[:, self._n_weighted :], differ, 1))
+            values, slopes = self._of_distances(theta, squared, a, b, differentiable)
+
+            def back(gradient: Tensor) -> Tensor:
+                squares, linear = (gradient.mul_(slopes) @ factors.mT).sum(0).chunk(2, 1)
+                found = linear.addcmul(squares, a.features, value=2)[:, : len(self._numbers)]
+                return found.new_zeros(len(found), len(self._space.kinds)).index_copy_(1, self._columns, found)
+
+            return values, back
+
+        return covariance
+
+    def variance(self, theta: Tensor, rows: Rows) -> Tensor:
+        """The prior variance `(s, n)`, or `(s, 1)` if it is the same for all rows."""
+        size = theta[:, self._n_weights, None].exp()
+        return _OFFSET + (size * self._loadings(theta).square().sum(0)[:, rows.sources] if self._origins else size)
+
+    def _loadings(self, theta: Tensor) -> Tensor:
+        """The multiples `(2, s, sources)` of the shared function and of the discrepancy."""
+        sizes, alike = theta[:, -1 - 2 * self.n_sources : -1].chunk(2, 1)
+        return sizes.exp() * torch.stack([alike.tanh(), 1 / alike.cosh()])
+
+    def _of_distances(self, theta: Tensor, squared: Tensor, a: Rows, b: Rows, with_slopes: bool) -> tuple[Tensor, Any]:
+        """The covariances at these squared distances, which it overwrites, and if wanted their slopes in those."""
+        size = theta[:, self._n_weights, None, None].exp()
+        if not self._origins:
+            values, slopes = _correlation(squared, size, with_slopes)
+            return values.add_(_OFFSET), slopes
+        (shared, own), same = self._loadings(theta), a.sources[:, None] == b.sources
+        rate = theta[:, -1, None, None].exp()
+        apart, more = _correlation(squared * rate, size * own[:, a.sources, None].square() * same, with_slopes)
+        values, slopes = _correlation(squared, size * shared[:, a.sources, None] * shared[:, None, b.sources], with_slopes)
+        return values + apart + _OFFSET * same, slopes + rate * more if with_slopes else None
+
+
+def _correlation(squared: Tensor, size: Tensor, with_slopes: bool) -> tuple[Tensor, Any]:
+    if not with_slopes:
+        return gram.MATERN[K["nu"]].consume(squared).mul_(size), None
+    values, slopes = gram.MATERN[K["nu"]].consume_with_slope(squared)
+    return values.mul_(size), slopes.mul_(size)
