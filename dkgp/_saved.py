@@ -127,13 +127,12 @@ register_object(
     "bo.Optimizer",
     bo.Optimizer,
     "history pending asked fits candidates replaced",
-    options="space directions surrogate n_constraints n_initial reference_point random_state",
+    options="space rules directions surrogate n_constraints n_initial reference_point random_state",
 )
 register_object("bo.Evaluation", bo.Evaluation, "point value constraints noise_variance")
-register_object("bo.Real", bo.Real, "low high log")
-register_object("bo.Integer", bo.Integer, "low high log")
-register_object("bo.Categorical", bo.Categorical, "levels")
-register_object("bo.Surrogates", Surrogates, "models failures count afresh")
+for _name in "Real Integer Categorical Task Fidelity Target Linear Forbid AtMost OnlyIf".split():
+    register_object(f"bo.{_name}", getattr(bo, _name), _arguments(getattr(bo, _name)))
+register_object("bo.Surrogates", Surrogates, "models count afresh")
 
 register_object("Encoder", Encoder, "fields names")
 register_object("ImageEncoder", ImageEncoder, "shape flat")

@@ -111,7 +111,7 @@ class Optimizer:
         if held:
             require_points(region, self._pool and self._pool.numbers, f"with fixed={held}")
         free_fidelity = space.fidelity is not None and space.names[space.fidelity] not in held
-        tried = [one.point for one in self._history] + self._replaced
+        tried = self._replaced + [one.point for one in self._history]
         planner = Planner(region, self._pool, tried, self._pending, free_fidelity)
         planner.require(count)
         size = count * (400 + 64 * len(space.kinds))  # each point is a dict, of which the caller gets a copy

@@ -75,7 +75,7 @@ def learn(
     if len(failed := failed[~space.has_match(failed, codes[succeeded])]):
         labels = torch.cat([torch.ones_like(failed[:, 0]), -torch.ones(len(good), dtype=torch.float64)])
         labelled = Outcome(torch.cat([failed, codes[succeeded]]), labels, torch.full_like(labels, _LABEL_NOISE))
-        failures = SearchGP(space, labelled, seed)
+        failures = SearchGP(space, labelled, seed, nu=1.5)
     return Beliefs(found, failures, failed, start)
 
 

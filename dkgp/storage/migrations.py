@@ -7,7 +7,7 @@ as the files of its version did, and never imports a class.
 from collections.abc import Callable, Iterator
 from typing import Any
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 
 def nodes(document: Any, *class_names: str) -> Iterator[dict[str, Any]]:
@@ -85,6 +85,30 @@ def _record(family: str, old: dict[str, Any]) -> dict[str, Any]:
     return facts | {"warm": warm, "refit_label": None, "sketch": old.pop("_sketch", [])}
 
 
+def _order_lists_of_numbers(document: Any) -> None:
+    """Make a search's lists of numbers ordered. Its fits took their levels as unrelated, so they are dropped."""
+    for state in states(document, "bo.Optimizer"):
+        space = state["options"]["items"]["space"]["items"]
+        for name, node in space.items():
+            levels = node["state"]["items"].get("levels", [])
+            if len(levels) > 1 and all(type(level) in (int, float) for level in levels):
+                space[name], state["fits"] = levels, _object("bo.Surrogates", models=[], count=0, afresh=0)
+
+
+def _name_candidates_columns(document: Any) -> None:
+    """Turn a search's candidates from rows in the order of its dimensions into named columns."""
+    for state in states(document, "bo.Optimizer"):
+        if (rows := state["candidates"]) is not None:
+            names = state["options"]["items"]["space"]["items"]
+            state["candidates"] = _dict(dict(zip(names, map(list, zip(*rows, strict=True)), strict=True)))
+
+
+def _drop_failure_model(document: Any) -> None:
+    """Drop a search's model of its failures, which is now fitted afresh from its history."""
+    for state in states(document, "bo.Surrogates"):
+        state.pop("failures", None)
+
+
 def _dict(items: dict[str, Any]) -> dict[str, Any]:
     return {"type": "dict", "items": items}
 
@@ -117,6 +141,15 @@ MIGRATIONS: dict[int, list[Callable[[Any], None]]] = {
         # Version 5 keeps the uncertainty of a GP's mean. Without it the mean is taken as known, as it was.
         _add("GPPosterior", within="arguments", trend=None),
         _add("ExactPosterior", within="arguments", trend=None),
+    ],
+    5: [
+        _add("bo.Real", step=None),
+        _add("bo.Integer", step=None),
+        _add("bo.Categorical", descriptors=None),
+        _add("bo.Optimizer", within="options", rules=[]),
+        _order_lists_of_numbers,
+        _name_candidates_columns,
+        _drop_failure_model,
     ],
 }
 

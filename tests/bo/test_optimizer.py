@@ -16,6 +16,7 @@ from scipy.optimize import Bounds
 
 import dkgp
 from dkgp.bo import Integer, Optimizer, Real, minimize
+from dkgp.bo.points import read_points
 from dkgp.bo.space import Space
 from dkgp.exceptions import ExhaustedError
 
@@ -51,7 +52,7 @@ def test_codes_and_values_go_both_ways(share, low, ratio, log):
     space = Space({"real": Real(low, low * ratio, log), "whole": whole, "level": [0, "0", None, False]})
     codes = space.spread(torch.full((1, 3), share, dtype=torch.float64))
     points = space.points(codes)
-    assert space.read(points, "points") == points
+    assert read_points(space, points, "points") == points
     assert space.matches(space.codes(points), codes, 1e-9).all()
 
 
@@ -386,7 +387,7 @@ def test_a_constraint_keeps_the_likelihood_only_if_that_takes_either_sign(likeli
     optimizer = Optimizer({"x": (0, 5)}, surrogate, n_constraints=1)
     optimizer.tell(x[:, None], 50 + 20 * x, 0.8 - x)
     assert optimizer.predict({"x": 3.0})[0][0, 1] == pytest.approx(-2.2, abs=0.2)
-    assert optimizer._fits().models[1].likelihood == of_constraint
+    assert optimizer._beliefs().surrogates.models[1].likelihood == of_constraint
 
 
 def test_a_resumed_search_keeps_its_starting_points():

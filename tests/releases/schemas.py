@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from dkgp.bo.surrogates import SearchKernel
+from dkgp.bo.regressors import SearchKernel
 from dkgp.storage.migrations import FORMAT_VERSION, nodes
 from dkgp.storage.registry import BY_NAME
 from dkgp.storage.writer import Writer

@@ -16,10 +16,10 @@ from dkgp.bo.model.evidence import Evidence
 from dkgp.bo.model.kernel import Kernel, Rows
 from dkgp.bo.space import Space
 
-G = dict(draws=8, entries=40000, pool=3.0, fantasy=1e-6)
+G = dict(draws=8, entries=40000, fantasy=1e-6)
 # The hyperparameters are fitted to no more rows than this, or than keep their derivatives within so many numbers.
 MOST_FITTED, _MOST_DERIVATIVES = 300, 2**24
-_LEAST_NOISE = 1e-9
+_LEAST_NOISE, _SAME_UNITS = 1e-9, 1.5
 _NODES, _WEIGHTS = (torch.from_numpy(part) for part in np.polynomial.hermite_e.hermegauss(24))
 
 
@@ -30,21 +30,22 @@ class SearchGP(Belief):
         space: The dimensions.
         outcome: The results.
         seed: That of the draws.
+        nu: The Matérn kernel's smoothness.
     """
 
-    def __init__(self, space: Space, outcome: Outcome, seed: int) -> None:
-        self._kernel = kernel = Kernel(space, outcome.codes)
+    def __init__(self, space: Space, outcome: Outcome, seed: int, nu: float = 2.5) -> None:
+        self._kernel = kernel = Kernel(space, outcome.codes, nu)
         self._rows = rows = kernel.rows(outcome.codes)
         self._sign = 1 if isinstance(outcome.direction, Target) else -SIGNS[outcome.direction]
         shares, is_huge = self._set_ranges(self._sign * outcome.values, outcome, space.filled(outcome.codes))
-        may_bend = outcome.may_bend and kernel.n_sources == 1 and outcome.noise is None and shares.std() > 0
+        may_bend = outcome.may_bend and outcome.noise is None and shares.std() > 0
         amounts, costs = warp.bends(len(shares)) if may_bend else (shares.new_zeros(1), shares.new_zeros(1))
         bent, slopes = warp.Bend(amounts)(shares[:, None])
-        centers, scales = bent.mean(0), bent.std(0) if may_bend else shares.new_ones(1)
+        centers, scales = bent.mean(0), bent.std(0) if shares.any() else shares.new_ones(1)
         targets, costs = (centers - bent) / scales, costs - (slopes / scales).log().sum(0)
         noise = torch.full_like(shares, torch.nan)
         if outcome.noise is not None:
-            noise = outcome.noise / self._widths[rows.sources] ** 2 + _LEAST_NOISE
+            noise = outcome.noise / (scales * self._widths[rows.sources]) ** 2 + _LEAST_NOISE
         noise = noise.masked_fill(is_huge, warp.W["doubt"])
 
         most = min(MOST_FITTED, max(30, int((_MOST_DERIVATIVES / len(kernel.start)) ** 0.5)))
@@ -78,18 +79,14 @@ class SearchGP(Belief):
                 low, high = losses[own][~found].aminmax()
                 if outcome.limit is None or high + (high - low) / 4 > outcome.limit:
                     is_huge[own], losses[own] = found, losses[own].clamp(low - (high - low) / 4, high + (high - low) / 4)
-        if len(masks) == 1 and outcome.may_bend and outcome.noise is None:
-            low, high = losses.aminmax()
-            self._lows, self._widths = low[None], (high - low if high > low else low.abs().clamp_min(1))[None]
-            return (losses - low) / self._widths, is_huge
-        counts = torch.stack([own.sum() for own in masks]).double()
-        means = torch.stack([losses[own].mean() if own.any() else losses.mean() for own in masks])
+        self._lows = torch.stack([losses[own].min() if own.any() else losses.min() for own in masks])
         spreads = torch.stack([losses[own].std() if own.sum() > 1 else losses.new_zeros(()) for own in masks])
-        trust = (counts - 1).clamp_min(0) * (spreads > 0)
-        logs = spreads.clamp_min(1e-300).log()
-        usual = trust @ logs / trust.sum() if trust.any() else (losses.std().nan_to_num(0) or losses.abs().max().clamp_min(1)).log()
-        self._lows, self._widths = means, ((trust * logs + G["pool"] * usual) / (trust + G["pool"])).exp()
-        return (losses - means[sources]) / self._widths[sources], is_huge
+        counts = torch.stack([own.sum() for own in masks]) * (spreads > 0)
+        # A source's rows may all lie near its best point, so only a great difference is taken for one of units.
+        ratios = (spreads / spreads[counts.argmax()]).log().where(counts > 0, 0)
+        widths = torch.nn.functional.softshrink(ratios, _SAME_UNITS).exp()
+        self._widths = widths * (((losses - self._lows[sources]) / widths[sources]).max() or losses.abs().max() or 1)
+        return (losses - self._lows[sources]) / self._widths[sources], is_huge
 
     @property
     def width(self) -> int:

@@ -13,7 +13,7 @@ from dkgp.bo.levels import Levels, Source
 from dkgp.bo.space import Space
 
 K = dict(apart=4, wc=0.0, ww=1.6, wt=10.0, wp=1.0, lc=-1.0, lw=1.0, dc=-1.0, dw=1.0, ldc=-1.5, vc=0.5, vw=1.0, nc=-6.0, nw=2.5, nt=1.0,
-         hd=12, hc=-3.0, hw=1.0, ht=0.5, rho=0.8, rw=1.2, fr=1.5, sw=0.7, nu=2.5, dp=1.0, ncl=-6.0, vcl=0.5)
+         hd=12, hc=-3.0, hw=1.0, ht=0.5, rho=0.8, rw=1.2, rate=-0.3, fr=2.5, sw=0.7, dp=1.0, ncl=-6.0, vcl=0.5)
 # The prior variance of each source's constant mean, and the least noise variance.
 _OFFSET, _LEAST_NOISE = 4.0, 1e-9
 
@@ -41,7 +41,7 @@ class Prior(NamedTuple):
 
 
 class Kernel:
-    """A Matérn-5/2 kernel of a weighted distance. Its hyperparameters are vectors `(..., p)` of logarithms.
+    """A Matérn kernel of a weighted distance. Its hyperparameters are vectors `(..., p)` of logarithms.
 
     Each number has a weight, which is its inverse squared lengthscale. Each category has one for two levels being
     different, and one for the distance between their descriptors; a few descriptors have one each.
@@ -51,9 +51,11 @@ class Kernel:
     Args:
         space: The dimensions.
         seen: The codes of the results, whose sources are those that can be told apart.
+        nu: The smoothness.
     """
 
-    def __init__(self, space: Space, seen: Tensor) -> None:
+    def __init__(self, space: Space, seen: Tensor, nu: float = 2.5) -> None:
+        self._map = gram.MATERN[nu]
         self._space, kinds = space, list(enumerate(space.kinds))
         self._numbers = [i for i, one in kinds if not isinstance(one, Levels)]
         self._columns = torch.tensor(self._numbers, dtype=torch.long)
@@ -89,8 +91,8 @@ class Kernel:
         priors += [Prior(K["ncl"] if self._categories else K["nc"], K["nw"], K["nt"])] * count
         if self._origins:
             related = K["fr"] if space.fidelity is not None else K["rho"]
-            priors += [Prior(0.0, K["sw"])] * count + [Prior(K["fr"] + .5, K["rw"])] + [Prior(related, K["rw"])] * (count - 1)
-            priors += [Prior(-0.3, 1.0)]
+            priors += [Prior(0.0, K["sw"], 1.5)] * count + [Prior(related + .5, K["rw"])] + [Prior(related, K["rw"])] * (count - 1)
+            priors += [Prior(K["rate"], 1.0)]
         self._centers, self._widths, self._tails = torch.tensor(priors, dtype=torch.float64).T
 
     def rows(self, codes: Tensor) -> Rows:
@@ -174,17 +176,16 @@ class Kernel:
         """The covariances at these squared distances, which it overwrites, and if wanted their slopes in those."""
         size = theta[:, self._n_weights, None, None].exp()
         if not self._origins:
-            values, slopes = _correlation(squared, size, with_slopes)
+            values, slopes = self._correlation(squared, size, with_slopes)
             return values.add_(_OFFSET), slopes
         (shared, own), same = self._loadings(theta), a.sources[:, None] == b.sources
         rate = theta[:, -1, None, None].exp()
-        apart, more = _correlation(squared * rate, size * own[:, a.sources, None].square() * same, with_slopes)
-        values, slopes = _correlation(squared, size * shared[:, a.sources, None] * shared[:, None, b.sources], with_slopes)
+        apart, more = self._correlation(squared * rate, size * own[:, a.sources, None].square() * same, with_slopes)
+        values, slopes = self._correlation(squared, size * shared[:, a.sources, None] * shared[:, None, b.sources], with_slopes)
         return values + apart + _OFFSET * same, slopes + rate * more if with_slopes else None
 
-
-def _correlation(squared: Tensor, size: Tensor, with_slopes: bool) -> tuple[Tensor, Any]:
-    if not with_slopes:
-        return gram.MATERN[K["nu"]].consume(squared).mul_(size), None
-    values, slopes = gram.MATERN[K["nu"]].consume_with_slope(squared)
-    return values.mul_(size), slopes.mul_(size)
+    def _correlation(self, squared: Tensor, size: Tensor, with_slopes: bool) -> tuple[Tensor, Any]:
+        if not with_slopes:
+            return self._map.consume(squared).mul_(size), None
+        values, slopes = self._map.consume_with_slope(squared)
+        return values.mul_(size), slopes.mul_(size)

@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 import dkgp
 from dkgp import linalg
 from dkgp.bo import pools
-from dkgp.bo.evaluations import pareto_front
+from dkgp.bo.goals import pareto_front
 from dkgp.bo.space import Space
 from dkgp.linalg import batches
 from dkgp.predictive import GaussianPredictive
