@@ -14,6 +14,7 @@ from dkgp.estimators.attributes import Record, WarmState
 from dkgp.estimators.stream import Stream
 from dkgp.gp.means import Plane, StandardizedMean
 from dkgp.infinite.base import Finite
+from dkgp.kernels.autoregressive import Autoregressive
 from dkgp.kernels.basis import Basis
 from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.standardized import Standardized
@@ -41,6 +42,7 @@ from dkgp.posteriors.effects import Effects
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.inducing import Inducing
 from dkgp.posteriors.iterative import Iterative
+from dkgp.posteriors.levels import Levels, OnLevels
 from dkgp.posteriors.neighbors import Neighbors
 from dkgp.posteriors.process import Conditioned, Prior
 from dkgp.posteriors.recorded import Recorded
@@ -87,6 +89,7 @@ register_object("OnCoordinates", OnCoordinates, "probe", arguments="inner kernel
 register_object("repairs.AsinhWarped", AsinhWarped, "probe", arguments="inner parameters log_jacobian")
 register_object("repairs.Tailed", Tailed, "probe", arguments="inner shape")
 register_object("CorrelatedOutputs", CorrelatedOutputs, "probe", arguments="stacked center scale noise")
+register_object("OnLevels", OnLevels, "probe", arguments="inner levels")
 register_object("DeepPosterior", DeepPosterior, "probe features", arguments="kernel sketch inner probes")
 register_object("ProcessPosterior", ProcessPosterior, "probe", arguments="draws given evidence added")
 register_object(
@@ -104,6 +107,7 @@ register_object("Recorded", Recorded, "probe", arguments="inner column label")
 
 register_object("Prior", Prior, "kernel mean")
 register_object("Trend", Trend, "columns center scale information score is_centered missed")
+register_object("Levels", Levels, "column label values center scale noise")
 register_object("SampledPriors", SampledPriors, "kernel mean likelihood trend draws")
 register_object("RowPrior", RowPrior, "kernel mean")
 register_object("Conditioned", Conditioned, "parent x y noise jitter alpha")
@@ -190,6 +194,7 @@ register_module("Bernoulli", likelihoods.Bernoulli)
 register_module("Ordinal", likelihoods.Ordinal, "order")
 register_module("Softmax", likelihoods.Softmax, "n_classes")
 register_module("Coregional", Coregional, "base n_outputs")
+register_module("Autoregressive", Autoregressive, "is_flat")
 register_module("Residual", Residual, "main shortcut")
 register_module("infinite.Finite", Finite, "layer weight bias")
 register_module("NNGP", kernels.NNGP, "input_shape columns", net=lambda kernel: kernel.architecture)

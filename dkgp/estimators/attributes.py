@@ -15,6 +15,7 @@ from dkgp.families import Family, History
 from dkgp.posteriors import IndependentOutputs, Warped, bare, outputs_of
 from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.levels import OnLevels
 from dkgp.predictive.arrays import to_array
 from dkgp.solvers import FitResult
 
@@ -121,7 +122,7 @@ def earlier_result(fitted: dict[str, Any], output: int) -> FitResult:
 def likelihood_of(posterior: Any) -> Any:
     """Return a copy of the likelihood of one output's posterior, behind any network or hidden layers."""
     gp = getattr(posterior, "inner", None) or getattr(posterior, "_given", posterior)
-    if posterior.output_shape or not isinstance(gp, GPPosterior):
+    if posterior.output_shape or isinstance(posterior, OnLevels) or not isinstance(gp, GPPosterior):
         raise AttributeError("This model has no likelihood_. For its noise, see noise_variance_.")
     return (gp.mean_noise if isinstance(gp, AveragedPosterior) else gp._likelihood).copy()
 

@@ -20,7 +20,7 @@ from dkgp.estimators.reading import AnyEncoder
 from dkgp.estimators.summary import Summary, summarize
 from dkgp.families import Family
 from dkgp.families.added import Addition
-from dkgp.families.observations import ready_for_censored
+from dkgp.families.scheme import ready_for_censored
 from dkgp.posteriors import bare
 from dkgp.posteriors.recorded import as_kernel_sees, is_censoring, recorded_layer, with_censored_rows
 from dkgp.predictive import ArrayPredictive, Posterior

@@ -15,7 +15,7 @@ from dkgp.estimators.attributes import Record, WarmState
 from dkgp.estimators.labels import Labels
 from dkgp.estimators.options import context_of
 from dkgp.families import Family, History, Output, intervals, memory, validation, warping
-from dkgp.families.observations import Scheme
+from dkgp.families.scheme import Scheme
 from dkgp.linalg.cache import kernel_cache
 from dkgp.linalg.memory import within_memory
 from dkgp.posteriors import layers
@@ -39,7 +39,7 @@ def fit(estimator: Any, X: Any, y: Any, weights: Any, noise: Any, validation_dat
 
         given, example = reading.read(estimator, X, y, weights, noise, classes)
         encoder = reading.encoder_for(given, example, family.flattens_images, family.kernel_on_columns())
-        scheme = observed.scheme_of(options.get("exposure"), encoder, is_censoring(example.noise))
+        scheme = observed.scheme_of(options, encoder, is_censoring(example.noise))
         held_out = reading.validation_rows(estimator, validation_data, example, encoder, context.device, scheme)
         data = given and given.encoded(encoder, owner, context.device)
         family = replace(family, inducing_points=reading.points(family.inducing_points, encoder, owner, context.device))

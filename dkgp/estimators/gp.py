@@ -70,6 +70,9 @@ class GPRegressor(Regressor, Additive):
             count or an amount; or, for `"binomial"`, its number of trials. The kernel does not see that column.
         hyperparameters: `"averaged"` averages predictions over the posterior of the kernel's parameters and the noise,
             and `"point"` uses their most probable values. `"auto"` averages where the rows are too few to fix them.
+        fidelity: The name or position of a numeric column of X that holds each row's level, such as a mesh's size. A
+            larger value is nearer the truth. Each level is a multiple of the one below, plus a discrepancy with its own
+            copy of the kernel. A row is predicted at the level that it names.
 
     Attributes:
         posterior_ (Posterior): The torch-level posterior, which takes `encode(X)`.
@@ -79,7 +82,7 @@ class GPRegressor(Regressor, Additive):
         lengthscales_ (ndarray): One for each of `encoded_columns_`, `(d,)` or `(c, d)`, and infinite for a column that
             the kernel ignores. Only a kernel that is a single function of distance has them.
         noise_variance_ (float): That of a new observation; `(c,)` for several outputs. Only where it is constant. Where
-            the fit averages over the hyperparameters, it is their mean.
+            the fit averages over the hyperparameters, it is their mean. With a `fidelity`, it is the highest level's.
         log_marginal_likelihood_value_ (float): The log evidence or its lower bound, summed over rows and outputs.
         output_correlation_ (ndarray): With `correlated_outputs`, the outputs' prior correlation `(c, c)`.
         diagnostics_ (dict): The solver that was chosen and why, the accuracy that it reached, and whether training
@@ -99,6 +102,7 @@ class GPRegressor(Regressor, Additive):
 
     _family = GP
     _keeps_rows = True
+    fidelity: str | int | None = None  # for pickles that are older than the option
 
     def __init__(
         self,
@@ -129,6 +133,7 @@ class GPRegressor(Regressor, Additive):
         n_neighbors: int | str = "auto",
         exposure: str | int | None = None,
         hyperparameters: str = "auto",
+        fidelity: str | int | None = None,
     ) -> None:
         self._store(locals())
 

@@ -9,7 +9,7 @@ import torch
 
 from dkgp._warnings import noting, quietly, warn
 from dkgp.estimators import reading
-from dkgp.estimators.observed import Censoring
+from dkgp.estimators.observed import Censoring, has_new_level
 from dkgp.estimators.reading import Given
 from dkgp.estimators.stream import LAST_FIT_ROWS, Stream
 from dkgp.exceptions import AccuracyWarning
@@ -38,10 +38,10 @@ def add(estimator: Any, *arguments: Any) -> None:
     given = _read(estimator, arguments)
     arguments = _arguments(estimator, given)
     with quietly():
-        estimator._rows_like_training(*arguments)  # bad rows are refused, whether or not a fit is due
+        rows = estimator._rows_like_training(*arguments)  # bad rows are refused, whether or not a fit is due
         stream = stream.plus(given, estimator._encoder)
         due = stream.is_due(estimator._encoder, hasattr(estimator, "classes_"))
-    if not due:
+    if not (due or has_new_level(estimator.posterior_, rows.x)):
         return _take_over(estimator, copy.copy(estimator)._add_rows(*arguments), stream)
     whole = stream.whole()
     stream = stream.after_fit(whole)

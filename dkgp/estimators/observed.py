@@ -1,4 +1,4 @@
-"""Reading a regressor's `exposure` and `censored` from the caller's tables."""
+"""Reading a regressor's `exposure`, `censored` and `fidelity` from the caller's tables."""
 
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from dkgp._checks import listing, suggestion
 from dkgp._warnings import quietly
-from dkgp.families.observations import Scheme
+from dkgp.families.scheme import Scheme
+from dkgp.posteriors.levels import levels_behind
 from dkgp.posteriors.recorded import check_exposure, recorded_layer
 from dkgp.predictive import Posterior
 from dkgp.tables import Encoder, Table
@@ -17,6 +18,10 @@ from dkgp.tables.cells import read_table
 from dkgp.tables.fields import Empty, Quantity
 
 _CODES = "0 where y is exact, +1 where the truth is above y, and -1 where it is below"
+_CONTENTS = {
+    "exposure": "numbers or durations, and not text, dates or labels. Convert it",
+    "fidelity": "numbers, and not text, dates or labels. Number its levels, with the larger nearer the truth",
+}
 
 
 class Censoring(NamedTuple):
@@ -62,46 +67,66 @@ def read_codes(censored: Any, y: Any, shape: tuple[int, int], order: list[str] |
     return codes
 
 
-def scheme_of(exposure: Any, encoder: Any, censored: bool) -> Scheme:
-    """Return how the rows of a fit were observed, given the `exposure` option and the table's encoder."""
-    if exposure is None:
-        return Scheme(censored=censored)
-    if isinstance(exposure, bool) or not isinstance(exposure, str | Integral):
+def scheme_of(options: dict[str, Any], encoder: Any, censored: bool) -> Scheme:
+    """Return how the rows of a fit were observed, given the estimator's options and the table's encoder."""
+    exposure, label = _named_column("exposure", options.get("exposure"), encoder)
+    return Scheme(exposure, label, censored, _named_column("fidelity", options.get("fidelity"), encoder)[0])
+
+
+def _named_column(option: str, key: Any, encoder: Any) -> tuple[int | None, str]:
+    """Return the encoded column of numbers that an option names, if it is set, and how messages refer to it."""
+    if key is None:
+        return None, ""
+    if isinstance(key, bool) or not isinstance(key, str | Integral):
         raise TypeError(
-            f"exposure must be the name or the position of a column of X, not a {type(exposure).__name__}. "
+            f"{option} must be the name or the position of a column of X, not a {type(key).__name__}. "
             "Add the values to X as a column."
         )
     if not isinstance(encoder, Encoder):
-        raise ValueError("exposure names a column of a table, but X holds images. Leave it as None.")
+        raise ValueError(f"{option} names a column of a table, but X holds images. Leave it as None.")
     names, count = encoder.names or [], encoder.n_features
-    if isinstance(exposure, str) and exposure not in names:
+    if isinstance(key, str) and key not in names:
         has = f"X has {listing(names)}" if names else "X has no column names. Pass a data frame, or give a position"
-        raise ValueError(f"exposure names the column {exposure!r}, but {has}.{suggestion(exposure, names)}")
-    position = names.index(exposure) if isinstance(exposure, str) else int(exposure)
+        raise ValueError(f"{option} names the column {key!r}, but {has}.{suggestion(key, names)}")
+    position = names.index(key) if isinstance(key, str) else int(key)
     if not -count <= position < count:
-        raise ValueError(f"exposure is column {position}, but X has columns 0 to {count - 1}. Give one of those.")
+        raise ValueError(f"{option} is column {position}, but X has columns 0 to {count - 1}. Give one of those.")
     field, label = encoder.fields[position], f"column {repr(names[position]) if names else position % count}"
     if isinstance(field, Empty) or getattr(field, "has_gaps", False):
-        raise ValueError(f"The exposure, {label}, is missing (NaN) in some rows. Fill or drop them.")
+        raise ValueError(f"The {option}, {label}, is missing (NaN) in some rows. Fill or drop them.")
     if not isinstance(field, Quantity) or field.kind == "date":
-        raise TypeError(
-            f"The exposure, {label}, must hold numbers or durations, and not text, dates or labels. Convert it, or "
-            "name another column."
-        )
-    origins = [one.position for one in encoder.layout()[1]]
-    return Scheme(origins.index(position % count), label, censored)
+        raise TypeError(f"The {option}, {label}, must hold {_CONTENTS[option]}, or name another column.")
+    return [one.position for one in encoder.layout()[1]].index(position % count), label
 
 
 def scheme_behind(posterior: Posterior) -> Scheme:
-    """Return the exposure of a fitted model, whatever its options are now."""
+    """Return the exposure or the fidelity of a fitted model, whatever its options are now."""
+    if levels := levels_behind(posterior):
+        return Scheme(fidelity=levels.column)
     return Scheme() if (layer := recorded_layer(posterior)) is None else Scheme(layer.column, layer.label)
 
 
 def check_table(scheme: Scheme, table: Any, encoder: Any, owner: str) -> None:
-    """Refuse rows with a bad exposure, before the encoder can fill in a missing one."""
-    if scheme.column is None or not isinstance(table, Table):
+    """Refuse rows with a bad exposure or with no fidelity, before the encoder can fill in a missing one."""
+    if not isinstance(table, Table):
         return
-    position = encoder.layout()[1][scheme.column].position
+    if scheme.column is not None:
+        check_exposure(torch.tensor(_values(scheme.column, table, encoder, owner)), scheme.label, whole=False)
+    if scheme.fidelity is not None and (count := np.isnan(_values(scheme.fidelity, table, encoder, owner)).sum()):
+        origin = encoder.layout()[1][scheme.fidelity]
+        raise ValueError(
+            f"The fidelity, column {origin.position if origin.name is None else repr(origin.name)}, is missing (NaN) "
+            f"in {count} row(s). Fill in the level that each is to have, or drop them."
+        )
+
+
+def has_new_level(posterior: Posterior, x: Tensor) -> bool:
+    """Return whether encoded rows have a fidelity that the model has not seen."""
+    return (levels := levels_behind(posterior)) is not None and not levels.nearest(x)[1].all()
+
+
+def _values(column: int, table: Table, encoder: Any, owner: str) -> np.ndarray:
+    position = encoder.layout()[1][column].position
     with quietly():  # the encoder will say it again
         cells = encoder._match(table, owner)[position]
-    check_exposure(torch.tensor(encoder.fields[position].read(cells)), scheme.label, whole=False)
+    return encoder.fields[position].read(cells)

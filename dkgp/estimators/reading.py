@@ -10,7 +10,7 @@ from dkgp._checks import listing
 from dkgp.data import Dataset
 from dkgp.estimators.observed import Censoring, check_table, read_codes
 from dkgp.families import Family
-from dkgp.families.observations import Scheme
+from dkgp.families.scheme import Scheme
 from dkgp.posteriors import layers
 from dkgp.posteriors.recorded import is_censoring
 from dkgp.predictive import Posterior

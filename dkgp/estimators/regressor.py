@@ -136,7 +136,10 @@ class Regressor(RegressorMixin, Estimator):
 
     @property
     def likelihood_(self) -> Any:
-        """A frozen copy of the fitted likelihood, or a list for several outputs. Not for Laplace or correlated ones."""
+        """A frozen copy of the fitted likelihood, or a list for several outputs.
+
+        Not for Laplace, correlated outputs or fidelities.
+        """
         return per_output([unwrapped(likelihood_of(one)) for one in outputs_of(self.posterior_)])
 
     @property

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from dkgp._warnings import warn
 from dkgp.data import Dataset
-from dkgp.exceptions import TooLargeError
+from dkgp.exceptions import AccuracyWarning, TooLargeError
 from dkgp.gp.coefficients import prior_trend
 from dkgp.gp.hyperposterior import Hyperposterior
 from dkgp.kernels import DeepKernel
@@ -56,13 +57,28 @@ def check(family: Any, data: Dataset) -> None:
         raise ValueError(f"hyperparameters='averaged' cannot be used, since {reason}. {remedy}")
 
 
-def averaged(family: Any, result: FitResult, data: Dataset, context: FitContext) -> FitResult:
-    """Return a fit's result, with its posterior and its noise averaged if the family's option says so."""
+def averaged(
+    family: Any, result: FitResult, data: Dataset, context: FitContext, n_scarce: int | None = None
+) -> FitResult:
+    """Return a fit's result, with its posterior and its noise averaged if the family's option says so.
+
+    If some hyperparameters rest on only `n_scarce` of the distinct inputs, `"auto"` goes by that number.
+    """
     point, is_auto = result.posterior, family.hyperparameters == "auto"
     if family.hyperparameters == "point" or refusal(family, data) or type(point) is not ExactPosterior:
         return result
     data = data.gather()
-    if is_auto and not (family.optimize and len(data.x.unique(dim=0)) <= _SOME_INPUTS):
+    count = len(data.x.unique(dim=0))
+    if is_auto and not (family.optimize and (n_scarce or count) <= _SOME_INPUTS):
+        return result
+    if is_auto and count > MOST_INPUTS:
+        if n_scarce and n_scarce <= _FEW_INPUTS:
+            warn(
+                f"Some hyperparameters rest on only {n_scarce} row(s), but {count:,} distinct rows are too many to "
+                f"average over them, so the intervals may be too narrow. Keep at most {MOST_INPUTS:,} rows, or check "
+                "the intervals on held-out rows.",
+                AccuracyWarning,
+            )
         return result
     if not location_and_scale(data.y, data.weights)[2]:  # a constant target says nothing of the hyperparameters
         return result
@@ -76,10 +92,12 @@ def averaged(family: Any, result: FitResult, data: Dataset, context: FitContext)
     trend = prior_trend(model.mean, data)
     density = Hyperposterior(model, data, trend)
     size = len(density.basis)
-    is_wanted = density.n_of_kernel and density.n_inputs <= max(_FEW_INPUTS, _INPUTS_EACH * size)
+    is_wanted = density.n_of_kernel and (n_scarce or density.n_inputs) <= max(_FEW_INPUTS, _INPUTS_EACH * size)
     if not size or (is_auto and not (is_wanted and _has_time(context))):
         return result
     steps = _STEPS if density.is_batched else _STEPS_ONE_BY_ONE
+    if n_scarce and count <= 2 * _SOME_INPUTS:  # that posterior is far from its Laplace approximation
+        steps = 2 * _STEPS_ONE_BY_ONE
     chains = sample(density, density.precision(), _DRAWS, steps if is_auto else 2 * _STEPS, context.generator())
     priors = SampledPriors(model.kernel, model.mean, model.likelihood, trend, density.values(chains.points))
     posterior = AveragedPosterior.of(point, priors, density.learned, family.warp is not None)

@@ -1,5 +1,6 @@
 """The plain GP: select a solver, run it, and check the result."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,9 +11,10 @@ from dkgp._checks import check_auto, check_choice
 from dkgp._warnings import warn
 from dkgp.data import Dataset
 from dkgp.exceptions import AccuracyWarning
-from dkgp.families import averaging, correlated
+from dkgp.families import averaging
 from dkgp.families.base import Family, Output, form
 from dkgp.families.mean_error import with_mean_error
+from dkgp.families.observations import Lifted, Observations, kind_for
 from dkgp.gp.exact import check_kernel
 from dkgp.gp.means import check_mean
 from dkgp.gp.structure import Structure
@@ -21,6 +23,7 @@ from dkgp.kernels.operator import BACKENDS
 from dkgp.posteriors import IndependentOutputs, layers, outputs_of
 from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.exact import ExactPosterior
+from dkgp.posteriors.levels import levels_behind
 from dkgp.predictive import Posterior
 from dkgp.solvers import SGPR, SVGP, FitResult, GPPrior, Problem, selection, sgpr, two_stage
 from dkgp.solvers.automatic import Automatic, as_neighbors, outgrown
@@ -41,6 +44,7 @@ class GP(Family):
     """A GP with any kernel, mean, likelihood and solver.
 
     Attributes:
+        fidelity: The caller's option, which the driver replaces by the encoded column.
         solver: The one that `with_solver` has selected.
         reason: Why it did so.
         outputs_left: Of several outputs, how many are still to be fitted, with this one.
@@ -52,6 +56,7 @@ class GP(Family):
     backend: str = "auto"
     correlated_outputs: bool = False
     hyperparameters: str = "auto"
+    fidelity: Any = None
     warp: str | None = None
     solver: Any = None
     reason: str = ""
@@ -74,15 +79,16 @@ class GP(Family):
     def kernel_on_columns(self) -> Any:
         return self.kernel
 
+    def needs_all_rows(self, count: int) -> bool:
+        return self.fidelity is not None or super().needs_all_rows(count)
+
     def outputs(self, data: Dataset, context: FitContext) -> list[Output]:
         parts = super().outputs(data, context)
         each, count = [part.family.likelihood for part in parts], len(parts)
-        if self.correlated_outputs and count > 1:
-            averaging.check(replace(self, likelihood=each[0]), data)
-            kernel = correlated.kernel_for(self.kernel, self.mean, each)
-            return [
-                Output(_Correlated(**vars(self) | {"kernel": kernel, "likelihood": each[0]}, each=each), data, None)
-            ]
+        if (kind := kind_for(self, count)) and kind.joins_outputs:
+            return [_Observing.over(kind, self, data, each, context)]
+        if kind:
+            return [_Observing.over(kind, self, part.data, [each[i]], context) for i, part in enumerate(parts)]
         common = replace(self, likelihood=each[0]).with_solver(data, context, count)
         return [
             part._replace(family=replace(common, likelihood=each[i], outputs_left=(count - i) * (count > 1)))
@@ -167,9 +173,11 @@ class GP(Family):
 
     @staticmethod
     def describe(posterior: Posterior, diagnostics: dict[str, Any]) -> dict[str, Any]:
-        is_averaged = any(isinstance(output, AveragedPosterior) for output in outputs_of(posterior))
+        on_levels = outputs_of(posterior) if levels_behind(posterior) else []
+        gps = [output.inner for output in on_levels] or outputs_of(posterior)
+        is_averaged = any(isinstance(gp, AveragedPosterior) for gp in gps)
         diagnostics = diagnostics | {"hyperparameters": "averaged" if is_averaged else "point"}
-        if not (outputs := exact_outputs(posterior, diagnostics)):
+        if not (outputs := gps if on_levels else exact_outputs(posterior, diagnostics)):
             return {"diagnostics_": diagnostics}
         jitter, residual = (max(output.jitter for output in outputs), max(output.residual for output in outputs))
         if residual > _POOR_RESIDUAL:
@@ -180,22 +188,52 @@ class GP(Family):
                 AccuracyWarning,
             )
         return {
-            "log_marginal_likelihood_value_": sum(output.log_marginal_likelihood.item() for output in outputs),
+            "log_marginal_likelihood_value_": sum(one.log_marginal_likelihood.item() for one in on_levels or outputs),
             "diagnostics_": diagnostics | {"jitter": jitter, "residual": residual},
         }
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Correlated(GP):
-    """Outputs that inform each other, as one GP. `each` has their likelihoods."""
+class _Observing(GP):
+    """The one GP that some `Observations` are lifted to. Its options are those of the `lifted` problem."""
 
-    each: list[Any]
+    observations: Observations
+    lifted: Lifted
+
+    @classmethod
+    def over(cls, kind: type[Observations], family: GP, data: Dataset, each: list[Any], context: FitContext) -> Output:
+        """Return the part of a fit for these rows, whose outputs have `each` a likelihood."""
+        family = replace(family, likelihood=each[0])
+        observations = kind.of(family, data, each, context.columns)
+        lifted = observations.lift(data, family.kernel, family.inducing_points)
+        family = replace(family, kernel=lifted.kernels[0], inducing_points=lifted.inducing_points)
+        return Output(cls(**vars(family), observations=observations, lifted=lifted), data, None)
 
     def fit(self, data: Dataset, context: FitContext, previous: FitResult | None) -> FitResult:
-        stack, points = correlated.Stack.of(data, self.each), self.inducing_points
-        context = replace(context, columns=stack.columns(context.columns), validation=None)
-        gp = replace(self, likelihood=stack.likelihood, inducing_points=None if points is None else stack.pairs(points))
-        return stack.unstacked(gp.with_solver(stack.rows, context).solve(stack.rows, context, previous))
+        rows, kernels, likelihood, columns, _, n_scarce = self.lifted
+        context = replace(context, columns=columns, validation=None)
+        gp = replace(self, likelihood=likelihood)
+        if self.inference == "auto" and (only := self.observations.inference):
+            gp = replace(gp, inference=only).with_solver(rows, context)
+            gp = replace(gp, reason=f"{self.observations.option} needs it")
+        else:
+            gp = gp.with_solver(rows, context)
+        averaging.check(gp, rows)
+        if len(kernels) == 1 or previous:
+            result = gp.solve(rows, context, previous)
+        else:
+            result = max(gp._each_kernel(context), key=lambda one: one.log_evidence)
+        if n_scarce is not None:
+            result = averaging.averaged(
+                gp, with_mean_error(result, rows, context, self.optimize), rows, context, n_scarce
+            )
+        return self.observations.lower(result)
+
+    def _each_kernel(self, context: FitContext) -> Iterator[FitResult]:
+        for i, kernel in enumerate(kernels := self.lifted.kernels):
+            with context.stage(f"kernel {i}"):
+                result = replace(self, kernel=kernel).solve(self.lifted.rows, context.share(1 / (len(kernels) - i)))
+            yield result
 
 
 def _check_residuals(result: FitResult, data: Dataset, context: FitContext) -> None:

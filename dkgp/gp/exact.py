@@ -109,7 +109,8 @@ class ExactGP(torch.nn.Module):
             gaps = [i for i, column in enumerate(data.columns) if column.kind == "gap"]
             first, floor = (share * variance.item() for share in (_TYPICAL_NOISE, _NOISE_FLOOR[dtype]))
             likelihood = Gaussian(first, learned=True, floor=floor, gaps=gaps).to(rows.x.device)
-            hints.priors.append(WeakPrior(likelihood.raw_variances, (_TYPICAL_NOISE * variance).log(), _NOISE_WIDTH))
+            typical, width = getattr(kernel, "typical_noise", None) or (_TYPICAL_NOISE, _NOISE_WIDTH)
+            hints.priors.append(WeakPrior(likelihood.raw_variances, (typical * variance).log(), width))
         else:
             check_non_negative("noise_variance", as_float64("noise_variance", noise_variance))
             likelihood = Gaussian(float(noise_variance), learned=False).to(rows.x.device)

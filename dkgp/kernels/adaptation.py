@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import gpytorch
@@ -26,13 +27,13 @@ from dkgp import networks
 from dkgp._checks import listing
 from dkgp.kernels import foreign
 from dkgp.kernels.base import Kernel, Typical, inside
-from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.dot_product import DotProduct, Linear
 from dkgp.kernels.embedded import Embedded
 from dkgp.kernels.evaluation import COMBINATIONS, evaluate
 from dkgp.kernels.geographic import Geographic, places
 from dkgp.kernels.group import Group, groups_in, with_labels
+from dkgp.kernels.lifted import LiftedKernel
 from dkgp.kernels.network import NetworkKernel
 from dkgp.kernels.periodic import with_periods_of
 from dkgp.kernels.standardized import Standardized
@@ -41,7 +42,6 @@ from dkgp.kernels.sums import Sum, is_sum
 from dkgp.kernels.tabular import Tabular
 from dkgp.storage.modules import all_tensors
 
-_MIXING_WIDTH = 2.0
 # The kernels whose parts `evaluate` reaches by itself.
 _OPENED = *COMBINATIONS, ScaleKernel, AdditiveStructureKernel, ProductStructureKernel, GridKernel
 
@@ -289,10 +289,9 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
         hints.priors += [WeakPrior(raw, torch.zeros_like(raw), width) for raw, width in offsets.items() if raw.numel()]
     if isinstance(kernel, Embedded):
         kernel.base = _adapt(kernel.base, kernel.as_base_sees(data), variance, hints)
-    if isinstance(kernel, Coregional):
-        inputs = data.select(torch.arange(data.x.shape[1] - kernel.n_outputs, device=data.x.device))
-        kernel.base = _adapt(kernel.base, inputs, variance, hints)
-        hints.priors.append(WeakPrior(kernel.raw_mixing, torch.zeros_like(kernel.raw_mixing), _MIXING_WIDTH))
+    if isinstance(kernel, LiftedKernel):
+        own = kernel.adapt_parts(partial(_adapt, hints=hints), data, variance)
+        hints.priors += [WeakPrior(*prior) for prior in own]
     for name, pair in kernel.typical(data, variance).items():
         typical, given = _read_typical(kernel, name, pair, data), not kernel.is_unset(name)
         _start(kernel, name, typical, data)

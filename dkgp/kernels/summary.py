@@ -30,6 +30,22 @@ class Column:
     is_date: bool = False
 
 
+def column_label(column: Column) -> str:
+    """Return how messages refer to the caller's column."""
+    return f"column {column.position if column.name is None else repr(column.name)}"
+
+
+def check_unread(kernel: torch.nn.Module | None, columns: Sequence[Column], index: int, role: str) -> None:
+    """Refuse a kernel that asks for the column at an `index`, which has another `role`, such as the exposure."""
+    own, count = columns[index], 1 + max(one.position for one in columns)
+    for part in () if kernel is None else kernel.modules():
+        if {own.name, own.position, own.position - count} & set(asked := getattr(part, "columns", None) or ()):
+            raise ValueError(
+                f"{type(part).__name__} asks for the columns {listing(list(asked))}, but {column_label(own)} "
+                f"is the {role}, which no kernel sees. To use it as an input too, add a copy of it to X."
+            )
+
+
 def location_and_scale(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The weighted mean and standard deviation over the rows, and whether the values vary at all.
 

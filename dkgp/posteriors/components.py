@@ -5,9 +5,11 @@ from typing import Any
 
 import gpytorch
 import torch
+from gpytorch.kernels import AdditiveKernel
 from torch import Tensor
 
 from dkgp import linalg
+from dkgp.kernels.autoregressive import Autoregressive
 from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.evaluation import diagonal, evaluate
 from dkgp.kernels.standardized import Standardized
@@ -16,6 +18,7 @@ from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.correlated import CorrelatedOutputs
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.independent import IndependentOutputs
+from dkgp.posteriors.levels import OnLevels
 from dkgp.posteriors.process import Updated, prior_of
 from dkgp.posteriors.transformed import Adjusted
 from dkgp.posteriors.warp import Warped
@@ -48,6 +51,9 @@ def _components(posterior: Posterior, x: Tensor) -> Components:
         uncentered = copy.copy(posterior)
         uncentered._center = torch.zeros_like(posterior._center)
         return {name: (posterior if name == MEAN else uncentered).changed(part, True) for name, part in stacked.items()}
+    if isinstance(posterior, OnLevels):
+        parts = _components(posterior.inner, posterior._inputs(x))
+        return {name: posterior.in_units(x, part, centered=name == MEAN) for name, part in parts.items()}
     if isinstance(posterior, AveragedPosterior):
         each = [_components(posterior.member(i), x) for i in range(len(posterior.weights))]
         parts = {name: [one[name] for one in each] for name in each[0]}
@@ -97,11 +103,16 @@ def _split(kernel: gpytorch.kernels.Kernel) -> dict[str, gpytorch.kernels.Kernel
     if isinstance(kernel, Coregional):
         shared = {name: _OfOutputs(term, kernel.mixing) for name, term in _split(kernel.base).items()}
         return {MEAN: _OfOutputs(None, torch.eye(kernel.n_outputs).to(kernel.mixing))} | shared
+    if isinstance(kernel, Autoregressive):
+        names = ["lowest level", *(f"discrepancy {i}" for i in range(1, len(kernel.terms)))]
+        each = zip(names, kernel.parts, kernel.mixing.split(1, 1), strict=True)
+        offsets = _OfOutputs(None, kernel.offset * torch.eye(len(names)).to(kernel.mixing))
+        return {MEAN: offsets} | {name: _OfOutputs(AdditiveKernel(*parts), mixing) for name, parts, mixing in each}
     return named_terms(kernel)
 
 
 class _OfOutputs(gpytorch.kernels.Kernel):
-    """One term of a `Coregional` kernel: `base(x, x′) · B[i, j]`, where B has the root `mixing`. No base means 1."""
+    """One term of a lifted kernel: `base(x, x′) · B[i, j]`, where B has the root `mixing`. No base means 1."""
 
     def __init__(self, base: gpytorch.kernels.Kernel | None, mixing: Tensor) -> None:
         super().__init__()

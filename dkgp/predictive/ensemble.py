@@ -98,8 +98,17 @@ class Ensemble(TensorPredictive):
         values = self._whole(values).unsqueeze(self._axis) if self._batched else self._whole(values)
         return self._each(lambda part: getattr(part, method)(values), axis)
 
-    def through(self, function: Callable[[Tensor, Any, Tensor], Any], x: Tensor, values: Tensor) -> "Ensemble":
-        """Return the mixture of `function(x, component, values)`, for points `(..., m, d)` and values `(..., m)`."""
+    def through(
+        self,
+        function: Callable[[Tensor, Any, Tensor], Any],
+        x: Tensor,
+        values: Tensor,
+        moments: tuple[Tensor, Tensor] | None = None,
+    ) -> "Ensemble":
+        """Return the mixture of `function(x, component, values)`, for points `(..., m, d)` and values `(..., m)`.
+
+        If its mean and variance are known as `moments`, the components are not needed to find them.
+        """
 
         def part(index: int) -> Predictive[Tensor]:
             return function(x, self._part(index), values)
@@ -108,7 +117,7 @@ class Ensemble(TensorPredictive):
             return function(x.unsqueeze(-3), self._parts[0], values.unsqueeze(-2))
 
         parts = batch if self._batched else [part(index) for index in range(len(self._parts))]
-        return Ensemble(parts, part, self._log_weights, self._event_dims, self.joint)
+        return Ensemble(parts, part, self._log_weights, self._event_dims, self.joint, moments)
 
     @property
     def _offsets(self) -> Tensor:

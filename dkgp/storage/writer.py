@@ -98,10 +98,11 @@ class Writer:
             self.foreign["__".join(path)] = name = type(module).__name__
             tensors = self.encode(modules.all_tensors(module), path)
             return node | {"type": "supplied module", "class": name, "path": path, "tensors": tensors}
-        entry, wrapped = BY_CLASS[type(module)], getattr(module, "_wraps", None)
+        entry, wrapped = BY_CLASS[type(module)], getattr(module, "_wraps", [])
+        wrapped = [wrapped] if isinstance(wrapped, str) else wrapped
 
         def parts(named: dict[str, Any]) -> dict[str, Any]:
-            return {key: self.encode(item, path if key == wrapped else [*path, key]) for key, item in named.items()}
+            return {key: self.encode(item, path if key in wrapped else [*path, key]) for key, item in named.items()}
 
         node |= {"type": "module", "class": entry.name, "arguments": parts(entry.state(module))}
         if not isinstance(module, gpytorch.priors.Prior):  # a prior's arguments are all of it

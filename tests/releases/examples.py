@@ -123,6 +123,7 @@ def fitted():
             yield f"{name}-conformal", dkgp.conformalize(mended, FRAME[10:], y[10:])
     yield "geographic", dkgp.GPRegressor(kernels.Geographic(latitude=0, longitude=1), max_iter=2).fit(POINTS, HEIGHTS)
     yield "censored", dkgp.GPRegressor(warp="log", max_iter=2).fit(FRAME[:24], np.exp(Y[:24]), censored=HIGH[:24])
+    yield "fidelity", dkgp.GPRegressor(fidelity="treated", max_iter=2).fit(FRAME[:24], Y[:24])
     streamed = dkgp.GPRegressor(max_iter=2).partial_fit(FRAME[:24], Y[:24])
     yield "streamed", streamed.partial_fit(FRAME[24:27], Y[24:27])
     for name, model in images().items():

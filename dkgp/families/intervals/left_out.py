@@ -13,6 +13,7 @@ from dkgp.models.deep.posterior import DeepPosterior
 from dkgp.posteriors.exact import ExactPosterior
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.iterative import Iterative
+from dkgp.posteriors.levels import OnLevels
 from dkgp.posteriors.neighbors import Neighbors
 from dkgp.posteriors.process import LEAST_NOISE, Conditioned
 from dkgp.predictive import GaussianPredictive, Posterior, Predictive
@@ -43,10 +44,11 @@ def affordable_rows(posterior: Any, rows: Dataset) -> int:
     return _MOST_ROWS
 
 
-def exact_on(posterior: Posterior, rows: Dataset) -> ExactPosterior | None:
+def exact_on(posterior: Posterior, rows: Dataset) -> ExactPosterior | OnLevels | None:
     """Return the GP whose `leave_one_out` predicts just these rows, each as one reading, if there is one."""
     gp = _behind_network(posterior)
-    return gp if isinstance(gp, ExactPosterior) and gp.n_rows == len(rows.x) and (rows.weights == 1).all() else None
+    is_exact = isinstance(gp, ExactPosterior | OnLevels)
+    return gp if is_exact and gp.n_rows == len(rows.x) and (rows.weights == 1).all() else None
 
 
 def _behind_network(posterior: Posterior) -> Any:

@@ -1,4 +1,4 @@
-"""A regressor's `exposure` and `censored`: the likelihood and the rows that its family then sees."""
+"""A regressor's `exposure`, `censored` and `fidelity`: the options and the rows that its family then sees."""
 
 import copy
 from dataclasses import dataclass, replace
@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from dkgp._checks import listing
 from dkgp._warnings import warn
 from dkgp.data import Dataset
 from dkgp.exceptions import AccuracyWarning
 from dkgp.families.base import Family
 from dkgp.families.gp import GP
+from dkgp.kernels.summary import check_unread
 from dkgp.likelihoods import Likelihood, resolve
 from dkgp.likelihoods.censored import Censored
 from dkgp.likelihoods.exposed import Exposed
 from dkgp.likelihoods.records import Wrapper, unwrapped
 from dkgp.posteriors import IndependentOutputs, bare, layers, outputs_of
 from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.levels import levels_behind
 from dkgp.posteriors.mixture import Reweighted
 from dkgp.posteriors.recorded import (
     Recorded,
@@ -34,17 +35,19 @@ from dkgp.predictive import Posterior
 
 @dataclass(frozen=True)
 class Scheme:
-    """How the rows of a fit were observed. With neither an exposure nor censoring, its methods change nothing.
+    """How the rows of a fit were observed. With neither an exposure nor censoring it is false, and changes no row.
 
     Attributes:
         column: The encoded column that holds the exposure.
         label: How messages refer to that column.
         censored: Whether any row is censored.
+        fidelity: The encoded column that holds the fidelity.
     """
 
     column: int | None = None
     label: str = ""
     censored: bool = False
+    fidelity: int | None = None
 
     def __bool__(self) -> bool:
         return self.column is not None or self.censored
@@ -57,21 +60,18 @@ class Scheme:
 
     def family(self, family: Family, columns: list[Any]) -> Family:
         """Return the family with that likelihood, or refuse a kernel that asks for the exposure's column."""
+        if self.fidelity is not None:
+            if self:
+                raise ValueError("fidelity cannot be combined with exposure or censored. Leave one of them out.")
+            return replace(family, fidelity=self.fidelity)  # type: ignore[call-arg]
         if not self:
             return family
         if getattr(family, "correlated_outputs", False):
             raise ValueError("correlated_outputs cannot be combined with exposure or censored. Unset it.")
         points = family.inducing_points
         if self.column is not None:
-            own, count = columns[self.column], 1 + max(one.position for one in columns)
             # A deep family's kernel counts features, and not the caller's columns.
-            parts = family.kernel.modules() if family.kernel is not None and isinstance(family, GP) else ()
-            for part in parts:
-                if {own.name, own.position, own.position - count} & set(getattr(part, "columns", None) or ()):
-                    raise ValueError(
-                        f"{type(part).__name__} asks for the columns {listing(list(part.columns))}, but {self.label} "
-                        "is the exposure, which no kernel sees. To use it as an input too, add a copy of it to X."
-                    )
+            check_unread(family.kernel if isinstance(family, GP) else None, columns, self.column, "exposure")
             points = None if points is None else blanked(points, self.column).unique(dim=0)
         return replace(family, likelihood=self.likelihood(family.likelihood), inducing_points=points)
 
@@ -118,6 +118,8 @@ def ready_for_censored(posterior: Posterior) -> Posterior:
         return posterior
     if bare(posterior).output_shape and not isinstance(bare(posterior), IndependentOutputs):
         raise ValueError("censored cannot be combined with correlated_outputs. Unset that, and fit again.")
+    if levels_behind(posterior):
+        raise ValueError("fidelity cannot be combined with censored. Leave those rows out.")
     each = [_censorable(output) for output in outputs_of(posterior)]
     inner = IndependentOutputs(each) if posterior.output_shape else each[0]
     inner = inner if layer else Recorded(inner, None, "")

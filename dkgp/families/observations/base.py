@@ -1,0 +1,67 @@
+"""The seam for rows that see the function through a linear map: they become the rows of one ordinary GP."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+from torch import Tensor
+
+from dkgp.data import Dataset
+from dkgp.kernels.summary import Column
+from dkgp.likelihoods import Likelihood
+from dkgp.solvers import FitResult
+
+
+class Lifted(NamedTuple):
+    """An ordinary GP's problem, with one output.
+
+    Attributes:
+        rows: Its rows.
+        kernels: Its kernel; or several, of which the evidence chooses one.
+        likelihood: Its noise.
+        columns: The origins of its columns.
+        inducing_points: The caller's, as its inputs.
+        n_scarce: The fewest distinct inputs on which some of its hyperparameters rest. With that number, the fit allows
+            for the mean's error, and may average over the hyperparameters. With `None` it does neither.
+    """
+
+    rows: Dataset
+    kernels: list[Any]
+    likelihood: Likelihood
+    columns: list[Column]
+    inducing_points: Tensor | None = None
+    n_scarce: int | None = None
+
+
+class Observations(ABC):
+    """How the rows of a fit see the function. A kind has no fit of its own: it lifts the rows, and lowers the result.
+
+    `family` is the `GP` with the caller's options. An instance holds what `lower` needs to know of the rows.
+
+    Attributes:
+        option: The estimator's option that asks for this kind.
+        joins_outputs: Whether all outputs become one GP. Otherwise each is lifted by itself.
+        inference: The solver that `"auto"` stands for, if there is no choice.
+    """
+
+    option: ClassVar[str]
+    joins_outputs: ClassVar[bool] = False
+    inference: ClassVar[str | None] = None
+
+    @classmethod
+    @abstractmethod
+    def is_asked(cls, family: Any, n_outputs: int) -> bool:
+        """Return whether the options ask for this kind."""
+
+    @classmethod
+    @abstractmethod
+    def of(cls, family: Any, data: Dataset, likelihoods: list[Any], columns: Sequence[Column]) -> Self:
+        """Return the observations of these rows, given each output's likelihood. Refuse what they cannot serve."""
+
+    @abstractmethod
+    def lift(self, data: Dataset, kernel: Any, inducing_points: Tensor | None) -> Lifted:
+        """Return the problem for the rows and for the caller's kernel, which may be `None`."""
+
+    @abstractmethod
+    def lower(self, fit: FitResult) -> FitResult:
+        """Return a fit to the lifted rows as one to the caller's, in the caller's units."""

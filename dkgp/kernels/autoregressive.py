@@ -1,0 +1,118 @@
+"""The autoregressive model of several fidelities."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import gpytorch
+import torch
+from torch import Tensor
+
+from dkgp.kernels.base import Typical
+from dkgp.kernels.evaluation import evaluate
+from dkgp.kernels.features import Features, features
+from dkgp.kernels.lifted import Adapt, LiftedKernel, Prior
+from dkgp.kernels.summary import DataSummary
+
+# Prior standard deviations: of a factor, and of a level's offset in those of the targets.
+_FACTOR_WIDTH, _OFFSET_WIDTH = 1.0, 2.0
+# The typical variance of each part of a discrepancy, as a share of the targets'.
+_DISCREPANCY = 0.25
+# With more entries than this, it pays to evaluate a discrepancy only on the rows that see it.
+_MANY_ENTRIES = 2**13
+
+
+class Autoregressive(LiftedKernel):
+    """The kernel of levels fᵢ = ρᵢ fᵢ₋₁ + δᵢ, with independent GPs δᵢ and f₀ = δ₀ (Kennedy & O'Hagan 2000).
+
+    Its inputs are x followed by an indicator for each level. The levels have been brought to one centre and scale, and
+    each has an uncertain offset too.
+
+    Args:
+        terms: The kernel of each δᵢ.
+        trends: A further part of each δᵢ but the first; or none at all.
+        is_flat: Which levels have one value only. That says nothing of their factor ρ, so it is taken to be near 1.
+    """
+
+    offset: Tensor
+    # Simulators often have no noise at all.
+    typical_noise = Typical(torch.tensor(1e-3, dtype=torch.float64), 5.0)
+
+    def __init__(
+        self,
+        terms: Sequence[gpytorch.kernels.Kernel],
+        trends: Sequence[gpytorch.kernels.Kernel],
+        is_flat: Sequence[bool],
+    ) -> None:
+        super().__init__()
+        self.is_flat, self._wraps = list(is_flat), [f"term_{i}" for i in range(len(is_flat))]
+        for name, term in zip(self._wraps, terms, strict=True):
+            self.add_module(name, term)
+        self.trends = torch.nn.ModuleList(trends)
+        self.factors = torch.nn.Parameter(torch.tensor(self.is_flat[1:], dtype=torch.float64))
+        self.register_buffer("offset", torch.tensor(_OFFSET_WIDTH, dtype=torch.float64))
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        return cls([gpytorch.kernels.Kernel() for _ in state["is_flat"]], [], state["is_flat"])
+
+    @property
+    def terms(self) -> list[gpytorch.kernels.Kernel]:
+        """The kernel of the lowest level, and that of each discrepancy beside its trend."""
+        return [getattr(self, name) for name in self._wraps]
+
+    @property
+    def parts(self) -> list[list[Any]]:
+        """For each δᵢ, the kernels that add up to its own."""
+        trends = list(self.trends)
+        return [[term, *trends[i - 1 : i]] if i else [term] for i, term in enumerate(self.terms)]
+
+    @property
+    def mixing(self) -> Tensor:
+        """The lower triangular matrix whose entry (i, j) is the multiple of δⱼ in level i."""
+        rows = list(torch.eye(len(self._wraps), dtype=self.factors.dtype, device=self.factors.device))
+        for i, factor in enumerate(self.factors):
+            rows[i + 1] = rows[i + 1] + factor * rows[i]
+        return torch.stack(rows)
+
+    def _apart(self, x: Tensor) -> list[Tensor]:
+        return list(x.tensor_split([-len(self._wraps)], -1))
+
+    def adapt_parts(self, adapt: Adapt, data: DataSummary, variance: Tensor) -> list[Prior]:
+        inputs = data.select(torch.arange(data.x.shape[1] - len(self._wraps), device=data.x.device))
+        for i, (name, term) in enumerate(zip(self._wraps, self.terms, strict=True)):
+            setattr(self, name, adapt(term, inputs, variance * _DISCREPANCY if i else variance))
+        self.trends = torch.nn.ModuleList(adapt(trend, inputs, variance * _DISCREPANCY) for trend in self.trends)
+        self.offset = _OFFSET_WIDTH * variance.sqrt()
+        flat = self.factors.new_tensor(self.is_flat[1:])
+        return [(self.factors, flat, _FACTOR_WIDTH * (1 - flat / 2))]
+
+    def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
+        (x1, which1), (x2, which2), mixing = self._apart(x1), self._apart(x2), self.mixing
+        total = self.offset.square() * ((which1 * which2).sum(-1) if diag else which1 @ which2.mT)
+        is_large = not diag and total.ndim == 2 and total.numel() > _MANY_ENTRIES
+        each = zip(self.parts, (which1 @ mixing).unbind(-1), (which2 @ mixing).unbind(-1), strict=True)
+        for i, (parts, a, b) in enumerate(each):
+            if i and is_large:
+                rows, columns = (which[:, i:].any(1).nonzero()[:, 0] for which in (which1, which2))
+                if len(rows) and len(columns):
+                    block = a[rows, None] * b[columns] * sum(evaluate(one, x1[rows], x2[columns]) for one in parts)
+                    total = total.index_put((rows[:, None], columns), block, accumulate=True)
+            else:
+                multiples = a * b if diag else a[..., None] * b[..., None, :]
+                total = total + multiples * sum(evaluate(one, x1, x2, diag) for one in parts)
+        return total
+
+    def random_features(self, x: Tensor, generator: torch.Generator) -> Features:
+        """Return features for sample paths: each part's, times its multiple in a row's level."""
+        points, mixing = self._apart(x)[0], self.mixing
+        each = [(i, features(one, points, generator)) for i, parts in enumerate(self.parts) for one in parts]
+
+        def mixed(query: Tensor) -> Tensor:
+            inputs, which = self._apart(query)
+            parts = (one.map(inputs) * (which @ mixing[:, i, None]) for i, one in each)
+            return torch.cat([*parts, self.offset * which], -1)
+
+        return Features(mixed, any(one.local for _, one in each))
+
+    def extra_repr(self) -> str:
+        return ", ".join(" + ".join(map(repr, parts)) for parts in self.parts)

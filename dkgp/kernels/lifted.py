@@ -1,0 +1,26 @@
+"""The base of the kernels whose inputs are a point, followed by codes that say how a row sees the function."""
+
+from collections.abc import Callable
+
+import gpytorch
+from torch import Tensor
+from torch.nn import Parameter
+
+from dkgp.kernels.base import Kernel, Typical
+from dkgp.kernels.summary import DataSummary
+
+# Suits a kernel to some columns and to a variance, and returns it.
+Adapt = Callable[[gpytorch.kernels.Kernel, DataSummary, Tensor], gpytorch.kernels.Kernel]
+# A raw parameter, and the mean and the standard deviation of its normal prior.
+Prior = tuple[Parameter, Tensor, Tensor | float]
+
+
+class LiftedKernel(Kernel):
+    """A kernel that is built from kernels on the points, which it suits to the data itself."""
+
+    # The weak prior on the noise variance, as a share of the targets' variance, if the usual one does not suit.
+    typical_noise: Typical | None = None
+
+    def adapt_parts(self, adapt: Adapt, data: DataSummary, variance: Tensor) -> list[Prior]:
+        """Adapt the kernels on the points. Return the priors of its own parameters."""
+        raise NotImplementedError
