@@ -14,7 +14,7 @@ from dkgp.estimators.attributes import Record, WarmState
 from dkgp.estimators.stream import Stream
 from dkgp.gp.means import Plane, StandardizedMean
 from dkgp.infinite.base import Finite
-from dkgp.kernels.autoregressive import Autoregressive
+from dkgp.kernels.autoregressive import Autoregressive, Slopes
 from dkgp.kernels.basis import Basis
 from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.standardized import Standardized
@@ -195,6 +195,7 @@ register_module("Ordinal", likelihoods.Ordinal, "order")
 register_module("Softmax", likelihoods.Softmax, "n_classes")
 register_module("Coregional", Coregional, "base n_outputs")
 register_module("Autoregressive", Autoregressive, "is_flat")
+register_module("Slopes", Slopes)
 register_module("Residual", Residual, "main shortcut")
 register_module("infinite.Finite", Finite, "layer weight bias")
 register_module("NNGP", kernels.NNGP, "input_shape columns", net=lambda kernel: kernel.architecture)

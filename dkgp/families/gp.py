@@ -37,6 +37,8 @@ _SOLVER_OPTIONS = "n_inducing", "inducing_points", "n_neighbors", "batch_size", 
 # Inducing points are too few if they leave this share of the function's variance unexplained.
 _POOR_COVERAGE = 0.5
 _POOR_RESIDUAL = 1e-3
+# Of several kernels, the first is kept unless another has more evidence by this many nats.
+_PREFERENCE = 2.0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -222,7 +224,8 @@ class _Observing(GP):
         if len(kernels) == 1 or previous:
             result = gp.solve(rows, context, previous)
         else:
-            result = max(gp._each_kernel(context), key=lambda one: one.log_evidence)
+            first, *others = gp._each_kernel(context)
+            result = max(first, *others, key=lambda one: one.log_evidence + _PREFERENCE * (one is first))
         if n_scarce is not None:
             result = averaging.averaged(
                 gp, with_mean_error(result, rows, context, self.optimize), rows, context, n_scarce

@@ -178,6 +178,16 @@ def _adapt(kernel: AnyKernel, data: DataSummary, variance: Tensor, hints: Hints)
     return kernel
 
 
+def _adapt_part(
+    kernel: AnyKernel, data: DataSummary, variance: Tensor, widths: dict[str, float], hints: Hints
+) -> AnyKernel:
+    """Adapt a part of a `LiftedKernel`, and give the weak priors of the named hyperparameters other widths."""
+    kernel = _adapt(kernel, data, variance, hints)
+    names = {raw: name.rpartition("raw_")[2] for name, raw in kernel.named_parameters()}
+    hints.priors = [one._replace(width=widths.get(names.get(one.parameter, ""), one.width)) for one in hints.priors]
+    return kernel
+
+
 def _variance_of_base(wrapper: AnyKernel, variance: Tensor, columns: int) -> Tensor:
     """The variance that a per-column wrapper's base kernel needs, for the wrapper as a whole to have `variance`."""
     if isinstance(wrapper, AdditiveStructureKernel):
@@ -290,7 +300,7 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
     if isinstance(kernel, Embedded):
         kernel.base = _adapt(kernel.base, kernel.as_base_sees(data), variance, hints)
     if isinstance(kernel, LiftedKernel):
-        own = kernel.adapt_parts(partial(_adapt, hints=hints), data, variance)
+        own = kernel.adapt_parts(partial(_adapt_part, hints=hints), data, variance)
         hints.priors += [WeakPrior(*prior) for prior in own]
     for name, pair in kernel.typical(data, variance).items():
         typical, given = _read_typical(kernel, name, pair, data), not kernel.is_unset(name)

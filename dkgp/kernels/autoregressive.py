@@ -7,7 +7,7 @@ import gpytorch
 import torch
 from torch import Tensor
 
-from dkgp.kernels.base import Typical
+from dkgp.kernels.base import Hyperparameter, Kernel, Typical
 from dkgp.kernels.evaluation import evaluate
 from dkgp.kernels.features import Features, features
 from dkgp.kernels.lifted import Adapt, LiftedKernel, Prior
@@ -16,9 +16,40 @@ from dkgp.kernels.summary import DataSummary
 # Prior standard deviations: of a factor, and of a level's offset in those of the targets.
 _FACTOR_WIDTH, _OFFSET_WIDTH = 1.0, 2.0
 # The typical variance of each part of a discrepancy, as a share of the targets'.
-_DISCREPANCY = 0.25
+_DISCREPANCY = 0.2
+# The widths of weak priors that are wider than usual. A simulator may be very smooth and all but ignore some columns,
+# and its levels may be all but proportional.
+_LOWEST_WIDTHS, _DISCREPANCY_WIDTHS = {"lengthscale": 2.5, "variance": 4.0}, {"variance": 4.0}
 # With more entries than this, it pays to evaluate a discrepancy only on the rows that see it.
 _MANY_ENTRIES = 2**13
+
+
+class Slopes(Kernel):
+    """A linear kernel with one variance for all the standardised columns, which a few rows can learn."""
+
+    variance = Hyperparameter()
+    center: Tensor | None
+    scale: Tensor | None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("center", None)
+        self.register_buffer("scale", None)
+
+    def place(self, data: DataSummary) -> None:
+        """Take the columns' origins and units from the data."""
+        self.center, self.scale = data.center.clone(), data.scale * data.dimension**0.5
+
+    def _features(self, x: Tensor) -> Tensor:
+        return (x - self.center) * (self.variance.sqrt() / self.scale)
+
+    def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
+        a, b = self._features(x1), self._features(x2)
+        return (a * b).sum(-1) if diag else a @ b.mT
+
+    def random_features(self, x: Tensor, generator: torch.Generator) -> Features:
+        """Return its exact features."""
+        return Features(lambda query: self._features(self.select(query)))
 
 
 class Autoregressive(LiftedKernel):
@@ -29,31 +60,26 @@ class Autoregressive(LiftedKernel):
 
     Args:
         terms: The kernel of each δᵢ.
-        trends: A further part of each δᵢ but the first; or none at all.
+        has_trends: Whether each δᵢ but the first has a linear term too.
         is_flat: Which levels have one value only. That says nothing of their factor ρ, so it is taken to be near 1.
     """
 
     offset: Tensor
     # Simulators often have no noise at all.
-    typical_noise = Typical(torch.tensor(1e-3, dtype=torch.float64), 5.0)
+    typical_noise = Typical(torch.tensor(1e-4, dtype=torch.float64), 5.0)
 
-    def __init__(
-        self,
-        terms: Sequence[gpytorch.kernels.Kernel],
-        trends: Sequence[gpytorch.kernels.Kernel],
-        is_flat: Sequence[bool],
-    ) -> None:
+    def __init__(self, terms: Sequence[gpytorch.kernels.Kernel], has_trends: bool, is_flat: Sequence[bool]) -> None:
         super().__init__()
         self.is_flat, self._wraps = list(is_flat), [f"term_{i}" for i in range(len(is_flat))]
         for name, term in zip(self._wraps, terms, strict=True):
             self.add_module(name, term)
-        self.trends = torch.nn.ModuleList(trends)
+        self.trends = torch.nn.ModuleList(Slopes() for _ in range(has_trends * (len(is_flat) - 1)))
         self.factors = torch.nn.Parameter(torch.tensor(self.is_flat[1:], dtype=torch.float64))
         self.register_buffer("offset", torch.tensor(_OFFSET_WIDTH, dtype=torch.float64))
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
-        return cls([gpytorch.kernels.Kernel() for _ in state["is_flat"]], [], state["is_flat"])
+        return cls([gpytorch.kernels.Kernel() for _ in state["is_flat"]], False, state["is_flat"])
 
     @property
     def terms(self) -> list[gpytorch.kernels.Kernel]:
@@ -79,9 +105,12 @@ class Autoregressive(LiftedKernel):
 
     def adapt_parts(self, adapt: Adapt, data: DataSummary, variance: Tensor) -> list[Prior]:
         inputs = data.select(torch.arange(data.x.shape[1] - len(self._wraps), device=data.x.device))
-        for i, (name, term) in enumerate(zip(self._wraps, self.terms, strict=True)):
-            setattr(self, name, adapt(term, inputs, variance * _DISCREPANCY if i else variance))
-        self.trends = torch.nn.ModuleList(adapt(trend, inputs, variance * _DISCREPANCY) for trend in self.trends)
+        self.term_0 = adapt(self.terms[0], inputs, variance, _LOWEST_WIDTHS)
+        for name, term in zip(self._wraps[1:], self.terms[1:], strict=True):
+            setattr(self, name, adapt(term, inputs, variance * _DISCREPANCY, _DISCREPANCY_WIDTHS))
+        for trend in self.trends:
+            adapt(trend, inputs, variance * _DISCREPANCY, _DISCREPANCY_WIDTHS)
+            trend.place(inputs if trend.column_index is None else inputs.select(trend.column_index))
         self.offset = _OFFSET_WIDTH * variance.sqrt()
         flat = self.factors.new_tensor(self.is_flat[1:])
         return [(self.factors, flat, _FACTOR_WIDTH * (1 - flat / 2))]

@@ -37,7 +37,7 @@ class Coregional(LiftedKernel):
 
     def adapt_parts(self, adapt: Adapt, data: DataSummary, variance: Tensor) -> list[Prior]:
         inputs = data.select(torch.arange(data.x.shape[1] - self.n_outputs, device=data.x.device))
-        self.base = adapt(self.base, inputs, variance)
+        self.base = adapt(self.base, inputs, variance, {})
         return [(self.raw_mixing, torch.zeros_like(self.raw_mixing), _MIXING_WIDTH)]
 
     def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:

@@ -9,8 +9,9 @@ from torch.nn import Parameter
 from dkgp.kernels.base import Kernel, Typical
 from dkgp.kernels.summary import DataSummary
 
-# Suits a kernel to some columns and to a variance, and returns it.
-Adapt = Callable[[gpytorch.kernels.Kernel, DataSummary, Tensor], gpytorch.kernels.Kernel]
+# Suits a kernel to some columns and to a variance, and returns it. The dict has, by a hyperparameter's name, the widths
+# of any weak priors that are not to be the usual ones.
+Adapt = Callable[[gpytorch.kernels.Kernel, DataSummary, Tensor, dict[str, float]], gpytorch.kernels.Kernel]
 # A raw parameter, and the mean and the standard deviation of its normal prior.
 Prior = tuple[Parameter, Tensor, Tensor | float]
 

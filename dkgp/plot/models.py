@@ -11,6 +11,7 @@ from dkgp.estimators.base import Estimator
 from dkgp.estimators.observed import scheme_behind
 from dkgp.metrics.inputs import last_step, with_targets
 from dkgp.plot import canvas
+from dkgp.posteriors.levels import levels_behind
 from dkgp.predictive.arrays import to_array
 from dkgp.tables import Encoder, read_table
 from dkgp.tables.variables import Variable, table_of, variables
@@ -36,6 +37,9 @@ def columns_of(model: Any, X: Any) -> list[Variable]:
     if (column := scheme_behind(model.posterior_).column) is not None:
         place = model._encoder.layout()[1][column].position
         found[place] = replace(found[place], is_exposure=True)
+    if levels := levels_behind(model.posterior_):
+        place = model._encoder.layout()[1][levels.column].position
+        found[place] = replace(found[place], fidelities=levels.values.tolist())
     return found
 
 

@@ -102,10 +102,10 @@ def slices(
     Args:
         model: A fitted estimator.
         X: Rows that give the columns' ranges.
-        columns: The columns to vary, by name or position. By default all but an exposure, or the twelve most
-            relevant.
+        columns: The columns to vary, by name or position. By default all but an exposure or a fidelity, or the twelve
+            most relevant.
         at: Where the others are held: a table of one row, or a dict with some of them. By default at their medians and
-            commonest levels.
+            commonest levels, and at the highest fidelity.
         level: The probability that a band holds a new observation.
         output: Which output to show, by name or position, if there are several.
         ax: Matplotlib axes, one for each panel. By default a new figure's.
@@ -122,8 +122,8 @@ def slices(
         chosen = np.argsort(-_changes(model, every, shown), kind="stable")[:_MOST_PANELS].tolist()
     else:
         chosen = list(range(len(every)))
-    if columns is None:  # an exposure's straight line would flatten all the others
-        chosen = [index for index in chosen if not every[index].is_exposure] or chosen
+    if columns is None:  # an exposure's straight line, or another fidelity's offset, would flatten all the others
+        chosen = [index for index in chosen if not (every[index].is_exposure or every[index].fidelities)] or chosen
     axes = canvas.panels(ax, len(chosen), share=True)
     for panel, index in zip(axes, chosen, strict=True):
         column = every[index]

@@ -148,13 +148,13 @@ def varied(center: list[Variable], values: dict[int, np.ndarray]) -> list[Variab
 
 def has_range(column: Variable) -> bool:
     """Return whether a column has two different values to draw between."""
-    return len(set(column.grid(2).tolist())) > 1
+    return not column.fidelities and len(set(column.grid(2).tolist())) > 1
 
 
 def _pair(model: Any, every: list[Variable], columns: Sequence[Any] | None) -> list[int]:
     names = [one.name for one in every]
     if columns is None:
-        pair = _map_columns(model, every) or list(range(len(every)))
+        pair = _map_columns(model, every) or [j for j, one in enumerate(every) if not one.fidelities]
     else:
         pair = [position("columns", key, names) for key in ([columns] if isinstance(columns, str | int) else columns)]
     if len(pair) != 2 or pair[0] == pair[1]:

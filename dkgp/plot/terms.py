@@ -74,7 +74,7 @@ def components(model: Any, X: Any, column: Any = None, *, level: float = 0.95, o
         return float(np.ptp(own(along(j, every[j].grid(50))[name].mean)))
 
     chosen = None if column is None else [position("column", column, names)]
-    anywhere, middle = list(range(len(every))), predicted(center)
+    anywhere, middle = [j for j, one in enumerate(every) if not one.fidelities], predicted(center)
     reads = {name: chosen or (_read_by(terms[name], origins) if name in terms else anywhere) for name in middle}
     reads[MEAN] = [j for j in reads[MEAN] if spread(MEAN, j) > 1e-9 * np.abs(middle[MEAN].mean).max()]
     reads = {name: columns for name, columns in reads.items() if columns}

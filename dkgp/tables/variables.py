@@ -23,16 +23,20 @@ class Variable:
         cells: Its values: numbers, days, or for a category the levels that the model knows.
         levels: A category's levels; `None` for any other column.
         is_exposure: Whether it is a model's exposure, which must stay positive, and whole if it counts trials.
+        fidelities: If it is a model's fidelity, the only values that it may have, from the lowest.
     """
 
     name: str
     cells: Cells
     levels: list[Any] | None = None
     is_exposure: bool = False
+    fidelities: list[float] | None = None
 
     @property
     def typical(self) -> Any:
-        """The median, or the commonest level."""
+        """The median, the commonest level, or the highest fidelity."""
+        if self.fidelities:
+            return self.fidelities[-1]
         values = self.cells.values
         if self.levels is not None:
             return Counter(values).most_common(1)[0][0]
@@ -43,6 +47,8 @@ class Variable:
         """All levels, or evenly spaced numbers over its range and that share of it beyond each end."""
         if self.levels is not None:
             return np.array(self.levels, dtype=object)
+        if self.fidelities:
+            return np.array(self.fidelities)
         if self.cells.missing.all():
             return np.array([np.nan])
         low, high = np.nanmin(self.cells.values), np.nanmax(self.cells.values)

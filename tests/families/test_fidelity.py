@@ -251,6 +251,15 @@ def test_botorch_gets_gradients_in_the_other_columns(how):
     assert torch.autograd.gradcheck(moments, x, atol=1e-4)
 
 
+@pytest.mark.slow
+def test_plots_keep_to_the_highest_level(figures):
+    axes = dkgp.plot.slices(fitted(), X)
+    assert [panel.get_xlabel() for panel in axes] == ["a", "b"]
+    assert np.abs(axes[0].lines[0].get_ydata()).max() < 10  # the cheap level is near 100
+    assert len(dkgp.plot.slices(fitted(), X, "mesh")[0].lines[0].get_xdata()) == 2
+    assert len(dkgp.plot.surface(fitted(), X)) == len(dkgp.plot.components(fitted(), X)) == 2
+
+
 def test_too_many_rows_to_average_are_announced(monkeypatch):
     monkeypatch.setattr(averaging, "MOST_INPUTS", 20)
     with pytest.warns(AccuracyWarning, match="only 8 row.*too narrow"):

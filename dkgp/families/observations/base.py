@@ -17,7 +17,7 @@ class Lifted(NamedTuple):
 
     Attributes:
         rows: Its rows.
-        kernels: Its kernel; or several, of which the evidence chooses one.
+        kernels: Its kernel; or several, of which the first is kept unless the evidence favours another.
         likelihood: Its noise.
         columns: The origins of its columns.
         inducing_points: The caller's, as its inputs.

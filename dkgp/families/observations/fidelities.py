@@ -69,13 +69,12 @@ class Fidelities(Observations):
         x, y, noise = self.levels.inward(data.x, data.y, data.noise)
         count = len(self.levels.values)
         if kernel is None:  # a simulator is often smoother than the usual Matérn, but few rows cannot show that
-            choices = [[one, *(kernels.Matern() for _ in range(1, count))] for one in (kernels.Matern(), kernels.RBF())]
+            choices = [[one, *(kernels.Matern() for _ in range(1, count))] for one in (kernels.RBF(), kernels.Matern())]
         else:
             choices = [[copy.deepcopy(kernel) for _ in range(count)]]
-        trends = 0 if _chooses_columns(kernel) else count - 1
         return Lifted(
             Dataset(x, y, data.weights, noise),
-            [Autoregressive(terms, [kernels.Linear() for _ in range(trends)], self.is_flat) for terms in choices],
+            [Autoregressive(terms, not _chooses_columns(kernel), self.is_flat) for terms in choices],
             Gaussian() if noise is None else Gaussian(0.0),
             [*self.columns, *[Column(0, None, "gap")] * count],
             n_scarce=int(x.unique(dim=0)[:, -count:].sum(0).min()),
