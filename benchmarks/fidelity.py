@@ -71,7 +71,7 @@ def white_noise(x: np.ndarray) -> np.ndarray:
 
 FORRESTER = Problem(1, [lambda x: forrester(x) / 2 + 10 * (x[:, 0] - 0.5) - 5, forrester])
 BOREHOLE = Problem(8, [lambda x: borehole(x, 5, 1.5), borehole])
-# The defaults were chosen on these. Each has its number of rows at each level.
+# Each problem has its number of rows at each level.
 OTHERS = {
     "Currin": (Problem(2, [blurred_currin, currin]), (30, 5)),
     "Park": (Problem(4, [cheap_park, park]), (40, 6)),
@@ -168,7 +168,7 @@ def on_forrester(report: Report, seeds: range) -> None:
 
 
 def on_borehole(report: Report, seeds: range) -> None:
-    for sizes in (20, 5), (40, 10), (80, 20):
+    for sizes in (20, 5), (40, 10):
         for nested in True, False:
             designs = [design(BOREHOLE, sizes, seed, nested) for seed in seeds]
             labels = {"function": "borehole", "runs": runs(sizes), "design": "nested" if nested else "not nested"}

@@ -15,6 +15,7 @@ TABLE = re.compile(r"^(<!-- results (\S+)(?: where (\w+)=(\S+))?: (.*) -->)\n(?:
 SHARES = {
     "coverage",
     "point_coverage",
+    "peer_coverage",
     "inside",
     "check_share",
     "accuracy",

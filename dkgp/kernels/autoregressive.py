@@ -19,7 +19,7 @@ _FACTOR_WIDTH, _OFFSET_WIDTH = 1.0, 2.0
 _DISCREPANCY = 0.2
 # The widths of weak priors that are wider than usual. A simulator may be very smooth and all but ignore some columns,
 # and its levels may be all but proportional.
-_LOWEST_WIDTHS, _DISCREPANCY_WIDTHS = {"lengthscale": 2.5, "variance": 4.0}, {"variance": 4.0}
+_LOWEST_WIDTHS, _DISCREPANCY_WIDTHS = {"lengthscale": 5.0, "variance": 8.0}, {"variance": 4.0}
 # With more entries than this, it pays to evaluate a discrepancy only on the rows that see it.
 _MANY_ENTRIES = 2**13
 
@@ -28,8 +28,8 @@ class Slopes(Kernel):
     """A linear kernel with one variance for all the standardised columns, which a few rows can learn."""
 
     variance = Hyperparameter()
-    center: Tensor | None
-    scale: Tensor | None
+    center: Tensor
+    scale: Tensor
 
     def __init__(self) -> None:
         super().__init__()
@@ -65,6 +65,7 @@ class Autoregressive(LiftedKernel):
     """
 
     offset: Tensor
+    trends: Any
     # Simulators often have no noise at all.
     typical_noise = Typical(torch.tensor(1e-4, dtype=torch.float64), 5.0)
 

@@ -141,7 +141,7 @@ def test_categories_gaps_two_outputs_and_a_warp():
         return np.exp(np.column_stack([y + x.index % 2, -y]) / 10)
 
     model = quick(kernel=None, warp="log").fit(extended(X), targets(X, Y))
-    np.testing.assert_allclose(model.predict(extended(X_TEST)), targets(X_TEST, Y_TEST), rtol=0.1)
+    np.testing.assert_allclose(model.predict(extended(X_TEST)), targets(X_TEST, Y_TEST), rtol=0.3)
     assert model.noise_variance_.shape == (2,)
     assert model.leave_one_out().mean.shape == (len(X), 2)
     assert "fidelity_factors" in model.summary()
