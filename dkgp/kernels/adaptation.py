@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import gpytorch
@@ -26,13 +27,13 @@ from dkgp import networks
 from dkgp._checks import listing
 from dkgp.kernels import foreign
 from dkgp.kernels.base import Kernel, Typical, inside
-from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.dot_product import DotProduct, Linear
 from dkgp.kernels.embedded import Embedded
 from dkgp.kernels.evaluation import COMBINATIONS, evaluate
 from dkgp.kernels.geographic import Geographic, places
 from dkgp.kernels.group import Group, groups_in, with_labels
+from dkgp.kernels.lifted import LiftedKernel
 from dkgp.kernels.network import NetworkKernel
 from dkgp.kernels.periodic import with_periods_of
 from dkgp.kernels.standardized import Standardized
@@ -41,7 +42,6 @@ from dkgp.kernels.sums import Sum, is_sum
 from dkgp.kernels.tabular import Tabular
 from dkgp.storage.modules import all_tensors
 
-_MIXING_WIDTH = 2.0
 # The kernels whose parts `evaluate` reaches by itself.
 _OPENED = *COMBINATIONS, ScaleKernel, AdditiveStructureKernel, ProductStructureKernel, GridKernel
 
@@ -178,6 +178,16 @@ def _adapt(kernel: AnyKernel, data: DataSummary, variance: Tensor, hints: Hints)
     return kernel
 
 
+def _adapt_part(
+    kernel: AnyKernel, data: DataSummary, variance: Tensor, widths: dict[str, float], hints: Hints
+) -> AnyKernel:
+    """Adapt a part of a `LiftedKernel`, and give the weak priors of the named hyperparameters other widths."""
+    kernel = _adapt(kernel, data, variance, hints)
+    names = {raw: name.rpartition("raw_")[2] for name, raw in kernel.named_parameters()}
+    hints.priors = [one._replace(width=widths.get(names.get(one.parameter, ""), one.width)) for one in hints.priors]
+    return kernel
+
+
 def _variance_of_base(wrapper: AnyKernel, variance: Tensor, columns: int) -> Tensor:
     """The variance that a per-column wrapper's base kernel needs, for the wrapper as a whole to have `variance`."""
     if isinstance(wrapper, AdditiveStructureKernel):
@@ -289,10 +299,9 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
         hints.priors += [WeakPrior(raw, torch.zeros_like(raw), width) for raw, width in offsets.items() if raw.numel()]
     if isinstance(kernel, Embedded):
         kernel.base = _adapt(kernel.base, kernel.as_base_sees(data), variance, hints)
-    if isinstance(kernel, Coregional):
-        inputs = data.select(torch.arange(data.x.shape[1] - kernel.n_outputs, device=data.x.device))
-        kernel.base = _adapt(kernel.base, inputs, variance, hints)
-        hints.priors.append(WeakPrior(kernel.raw_mixing, torch.zeros_like(kernel.raw_mixing), _MIXING_WIDTH))
+    if isinstance(kernel, LiftedKernel):
+        own = kernel.adapt_parts(partial(_adapt_part, hints=hints), data, variance)
+        hints.priors += [WeakPrior(*prior) for prior in own]
     for name, pair in kernel.typical(data, variance).items():
         typical, given = _read_typical(kernel, name, pair, data), not kernel.is_unset(name)
         _start(kernel, name, typical, data)
