@@ -37,8 +37,6 @@ _SOLVER_OPTIONS = "n_inducing", "inducing_points", "n_neighbors", "batch_size", 
 # Inducing points are too few if they leave this share of the function's variance unexplained.
 _POOR_COVERAGE = 0.5
 _POOR_RESIDUAL = 1e-3
-# Of several kernels, the first is kept unless another has more evidence by this many nats.
-_PREFERENCE = 2.0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -212,7 +210,7 @@ class _Observing(GP):
         return Output(cls(**vars(family), observations=observations, lifted=lifted), data, None)
 
     def fit(self, data: Dataset, context: FitContext, previous: FitResult | None) -> FitResult:
-        rows, kernels, likelihood, columns, _, n_scarce = self.lifted
+        rows, kernels, likelihood, columns, _, n_scarce, log_priors = self.lifted
         context = replace(context, columns=columns, validation=None)
         gp = replace(self, likelihood=likelihood)
         if self.inference == "auto" and (only := self.observations.inference):
@@ -224,8 +222,8 @@ class _Observing(GP):
         if len(kernels) == 1 or previous:
             result = gp.solve(rows, context, previous)
         else:
-            first, *others = gp._each_kernel(context)
-            result = max(first, *others, key=lambda one: one.log_evidence + _PREFERENCE * (one is first))
+            fits = zip(gp._each_kernel(context), log_priors, strict=True)
+            result = max(fits, key=lambda pair: pair[0].log_evidence + pair[1])[0]
         if n_scarce is not None:
             result = averaging.averaged(
                 gp, with_mean_error(result, rows, context, self.optimize), rows, context, n_scarce

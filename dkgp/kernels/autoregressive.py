@@ -79,6 +79,13 @@ class Autoregressive(LiftedKernel):
         self.register_buffer("offset", torch.tensor(_OFFSET_WIDTH, dtype=torch.float64))
 
     @classmethod
+    def unrelated(cls, terms: Sequence[gpytorch.kernels.Kernel]) -> Self:
+        """Return the kernel whose factors are fixed at 0, so that each level is an ordinary GP by itself."""
+        kernel = cls(terms, False, [False] * len(terms))
+        kernel.factors.requires_grad_(False)
+        return kernel
+
+    @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
         return cls([gpytorch.kernels.Kernel() for _ in state["is_flat"]], False, state["is_flat"])
 
@@ -107,8 +114,9 @@ class Autoregressive(LiftedKernel):
     def adapt_parts(self, adapt: Adapt, data: DataSummary, variance: Tensor) -> list[Prior]:
         inputs = data.select(torch.arange(data.x.shape[1] - len(self._wraps), device=data.x.device))
         self.term_0 = adapt(self.terms[0], inputs, variance, _LOWEST_WIDTHS)
+        share, widths = (_DISCREPANCY, _DISCREPANCY_WIDTHS) if self.factors.requires_grad else (1.0, {})
         for name, term in zip(self._wraps[1:], self.terms[1:], strict=True):
-            setattr(self, name, adapt(term, inputs, variance * _DISCREPANCY, _DISCREPANCY_WIDTHS))
+            setattr(self, name, adapt(term, inputs, variance * share, widths))
         for trend in self.trends:
             adapt(trend, inputs, variance * _DISCREPANCY, _DISCREPANCY_WIDTHS)
             trend.place(inputs if trend.column_index is None else inputs.select(trend.column_index))

@@ -17,12 +17,13 @@ class Lifted(NamedTuple):
 
     Attributes:
         rows: Its rows.
-        kernels: Its kernel; or several, of which the first is kept unless the evidence favours another.
+        kernels: Its kernel; or several, of which the one with the most evidence is kept.
         likelihood: Its noise.
         columns: The origins of its columns.
         inducing_points: The caller's, as its inputs.
         n_scarce: The fewest distinct inputs on which some of its hyperparameters rest. With that number, the fit allows
             for the mean's error, and may average over the hyperparameters. With `None` it does neither.
+        log_priors: What is added to each kernel's log evidence in that choice.
     """
 
     rows: Dataset
@@ -31,6 +32,7 @@ class Lifted(NamedTuple):
     columns: list[Column]
     inducing_points: Tensor | None = None
     n_scarce: int | None = None
+    log_priors: Sequence[float] = (0.0,)
 
 
 class Observations(ABC):

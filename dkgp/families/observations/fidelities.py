@@ -20,6 +20,9 @@ from dkgp.posteriors.levels import Levels, OnLevels
 from dkgp.solvers import Cholesky, FitResult
 
 MOST_LEVELS = 8
+# The evidence, in nats, that a rougher kernel must gain; and that links between the levels must, since a few costly
+# rows always resemble a useless level a little.
+_ROUGHER, _UNRELATED = 2.0, 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,12 +75,14 @@ class Fidelities(Observations):
             choices = [[one, *(kernels.Matern() for _ in range(1, count))] for one in (kernels.RBF(), kernels.Matern())]
         else:
             choices = [[copy.deepcopy(kernel) for _ in range(count)]]
+        linked = [Autoregressive(terms, not _chooses_columns(kernel), self.is_flat) for terms in choices]
         return Lifted(
             Dataset(x, y, data.weights, noise),
-            [Autoregressive(terms, not _chooses_columns(kernel), self.is_flat) for terms in choices],
+            linked + [Autoregressive.unrelated(copy.deepcopy(terms)) for terms in choices],
             Gaussian() if noise is None else Gaussian(0.0),
             [*self.columns, *[Column(0, None, "gap")] * count],
             n_scarce=int(x.unique(dim=0)[:, -count:].sum(0).min()),
+            log_priors=[bonus - _ROUGHER * i for bonus in (0, _UNRELATED) for i in range(len(choices))],
         )
 
     def lower(self, fit: FitResult) -> FitResult:
