@@ -33,6 +33,8 @@ nav:
           - Error bars for a fine-tuned model: tutorials/pretrained_laplace.md
       - Optimise:
           - A laboratory loop: tutorials/laboratory.md
+          - A formulation in a spreadsheet: tutorials/formulation.md
+          - Reusing an earlier campaign: tutorials/earlier_campaign.md
           - Inside BoTorch: tutorials/inside_botorch.md
       - Extend dkgp:
           - Your own kernel, likelihood or solver: tutorials/your_own.md
@@ -53,6 +55,7 @@ nav:
       - Tables: tables.md
       - Metrics, calibration and plots: evaluation.md
       - Bayesian optimisation: optimization.md
+      - Campaigns: campaigns.md
       - Posteriors and training: posterior.md
       - Scaling: scaling.md
       - Saving: saving.md

@@ -1,7 +1,7 @@
 """Any posterior as a BoTorch model."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -23,12 +23,9 @@ from dkgp.predictive.tensors import TensorPredictive
 
 
 class Block(NamedTuple):
-    """Outputs that are independent of all others. BoTorch sees `(posterior(inputs(X)) − center) / scale`."""
+    """Outputs that are independent of all others."""
 
     posterior: Posterior
-    inputs: Callable[[Tensor], Tensor] | None = None
-    center: float = 0.0
-    scale: float = 1.0
 
     @property
     def width(self) -> int:
@@ -38,8 +35,6 @@ class Block(NamedTuple):
     def points(self, X: Tensor) -> Tensor:
         """Convert BoTorch's inputs, in which images are flat, to the posterior's."""
         shape = self.posterior.input_shape
-        if self.inputs is not None:
-            return self.inputs(X)
         return X.unflatten(-1, shape) if len(shape) > 1 and X.shape[-1] == shape.numel() else X
 
     def columns(self, values: Tensor) -> Tensor:
@@ -50,13 +45,9 @@ class Block(NamedTuple):
         """Remove the axis of outputs, if the posterior has none: the inverse of `columns`."""
         return columns if self.posterior.output_shape else columns[..., 0]
 
-    def shown(self, values: Tensor) -> Tensor:
-        """Standardise the posterior's values for BoTorch, with an axis of outputs."""
-        return (self.columns(values) - self.center) / self.scale
-
     def draws(self, predictive: TensorPredictive, normal: Tensor) -> Tensor:
-        """Turn base samples into standardised draws. Minimising f and maximising −f get the same ones."""
-        return self.shown(predictive.from_normal(self.own(-normal if self.scale < 0 else normal)))
+        """Turn base samples into draws, each with an axis of outputs."""
+        return self.columns(predictive.from_normal(self.own(normal)))
 
 
 class BotorchModel(Model, FantasizeMixin):
@@ -105,7 +96,7 @@ class BotorchModel(Model, FantasizeMixin):
             if noise is not None:
                 dims = 1 + len(block.posterior.output_shape)
                 part = GaussianPredictive(part.mean, part.variance, part.covariance if joint else None, dims)
-                part = part.plus_noise(block.own(noise) * block.scale**2)
+                part = part.plus_noise(block.own(noise))
             parts.append(part)
         result = _Prediction(self.blocks, parts, output_indices, X.dtype)
         return result if posterior_transform is None else posterior_transform(posterior=result, X=X)
@@ -116,9 +107,9 @@ class BotorchModel(Model, FantasizeMixin):
             raise ValueError(f"Y has shape {tuple(Y.shape)}, but must be (..., points, {self.num_outputs}).")
         blocks = []
         for block, y, known in zip(self.blocks, self._split(Y), self._split(noise), strict=True):
-            variance = None if known is None else block.own(known) * block.scale**2
-            seen = block.posterior.condition_on(block.points(X), block.own(y) * block.scale + block.center, variance)
-            blocks.append(block._replace(posterior=seen))
+            variance = None if known is None else block.own(known)
+            seen = block.posterior.condition_on(block.points(X), block.own(y), variance)
+            blocks.append(Block(seen))
         return type(self)(blocks)
 
     def subset_output(self, idcs: list[int]) -> Self:
@@ -135,7 +126,7 @@ class _Prediction(GPyTorchPosterior):
         self, blocks: list[Block], parts: list[TensorPredictive], indices: list[int] | None, dtype: torch.dtype
     ) -> None:
         self._pairs, self._indices, self._dtype = list(zip(blocks, parts, strict=True)), indices, dtype
-        self._mean = self._joined([block.shown(part.mean) for block, part in self._pairs])
+        self._mean = self._joined([block.columns(part.mean) for block, part in self._pairs])
         self._count = sum(block.width for block in blocks)
         self._device, self._is_mt = self._mean.device, self._mean.shape[-1] > 1
 
@@ -149,7 +140,7 @@ class _Prediction(GPyTorchPosterior):
 
     @property
     def variance(self) -> Tensor:
-        return self._joined([block.columns(part.variance) / block.scale**2 for block, part in self._pairs])
+        return self._joined([block.columns(part.variance) for block, part in self._pairs])
 
     @cached_property
     def distribution(self) -> MultivariateNormal:
@@ -158,7 +149,7 @@ class _Prediction(GPyTorchPosterior):
         whole, done = self._mean.new_zeros(*batch, points, self._count, points, self._count), 0
         for block, part in self._pairs:
             own, span = part.covariance if part.joint else part.variance[..., None], slice(done, done + block.width)
-            whole[..., span, :, span] = own.reshape(*batch, *(points, block.width) * 2) / block.scale**2
+            whole[..., span, :, span] = own.reshape(*batch, *(points, block.width) * 2)
             done = span.stop
         if self._indices is not None:
             whole = whole[..., self._indices, :, :][..., self._indices]
@@ -205,7 +196,7 @@ class _Paths(SamplePath):
 
     def forward(self, X: Tensor) -> Tensor:
         X = X.squeeze(-3) if self._several and X.ndim > 2 else X  # BoTorch keeps that axis for the outputs
-        values = torch.cat([block.shown(paths(block.points(X))) for block, paths in self._paths], -1)
+        values = torch.cat([block.columns(paths(block.points(X))) for block, paths in self._paths], -1)
         shape = linalg.broadcast((*self._which.shape, 1, 1), values.shape[1:])
         index = self._which.to(values.device)[..., None, None, None].expand(*shape, 1)
         chosen = values.movedim(0, -1).expand(*shape, -1).gather(-1, index)[..., 0].to(X.dtype)

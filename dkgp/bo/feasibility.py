@@ -18,7 +18,7 @@ from dkgp.bo.levels import Levels
 from dkgp.bo.ranges import Ordered
 from dkgp.bo.rulebook import Condition
 from dkgp.bo.rules import Rule
-from dkgp.bo.space import Space
+from dkgp.bo.space import Dimension, Space
 
 # An open piece keeps this share of the range from its ends, which is well beyond the solver's tolerance.
 _MARGIN = 1e-5
@@ -28,10 +28,17 @@ Terms = list[tuple[int, float]]
 
 
 def nearest_points(space: Space, fixed: Tensor, targets: Tensor) -> Tensor:
-    """For each row of numbers, a point near it that obeys the rules. `fixed` is NaN in the columns that may vary."""
-    programme = _Programme(space, fixed)
-    found = itertools.takewhile(lambda point: point is not None, map(programme.nearest, targets))
-    return torch.stack([targets[0], *found])[1:]  # type: ignore[list-item]
+    """For each of k rows of numbers, a point near it that obeys the rules; or for none, if there is no such point.
+
+    `fixed` is NaN in the columns that may vary. The result `(k, 3, d)` has each point, and then the lower and the upper
+    corner of a box around it within which no condition changes.
+    """
+    programme, found = _Programme(space, fixed), [targets.new_empty(0, 3, targets.shape[1])]
+    for target in targets:
+        if (point := programme.nearest(target)) is None:
+            break
+        found.append(point[None])
+    return torch.cat(found)
 
 
 def refuse(rules: Sequence[Rule], can_be_met: Callable[[list[Rule]], bool], where: str, remedy: str) -> ValueError:
@@ -44,6 +51,21 @@ def refuse(rules: Sequence[Rule], can_be_met: Callable[[list[Rule]], bool], wher
         return ValueError(f"There is no point {where}. {remedy}")
     subject = f"The rule {needed[0]} cannot" if len(needed) == 1 else f"The rules {listing(needed)} cannot all"
     return ValueError(f"{subject} be met {where}. {remedy}")
+
+
+def _pieces(dimension: Dimension, conditions: list[Condition]) -> Tensor:
+    """The closed intervals `(k, 2)` of a dimension's numbers, cut at zero and at the ends of the conditions."""
+    if isinstance(dimension, Levels | Ordered):
+        return dimension.grid()[:, None].expand(-1, 2)
+    low, high, ends = dimension.low, dimension.high, [end for one in conditions for end in one.intervals.flatten().tolist()]
+    cuts = torch.tensor(sorted({end for end in (low, high, 0, *ends) if low <= end <= high}), dtype=torch.float64)
+    margin = _MARGIN * (dimension.spacing or high - low)
+    pieces = torch.cat([cuts[:, None].expand(-1, 2), torch.stack([cuts[:-1] + margin, cuts[1:] - margin], 1)])
+    if dimension.spacing:
+        places = (pieces - low) / dimension.spacing
+        places = torch.stack([(places[:, 0] - 1e-9).ceil(), (places[:, 1] + 1e-9).floor()], 1)
+        return dimension.nearest(low + places[places[:, 0] <= places[:, 1]] * dimension.spacing)
+    return pieces[pieces[:, 0] <= pieces[:, 1]]
 
 
 class _Programme:
@@ -83,16 +105,7 @@ class _Programme:
 
     def _add_dimension(self, space: Space, i: int, fixed: float, conditions: list[Condition]) -> None:
         one, is_fixed = space.kinds[i], not math.isnan(fixed)
-        if is_fixed:
-            pieces = torch.full((1, 2), fixed, dtype=torch.float64)
-        elif isinstance(one, Levels | Ordered):
-            pieces = one.grid()[:, None].expand(-1, 2)
-        else:
-            ends = [end for condition in conditions for end in condition.intervals.flatten().tolist()]
-            cuts = sorted({end for end in (one.low, one.high, 0, *ends) if one.low <= end <= one.high})
-            margin = min(_MARGIN * (one.high - one.low), one.spacing / 2 or math.inf)
-            between = [(a + margin, b - margin) for a, b in itertools.pairwise(cuts) if b - a >= 2 * margin]
-            pieces = torch.tensor([(cut, cut) for cut in cuts] + between, dtype=torch.float64)
+        pieces = torch.full((1, 2), fixed, dtype=torch.float64) if is_fixed else _pieces(one, conditions)
         flags = [self._variable(0, 1, True) for _ in pieces]
         self._pieces[i] = pieces, flags
         self._rows.append(([(flag, 1.0) for flag in flags], is_fixed or i not in space.rules.active_if, 1))
@@ -106,7 +119,7 @@ class _Programme:
             self._rows.append(([*places, (value, -unit / one.spacing)], 0, 0))
 
     def nearest(self, target: Tensor) -> Tensor | None:
-        """A point that obeys the rules, near the target in its numbers and its levels; or `None`."""
+        """A point that obeys the rules, near the target in its numbers and its levels, with its box; or `None`."""
         cost, rows = np.zeros(len(self._bounds)), list(self._rows)
         for (i, (variable, unit)), (above, below) in zip(self._values.items(), self._gaps, strict=True):
             rows.append(([(variable, 1.0), (above, -1.0), (below, 1.0)], *[target[i].item() / unit] * 2))  # type: ignore[arg-type]
@@ -121,9 +134,9 @@ class _Programme:
         found = optimize.milp(cost, integrality=whole, bounds=(low, high), constraints=limits, options=options).x
         if found is None:
             return None
-        point = target.clone()
+        point = target.repeat(3, 1)
         for i, (pieces, flags) in self._pieces.items():
             if found[flags].max() > 0.5:
-                variable, unit = self._values.get(i, (0, 0))
-                point[i] = np.clip(found[variable] * unit, *pieces[found[flags].argmax()].tolist())
+                (variable, unit), piece = self._values.get(i, (0, 0)), pieces[found[flags].argmax()]
+                point[0, i], point[1:, i] = np.clip(found[variable] * unit, *piece.tolist()), piece
         return point

@@ -22,7 +22,8 @@ def match_pending(
     if pool is not None:
         choices = space.has_match(codes, pool.codes).tolist()
     else:
-        choices = [math.prod(one.size for one in space.kinds) <= ENUMERATED] * len(points)
+        is_on_grid = torch.isclose(codes, space.each("snap", codes), rtol=0, atol=1e-11, equal_nan=True).all(1)
+        choices = (is_on_grid & (math.prod(one.size for one in space.kinds) <= ENUMERATED)).tolist()
     inactive = codes.isnan().tolist()
     for point, code, is_choice, idle in zip(points, codes, choices, inactive, strict=True):
         close = space.matches(code[None], waiting[left])[0]

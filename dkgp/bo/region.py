@@ -15,7 +15,7 @@ from dkgp.bo.space import Point, Space
 
 # A finite region of up to this many points is scored exhaustively.
 ENUMERATED = 4096
-# If fewer of a sample than this can be repaired, as many more come from an exact solver.
+# If fewer of a sample than this can be repaired, as many more come from an exact solver, with others around them.
 _ENOUGH = 8
 # A result may miss a linear rule or a fixed value by this share, and still count as meeting it.
 _ROUNDING = 0.02
@@ -77,9 +77,11 @@ class Region:
         codes = codes[kept]
         if len(codes) < min(count, _ENOUGH):
             targets = self.space.each("numbers", wanted[:_ENOUGH])
-            solved = feasibility.nearest_points(self.space, self.values, targets)
-            exact, kept = self.repaired(self.space.each("codes_of", solved))
-            codes = torch.cat([codes, exact[kept]])
+            solved, low, high = feasibility.nearest_points(self.space, self.values, targets).unbind(1)
+            shares = torch.rand(2, count // _ENOUGH, *solved.shape, dtype=torch.float64, generator=generator)
+            around = solved.lerp(low.lerp(high, shares[0]), 1e-3 ** shares[1])
+            exact, kept = self.repaired(self.space.each("codes_of", torch.cat([solved, around.flatten(0, 1)])))
+            codes = torch.cat([codes, exact[kept]])[:count]
         if len(self.space.rules.weights) and len(codes) > 1:  # repairs end on the boundary, and their blends inside
             share = torch.rand(len(codes), 1, dtype=torch.float64, generator=generator)
             others = codes.roll(1, 0)

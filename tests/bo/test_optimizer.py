@@ -142,7 +142,6 @@ def test_a_constraint_is_found_and_kept():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("plain_hypervolume")
 def test_two_objectives_reach_their_front():
     optimizer = Optimizer(SQUARE, directions=["minimize", "maximize"], random_state=0)
     run(optimizer, lambda p: (p["a"], math.sqrt(p["a"]) - 4 * (p["b"] - 0.5) ** 2), 7, 2)

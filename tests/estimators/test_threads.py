@@ -116,7 +116,6 @@ def test_a_fit_repeats_and_disturbs_nobody(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("plain_hypervolume")
 @pytest.mark.parametrize("options", [{}, {"directions": ["minimize"] * 2}, {"candidates": X_TEST[:30]}])
 def test_a_search_repeats_and_disturbs_nobody(options):
     def search(_=None):

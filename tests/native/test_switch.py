@@ -36,7 +36,7 @@ def compiler_calls(switch, folder):
     path, cache = f"{folder}{os.pathsep}{os.environ['PATH']}", str(folder / "cache")
     changes = {"DKGP_NATIVE": switch, "PATH": path, "CC": "cc", "CXX": "c++", "KEOPS_CACHE_FOLDER": cache}
     changes["TORCH_EXTENSIONS_DIR"] = cache
-    command = [sys.executable, "-c", SCRIPT + (SEARCH if switch == "0" else ""), str(folder / "values")]
+    command = [sys.executable, "-c", SCRIPT + SEARCH, str(folder / "values")]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | changes)
     assert done.returncode == 0, done.stderr
     return log.read_text()
@@ -52,6 +52,7 @@ def test_no_compiler_starts_when_switched_off_and_torch_gives_the_values(switch,
     else:
         assert "infinite_width.c" in calls
         assert "gaussian_map.c" in calls
+        assert ".cpp" not in calls  # a search waits for no compiler
     x, nngp, mapped = torch.load(tmp_path / "values")
     lengths = x.norm(dim=1)[:, None] * x[:20].norm(dim=1)
     torch.testing.assert_close(mapped, (lengths * (x @ x[:20].T / lengths - 1).exp()).float())

@@ -111,6 +111,22 @@ def optimizer():
     return search
 
 
+def campaign():
+    bo = dkgp.bo
+    space = {"heat": bo.Real(20, 120, step=5), "dose": [1, 2, 5], "a": (0, 1), "b": (0, 1)}
+    space |= {"ligand": bo.Categorical(["x", "y", "z"], [[0.0, 1.0], [1.0, 3.0], [4.0, 2.0]])}
+    space |= {"lot": bo.Task(["old", "new"], "new"), "mesh": bo.Fidelity({"coarse": 1, "fine": 9})}
+    rules = [bo.Linear({"a": 1, "b": 1}, high=1), bo.Forbid({"ligand": "y", "heat": (80, 120)})]
+    rules += [bo.AtMost(1, of=["a", "b"]), bo.OnlyIf("dose", when={"ligand": ["x", "y"]})]
+    goals = {"yield": "maximize", "pH": bo.Target(7.4)}
+    search = bo.Optimizer(space, directions=goals, random_state=0, n_initial=8, rules=rules)
+    told = search.ask(4, fixed={"lot": "old"}) + search.ask(4, fixed={"mesh": "fine"})
+    search.tell(told, [None] + [{"yield": p["heat"] * p["a"], "pH": 6 + p["b"]} for p in told[1:]])
+    search.set_space(space | {"heat": bo.Real(20, 90, step=5)})
+    search.ask(2)
+    return search
+
+
 def fitted():
     """Yields the name and the model of every example."""
     for name, (model, y) in tables().items():
@@ -138,6 +154,7 @@ def fitted():
         OnCoordinates(inner.posterior_, metric.requires_grad_(False), torch.tensor(POINTS[:4])),
     )
     yield "optimizer", optimizer()
+    yield "campaign", campaign()
 
 
 def observe(name, model):
@@ -145,6 +162,9 @@ def observe(name, model):
     if name == "optimizer":
         told = [[one.point, one.value] for one in model.history[1:]]
         return np.array(model.predict(model.pending)).tolist(), {"told": told, "pending": model.pending}
+    if name == "campaign":  # the default surrogate is refitted from the results, so no numbers of its own are saved
+        told = [[one.point, dict(one.value)] for one in model.history[1:]]
+        return [], {"told": told, "pending": model.pending, "problem": repr((model.space, model.rules, model.directions))}
     if name.endswith("-posterior"):
         dist = model(POINTS[24:])
         return [dist.mean.tolist(), dist.std.tolist()], {}

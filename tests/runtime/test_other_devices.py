@@ -55,7 +55,6 @@ def searched(surrogate, options, results, count):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("plain_hypervolume")
 @pytest.mark.parametrize("name", SEARCHES)
 def test_a_search_on_a_gpu_suggests_what_one_on_the_cpu_does(name):
     make = partial(dkgp.GPRegressor, max_iter=5, hyperparameters="averaged" if name == "a pool" else "point")

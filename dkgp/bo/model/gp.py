@@ -18,7 +18,7 @@ from dkgp.bo.space import Space
 
 G = dict(draws=8, entries=40000, fantasy=1e-6)
 # The hyperparameters are fitted to no more rows than this, or than keep their derivatives within so many numbers.
-MOST_FITTED, _MOST_DERIVATIVES = 300, 2**24
+_MOST_FITTED, _MOST_DERIVATIVES = 300, 2**24
 _LEAST_NOISE, _SAME_UNITS = 1e-9, 1.5
 _NODES, _WEIGHTS = (torch.from_numpy(part) for part in np.polynomial.hermite_e.hermegauss(24))
 
@@ -48,7 +48,7 @@ class SearchGP(Belief):
             noise = outcome.noise / (scales * self._widths[rows.sources]) ** 2 + _LEAST_NOISE
         noise = noise.masked_fill(is_huge, warp.W["doubt"])
 
-        most = min(MOST_FITTED, max(30, int((_MOST_DERIVATIVES / len(kernel.start)) ** 0.5)))
+        most = min(_MOST_FITTED, max(30, int((_MOST_DERIVATIVES / len(kernel.start)) ** 0.5)))
         some = shares.argsort(stable=True)[torch.linspace(0, len(shares) - 1, min(most, len(shares))).round().long()]
         evidence = Evidence(kernel, Rows(*(part[some] for part in rows)), targets[some], costs * (len(some) / len(shares)), noise[some])
         count = max(1, min(G["draws"], G["entries"] // len(shares) ** 2))

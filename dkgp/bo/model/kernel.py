@@ -66,7 +66,9 @@ class Kernel:
         number = Prior(K["wc"] + 1.4 - K["wp"] * crowding, K["ww"], K["wt"])
         if varied > K["hd"]:
             number = Prior(K["hc"] - math.log(varied / 50), K["hw"], K["ht"])
-        priors, groups, self._tables = [number] * len(self._numbers), list(range(len(self._numbers))), {}
+        low, high = seen[:, self._numbers].nan_to_num(0.5).aminmax(dim=0)  # results may reach far beyond the space
+        priors = [number._replace(center=number.center - 2 * math.log(one)) for one in (high.clamp_min(1) - low.clamp_max(0)).tolist()]
+        groups, self._tables = list(range(len(self._numbers))), {}
         crowding = K["dp"] * math.log(max(varied, 1) / 5)
         for i in self._categories:
             if (rows := getattr(space.kinds[i], "descriptors", None)) is not None:

@@ -83,16 +83,15 @@ def test_a_large_pool_is_matched_without_a_matrix_of_pairs(largest):
 
 
 @pytest.mark.parametrize("levels", [4, 700])
-def test_distances_and_products_agree_with_indicators(levels):
-    space = Space({"kind": list(range(levels)), "x": (0, 1), "shape": list("ab")})
-    codes, others, matrix = space.spread(uniform(90, 3)), space.spread(uniform(30, 3, seed=1)), uniform(levels + 3, 5)
+def test_distances_agree_with_indicators(levels):
+    space = Space({"kind": dkgp.bo.Categorical(range(levels)), "x": (0, 1), "shape": list("ab")})
+    codes, others = space.spread(uniform(90, 3)), space.spread(uniform(30, 3, seed=1))
 
     def features(rows):
         return np.hstack([rows[:, 1:2], np.eye(levels)[rows[:, 0].long()], np.eye(2)[rows[:, 2].long()]])
 
     expected = cdist(features(codes), features(others)).min(1)
     np.testing.assert_allclose(space.distances_to_nearest(codes, others), expected, atol=1e-7)
-    np.testing.assert_allclose(space.times(codes, matrix), features(codes) @ matrix.numpy())
 
 
 def test_a_shortlist_finds_the_best_untried_row_of_a_vast_pool():

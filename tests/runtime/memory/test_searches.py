@@ -7,6 +7,7 @@ import torch
 
 import dkgp
 from dkgp.bo import pools
+from dkgp.bo.model import gp
 from dkgp.exceptions import TooLargeError
 
 
@@ -14,7 +15,7 @@ from dkgp.exceptions import TooLargeError
 @pytest.mark.parametrize("noise", [0.0, 0.03])
 def test_a_vast_pool_gives_new_rows_near_the_optimum(monkeypatch, noise):
     monkeypatch.setattr(pools, "_MOST_PAIRS", 10**5)
-    monkeypatch.setattr(pools, "FITTED_RESULTS", 50)
+    monkeypatch.setattr(gp, "_MOST_FITTED", 50)
     random = np.random.default_rng(0)
     pool = pd.DataFrame(random.uniform(size=(8000, 2)), columns=["a", "b"])
     values = ((pool[:150] - [0.3, 0.6]) ** 2).sum(axis=1) + noise * random.normal(size=150)
@@ -23,11 +24,11 @@ def test_a_vast_pool_gives_new_rows_near_the_optimum(monkeypatch, noise):
     points = search.ask(2)
     assert len(pool[150:].merge(pd.DataFrame(points).drop_duplicates())) == 2
     assert np.hypot(points[0]["a"] - 0.3, points[0]["b"] - 0.6) < 0.15
-    assert search._latest.models[0].posterior_.n_rows == (pool.a[:150] < 0.9).sum()
+    assert len(search._beliefs().outcomes[0]._rows.sources) == (pool.a[:150] < 0.9).sum()
 
 
 def test_many_choices_need_no_square_of_them(largest):
-    search = dkgp.bo.Optimizer({"x": (0, 1), "part": list(range(6000))}, random_state=0)
+    search = dkgp.bo.Optimizer({"x": (0, 1), "part": dkgp.bo.Categorical(range(6000))}, random_state=0)
     with largest:
         points = search.ask(6)
         search.tell(points, [point["x"] for point in points])
