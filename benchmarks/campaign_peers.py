@@ -31,7 +31,9 @@ def _study(seed: int, n_initial: int, direction: str = "minimize") -> Any:
 def optuna_box(function: Callable[[np.ndarray], float], width: int, n_initial: int, n_calls: int, seed: int) -> float:
     """The least value that `GPSampler` finds in the unit cube."""
     study = _study(seed, n_initial)
-    study.optimize(lambda trial: function(np.array([trial.suggest_float(f"x{i}", 0, 1) for i in range(width)])), n_calls)
+    study.optimize(
+        lambda trial: function(np.array([trial.suggest_float(f"x{i}", 0, 1) for i in range(width)])), n_calls
+    )
     return study.best_value
 
 
@@ -56,7 +58,10 @@ def optuna_pool(name: str, seed: int) -> int:
     import optuna
 
     settings, values, is_top = problems.pool(name)
-    rows, study = ((settings - settings.min()) / (settings.max() - settings.min())).to_numpy(), _study(seed, 2, "maximize")
+    rows, study = (
+        ((settings - settings.min()) / (settings.max() - settings.min())).to_numpy(),
+        _study(seed, 2, "maximize"),
+    )
     box, tried = {f"x{i}": optuna.distributions.FloatDistribution(0, 1) for i in range(rows.shape[1])}, []
     while not (tried and is_top[tried[-1]]):
         trial = study.ask(box)
@@ -96,7 +101,9 @@ def baybe_arylation(seed: int) -> list[float]:
     from baybe.searchspace import SearchSpace
 
     (frame, descriptors, _), yields = problems.arylation(), []
-    parameters = [CustomDiscreteParameter(name, table.loc[:, table.nunique() > 1]) for name, table in descriptors.items()]
+    parameters = [
+        CustomDiscreteParameter(name, table.loc[:, table.nunique() > 1]) for name, table in descriptors.items()
+    ]
     parameters += [NumericalDiscreteParameter(name, sorted(set(frame[name])), 0) for name in problems.CONDITIONS]
     campaign = _campaign(SearchSpace.from_product(parameters), seed)
     while len(yields) < problems.CHECKPOINTS[-1]:

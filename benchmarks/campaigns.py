@@ -63,7 +63,9 @@ def arylation(report: Report, seeds: range) -> None:
             search.tell(batch, list(map(problems.yield_of, batch)))
         return problems.best_so_far([one.value for one in search.history])
 
-    chance = [problems.best_so_far(np.random.default_rng(s).permutation(frame["yield"].to_numpy())) for s in range(2000)]
+    chance = [
+        problems.best_so_far(np.random.default_rng(s).permutation(frame["yield"].to_numpy())) for s in range(2000)
+    ]
     sides = {"dkgp, with descriptors": [campaign(True, seed) for seed in seeds]}
     sides |= {"dkgp, without": [campaign(False, seed) for seed in seeds]} | peers("arylation") | {"random": chance}
     targets = {"dkgp, with descriptors": {20: 92, 30: 97.5, 50: 99}, "dkgp, without": {30: 94}}
@@ -72,7 +74,9 @@ def arylation(report: Report, seeds: range) -> None:
         cells = {f"after_{n}": f"{one.mean():.1f} ± {standard_error(one):.1f}" for n, one in columns.items()}
         report.row(method=side, seeds=len(runs), **cells)
         for n, least in targets.get(side, {}).items():
-            report.target(f"{least} after {n}, within a standard error", columns[n].mean() + standard_error(columns[n]) >= least)
+            report.target(
+                f"{least} after {n}, within a standard error", columns[n].mean() + standard_error(columns[n]) >= least
+            )
 
 
 def pools(report: Report, seeds: range) -> None:
@@ -82,7 +86,9 @@ def pools(report: Report, seeds: range) -> None:
         draws, chance = [], (len(values) + 1) / (is_top.sum() + 1)
         for seed in seeds:
             space = {column: (cells.min(), cells.max()) for column, cells in settings.items()}
-            search = bo.Optimizer(space, None, "maximize", 0, settings.assign(row=range(len(values))), seed, n_initial=2)
+            search = bo.Optimizer(
+                space, None, "maximize", 0, settings.assign(row=range(len(values))), seed, n_initial=2
+            )
             while search.best is None or search.best.value < values[is_top].min():
                 (point,) = search.ask()
                 search.tell(point, values[search.lookup(point)["row"]])
@@ -157,7 +163,10 @@ def fidelity(report: Report, seeds: range) -> None:
         chance = [random_search(function, width, calls, seed) for seed in seeds]
         sides = {"two fidelities, half the cost": ours, "one fidelity": plain}
         _rows(report, name, sides | peers(f"{name}, {calls} calls") | {"random": chance})
-        report.target("the same regret at half the cost", np.mean(ours) - standard_error(np.subtract(ours, plain)) <= np.mean(plain))
+        report.target(
+            "the same regret at half the cost",
+            np.mean(ours) - standard_error(np.subtract(ours, plain)) <= np.mean(plain),
+        )
 
 
 def sparse(report: Report, seeds: range) -> None:
@@ -202,7 +211,13 @@ def speed(report: Report, seeds: range) -> None:
         for name, loop in loops.items():
             pairs = [(own(_loop_seconds, "dkgp", *loop, s), other(_loop_seconds, "optuna", *loop, s)) for s in seeds]
             ours, theirs = map(float, np.median(pairs, axis=0))
-            report.row(loop=name, peer="with greenlet" if HAS_GREENLET else "as installed", seconds_dkgp=ours, seconds_optuna=theirs, speed_up=theirs / ours)
+            report.row(
+                loop=name,
+                peer="with greenlet" if HAS_GREENLET else "as installed",
+                seconds_dkgp=ours,
+                seconds_optuna=theirs,
+                speed_up=theirs / ours,
+            )
             report.target("twice as fast as GPSampler", theirs >= 2 * ours)
 
 

@@ -134,7 +134,7 @@ register_object(
     options="space rules directions surrogate n_constraints n_initial reference_point random_state",
 )
 register_object("bo.Evaluation", bo.Evaluation, "point value constraints noise_variance")
-for _name in "Real Integer Categorical Task Fidelity Target Linear Forbid AtMost OnlyIf".split():
+for _name in ["Real", "Integer", "Categorical", "Task", "Fidelity", "Target", "Linear", "Forbid", "AtMost", "OnlyIf"]:
     register_object(f"bo.{_name}", getattr(bo, _name), _arguments(getattr(bo, _name)))
 register_object("bo.Surrogates", Surrogates, "models count afresh")
 

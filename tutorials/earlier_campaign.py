@@ -77,7 +77,7 @@ plt.show()
 
 # %% [markdown]
 # The related results put the search near the optimum at once. The misleading ones cost
-# the first few experiments, until the surrogate learns that the two are not alike.
+# some experiments, until the surrogate learns that the two are not alike.
 #
 # `best`, `recommend` and the plots speak only of the new substrate.
 

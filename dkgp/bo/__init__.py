@@ -16,7 +16,24 @@ from dkgp.bo.rules import AtMost, Forbid, Linear, OnlyIf
 if TYPE_CHECKING:
     from dkgp.bo.sampler import OptunaSampler
 
-__all__ = ["AtMost", "Categorical", "Evaluation", "Fidelity", "Forbid", "Integer", "Linear", "OnlyIf", "Optimizer", "OptunaSampler", "Real", "Target", "Task", "as_botorch", "minimize", "most_informative"]
+__all__ = [
+    "AtMost",
+    "Categorical",
+    "Evaluation",
+    "Fidelity",
+    "Forbid",
+    "Integer",
+    "Linear",
+    "OnlyIf",
+    "Optimizer",
+    "OptunaSampler",
+    "Real",
+    "Target",
+    "Task",
+    "as_botorch",
+    "minimize",
+    "most_informative",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -20,12 +20,13 @@ from dkgp.bo.goals import Direction, Target, pareto_front
 from dkgp.bo.region import Region
 from dkgp.bo.surrogates import Beliefs
 
-A = dict(aei=1.0, xi=0.0)
 # A point counts as safe where the failure model's mean is below this, a margin from its boundary at 0.
 _SAFE = -0.5
 # The reference point lies this share of each objective's spread beyond the front's worst value.
 _MARGIN = 0.2
-_INCUMBENTS = 3
+_INCUMBENTS, _REFERENCE_POINTS = 3, 256
+# Noise with a smaller variance than this is ignored.
+_NO_NOISE = 1e-5
 
 
 class Acquisition:
@@ -52,39 +53,53 @@ class Acquisition:
         reference: Sequence[float] | None,
         generator: torch.Generator,
     ) -> None:
-        space, count = region.space, len(directions)
+        count, here = len(directions), region.space.each("codes_of", region.values[None])[0]
         kept = [i for i, one in enumerate(beliefs.outcomes) if one is not None]
         self.beliefs: list[Belief] = [one for one in beliefs.outcomes if one is not None]
         aims = [directions[i] for i in kept if i < count]
         pairs = zip(self.beliefs, aims, strict=False)
-        self._targets = [one.modelled(aim.value) if isinstance(aim, Target) else None for one, aim in pairs]
-        self._limits = [one.modelled(0.0) for one in self.beliefs[len(aims) :]]
+        self._targets = [one.modelled(aim.value, here) if isinstance(aim, Target) else None for one, aim in pairs]
+        self._limits = [one.modelled(0.0, here) for one in self.beliefs[len(aims) :]]
         self._region, self._failures = region, beliefs.failures
+        self._safe = self._failures.modelled(_SAFE, here) if self._failures else 0.0
 
-        good = [one for one in history if not one.failed]
-        seen = space.codes([one.point for one in good])
-        is_inside = region.nearly_contains([one.point for one in good])
-        if not is_inside.any():  # the results are of other tasks or settings, so their likely values here stand in
-            seen, is_inside = region.repaired(seen)
-            seen = seen if is_inside.any() else region.sample(len(seen), generator)
-        gains, feasible = self._gains(seen)
-        if len(seen) == len(good) and is_inside.any():
-            broken = torch.tensor([any(value > 0 for value in one.constraints) for one in good])
-            feasible = feasible.where(torch.tensor([not one.feasible for one in good]), True) & ~broken
-            seen, gains, feasible = seen[is_inside], gains[is_inside], feasible[is_inside]
+        seen, gains, feasible = self._baseline([one for one in history if not one.failed], generator)
         ranked = gains - 1e6 * ~feasible[:, None]
-        best = pareto_front(ranked.numpy()) if len(aims) > 1 else ranked[:, 0].argsort(descending=True, stable=True)[:_INCUMBENTS]
-        self.incumbents, self._front = seen[best], gains[feasible]
-        if len(aims) > 1 and reference is not None:
-            given = [one.modelled(reference[i]) for one, i in zip(self.beliefs, kept, strict=True) if i < count]
-            self._reference = self._as_gains(gains.new_tensor([given]))[0]
-        elif len(aims) > 1:
-            others, expected = self._gains(region.sample(256, generator))
-            gains = torch.cat([gains[feasible] if feasible.any() else gains, others[expected]])
-            front = gains[pareto_front(gains.numpy())]
-            self._reference = front.amin(0) - _MARGIN * (front.amax(0) - front.amin(0)).clamp_min(1)
+        self.incumbents, self._front = (
+            seen[ranked[:, 0].argsort(descending=True, stable=True)[:_INCUMBENTS]],
+            gains[feasible],
+        )
+        if len(aims) > 1:
+            self.incumbents = seen[pareto_front(ranked.numpy())]
+            if reference is None:
+                self._reference = self._beyond_front(gains[feasible] if feasible.any() else gains, generator)
+            else:
+                given = [
+                    one.modelled(reference[i], here) for one, i in zip(self.beliefs, kept, strict=True) if i < count
+                ]
+                self._reference = self._as_gains(gains.new_tensor([given]))[0]
         self._condition(beliefs.failed)
         self._set_boxes()
+
+    def _baseline(self, good: list[Evaluation], generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+        """The codes of the results to improve on, their gains, and which of them meet the constraints."""
+        region, points = self._region, [one.point for one in good]
+        seen, is_inside = region.space.codes(points), region.nearly_contains(points)
+        if not is_inside.any():  # they are of other tasks or settings, so their predictions for these stand in
+            seen, kept = region.repaired(seen)
+            seen = seen[kept] if kept.any() else region.sample(len(seen), generator)
+            return seen, *self._gains(seen)
+        gains, expected = self._gains(seen)
+        limits = seen.new_tensor([one.constraints for one in good])
+        feasible = (limits <= 0).all(1) | (expected & ~(limits > 0).any(1))  # some may not have been measured
+        return seen[is_inside], gains[is_inside], feasible[is_inside]
+
+    def _beyond_front(self, gains: Tensor, generator: torch.Generator) -> Tensor:
+        """A reference point a little beyond the front of these gains and of those predicted across the region."""
+        others, expected = self._gains(self._region.sample(_REFERENCE_POINTS, generator))
+        gains = torch.cat([gains, others[expected]])
+        front = gains[pareto_front(gains.numpy())]
+        return front.amin(0) - _MARGIN * (front.amax(0) - front.amin(0)).clamp_min(1)
 
     def believe(self, codes: Tensor) -> None:
         """Take it that these points will have their predicted values."""
@@ -99,11 +114,13 @@ class Acquisition:
         """Which points the failure model expects, by a margin, to succeed."""
         if self._failures is None:
             return torch.ones(len(codes), dtype=torch.bool)
-        return self._failures.mean(codes) > self._failures.modelled(_SAFE)
+        return self._failures.mean(codes) > self._safe
 
     def __call__(self, codes: Tensor) -> Tensor:
-        """The scores `(n,)` of codes, in bounded memory."""
-        width = max(one.width for one in self.beliefs) + sum(200 * len(cuts) + 4 * len(places) for cuts, places in self._boxes)
+        """The scores `(n,)` of codes, up to a constant, in bounded memory."""
+        width = max(one.width for one in self.beliefs) + sum(
+            200 * len(cuts) + 4 * len(places) for cuts, places in self._boxes
+        )
         return linalg.pointwise(self._scores, codes, width=width // 4, core=1)
 
     def _scores(self, codes: Tensor) -> Tensor:
@@ -119,12 +136,12 @@ class Acquisition:
                 floors, ceilings = torch.nn.functional.pad(logs, (0, 1), value=-math.inf)[:, places].unbind(-1)
                 logs = floors + (-(ceilings - floors).clamp_max(-1e-12).expm1()).log()
             volumes = volumes + logs
-            if belief.noise > 1e-5 and A["aei"]:  # a noisy measurement teaches little where the function is known (Huang et al. 2006)
-                total = total + (-(variance.mean(0)[:, 0] / belief.noise).log1p().mul(-0.5).expm1()).log() / count * A["aei"]
+            if belief.noise > _NO_NOISE:  # where the function is known, it teaches little (Huang et al. 2006)
+                total = total + (-(variance.mean(0)[:, 0] / belief.noise).log1p().mul(-0.5).expm1()).log() / count
         if self._boxes:
             total = total + (volumes.logsumexp(1) if count > 1 else volumes[:, 0])
         limits = list(zip(self.beliefs[count:], self._limits, strict=True))
-        for belief, limit in limits + ([(self._failures, self._failures.modelled(_SAFE))] if self._failures else []):
+        for belief, limit in limits + ([(self._failures, self._safe)] if self._failures else []):
             mean, variance = belief.moments(codes)
             total = total + torch.special.log_ndtr((mean - limit) * variance.rsqrt()).logsumexp(0)
         return total
@@ -152,7 +169,7 @@ class Acquisition:
             return
         self._front = front = self._front[pareto_front(self._front.numpy())]
         if front.shape[1] == 1:
-            self._boxes = [(front[0] + A["xi"], torch.zeros(1, dtype=torch.long))]
+            self._boxes = [(front[0], torch.zeros(1, dtype=torch.long))]
             return
         if alpha := get_default_partitioning_alpha(front.shape[1]):
             cells = boxes.NondominatedPartitioning(self._reference, front, alpha).get_hypercell_bounds()

@@ -1,7 +1,8 @@
 """Projected quasi-Newton ascent from a batch of starts.
 
 A call of the acquisition function costs about the same for one point as for fifty. So each step tries several lengths
-at once, and needs half the calls of L-BFGS-B. The projection may be any repair, so the same ascent serves under rules.
+at once, which takes little more than half the time of L-BFGS-B. The projection may be any repair, so the same ascent
+serves under rules.
 """
 
 from collections.abc import Callable
@@ -9,7 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-C = dict(steps=10, tol=3e-3)
+# It ends after so many steps, or once no start that might win gains more than this.
+_MOST_STEPS, _TOLERANCE = 10, 3e-3
 # The first step's length in codes, and the multiples of each step that are tried.
 _FIRST = 0.03
 _STRIDES = torch.tensor([0.02, 0.12, 0.45, 1.0, 2.5, 8.0], dtype=torch.float64)
@@ -30,7 +32,7 @@ def ascend(function: Callable[[Tensor], Tensor], starts: Tensor, free: Tensor, r
     x, (values, slopes), rows = starts, _slopes(function, starts, free), torch.arange(len(starts))
     identity = torch.eye(x.shape[1], dtype=x.dtype)
     inverse = identity * _FIRST / slopes.norm(dim=1).clamp_min(1e-100)[:, None, None]
-    for step in range(C["steps"]):
+    for step in range(_MOST_STEPS):
         moves = ~torch.where(slopes < 0, x <= 0, x >= 1) & free if repair is None else free
         tried = x[:, None] + _STRIDES[:, None] * ((inverse @ (slopes * moves)[:, :, None]).mT * moves[..., None, :])
         tried = tried.clamp(0, 1).where(free, tried).flatten(0, 1)
@@ -45,7 +47,7 @@ def ascend(function: Callable[[Tensor], Tensor], starts: Tensor, free: Tensor, r
         if repair is None:
             inverse = _updated(inverse.where(better[:, :, None], inverse / 30), moved - x, (slopes - new) * moves)
         x, values, slopes = moved, values + gains, new
-        if step and ((gains < C["tol"]) | (values + 10 * gains < values.max())).all():
+        if step and ((gains < _TOLERANCE) | (values + 10 * gains < values.max())).all():
             break
     return x
 

@@ -9,6 +9,9 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp.bo.goals import Direction
 
+# On the modelled scale: the noise variance of a believed value, and the floor under predicted variances.
+BELIEVED_NOISE, LEAST_VARIANCE = 1e-6, 1e-13
+
 
 class Outcome(NamedTuple):
     """The measurements of one objective or constraint.
@@ -60,8 +63,8 @@ class Belief(ABC):
         """The belief once the function is known to have these values `(n,)`."""
 
     @abstractmethod
-    def modelled(self, value: float) -> float:
-        """A value in the caller's units, on the modelled scale."""
+    def modelled(self, value: float, code: Tensor) -> float:
+        """A value in the caller's units on the modelled scale, for the task and the fidelity of one row of codes."""
 
     @abstractmethod
     def predict(self, codes: Tensor) -> np.ndarray:

@@ -83,7 +83,9 @@ def by_name(argument: str, given: Any, names: list[str]) -> Any:
     """Turn a dict, a list of dicts or a table into rows of the named objectives. Anything else stays as it is."""
     has_names = isinstance(given, Mapping) or hasattr(given, "columns")
     is_row = hasattr(given, "to_dict") and bool(set(names) & set(map(str, getattr(given, "index", ()))))
-    if not (has_names or is_row or (isinstance(given, list | tuple) and any(isinstance(one, Mapping) for one in given))):
+    if not (
+        has_names or is_row or (isinstance(given, list | tuple) and any(isinstance(one, Mapping) for one in given))
+    ):
         return given
     rows, is_table = as_records(given, argument)
     for row in rows:
@@ -162,4 +164,3 @@ def _table(name: str, given: Any, count: int, width: int, what: str) -> np.ndarr
             f"{name} has shape {values.shape}, but there are {count} point(s). Give {each} for each point."
         )
     return values.reshape(count, width)
-

@@ -57,7 +57,11 @@ def _pieces(dimension: Dimension, conditions: list[Condition]) -> Tensor:
     """The closed intervals `(k, 2)` of a dimension's numbers, cut at zero and at the ends of the conditions."""
     if isinstance(dimension, Levels | Ordered):
         return dimension.grid()[:, None].expand(-1, 2)
-    low, high, ends = dimension.low, dimension.high, [end for one in conditions for end in one.intervals.flatten().tolist()]
+    low, high, ends = (
+        dimension.low,
+        dimension.high,
+        [end for one in conditions for end in one.intervals.flatten().tolist()],
+    )
     cuts = torch.tensor(sorted({end for end in (low, high, 0, *ends) if low <= end <= high}), dtype=torch.float64)
     margin = _MARGIN * (dimension.spacing or high - low)
     pieces = torch.cat([cuts[:, None].expand(-1, 2), torch.stack([cuts[:-1] + margin, cuts[1:] - margin], 1)])
@@ -85,7 +89,9 @@ class _Programme:
         for group in rules.forbidden:
             self._rows.append(([term for one in group for term in self._holds(one)], 0, len(group) - 1))
         for count, columns in rules.counted:
-            self._rows.append(([term for i in columns for term in self._among(i, self._pieces[i][0][:, 0] > 0)], 0, count))
+            self._rows.append(
+                ([term for i in columns for term in self._among(i, self._pieces[i][0][:, 0] > 0)], 0, count)
+            )
         for i, group in rules.active_if.items():
             idle = [(variable, -1.0) for variable in self._pieces[i][1]]
             self._rows += [(self._holds(one) + idle, 0, 1) for one in group]
@@ -112,8 +118,10 @@ class _Programme:
         if isinstance(one, Levels):
             return
         value, unit = self._values[i] = self._variable(-math.inf, math.inf), (one.high - one.low) or 1
-        for ends, low, high in (pieces[:, 0], 0, math.inf), (pieces[:, 1], -math.inf, 0):  # type: ignore[assignment]
-            self._rows.append(([(value, 1.0), *zip(flags, (-torch.as_tensor(ends) / unit).tolist(), strict=True)], low, high))
+        for ends, low, high in (pieces[:, 0], 0, math.inf), (pieces[:, 1], -math.inf, 0):
+            self._rows.append(
+                ([(value, 1.0), *zip(flags, (-torch.as_tensor(ends) / unit).tolist(), strict=True)], low, high)
+            )
         if one.spacing and not is_fixed:
             places = [(self._variable(0, one.size - 1, True), 1.0), *((flag, one.low / one.spacing) for flag in flags)]
             self._rows.append(([*places, (value, -unit / one.spacing)], 0, 0))

@@ -40,6 +40,8 @@ def log_excess_near(mean: Tensor, variance: Tensor, target: float, threshold: Te
     """log E max(−|y − target| − threshold, 0), which is the second difference of `log_excess`."""
     miss, reach = -(mean - target).abs(), (-threshold).clamp_min(1e-12)
     step = reach.maximum(1e-3 * variance.sqrt())  # a narrower triangle has the density of this one
-    first, second, third = _LogExcess.apply(torch.stack(torch.broadcast_tensors(miss + step, miss, miss - step)), variance)
+    first, second, third = _LogExcess.apply(
+        torch.stack(torch.broadcast_tensors(miss + step, miss, miss - step)), variance
+    )
     share = (1 - 2 * (second - first).exp() + (third - first).exp()).clamp_min(1e-300)
     return first + share.log() + 2 * (reach / step).log()

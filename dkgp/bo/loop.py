@@ -132,7 +132,11 @@ def _resumed(resume: Any, fresh: Optimizer) -> Optimizer:
     if not isinstance(earlier, Optimizer):
         raise TypeError(f"resume must be a result of minimize, or an Optimizer, not a {type(resume).__name__}.")
     same_rules = not fresh.rules or earlier.rules == fresh.rules
-    if (earlier.space, earlier.directions, earlier.n_constraints) != (fresh.space, fresh.directions, 0) or not same_rules:
+    if (earlier.space, earlier.directions, earlier.n_constraints) != (
+        fresh.space,
+        fresh.directions,
+        0,
+    ) or not same_rules:
         raise ValueError(
             "resume is of another problem. It must have these bounds and rules, and one objective to minimise."
         )

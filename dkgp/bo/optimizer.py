@@ -109,7 +109,7 @@ class Optimizer:
         count, space, held = check_count("n", n), self._space, read_fixed(self._space, fixed)
         region = Region(space, held)
         if held:
-            require_points(region, self._pool and self._pool.numbers, f"with fixed={held}")
+            require_points(region, self._pool.numbers if self._pool else None, f"with fixed={held}")
         free_fidelity = space.fidelity is not None and space.names[space.fidelity] not in held
         tried = self._replaced + [one.point for one in self._history]
         planner = Planner(region, self._pool, tried, self._pending, free_fidelity)
@@ -118,7 +118,7 @@ class Optimizer:
         linalg.require_memory(size, torch.device("cpu"), f"Suggesting {count:,} points", "Lower n.")
         start, can_learn = self._start, self._can_learn
 
-        def acquisition() -> Any:
+        def acquisition(generator: torch.Generator) -> Any:
             from dkgp.bo.acquisition import Acquisition
 
             nonlocal start
@@ -129,9 +129,9 @@ class Optimizer:
             for asked in range(self._asked, self._asked + count):
                 generator = torch.Generator().manual_seed(self._seed + 7919 * asked)
                 is_early = len(self._history) + len(planner.pending) < self.n_initial
-                if can_learn and not is_early:
+                if can_learn and not is_early and not planner.tests_transfer(self.n_initial):
                     planner.add_best(acquisition, generator)
-                elif is_early or len(self._history) < 2:
+                elif is_early or can_learn or len(self._history) < 2:
                     planner.add_from_design(self._seed, asked, generator)
                 else:
                     planner.add_remote(generator)
@@ -185,7 +185,7 @@ class Optimizer:
             frame: A data frame, a list of dicts, or the path of a CSV file. It has a column for each dimension, and one
                 for each named objective or else `value`, as `to_frame` gives them. Other columns are ignored.
         """
-        frame = read_csv(frame) if isinstance(frame, str | os.PathLike) else frame
+        frame = read_csv(frame, skip_footer=0) if isinstance(frame, str | os.PathLike) else frame
         space, shown = self._space, self._shown(self._history)
         history, pending, has_pending = self._sheet.read(frame, [one.point for one in shown] + self._pending)
         told = [one.point for one in history]
@@ -219,7 +219,11 @@ class Optimizer:
         pending, replaced = ([carried_over(bare, p) for p in points] for points in (self._pending, self._replaced))
         new = Space(space, rules, [one.point for one in history] + pending + replaced)
         self._space, self._pool = self._checked(new, self._pool and self._pool.rows, False)
-        self._history, self._pending, self._replaced = history, list(map(self._own, pending)), list(map(self._own, replaced))
+        self._history, self._pending, self._replaced = (
+            history,
+            list(map(self._own, pending)),
+            list(map(self._own, replaced)),
+        )
         self._forget_fits()
 
     def lookup(self, points: Any) -> Any:
@@ -247,6 +251,7 @@ class Optimizer:
         return list(self._space.rules.rules)
 
     @property
+    @locked
     def history(self) -> list[Evaluation]:
         """Every result, in the order in which it was told."""
         return self._shown(self._history)
@@ -257,6 +262,7 @@ class Optimizer:
         return [dict(point) for point in self._pending]
 
     @property
+    @locked
     def best(self) -> Any:
         """The feasible `Evaluation` with the best value, or `None`. For several objectives, the Pareto front's list.
 
@@ -296,9 +302,12 @@ class Optimizer:
         """
         space, (rows, is_table) = self._space, as_records(points, "points")
         rows = [space.targets | dict(row) if isinstance(row, Mapping) else row for row in rows]
-        mean, std = self._predict(read_points(space, rows, "points", [one.point for one in self._history] + self._pending, is_table))
+        mean, std = self._predict(
+            read_points(space, rows, "points", [one.point for one in self._history] + self._pending, is_table)
+        )
         return (mean, std) if mean.shape[1] > 1 else (mean[:, 0], std[:, 0])
 
+    @locked
     def to_frame(self, pending: bool | None = None) -> Any:
         """Return the history as a data frame: a row for each evaluation, a column for each dimension and outcome.
 
@@ -321,16 +330,20 @@ class Optimizer:
     @property
     def _can_learn(self) -> bool:
         """Whether some objective has two measurements, and the results differ. Until then a surrogate is of no use."""
-        table = np.array([one.outcomes for one in self._history if not one.failed]).reshape(-1, len(self._sheet.outcomes))
+        table = np.array([one.outcomes for one in self._history if not one.failed]).reshape(
+            -1, len(self._sheet.outcomes)
+        )
         measured = [column[~np.isnan(column)] for column in table.T]
-        return any(len(one) > 1 for one in measured[: len(self.directions)]) and any(len(set(one)) > 1 for one in measured)
+        return any(len(one) > 1 for one in measured[: len(self.directions)]) and any(
+            len(set(one)) > 1 for one in measured
+        )
 
     def _checked(self, space: Space, candidates: Any, strict: bool) -> tuple[Space, pools.Pool | None]:
         """The space and its pool, unless they leave nothing to suggest."""
         if shared := [name for name in self._names or () if name in space.dimensions]:
             raise ValueError(f"{listing(shared)} names both a dimension and an objective. Rename one.")
         pool = None if candidates is None else pools.Pool(space, candidates, strict)
-        require_points(Region(space), pool and pool.numbers, "in this space")
+        require_points(Region(space), pool.numbers if pool else None, "in this space")
         return space, pool
 
     def _read_reference(self, given: Any) -> list[float]:
@@ -346,7 +359,7 @@ class Optimizer:
 
     def _forget_fits(self) -> None:
         # The next refit starts from the fits behind the last suggestion, whatever was looked at in between.
-        self._start = Surrogates()
+        self._start: Surrogates = Surrogates()
         self._latest: tuple[int, Beliefs] | None = None
 
     def _beliefs(self) -> Beliefs:
@@ -399,7 +412,11 @@ class Optimizer:
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
         optimizer, columns = cls(**state["options"]), state["candidates"]
-        optimizer._history, optimizer._pending, optimizer._replaced = state["history"], state["pending"], state["replaced"]
+        optimizer._history, optimizer._pending, optimizer._replaced = (
+            state["history"],
+            state["pending"],
+            state["replaced"],
+        )
         points = [one.point for one in optimizer._history] + optimizer._pending + optimizer._replaced
         space = Space(optimizer.space, optimizer.rules, points)
         rows = columns and [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

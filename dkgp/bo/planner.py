@@ -1,7 +1,5 @@
 """One call of `ask`: choosing points in turn, first by a design and then by the acquisition function."""
 
-import itertools
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -11,6 +9,7 @@ from torch import Tensor
 
 from dkgp.bo import fidelities, pools
 from dkgp.bo.beliefs import Belief
+from dkgp.bo.levels import Task
 from dkgp.bo.region import Region
 from dkgp.bo.space import SAME, Point
 from dkgp.exceptions import ExhaustedError
@@ -18,10 +17,10 @@ from dkgp.exceptions import ExhaustedError
 if TYPE_CHECKING:
     from dkgp.bo.acquisition import Acquisition
 
-P = dict(design=16, compared=64, patience=1.0, power=1.0, bias=0.0)
 # Within this share of each real range, two points are too close to be pending together.
 _ALIKE = 1e-4
-_EXPLORED = 1024
+# A design point is the most remote of the first number of random points, and an exploring one of the second.
+_COMPARED, _EXPLORED = 16, 1024
 
 
 class Planner:
@@ -36,12 +35,18 @@ class Planner:
     """
 
     def __init__(
-        self, region: Region, pool: pools.Pool | None, tried: Sequence[Point], pending: Sequence[Point], chooses_fidelity: bool
+        self,
+        region: Region,
+        pool: pools.Pool | None,
+        tried: Sequence[Point],
+        pending: Sequence[Point],
+        chooses_fidelity: bool,
     ) -> None:
         self._region, self._space, self._pool, self.pending = region, region.space, pool, list(pending)
         self._tried, self._waiting = self._space.codes(tried), self._space.codes(pending)
-        self._chooses_fidelity, self._acquisition = chooses_fidelity, None
-        self._rows = None if pool is None else region.contains(pool.numbers).nonzero()[:, 0]
+        self._chooses_fidelity, self._believed = chooses_fidelity, 0
+        self._acquisition: Acquisition | None = None
+        self._rows = [] if pool is None else region.contains(pool.numbers).nonzero()[:, 0].tolist()
         self._choices = region.everything if pool is None else pool.codes[self._rows]
 
     def require(self, count: int) -> None:
@@ -53,6 +58,14 @@ class Planner:
                 f"{'Ask for fewer.' if left else 'See best for the result.'}"
             )
 
+    def tests_transfer(self, n_initial: int) -> bool:
+        """Whether the next point is from the design, as every second of a task's first is, in case others mislead."""
+        column = next((i for i, one in enumerate(self._space.kinds) if isinstance(one, Task)), None)
+        if column is None:
+            return False
+        count = int((torch.cat([self._tried, self._waiting])[:, column] == self._region.values[column]).sum())
+        return count < n_initial and count % 2 == 1
+
     def add_from_design(self, seed: int, index: int, generator: torch.Generator) -> None:
         """Add a point of the initial design: that of a Sobol sequence, or else the most remote of a few random ones."""
         region, space = self._region, self._space
@@ -62,7 +75,12 @@ class Planner:
             if self._is_new(code) and (self._choices is None or not space.is_level.any()):
                 return self._add(code, code[:, 0])
         codes = region.sample(_EXPLORED // 8, generator) if self._choices is None else self._choices
-        few = torch.rand(len(codes), generator=generator).where(self._is_new(codes), -1).topk(min(P["design"], len(codes))).indices
+        few = (
+            torch.rand(len(codes), generator=generator)
+            .where(self._is_new(codes), -1)
+            .topk(min(_COMPARED, len(codes)))
+            .indices
+        )
         self._add(codes, codes.new_full((len(codes),), -torch.inf).index_copy(0, few, self._room(codes[few])))
 
     def add_remote(self, generator: torch.Generator) -> None:
@@ -70,15 +88,13 @@ class Planner:
         codes = self._region.sample(_EXPLORED, generator) if self._choices is None else self._choices
         self._add(codes, self._room(codes))
 
-    def add_best(self, make: Callable[[], "Acquisition"], generator: torch.Generator) -> None:
-        """Add the point with the highest score. `make` is called for the acquisition function when it is first needed."""
+    def add_best(self, make: Callable[[torch.Generator], "Acquisition"], generator: torch.Generator) -> None:
+        """Add the point with the highest score. `make` gives the acquisition function when that is first needed."""
         from dkgp.bo import search
 
-        if (function := self._acquisition) is None:
-            function = self._acquisition = make()
-            function.believe(self._waiting)
-        else:
-            function.believe(self._waiting[-1:])
+        function = self._acquisition = self._acquisition or make(generator)
+        function.believe(self._waiting[self._believed :])
+        self._believed = len(self._waiting)
         if (codes := self._choices) is None:
             codes, values = search.maximize(function, self._region, generator)
         else:
@@ -102,33 +118,20 @@ class Planner:
         if not (allowed := self._is_new(codes)).any():
             raise ExhaustedError("The space is all but exhausted: no untried point was found. See best for the result.")
         values = values.nan_to_num(0).where(allowed, -torch.inf)
-        index, level = self._with_fidelity(codes, values, beliefs) if self._chooses_fidelity else (int(values.argmax()), {})
+        index, level = int(values.argmax()), Point()
+        if self._chooses_fidelity:
+            taken = torch.cat([self._tried, self._waiting])
+            index, level = fidelities.choose(self._space, codes, values, beliefs, taken, self._may_be_added)
         point = self._region.point(codes[index]) if self._pool is None else self._pool.points[self._rows[index]]
         self.pending.append(point | level)
         self._waiting = torch.cat([self._waiting, self._space.codes(self.pending[-1:])])
 
-    def _with_fidelity(self, codes: Tensor, values: Tensor, beliefs: Sequence[Belief]) -> tuple[int, Point]:
-        """The row and the level with the highest score for its cost. Without beliefs, the best row's cheapest level."""
-        space, column = self._space, self._space.fidelity
-        fidelity, rows = space.kinds[column], values.topk(min(P["compared"] if beliefs else 1, len(values))).indices
-        best, found = values[rows[0]].item() * bool(beliefs), (int(rows[0]), {})
-        if beliefs and self._spent_since_target() >= P["patience"] * fidelity.costs[fidelity.target]:
-            return found
-        for index, (level, cost) in enumerate(fidelity.costs.items()):
-            if cost >= fidelity.costs[fidelity.target]:
-                continue
-            cheaper = codes[rows].index_fill(1, torch.tensor(column), index)
-            numbers = space.each("numbers", cheaper)
-            possible = space.rules.obeyed(numbers) & (space.rules.inactive(numbers) == numbers.isnan()).all(1)
-            possible &= self._is_new(cheaper) & (self._pool is None or space.has_match(cheaper, self._pool.codes))
-            scores = values[rows] + P["power"] * fidelities.log_shares(beliefs, codes[rows], cheaper) + P["bias"] if beliefs else values.new_zeros(1)
-            score, row = (scores + math.log(fidelity.costs[fidelity.target] / cost)).where(possible, -torch.inf).max(0)
-            if score > best:
-                best, found = score.item(), (int(rows[row]), {space.names[column]: level})
-        return found
-
-    def _spent_since_target(self) -> float:
-        """The cost of the cheaper evaluations since the last one at full fidelity."""
-        fidelity = self._space.kinds[self._space.fidelity]
-        levels = fidelity.values(torch.cat([self._tried, self._waiting])[:, self._space.fidelity].flip(0))
-        return sum(fidelity.costs.get(level, 0) for level in itertools.takewhile(lambda one: one != fidelity.target, levels))
+    def _may_be_added(self, codes: Tensor) -> Tensor:
+        """Which codes are new, obey the rules, and are in any pool."""
+        space, numbers = self._space, self._space.each("numbers", codes)
+        found = (
+            self._is_new(codes)
+            & space.rules.obeyed(numbers)
+            & (space.rules.inactive(numbers) == numbers.isnan()).all(1)
+        )
+        return found if self._pool is None else found & space.has_match(codes, self._pool.codes)

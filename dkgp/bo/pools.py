@@ -40,11 +40,11 @@ class Pool:
         if not all(isinstance(row, Mapping) for row in rows):
             rows = read_points(space, rows, "candidates")
         self.rows = [dict(row) for row in rows]
-        filled = [space.targets | row for row in rows] if space.targets else rows
+        filled = [row | {k: one for k, one in space.targets.items() if row.get(k) is None} for row in self.rows]
         found = read_points(space, filled, "candidates", loose=True, skip_outside=not strict)
         pairs = [(point, row) for point, row in zip(found, self.rows, strict=True) if point is not None]
         if space.fidelity is not None and (name := space.names[space.fidelity]) not in rows[0]:
-            pairs = [(p | {name: level}, row) for level in space.kinds[space.fidelity].levels for p, row in pairs]
+            pairs = [(p | {name: level}, row) for level in space.as_given[name].levels for p, row in pairs]
         numbers = space.numbers_of([point for point, _ in pairs])
         groups = numbers.nan_to_num(-math.inf).unique(dim=0, return_inverse=True)[1] if pairs else numbers[:, 0].long()
         first = torch.full((len(pairs),), len(pairs)).scatter_reduce(0, groups, torch.arange(len(pairs)), "amin")

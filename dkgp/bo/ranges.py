@@ -65,7 +65,9 @@ class Real:
             raise ValueError(f"The bounds ({low}, {high}) are empty. Widen them, or fix the value with [{low}].")
         if self.log and low <= 0:
             raise ValueError(f"log=True needs bounds above 0, not ({low}, {high}). Raise low, or drop log.")
-        if step is not None and not (is_number(step) and 0 < step <= (high - low) * (1 + 1e-9) and not whole * step % 1):
+        if step is not None and not (
+            is_number(step) and 0 < step <= (high - low) * (1 + 1e-9) and not whole * step % 1
+        ):
             kind = "a whole number" if whole else "a number"
             raise ValueError(f"step must be {kind} above 0 and at most the range, {high - low:g}, not {step!r}.")
         for name, value in ("low", low), ("high", high), ("step", step):

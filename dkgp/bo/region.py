@@ -52,7 +52,7 @@ class Region:
         """Which results lie in the region, up to the rounding of what was measured. They need not be on any grid."""
         numbers, margin = self.space.numbers_of(points), _ROUNDING * (self._high - self._low) * ~self.space.is_level
         low, high = self._low.where(~self.is_fixed, self.values), self._high.where(~self.is_fixed, self.values)
-        inside = ((numbers >= low - margin * self.is_fixed) & (numbers <= high + margin * self.is_fixed))
+        inside = (numbers >= low - margin * self.is_fixed) & (numbers <= high + margin * self.is_fixed)
         inside |= self.space.rules.inactive(numbers) & ~self.is_fixed
         return inside.all(1) & self.space.rules.obeyed(numbers, _ROUNDING)
 
@@ -169,7 +169,9 @@ def require_points(region: Region, pool: Tensor | None, where: str) -> None:
 
     if not has_points(space.rules.rules):
         where = where if pool is None else f"among the candidates {where}"
-        raise feasibility.refuse(space.rules.rules, has_points, where, "Loosen or drop one of them, or widen the space.")
+        raise feasibility.refuse(
+            space.rules.rules, has_points, where, "Loosen or drop one of them, or widen the space."
+        )
 
 
 def distinct(codes: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dkgp import kernels, linalg
 from dkgp._checks import trusting
-from dkgp.bo.beliefs import Belief, Outcome
+from dkgp.bo.beliefs import BELIEVED_NOISE, LEAST_VARIANCE, Belief, Outcome
 from dkgp.bo.goals import SIGNS, Target
 from dkgp.bo.levels import Fidelity, Levels
 from dkgp.bo.space import Space
@@ -117,7 +117,7 @@ class RegressorBelief(Belief):
         (mean, covariance), k = self._latent(torch.cat([self._known, x]), True), len(self._known)
         if not k:
             return mean, covariance
-        lower = linalg.cholesky(covariance[:k, :k].detach() + 1e-6 * torch.eye(k, dtype=torch.float64))[0]
+        lower = linalg.cholesky(covariance[:k, :k].detach() + BELIEVED_NOISE * torch.eye(k, dtype=torch.float64))[0]
         both = torch.cat([covariance[:k, k:], (self._values - mean[:k])[:, None]], 1)
         white = torch.linalg.solve_triangular(lower, both, upper=False)
         return mean[k:] + white[:, -1] @ white[:, :-1], covariance[k:, k:] - white[:, :-1].T @ white[:, :-1]
@@ -128,7 +128,7 @@ class RegressorBelief(Belief):
             mean, variance = torch.cat([part[0] for part in parts]), torch.cat([part[1].diagonal() for part in parts])
         else:
             mean, variance = self._latent(self._inputs(codes), False)
-        return mean[None], variance[None].clamp_min(1e-13)
+        return mean[None], variance[None].clamp_min(LEAST_VARIANCE)
 
     def joint(self, codes: Tensor) -> tuple[Tensor, Tensor]:
         return self._conditional(self._inputs(codes))[1][None], codes.new_full((1, len(codes)), self.noise)
@@ -138,7 +138,7 @@ class RegressorBelief(Belief):
         new._known, new._values = torch.cat([self._known, self._inputs(codes)]), torch.cat([self._values, values])
         return new
 
-    def modelled(self, value: float) -> float:
+    def modelled(self, value: float, code: Tensor) -> float:
         return (value - self._center) / self._scale
 
     def predict(self, codes: Tensor) -> np.ndarray:

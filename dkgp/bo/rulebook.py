@@ -26,7 +26,9 @@ class Condition(NamedTuple):
     def holds(self, numbers: Tensor) -> Tensor:
         """Which of that column's numbers match."""
         low, high = self.intervals.T
-        return ((numbers[..., None] >= low - 1e-12 * low.abs()) & (numbers[..., None] <= high + 1e-12 * high.abs())).any(-1)
+        return (
+            (numbers[..., None] >= low - 1e-12 * low.abs()) & (numbers[..., None] <= high + 1e-12 * high.abs())
+        ).any(-1)
 
 
 def _all_hold(conditions: list[Condition], numbers: Tensor) -> Tensor:
@@ -114,7 +116,11 @@ class Rulebook:
                 raise ValueError(f"The rule {rule} cannot be met, since every result has a task or a fidelity.")
         parents = {column: [one.column for one in conditions] for column, conditions in found.items()}
         try:
-            return {column: found[column] for column in graphlib.TopologicalSorter(parents).static_order() if column in found}
+            return {
+                column: found[column]
+                for column in graphlib.TopologicalSorter(parents).static_order()
+                if column in found
+            }
         except graphlib.CycleError as error:
             circle = [rule for rule in rules if self._column(rule, rule.name) in error.args[1]]
             raise ValueError(f"In the rules {listing(circle)}, a dimension depends on itself. Drop one.") from None
@@ -122,7 +128,11 @@ class Rulebook:
 
 def _intervals(dimension: Real | Levels, wanted: Any) -> list[tuple[float, float]]:
     if isinstance(dimension, Real) and isinstance(wanted, tuple):
-        ends = [-math.inf if wanted[0] is None else wanted[0], math.inf if wanted[1] is None else wanted[1]] if len(wanted) == 2 else []
+        ends = (
+            [-math.inf if wanted[0] is None else wanted[0], math.inf if wanted[1] is None else wanted[1]]
+            if len(wanted) == 2
+            else []
+        )
         if not ends or not all(is_number(end) or end in (-math.inf, math.inf) for end in ends) or ends[0] > ends[1]:
             raise ValueError("must be a range (low, high), a number or a list of numbers")
         return [(ends[0], ends[1])]

@@ -142,7 +142,7 @@ def _conditions(argument: str, given: Any) -> dict[str, Any]:
     def kept(value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(plain, value))
-        several = isinstance(value, list | set | frozenset | range) or getattr(value, "ndim", 0)
+        several = isinstance(value, list | set | frozenset | range) or getattr(value, "ndim", 0) > 0
         return list(map(plain, value)) if several else plain(value)
 
     return {name: kept(value) for name, value in _named(argument, given, "{'ligand': 'L2', 'heat': (80, 120)}")}

@@ -1,6 +1,7 @@
 """Maximising an acquisition function over a region."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from dkgp.bo.acquisition import Acquisition
 from dkgp.bo.ascent import ascend
 from dkgp.bo.region import Region, distinct
 
-S = dict(far=384, near=192, starts=3)
+_FAR, _NEAR, _STARTS = 384, 192, 3
 # The range of distances, as shares of each dimension, at which points near the incumbents are tried.
 _REACHES = 0.003, 0.3
 _DISCRETE_ROUNDS = 3
@@ -22,8 +23,8 @@ def scores(function: Callable[[Tensor], Tensor], codes: Tensor) -> Tensor:
 
 def maximize(function: Acquisition, region: Region, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """Search the region. Return the codes of all points tried, local maxima among them, and their scores."""
-    space, codes = region.space, region.sample(S["far"], generator)
-    values, n_far, count = scores(function, codes), len(codes), S["starts"]
+    space, codes = region.space, region.sample(_FAR, generator)
+    values, n_far = scores(function, codes), len(codes)
 
     def add(wanted: Tensor) -> None:
         nonlocal codes, values
@@ -32,9 +33,9 @@ def maximize(function: Acquisition, region: Region, generator: torch.Generator) 
 
     def best(among: slice = slice(None)) -> Tensor:
         ranked = values[among].where(function.is_safe(codes[among]), -torch.inf)
-        return codes[among][ranked.topk(min(count, len(ranked))).indices]
+        return codes[among][ranked.topk(min(_STARTS, len(ranked))).indices]
 
-    add(_near(function.incumbents, region, S["near"], generator))
+    add(_near(function.incumbents, region, _NEAR, generator))
     starts, numeric = torch.cat([best(slice(n_far)), best(slice(n_far, None))]), ~space.is_level & ~region.is_fixed
     repair = region.repaired if space.rules else None
     if numeric.any():
@@ -43,7 +44,7 @@ def maximize(function: Acquisition, region: Region, generator: torch.Generator) 
         for _ in range(_DISCRETE_ROUNDS):
             add(distinct(region.neighbours(leaders := best())))
             if space.rules:  # a change of one number is often repaired back to where it was
-                add(_near(leaders, region, S["near"] // 2, generator))
+                add(_near(leaders, region, _NEAR // 2, generator))
         if (free := space.is_real & ~region.is_fixed).any():
             add(ascend(function, best(), free, repair))
     return codes, values
@@ -53,7 +54,7 @@ def _near(centers: Tensor, region: Region, count: int, generator: torch.Generato
     """Points at all distances from the centres. In each, about one dimension is drawn afresh."""
     if not len(centers):
         return centers
-    width, options = centers.shape[1], {"dtype": torch.float64, "generator": generator}
+    width, options = centers.shape[1], dict[str, Any](dtype=torch.float64, generator=generator)
     near = centers[torch.randint(len(centers), (count,), generator=generator)]
     reach = _REACHES[0] * (_REACHES[1] / _REACHES[0]) ** torch.rand(count, 1, **options)
     moved = (near + reach * torch.randn(count, width, **options)).clamp(0, 1).where(~region.space.is_level, near)

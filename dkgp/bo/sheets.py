@@ -78,7 +78,7 @@ class Sheet:
                 + suggestion(absent[0], set(header) - set(wanted))
             )
         failed, feasible = self._column("failed", True), self._column("feasible", True)
-        found, faults = Contents([], [], failed in header or feasible not in header), []
+        found, faults = Contents([], [], failed in header or feasible not in header), list[tuple[bool, int, str]]()
         for i, row in enumerate(rows):
             if all(_is_empty(row.get(name)) for name in wanted):
                 continue
@@ -122,7 +122,9 @@ class _Row(NamedTuple):
 
     def refuse(self, column: str, problem: str, remedy: str) -> None:
         cell = self.row.get(column)
-        where = f"Row {self.position} of the sheet (line {self.position + 2} of a file with a header), column {column!r},"
+        where = (
+            f"Row {self.position} of the sheet (line {self.position + 2} of a file with a header), column {column!r},"
+        )
         message = f"{where} {'is empty' if _is_empty(cell) else f'has {cell!r}'}, but {problem}. {remedy}"
         self.faults.append((isinstance(cell, str) and text.is_number(cell), self.position, message))
 
@@ -131,7 +133,9 @@ class _Row(NamedTuple):
         try:
             number = math.nan if _is_empty(cell) else float(cell)  # type: ignore[arg-type]
         except (TypeError, ValueError):
-            self.refuse(column, "must be a number", "Leave it empty until it is measured, or mark the row in a column 'failed'.")
+            self.refuse(
+                column, "must be a number", "Leave it empty until it is measured, or mark the row in a column 'failed'."
+            )
             return math.nan
         if number < least:
             self.refuse(column, f"must be at least {least}", "Correct it.")

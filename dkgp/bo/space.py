@@ -172,7 +172,7 @@ def _widened(dimension: Dimension, values: Iterable[Any]) -> Dimension:
     if isinstance(dimension, Levels):
         for value in values:
             try:
-                dimension.index(value)  # type: ignore[union-attr]
+                dimension.index(value)
             except ValueError:
-                dimension = dimension if value is None else Categorical([*dimension.levels, value])  # type: ignore[union-attr]
+                dimension = dimension if value is None else Categorical([*dimension.levels, value])
     return dimension

@@ -53,7 +53,12 @@ class Beliefs(NamedTuple):
 
 
 def learn(
-    template: Any, start: Surrogates, space: Space, history: Sequence[Evaluation], directions: list[Direction], seed: int
+    template: Any,
+    start: Surrogates,
+    space: Space,
+    history: Sequence[Evaluation],
+    directions: list[Direction],
+    seed: int,
 ) -> Beliefs:
     """Fit the default surrogate, or copies of the `template`, to a history of which `start` has seen the beginning."""
     codes, succeeded = space.codes([one.point for one in history]), torch.tensor([not one.failed for one in history])

@@ -108,7 +108,9 @@ def front(search: Any, objectives: tuple[int | str, int | str] = (0, 1), *, ax: 
     return canvas.label(ax, across, up, legend=True)
 
 
-def surrogate(search: Any, dimensions: str | Sequence[str] | None = None, *, outcome: int | str = 0, ax: Any = None) -> Any:
+def surrogate(
+    search: Any, dimensions: str | Sequence[str] | None = None, *, outcome: int | str = 0, ax: Any = None
+) -> Any:
     """Draw the surrogate's posterior along some dimensions, with the others held at the best point.
 
     Two numeric dimensions give a map of the mean. Otherwise each dimension gets a panel with the function's 95% band.

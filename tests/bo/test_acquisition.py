@@ -37,9 +37,14 @@ def believed(space, directions="minimize", rows=12):
 def test_the_posterior_is_that_of_a_dense_solve():
     search, codes = believed(MIXED)
     model, queries = search._beliefs().outcomes[0], search._space.spread(uniform(5, 3, seed=1))
-    y, both = np.array([model.modelled(one.value) for one in search.history]), torch.cat([codes, queries]).numpy()
+    y, both = (
+        np.array([model.modelled(one.value, codes[0]) for one in search.history]),
+        torch.cat([codes, queries]).numpy(),
+    )
     described = np.array([0, 1, 5.0])[both[:, 2].astype(int)] / np.std([0, 1, 5], ddof=1) / 2**0.5
-    parts = [(one[:, None] - one) ** 2 for one in (both[:, 0], both[:, 1], described)] + [both[:, 2, None] != both[:, 2]]
+    parts = [(one[:, None] - one) ** 2 for one in (both[:, 0], both[:, 1], described)] + [
+        both[:, 2, None] != both[:, 2]
+    ]
     for theta, mean, variance in zip(model._theta.exp().numpy(), *model.moments(queries), strict=True):
         r = np.sqrt(5 * np.tensordot(theta[:4], parts, 1))
         k = theta[4] * (1 + r + r**2 / 3) * np.exp(-r) + 4
@@ -88,7 +93,9 @@ def test_log_expected_improvement_is_botorchs():
     theirs = _log_ei_helper(mean / variance.sqrt()) + variance.log() / 2
     torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-6)
     moderate = mean.abs() < 1e3
-    for found, wanted in zip(*(torch.autograd.grad(one.sum(), [mean, variance]) for one in (ours, theirs)), strict=True):
+    for found, wanted in zip(
+        *(torch.autograd.grad(one.sum(), [mean, variance]) for one in (ours, theirs)), strict=True
+    ):
         torch.testing.assert_close(found[moderate], wanted[moderate], rtol=1e-3, atol=1e-8)
 
 
@@ -105,7 +112,9 @@ def test_the_score_is_the_expected_gain_in_hypervolume(directions):
         belief.noise = 0.0
     code = (codes := uniform(50, 2, seed=1))[function(codes).argmax(), None]
     moments, volume = [belief.moments(code) for belief in function.beliefs], Hypervolume(function._reference)
-    normal = torch.quasirandom.SobolEngine(len(moments), scramble=True, seed=0).draw(512).double().mul(2).sub(1).erfinv()
+    normal = (
+        torch.quasirandom.SobolEngine(len(moments), scramble=True, seed=0).draw(512).double().mul(2).sub(1).erfinv()
+    )
     draws = []
     for (mean, variance), z in zip(moments, 2**0.5 * normal.T, strict=True):
         which = rng.integers(len(mean), size=512)

@@ -49,7 +49,9 @@ def test_values_by_name_or_by_position(values):
 
 @pytest.mark.parametrize("surrogate", [None, pytest.param(POINT, marks=pytest.mark.slow)])
 def test_a_target_is_approached_from_either_side(surrogate):
-    search = run(Optimizer({"a": (0, 3)}, surrogate, {"pH": Target(7.4)}, random_state=0), lambda p: math.exp(p["a"]), 9)
+    search = run(
+        Optimizer({"a": (0, 3)}, surrogate, {"pH": Target(7.4)}, random_state=0), lambda p: math.exp(p["a"]), 9
+    )
     assert search.best.point["a"] == pytest.approx(math.log(7.4), abs=2e-3)
     assert search.recommend().value == pytest.approx(7.4, abs=0.02)
 

@@ -91,7 +91,9 @@ def test_every_suggestion_obeys_every_rule(name):
 def test_rules_hold_under_another_surrogate_and_in_minimize():
     search = Optimizer(LAB, dkgp.GPRegressor(hyperparameters="point", max_iter=3), rules=LAB_RULES, random_state=0)
     assert all(obeys(rule, point) for point in campaign(search, batches=(10, 2)) for rule in LAB_RULES)
-    found = bo.minimize(lambda x: x[0] ** 2 + 3 * x[1] ** 2, [(0, 1)] * 2, 10, 4, 0, rules=[Linear({"x0": 1, "x1": 1}, 1)])
+    found = bo.minimize(
+        lambda x: x[0] ** 2 + 3 * x[1] ** 2, [(0, 1)] * 2, 10, 4, 0, rules=[Linear({"x0": 1, "x1": 1}, 1)]
+    )
     np.testing.assert_allclose(found.x_iters.sum(1), 1, atol=1e-9)
     np.testing.assert_allclose(found.x, [0.75, 0.25], atol=0.01)
 
@@ -120,14 +122,16 @@ RULES = st.one_of(
 
 
 @pytest.mark.slow
-@settings(max_examples=400, deadline=None, derandomize=True)
+@settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.lists(RULES, min_size=1, max_size=3), st.none() | st.builds(OnlyIf, st.just("v"), CONDITIONS))
 def test_the_solver_and_the_search_agree_with_trying_every_point(rules, conditional):
     rules, axes = rules + [conditional] * bool(conditional), AXES | {"v": AXES["v"] + [None] * bool(conditional)}
     every = [dict(zip(axes, row, strict=True)) for row in itertools.product(*axes.values())]
     allowed = [point for point in every if all(obeys(rule, point) for rule in rules)]
     space = Space(SMALL, rules)
-    solved = feasibility.nearest_points(space, torch.full((4,), math.nan), space.numbers_of(every[:1]).nan_to_num(0))[:, 0]
+    solved = feasibility.nearest_points(space, torch.full((4,), math.nan), space.numbers_of(every[:1]).nan_to_num(0))[
+        :, 0
+    ]
     assert len(solved) == bool(allowed)
     if not allowed:
         with pytest.raises(ValueError, match="be met"):

@@ -114,7 +114,11 @@ def test_a_bad_cell_is_named_and_changes_nothing(column, cell, message, form):
     search = campaign()
     before, sheet = (repr(search.history), search.pending), search.to_frame().astype(object)
     sheet.loc[3, "yield"], sheet.loc[6, column] = 1.5, cell
-    sheet = sheet.map(lambda one: str(one).replace(".", ",") if isinstance(one, float) and one == one else one) if form != "as it is" else sheet
+    sheet = (
+        sheet.map(lambda one: str(one).replace(".", ",") if isinstance(one, float) and one == one else one)
+        if form != "as it is"
+        else sheet
+    )
     with pytest.raises(ValueError, match=rf"Row 6 .*line 8.*column '{column}', {message}"):
         search.sync(sheet if form == "as it is" else through_csv(sheet, sep=";"))
     assert (repr(search.history), search.pending) == before
@@ -145,7 +149,8 @@ def test_results_outside_a_new_space_still_inform_it(surrogate, tmp_path):
     search.sync(search.to_frame(True))
     assert [one.point["x"] for one in search.history] == x
     assert search.recommend() is None
-    assert search.predict({"x": 4.5, "kind": "u"})[0] == pytest.approx(0, abs=1.5)
+    mean, std = search.predict({"x": 4.5, "kind": "u"})
+    assert abs(mean) < min(2 * std, 0.2 * 30.25)  # the truth is 0, and the results reach 30.25
     search.tell(waiting, 25.0)
     assert search.pending == []
     assert search.ask(fixed={"kind": "u"})[0]["x"] == pytest.approx(4.5, abs=0.5)

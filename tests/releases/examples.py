@@ -164,7 +164,11 @@ def observe(name, model):
         return np.array(model.predict(model.pending)).tolist(), {"told": told, "pending": model.pending}
     if name == "campaign":  # the default surrogate is refitted from the results, so no numbers of its own are saved
         told = [[one.point, dict(one.value)] for one in model.history[1:]]
-        return [], {"told": told, "pending": model.pending, "problem": repr((model.space, model.rules, model.directions))}
+        return [], {
+            "told": told,
+            "pending": model.pending,
+            "problem": repr((model.space, model.rules, model.directions)),
+        }
     if name.endswith("-posterior"):
         dist = model(POINTS[24:])
         return [dist.mean.tolist(), dist.std.tolist()], {}

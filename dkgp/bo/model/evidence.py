@@ -8,7 +8,9 @@ from dkgp.training import lbfgs
 from dkgp.training.objective import Objective
 from dkgp.training.run import Run
 
-E = dict(tol=0.02, sweeps=6, beta=2.0, steps=30)
+# The search for the mode ends within this many nats of it, or after so many steps.
+_TOLERANCE, _MOST_STEPS = 0.02, 30
+_SWEEPS = 6
 # The step of the differences that give the covariance's derivatives. One batch of them costs less than autograd does.
 _STEP = 1e-4
 
@@ -28,10 +30,10 @@ class Evidence(Objective):
     """
 
     def __init__(self, kernel: Kernel, rows: Rows, targets: Tensor, costs: Tensor, noise: Tensor) -> None:
-        super().__init__([], E["tol"])
+        super().__init__([], _TOLERANCE)
         self._kernel, self._rows, self._targets, self._costs, self._noise = kernel, rows, targets, costs, noise
         self._differences, self._theta, self.version = kernel.differences(rows), kernel.start, 0
-        self._is_learned = noise.isnan()
+        self._is_learned, self._information = noise.isnan(), kernel.stiffness(self._theta).diag()
 
     def get(self) -> Tensor:
         return self._theta
@@ -75,7 +77,7 @@ class Evidence(Objective):
 
     def mode(self) -> Tensor:
         """Find the most probable hyperparameters `(p,)`."""
-        with Run(E["steps"], None, False, 0) as run:
+        with Run(_MOST_STEPS, None, False, 0) as run:
             return lbfgs.minimize(self, run).point
 
     def draws(self, count: int, generator: torch.Generator) -> Tensor:
@@ -85,10 +87,10 @@ class Evidence(Objective):
             return mode[None]
         values, vectors = torch.linalg.eigh(self._information)
         root, targets = vectors.T * values.clamp_min(1e-3).rsqrt()[:, None], self._targets[:, self.version, None]
-        shift = min(1.0, E["beta"] / len(mode) ** 0.5)
+        shift = min(1.0, 2 / len(mode) ** 0.5)
         z = mode.new_zeros(count, len(mode))
         excess = self._losses(mode[None], targets)[0][:, 0].expand(count)
-        for _ in range(E["sweeps"]):
+        for _ in range(_SWEEPS):
             tried = (1 - shift**2) ** 0.5 * z + shift * torch.randn(z.shape, dtype=z.dtype, generator=generator)
             new = self._losses(mode + tried @ root, targets)[0][:, 0] - tried.square().sum(1) / 2
             taken = torch.rand(count, dtype=z.dtype, generator=generator).log() < excess - new

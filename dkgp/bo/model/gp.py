@@ -9,17 +9,19 @@ import torch
 from torch import Tensor
 
 from dkgp import linalg
-from dkgp.bo.beliefs import Belief, Outcome
+from dkgp.bo.beliefs import BELIEVED_NOISE, LEAST_VARIANCE, Belief, Outcome
 from dkgp.bo.goals import SIGNS, Target
 from dkgp.bo.model import warp
 from dkgp.bo.model.evidence import Evidence
-from dkgp.bo.model.kernel import Kernel, Rows
+from dkgp.bo.model.kernel import LEAST_NOISE, Kernel, Rows
 from dkgp.bo.space import Space
 
-G = dict(draws=8, entries=40000, fantasy=1e-6)
+# There are this many draws of the hyperparameters, or as many as keep their kernel matrices within so many entries.
+_DRAWS, _MOST_ENTRIES = 8, 40_000
 # The hyperparameters are fitted to no more rows than this, or than keep their derivatives within so many numbers.
 _MOST_FITTED, _MOST_DERIVATIVES = 300, 2**24
-_LEAST_NOISE, _SAME_UNITS = 1e-9, 1.5
+# The noise variance of a huge value once it has been capped.
+_CAPPED_NOISE = 0.25
 _NODES, _WEIGHTS = (torch.from_numpy(part) for part in np.polynomial.hermite_e.hermegauss(24))
 
 
@@ -37,56 +39,42 @@ class SearchGP(Belief):
         self._kernel = kernel = Kernel(space, outcome.codes, nu)
         self._rows = rows = kernel.rows(outcome.codes)
         self._sign = 1 if isinstance(outcome.direction, Target) else -SIGNS[outcome.direction]
-        shares, is_huge = self._set_ranges(self._sign * outcome.values, outcome, space.filled(outcome.codes))
-        may_bend = outcome.may_bend and outcome.noise is None and shares.std() > 0
-        amounts, costs = warp.bends(len(shares)) if may_bend else (shares.new_zeros(1), shares.new_zeros(1))
+        losses, places = self._sign * outcome.values, space.filled(outcome.codes)
+        for source in range(kernel.n_sources):
+            losses = warp.capped(losses, outcome, places, rows.sources == source)
+        self._lows, self._units = warp.ranges(losses, rows.sources, kernel.n_sources)
+        shares = (losses - self._lows[rows.sources]) / self._units[rows.sources]
+
+        may_bend = outcome.may_bend and outcome.noise is None
+        amounts, costs = (warp.BENDS, warp.BEND_COSTS) if may_bend else shares.new_zeros(2, 1)
         bent, slopes = warp.Bend(amounts)(shares[:, None])
-        centers, scales = bent.mean(0), bent.std(0) if shares.any() else shares.new_ones(1)
-        targets, costs = (centers - bent) / scales, costs - (slopes / scales).log().sum(0)
-        noise = torch.full_like(shares, torch.nan)
-        if outcome.noise is not None:
-            noise = outcome.noise / (scales * self._widths[rows.sources]) ** 2 + _LEAST_NOISE
-        noise = noise.masked_fill(is_huge, warp.W["doubt"])
+        centers, scales = bent.mean(0), bent.std(0) if shares.any() else torch.ones_like(amounts)
+        targets, jacobians = (centers - bent) / scales, (slopes / scales).log()
+        known = (
+            None if outcome.noise is None else outcome.noise / (scales * self._units[rows.sources]) ** 2 + LEAST_NOISE
+        )
+        noise = torch.full_like(shares, torch.nan) if known is None else known
+        noise = noise.masked_fill(losses != self._sign * outcome.values, _CAPPED_NOISE)
 
-        most = min(_MOST_FITTED, max(30, int((_MOST_DERIVATIVES / len(kernel.start)) ** 0.5)))
-        some = shares.argsort(stable=True)[torch.linspace(0, len(shares) - 1, min(most, len(shares))).round().long()]
-        evidence = Evidence(kernel, Rows(*(part[some] for part in rows)), targets[some], costs * (len(some) / len(shares)), noise[some])
-        count = max(1, min(G["draws"], G["entries"] // len(shares) ** 2))
-        self._theta = theta = evidence.draws(count, torch.Generator().manual_seed(seed))
-        chosen = evidence.version
+        most = min(len(shares), _MOST_FITTED, max(30, int((_MOST_DERIVATIVES / len(kernel.start)) ** 0.5)))
+        some = shares.argsort(stable=True)[torch.linspace(0, len(shares) - 1, most).round().long()]  # both extremes too
+        evidence = Evidence(
+            kernel, Rows(*(part[some] for part in rows)), targets[some], costs - jacobians[some].sum(0), noise[some]
+        )
+        count = max(1, min(_DRAWS, _MOST_ENTRIES // len(shares) ** 2))
+        self._theta, chosen = evidence.draws(count, torch.Generator().manual_seed(seed)), evidence.version
         self._bend, self._center, self._scale = warp.Bend(amounts[chosen]), centers[chosen], scales[chosen]
-
-        linalg.require_memory(32 * count * len(shares) ** 2, theta.device, f"A GP on {len(shares):,} results", "Pass surrogate=dkgp.GPRegressor().")
-        self._noises = kernel.noise(theta)
-        if outcome.noise is not None:
-            self._noises = noise[~is_huge].median().expand_as(self._noises)
-        noise = self._noises[:, rows.sources].where(noise.isnan(), noise)
-        self._cross = kernel.against(theta, rows)
-        lower = linalg.cholesky(self._cross(rows)[0] + noise.diag_embed())[0]
-        self._inverse = torch.linalg.solve_triangular(lower, torch.eye(len(shares), dtype=torch.float64), upper=False)
-        self._white = self._inverse @ targets[:, chosen, None]
+        self._noises = kernel.noise(self._theta) if known is None else known.median().expand(count, kernel.n_sources)
         self.noise = self._noises[:, 0].median().item()
+        self._condition(targets[:, chosen, None], self._noises[:, rows.sources].where(noise.isnan(), noise))
 
-    def _set_ranges(self, losses: Tensor, outcome: Outcome, codes: Tensor) -> tuple[Tensor, Tensor]:
-        """Choose each source's origin and unit. Return the losses in those, with huge ones capped, and which those are."""
-        sources, is_huge, losses = self._rows.sources, torch.zeros(len(losses), dtype=torch.bool), losses.clone()
-        masks = [sources == source for source in range(self._kernel.n_sources)]
-        for own in masks:
-            if own.sum() > 1:
-                aim = outcome.direction
-                badness = (losses[own] - aim.value).abs() if isinstance(aim, Target) else losses[own]
-                found = warp.huge(badness, codes[own])
-                low, high = losses[own][~found].aminmax()
-                if outcome.limit is None or high + (high - low) / 4 > outcome.limit:
-                    is_huge[own], losses[own] = found, losses[own].clamp(low - (high - low) / 4, high + (high - low) / 4)
-        self._lows = torch.stack([losses[own].min() if own.any() else losses.min() for own in masks])
-        spreads = torch.stack([losses[own].std() if own.sum() > 1 else losses.new_zeros(()) for own in masks])
-        counts = torch.stack([own.sum() for own in masks]) * (spreads > 0)
-        # A source's rows may all lie near its best point, so only a great difference is taken for one of units.
-        ratios = (spreads / spreads[counts.argmax()]).log().where(counts > 0, 0)
-        widths = torch.nn.functional.softshrink(ratios, _SAME_UNITS).exp()
-        self._widths = widths * (((losses - self._lows[sources]) / widths[sources]).max() or losses.abs().max() or 1)
-        return (losses - self._lows[sources]) / self._widths[sources], is_huge
+    def _condition(self, targets: Tensor, noise: Tensor) -> None:
+        what, remedy = f"The default surrogate on {len(targets):,} results", "Pass surrogate=dkgp.GPRegressor()."
+        linalg.require_memory(32 * noise.numel() * len(targets), noise.device, what, remedy)
+        self._cross = self._kernel.against(self._theta, self._rows)
+        lower = linalg.cholesky(self._cross(self._rows)[0] + noise.diag_embed())[0]
+        self._inverse = torch.linalg.solve_triangular(lower, torch.eye(len(targets), dtype=torch.float64), upper=False)
+        self._white = self._inverse @ targets
 
     @property
     def width(self) -> int:
@@ -95,7 +83,9 @@ class SearchGP(Belief):
     def moments(self, codes: Tensor) -> tuple[Tensor, Tensor]:
         return _Moments.apply(codes, self) if codes.requires_grad else self._moments(codes, False)[:2]
 
-    def _moments(self, codes: Tensor, differentiable: bool) -> tuple[Tensor, Tensor, Callable[[Tensor, Tensor], Tensor]]:
+    def _moments(
+        self, codes: Tensor, differentiable: bool
+    ) -> tuple[Tensor, Tensor, Callable[[Tensor, Tensor], Tensor]]:
         """The means, the variances, and the function that carries gradients in those back to the codes."""
         rows = self._kernel.rows(codes)
         cross, back = self._cross(rows, differentiable)
@@ -103,9 +93,12 @@ class SearchGP(Belief):
         variance = self._kernel.variance(self._theta, rows) - torch.linalg.vector_norm(white, dim=2).square_()
 
         def gradient(of_mean: Tensor, of_variance: Tensor) -> Tensor:
-            return back((of_mean[:, :, None] * self._white.mT).addcmul_(white, of_variance[:, :, None], value=-2) @ self._inverse)
+            return back(
+                (of_mean[:, :, None] * self._white.mT).addcmul_(white, of_variance[:, :, None], value=-2)
+                @ self._inverse
+            )
 
-        return (white @ self._white)[:, :, 0], variance.clamp_min_(1e-13), gradient
+        return (white @ self._white)[:, :, 0], variance.clamp_min_(LEAST_VARIANCE), gradient
 
     def _remaining(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """The posterior covariance, and the whitened covariance with the results."""
@@ -119,7 +112,9 @@ class SearchGP(Belief):
     def believing(self, codes: Tensor, values: Tensor) -> Self:
         rows, new, identity = self._kernel.rows(codes), copy.copy(self), torch.eye(len(codes), dtype=torch.float64)
         left, white = self._remaining(rows)
-        corner = torch.linalg.solve_triangular(linalg.cholesky(left + G["fantasy"] * identity)[0], identity, upper=False)
+        corner = torch.linalg.solve_triangular(
+            linalg.cholesky(left + BELIEVED_NOISE * identity)[0], identity, upper=False
+        )
         above = torch.nn.functional.pad(self._inverse, (0, len(codes)))
         new._inverse = torch.cat([above, torch.cat([-corner @ white @ self._inverse, corner], 2)], 1)
         new._white = torch.cat([self._white, corner @ (values[:, None] - white @ self._white)], 1)
@@ -127,8 +122,9 @@ class SearchGP(Belief):
         new._cross = self._kernel.against(self._theta, new._rows)
         return new
 
-    def modelled(self, value: float) -> float:
-        share = (self._sign * value - self._lows[0]) / self._widths[0]
+    def modelled(self, value: float, code: Tensor) -> float:
+        (source,) = self._kernel.rows(code[None]).sources
+        share = (self._sign * value - self._lows[source]) / self._units[source]
         return ((self._center - self._bend(share)[0]) / self._scale).item()
 
     def predict(self, codes: Tensor) -> np.ndarray:
@@ -138,7 +134,9 @@ class SearchGP(Belief):
             weights = _WEIGHTS[:, None, None] / _WEIGHTS.sum() / len(mean)
             center = (weights * shares).sum((0, 1))
             spread = (weights * (shares - center).square()).sum((0, 1)).sqrt()
-            return torch.stack([self._sign * (self._lows[sources] + self._widths[sources] * center), self._widths[sources] * spread], 1)
+            return torch.stack(
+                [self._sign * (self._lows[sources] + self._units[sources] * center), self._units[sources] * spread], 1
+            )
 
         return linalg.pointwise(part, codes, width=self.width + 50 * len(self._theta), core=1).T.numpy()
 

@@ -1,6 +1,5 @@
-"""The default surrogate's covariance, at a batch of hyperparameters, and their priors."""
+"""The default surrogate's covariance, at a batch of hyperparameters."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,12 +9,14 @@ from torch import Tensor
 from dkgp import gram
 from dkgp.bo.descriptors import coordinates
 from dkgp.bo.levels import Levels, Source
+from dkgp.bo.model import priors
+from dkgp.bo.region import Region
 from dkgp.bo.space import Space
 
-K = dict(apart=4, wc=0.0, ww=1.6, wt=10.0, wp=1.0, lc=-1.0, lw=1.0, dc=-1.0, dw=1.0, ldc=-1.5, vc=0.5, vw=1.0, nc=-6.0, nw=2.5, nt=1.0,
-         hd=12, hc=-3.0, hw=1.0, ht=0.5, rho=0.8, rw=1.2, rate=-0.3, fr=2.5, sw=0.7, dp=1.0, ncl=-6.0, vcl=0.5)
 # The prior variance of each source's constant mean, and the least noise variance.
-_OFFSET, _LEAST_NOISE = 4.0, 1e-9
+_OFFSET, LEAST_NOISE = 4.0, 1e-9
+# Up to this many descriptors of a category have a weight each.
+_MOST_APART = 4
 
 
 class Rows(NamedTuple):
@@ -32,14 +33,6 @@ class Rows(NamedTuple):
     sources: Tensor
 
 
-class Prior(NamedTuple):
-    """A prior that is normal near its centre, and has exponential tails beyond `tails` of its widths."""
-
-    center: float
-    width: float
-    tails: float = 10.0
-
-
 class Kernel:
     """A Matérn kernel of a weighted distance. Its hyperparameters are vectors `(..., p)` of logarithms.
 
@@ -48,54 +41,58 @@ class Kernel:
 
     With tasks or fidelities, each source is a multiple of one shared function, plus a discrepancy of its own.
 
+    The hyperparameters are the weights, the variance and each source's noise; and with several sources their scales,
+    their correlations, and the rate of the discrepancies.
+
     Args:
         space: The dimensions.
         seen: The codes of the results, whose sources are those that can be told apart.
         nu: The smoothness.
+
+    Attributes:
+        n_sources: How many sources have hyperparameters. Those with no results share the last set, at its prior.
     """
 
     def __init__(self, space: Space, seen: Tensor, nu: float = 2.5) -> None:
-        self._map = gram.MATERN[nu]
-        self._space, kinds = space, list(enumerate(space.kinds))
-        self._numbers = [i for i, one in kinds if not isinstance(one, Levels)]
-        self._columns = torch.tensor(self._numbers, dtype=torch.long)
+        self._space, self._map, kinds = space, gram.MATERN[nu], list(enumerate(space.kinds))
+        self._numbers = torch.tensor([i for i, one in kinds if not isinstance(one, Levels)], dtype=torch.long)
         self._categories = [i for i, one in kinds if isinstance(one, Levels) and not isinstance(one, Source)]
         self._origins = [i for i, one in kinds if isinstance(one, Source)]
-        varied = len(self._numbers) + len(self._categories)
-        crowding = math.log(max(varied, 1) / 2)
-        number = Prior(K["wc"] + 1.4 - K["wp"] * crowding, K["ww"], K["wt"])
-        if varied > K["hd"]:
-            number = Prior(K["hc"] - math.log(varied / 50), K["hw"], K["ht"])
+        usual = priors.Priors(len(self._numbers), len(self._categories))
+        each = self._set_features(usual, seen)
+        self._n_weighted = len(each)
+        each += [usual.category(i in self._tables) for i in self._categories]
+        self._n_weights = len(each)
+        each += [usual.variance, *self._set_sources(seen)]
+        self._centers, self._widths, self._tails = torch.tensor(each, dtype=torch.float64).T
+
+    def _set_features(self, usual: priors.Priors, seen: Tensor) -> list[priors.Prior]:
+        """Give each feature its weight, and each described category its coordinates. Return those weights' priors."""
         low, high = seen[:, self._numbers].nan_to_num(0.5).aminmax(dim=0)  # results may reach far beyond the space
-        priors = [number._replace(center=number.center - 2 * math.log(one)) for one in (high.clamp_min(1) - low.clamp_max(0)).tolist()]
-        groups, self._tables = list(range(len(self._numbers))), {}
-        crowding = K["dp"] * math.log(max(varied, 1) / 5)
+        each = list(map(usual.number, (high.clamp_min(1) - low.clamp_max(0)).tolist()))
+        groups, self._tables = list(range(len(each))), dict[int, Tensor]()
         for i in self._categories:
-            if (rows := getattr(space.kinds[i], "descriptors", None)) is not None:
-                table = coordinates(rows, K["apart"])
-                others = int(list(space.known.values())[i].size) + 1 - len(table)  # earlier levels are average ones
-                self._tables[i], count = torch.nn.functional.pad(table, (0, 0, 0, others)), table.shape[1]
-                own = range(count) if len(rows[0]) <= K["apart"] else [0] * count
-                groups += [len(priors) + place for place in own]
-                priors += [Prior(K["dc"] - crowding, K["dw"])] * len(set(own))
-        self._groups, self._n_weighted = torch.tensor(groups, dtype=torch.long), len(priors)
-        priors += [Prior(K["ldc" if i in self._tables else "lc"] - crowding, K["lw"]) for i in self._categories]
-        self._n_weights = len(priors)
-        target = seen.new_tensor([[space.kinds[i].index(space.targets[space.names[i]]) for i in self._origins]])
-        self._sources = target
-        if self._origins:
-            others = seen[:, self._origins].unique(dim=0)
-            self._sources = torch.cat([target, others[(others != target).any(1)]])
-        # A source with no results yet shares one further set of hyperparameters, which stays at the prior.
-        self.n_sources = count = len(self._sources) + bool(self._origins)
-        share = len(self._categories) / max(varied, 1)
-        priors += [Prior(K["vc"] + share * (K["vcl"] - K["vc"]), K["vw"])]
-        priors += [Prior(K["ncl"] if self._categories else K["nc"], K["nw"], K["nt"])] * count
-        if self._origins:
-            related = K["fr"] if space.fidelity is not None else K["rho"]
-            priors += [Prior(0.0, K["sw"], 1.5)] * count + [Prior(related + .5, K["rw"])] + [Prior(related, K["rw"])] * (count - 1)
-            priors += [Prior(K["rate"], 1.0)]
-        self._centers, self._widths, self._tails = torch.tensor(priors, dtype=torch.float64).T
+            if (rows := getattr(self._space.kinds[i], "descriptors", None)) is not None:
+                table = coordinates(rows, _MOST_APART)
+                others = int(self._space.known[self._space.names[i]].size) + 1 - len(table)  # they are average ones
+                self._tables[i] = torch.nn.functional.pad(table, (0, 0, 0, others))
+                own = range(table.shape[1]) if len(rows[0]) <= _MOST_APART else [0] * table.shape[1]
+                groups += [len(each) + place for place in own]
+                each += [usual.category(True)] * len(set(own))
+        self._groups = torch.tensor(groups, dtype=torch.long)
+        return each
+
+    def _set_sources(self, seen: Tensor) -> list[priors.Prior]:
+        """List the sources, with the target first. Return the priors of their hyperparameters."""
+        self.n_sources = 1
+        if not self._origins:
+            return [priors.NOISE]
+        target = Region(self._space).values[self._origins]
+        others = self._space.filled(seen)[:, self._origins].unique(dim=0)
+        self._sources = torch.cat([target[None], others[(others != target).any(1)]])
+        self.n_sources = count = len(self._sources) + 1
+        alike = [priors.correlation(not i, self._space.fidelity is not None) for i in range(count)]
+        return [*[priors.NOISE] * count, *[priors.SOURCE_SCALE] * count, *alike, priors.DISCREPANCY_RATE]
 
     def rows(self, codes: Tensor) -> Rows:
         """The rows for codes `(n, dimensions)`."""
@@ -124,7 +121,7 @@ class Kernel:
 
     def noise(self, theta: Tensor) -> Tensor:
         """Each source's noise variance, `(s, sources)`."""
-        return theta[:, self._n_weights + 1 : self._n_weights + 1 + self.n_sources].exp() + _LEAST_NOISE
+        return theta[:, self._n_weights + 1 : self._n_weights + 1 + self.n_sources].exp() + LEAST_NOISE
 
     def differences(self, rows: Rows) -> Tensor:
         """What each weight multiplies in the squared distances between the rows, `(weights, n, n)`."""
@@ -146,7 +143,10 @@ class Kernel:
         weights = theta[:, : self._n_weights].exp()
         own = weights[:, self._groups, None]
         scaled = own * b.features.T
-        norms, factors = (scaled * b.features.T).sum(1, keepdim=True), torch.cat([own.expand_as(scaled), -2 * scaled], 1)
+        norms, factors = (
+            (scaled * b.features.T).sum(1, keepdim=True),
+            torch.cat([own.expand_as(scaled), -2 * scaled], 1),
+        )
 
         def covariance(a: Rows, differentiable: bool = False) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
             squared = (torch.cat([a.features.square(), a.features], 1) @ factors).add_(norms)
@@ -158,7 +158,7 @@ class Kernel:
             def back(gradient: Tensor) -> Tensor:
                 squares, linear = (gradient.mul_(slopes) @ factors.mT).sum(0).chunk(2, 1)
                 found = linear.addcmul(squares, a.features, value=2)[:, : len(self._numbers)]
-                return found.new_zeros(len(found), len(self._space.kinds)).index_copy_(1, self._columns, found)
+                return found.new_zeros(len(found), len(self._space.kinds)).index_copy_(1, self._numbers, found)
 
             return values, back
 
@@ -183,7 +183,9 @@ class Kernel:
         (shared, own), same = self._loadings(theta), a.sources[:, None] == b.sources
         rate = theta[:, -1, None, None].exp()
         apart, more = self._correlation(squared * rate, size * own[:, a.sources, None].square() * same, with_slopes)
-        values, slopes = self._correlation(squared, size * shared[:, a.sources, None] * shared[:, None, b.sources], with_slopes)
+        values, slopes = self._correlation(
+            squared, size * shared[:, a.sources, None] * shared[:, None, b.sources], with_slopes
+        )
         return values + apart + _OFFSET * same, slopes + rate * more if with_slopes else None
 
     def _correlation(self, squared: Tensor, size: Tensor, with_slopes: bool) -> tuple[Tensor, Any]:
