@@ -60,6 +60,8 @@ class Optimizer:
         (2, 'bowl')
     """
 
+    _start: Surrogates
+
     def __init__(
         self,
         space: Mapping[str, Any] | None,
@@ -359,7 +361,7 @@ class Optimizer:
 
     def _forget_fits(self) -> None:
         # The next refit starts from the fits behind the last suggestion, whatever was looked at in between.
-        self._start: Surrogates = Surrogates()
+        self._start = Surrogates()
         self._latest: tuple[int, Beliefs] | None = None
 
     def _beliefs(self) -> Beliefs:
