@@ -93,7 +93,7 @@ for week in range(5):
     search.sync(fill_in("cream.csv"))
 dkgp.save(search, "cream.dkgp")
 
-dkgp.plot.front(search, ("pH", "stability")).axvline(5.5, color="0.6", zorder=0)
+dkgp.plot.front(search, ("pH", "stability"))
 plt.show()
 
 # %% [markdown]

@@ -61,6 +61,7 @@ class Acquisition:
         self._targets = [one.modelled(aim.value, here) if isinstance(aim, Target) else None for one, aim in pairs]
         self._limits = [one.modelled(0.0, here) for one in self.beliefs[len(aims) :]]
         self._region, self._failures = region, beliefs.failures
+        self._labelled = beliefs.failed, beliefs.succeeded
         self._safe = self._failures.modelled(_SAFE, here) if self._failures else 0.0
 
         seen, gains, feasible = self._baseline([one for one in history if not one.failed], generator)
@@ -111,10 +112,11 @@ class Acquisition:
             self._set_boxes()
 
     def is_safe(self, codes: Tensor) -> Tensor:
-        """Which points the failure model expects, by a margin, to succeed."""
+        """Which points the failure model expects, by a margin, to succeed, and whose nearest result did."""
         if self._failures is None:
             return torch.ones(len(codes), dtype=torch.bool)
-        return self._failures.mean(codes) > self._safe
+        to_failure, to_success = (self._region.space.distances_to_nearest(codes, one) for one in self._labelled)
+        return (self._failures.mean(codes) > self._safe) & (to_success < to_failure)
 
     def __call__(self, codes: Tensor) -> Tensor:
         """The scores `(n,)` of codes, up to a constant, in bounded memory."""

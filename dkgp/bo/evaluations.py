@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -77,6 +77,24 @@ class Evaluation:
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.point, self.value))
+
+
+def joined(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
+    """The evaluations that have every outcome, where later ones of the same point may supply what one lacks."""
+    whole, waiting = [], list[tuple[Point, np.ndarray]]()
+    for one in (one for one in evaluations if not one.failed):
+        if np.isnan(outcomes := np.array(one.outcomes)).any():
+            for point, earlier in waiting:
+                outcomes = np.where(np.isnan(outcomes) & (point == one.point), earlier, outcomes)
+            waiting = [pair for pair in waiting if pair[0] != one.point] + [(one.point, outcomes)] * bool(
+                np.isnan(outcomes).any()
+            )
+            values, limits = (
+                tuple(part.tolist()) for part in np.split(outcomes, [len(outcomes) - len(one.constraints)])
+            )
+            one = replace(one, value=values if len(values) > 1 else values[0], constraints=limits)
+        whole += [] if np.isnan(outcomes).any() else [one]
+    return whole
 
 
 def by_name(argument: str, given: Any, names: list[str]) -> Any:

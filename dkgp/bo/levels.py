@@ -13,6 +13,7 @@ from torch import Tensor
 from dkgp._checks import listing
 from dkgp.bo.descriptors import read_descriptors
 from dkgp.bo.ranges import SIMPLE, is_missing, is_number, plain
+from dkgp.tables.text import is_blank
 
 
 class Levels:
@@ -46,6 +47,8 @@ class Levels:
             return known
         value = None if is_missing(value) else value
         text = str(value).strip()
+        if value is None and sum(map(is_blank, self.levels)) > 1 and not any(level is None for level in self.levels):
+            raise ValueError(f"must be one of {listing(self.levels)}, several of which a reader may have left empty")
         tests = (
             lambda level: level is value or (type(level) is type(value) and level == value),
             lambda level: level == value,
@@ -74,9 +77,13 @@ class Levels:
 
     def snap(self, codes: Tensor) -> Tensor:
         """The nearest indices."""
-        return codes.round()
+        return codes.round().clamp(0, self.size - 1)
 
-    codes_of = numbers = nearest = snap
+    def numbers(self, codes: Tensor) -> Tensor:
+        """A level's number is its code."""
+        return codes
+
+    codes_of, nearest = numbers, snap
 
     def spread(self, uniform: Tensor) -> Tensor:
         """Map numbers that are uniform on [0, 1] to indices that are as even."""

@@ -164,11 +164,14 @@ def _stops(callback: Callable[[OptimizeResult], Any], result: OptimizeResult) ->
 def _result(optimizer: Optimizer, named: bool, message: str = "In progress.", finished: bool = True) -> OptimizeResult:
     history, best = optimizer.history, optimizer.best
     points = [_argument(one.point, named) for one in history]
+    if best is None and finished:
+        failed = all(one.failed for one in history)
+        message = "Every evaluation failed." if failed else "No evaluation at full fidelity succeeded. Raise n_calls."
     return OptimizeResult(
         x=None if best is None else _argument(best.point, named),
         fun=np.nan if best is None else best.value,
         success=finished and best is not None,
-        message=message if best is not None or not finished else "Every evaluation failed.",
+        message=message,
         nfev=len(history),
         nit=len(history),
         x_iters=points if named else np.array(points).reshape(len(points), len(optimizer.space)),

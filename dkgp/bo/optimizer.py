@@ -1,5 +1,6 @@
 """Bayesian optimisation by ask and tell."""
 
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ from dkgp._extras import data_frame, require
 from dkgp._state import locked, seed_from
 from dkgp._warnings import quietly, silenced
 from dkgp.bo import pools, sheets
-from dkgp.bo.evaluations import Evaluation, Named, by_name, read_evaluations
+from dkgp.bo.evaluations import Evaluation, Named, by_name, joined, read_evaluations
 from dkgp.bo.goals import Direction, gains, pareto_front, read_directions
 from dkgp.bo.pending import match_pending
 from dkgp.bo.planner import Planner
@@ -83,6 +84,8 @@ class Optimizer:
         self.n_constraints = check_count("n_constraints", n_constraints, least=0)
         inferred = pools.space_around(candidates) if space is None and candidates is not None else space
         self._space, self._pool = self._checked(Space(inferred, rules), candidates, True)  # type: ignore[arg-type]
+        if self._pool is not None:
+            self._pool.warn_of_near_misses()
         usual = min(20, max(5, 2 * (len(self._space.kinds) - len(self._space.targets))))
         self.n_initial = usual if n_initial is None else check_count("n_initial", n_initial, least=0)
         self.reference_point = None if reference_point is None else self._read_reference(reference_point)
@@ -154,7 +157,8 @@ class Optimizer:
             noise_variance: The values' noise variance, if it is known: one number, or one for each value. Otherwise it
                 is learned.
         """
-        read = read_points(self._space, points, "points", self._pending)
+        has_others = self._pool is not None and bool(self._pool.rows[0].keys() - self._space.dimensions.keys())
+        read = read_points(self._space, points, "points", self._pending, loose=has_others)
         if self._names:
             values = by_name("values", values, self._names)
             noise_variance = by_name("noise_variance", noise_variance, self._names)
@@ -189,7 +193,8 @@ class Optimizer:
         """
         frame = read_csv(frame, skip_footer=0) if isinstance(frame, str | os.PathLike) else frame
         space, shown = self._space, self._shown(self._history)
-        history, pending, has_pending = self._sheet.read(frame, [one.point for one in shown] + self._pending)
+        known = [one.point for one in shown] + self._pending
+        history, pending, has_pending = self._sheet.read(frame, known)
         told = [one.point for one in history]
         has_news = not sheets.same_results(history, shown)
         if not has_pending:
@@ -197,6 +202,7 @@ class Optimizer:
         if not has_news and sheets.same_points(pending, self._pending):
             return
         rows = told + pending
+        sheets.warn_of_far_numbers(space, [point for point in rows if point not in known])
         absent = [point for point in self._replaced + self._pending if point not in rows]
         deleted = match_pending(space, self._pool, absent, rows)[0]
         self._pending, self._replaced = pending, [point for point in absent if point not in deleted]
@@ -215,11 +221,15 @@ class Optimizer:
             space: The new dimensions.
             rules: The new rules. `None` keeps the present ones, and `[]` drops them.
         """
-        rules = self._space.rules.rules if rules is None else rules
-        bare = Space(space, rules)
+        bare = Space(space)
         history = [replace(one, point=carried_over(bare, one.point)) for one in self._history]
         pending, replaced = ([carried_over(bare, p) for p in points] for points in (self._pending, self._replaced))
-        new = Space(space, rules, [one.point for one in history] + pending + replaced)
+        try:
+            new = Space(
+                space, self.rules if rules is None else rules, [one.point for one in history] + pending + replaced
+            )
+        except ValueError as error:
+            raise ValueError(f"{error}{' To replace the present rules, pass rules.' * (rules is None)}") from None
         self._space, self._pool = self._checked(new, self._pool and self._pool.rows, False)
         self._history, self._pending, self._replaced = (
             history,
@@ -268,7 +278,7 @@ class Optimizer:
     def best(self) -> Any:
         """The feasible `Evaluation` with the best value, or `None`. For several objectives, the Pareto front's list.
 
-        Only results of the target task at full fidelity count, and only those that have every objective.
+        Only results of the target task at full fidelity count, and only points that have every outcome.
         """
         return self._best_of([one for one in self._history if self._space.is_target(one.point)])
 
@@ -286,7 +296,8 @@ class Optimizer:
         space, count = self._space, len(self.directions)
         good = [one.point for one in self._history if not one.failed]
         good = [point for point in good if space.is_target(point)] or [point | space.targets for point in good]
-        good = [point for point, kept in zip(good, Region(space).nearly_contains(good), strict=True) if kept]
+        inside = itertools.compress(good, Region(space).nearly_contains(good).tolist())
+        good = list({repr(point): point for point in inside}.values())
         means = self._predict(good)[0]
         limits = means[:, count:] if self.n_constraints else None
         return self._best_of(read_evaluations(good, means[:, :count], limits, None, count, self.n_constraints))
@@ -392,7 +403,7 @@ class Optimizer:
     def _best_of(self, evaluations: list[Evaluation]) -> Any:
         """The best feasible evaluation, or `None`. For several objectives, the list of those on the Pareto front."""
         count = len(self.directions)
-        whole = [one for one in evaluations if one.feasible and not np.isnan(one.outcomes).any()]
+        whole = [one for one in joined(evaluations) if one.feasible]
         if not whole:
             return None if count == 1 else []
         found = gains([one.outcomes[:count] for one in whole], self.directions)

@@ -1,5 +1,6 @@
 """Reading the caller's points, and checking them against a space."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -41,7 +42,7 @@ def read_points(
         skip_outside: Give `None` for a point outside the space, and do not refuse it.
     """
     (rows, is_table), names, points = as_records(data, argument), space.names, list[Any]()
-    optional = dict.fromkeys(names[column] for column in space.rules.active_if)
+    optional = dict.fromkeys([names[column] for column in space.rules.active_if] + unset_in(space, known))
     for i, row in enumerate(rows):
         if type(row) is not dict and not isinstance(row, Mapping):
             is_sequence = isinstance(row, Sequence | np.ndarray | Tensor) and not isinstance(row, str)
@@ -61,6 +62,15 @@ def read_points(
                 raise ValueError(f"{argument}[{i}] {_fault(name, plain(row[name]), space.dimensions[name], error)}")
         points.append(point)
     return points
+
+
+def unset_in(space: Space, points: Sequence[Point]) -> list[str]:
+    """The dimensions that some of these points are without, as those from before it was added are."""
+    empty = [point for point in points if any(value is None for value in point.values())]
+    if not empty:
+        return []
+    numbers = space.numbers_of(empty)
+    return list(itertools.compress(space.names, (numbers.isnan() & ~space.rules.inactive(numbers)).any(0).tolist()))
 
 
 def read_cells(space: Space, row: Mapping[str, Any], outside: bool = False) -> tuple[Point, dict[str, ValueError]]:

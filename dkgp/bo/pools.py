@@ -8,14 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dkgp._warnings import warn
 from dkgp.bo.points import as_records, read_points
 from dkgp.bo.ranges import SIMPLE, Integer, Real, is_number, plain
 from dkgp.bo.space import Point, Space
+from dkgp.exceptions import DataWarning
 from dkgp.storage import values as storable
 
 # A pool is scored exhaustively while its rows times the number of results are at most this many.
 _MOST_PAIRS = 2**28
 _RANDOM, _NEAR, _CENTERS, _ROUNDS = 768, 48, 4, 3
+# A sum that is out by no more than this share may only have been rounded.
+_ROUNDED = 0.002
 
 
 class Pool:
@@ -53,6 +57,18 @@ class Pool:
         self.numbers, self.codes = numbers[kept], space.each("codes_of", numbers[kept])
         for i, column in self.numbers.isnan().nonzero().tolist():
             self.points[i][space.names[column]] = None
+
+    def warn_of_near_misses(self) -> None:
+        """Warn if candidates miss a linear rule only as rounded numbers do, since they are then never suggested."""
+        rules = self._space.rules
+        if (rules.bounds[0] == rules.bounds[1]).any() and (
+            count := int((rules.obeyed(self.numbers, _ROUNDED) & ~rules.obeyed(self.numbers)).sum())
+        ):
+            warn(
+                f"{count:,} of the {len(self.points):,} candidates miss a linear rule by less than {_ROUNDED:.1%}, and "
+                "will not be suggested. If that is only rounding, give the rule a low and a high, or drop it.",
+                DataWarning,
+            )
 
     def row(self, point: Point) -> dict[str, Any]:
         """The first of the caller's rows that is this point, or that it stands for."""

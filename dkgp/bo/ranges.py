@@ -105,6 +105,14 @@ class Real:
         first, last = self.span
         return (self._scaled(numbers) - first) / (last - first)
 
+    def codes(self, values: list[Any]) -> Tensor:
+        """The same for a list of n values."""
+        return self.codes_of(torch.tensor(values, dtype=torch.float64))
+
+    def code(self, value: Any) -> float:
+        """The same for one value."""
+        return self.codes([value]).item()
+
     def numbers(self, codes: Tensor) -> Tensor:
         """Map codes to numbers in the range, which need not be on its grid. The bounds and zero come out exactly."""
         first, last = self.span
@@ -122,9 +130,9 @@ class Real:
         exact = 0 < digits <= 15 - math.log10(max(1, -self.low, self.high))  # so that three steps of 0.1 are 0.3
         return (found.round(decimals=digits) if exact else found).clamp(self.low, self.high)
 
-    def snap(self, codes: Tensor, move: int = 0) -> Tensor:
-        """The nearest codes that may be suggested, moved on along any grid by `move` places."""
-        return codes if math.isinf(self.size) else self.codes_of(self.nearest(self.numbers(codes), move))
+    def snap(self, codes: Tensor, step: int = 0) -> Tensor:
+        """The nearest codes that may be suggested, moved on along any grid by `step` places."""
+        return codes if math.isinf(self.size) else self.codes_of(self.nearest(self.numbers(codes), step))
 
     def spread(self, uniform: Tensor) -> Tensor:
         """Map numbers that are uniform on [0, 1] to codes that cover the dimension as evenly."""
@@ -161,9 +169,9 @@ class Real:
         """Whether the number `told` is the suggestion `asked`, up to rounding or 1% of the range."""
         if told is None or asked is None:
             return told is asked
-        gap = self.codes_of(torch.tensor([told, asked], dtype=torch.float64)).diff().abs().item()
         if self.step:
             return abs(told - asked) < self.step / 2
+        gap = abs(self.code(told) - self.code(asked))
         rounded = gap <= _ROUNDED_WITHIN and any(round(asked, digits) == told for digits in range(-15, 16))
         return gap <= _SET_WITHIN or (rounded and math.isinf(self.size))
 

@@ -92,9 +92,10 @@ class Region:
     def repaired(self, codes: Tensor) -> tuple[Tensor, Tensor]:
         """Move codes to points nearby that may be suggested. Return them, and for which rows that succeeded."""
         space, rules = self.space, self.space.rules
-        if not rules and not self.fixed:
-            return codes if space.is_real.all() else space.each("snap", codes), torch.ones(len(codes), dtype=torch.bool)
-        numbers = space.each("numbers", codes.nan_to_num(0.5))
+        codes = codes.nan_to_num(0.5)
+        if not rules and not self.fixed and space.is_real.all():
+            return codes.clamp(0, 1), torch.ones(len(codes), dtype=torch.bool)
+        numbers = space.each("numbers", codes)
         numbers = self._on_grid(numbers).where(~self.is_tied, numbers)
         if self.is_tied.any():
             numbers = self._on_grid(self._balanced(numbers))

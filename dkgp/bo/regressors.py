@@ -80,7 +80,7 @@ def encoding(model: Any, space: Space) -> Callable[[Tensor], Tensor]:
     slopes = torch.cat([encoded[:0], *(effects[i] for i in numbers)])
 
     def encode(codes: Tensor) -> Tensor:
-        codes = space.filled(codes).to(encoded)
+        codes = space.filled(codes).to(encoded, copy=True)
         return sum((effects[i][codes[:, i].round().long()] for i in levels), encoded[0] + codes[:, numbers] @ slopes)
 
     return encode

@@ -139,5 +139,13 @@ def _intervals(dimension: Real | Levels, wanted: Any) -> list[tuple[float, float
     several = isinstance(wanted, list | tuple) and wanted not in getattr(dimension, "levels", ())
     if several and not wanted:
         raise ValueError("must have at least one value")
+    if (
+        isinstance(dimension, Real)
+        and math.isinf(dimension.size)
+        and several
+        and len(wanted) == 2
+        and not set(wanted) <= {0, dimension.low, dimension.high}
+    ):
+        raise ValueError("names two exact numbers of a continuous dimension. For a range, give a tuple (low, high)")
     read = dimension.index if isinstance(dimension, Levels) else dimension.read_any
     return [(number, number) for number in map(read, wanted if several else [wanted])]

@@ -6,14 +6,18 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dkgp._checks import listing, suggestion
+from dkgp._warnings import warn
 from dkgp.bo.evaluations import Evaluation
 from dkgp.bo.levels import Levels
-from dkgp.bo.points import as_records, read_cells
+from dkgp.bo.points import as_records, read_cells, unset_in
 from dkgp.bo.ranges import is_missing, plain
 from dkgp.bo.space import Point, Space
+from dkgp.exceptions import DataWarning
 from dkgp.tables import text
 
 _TRUE, _FALSE = {"true", "yes", "y", "x", "1", "1.0", "failed"}, {"false", "no", "n", "0", "0.0"}
+# A number is far outside its range at this many ranges from the middle.
+_FAR = 10
 
 
 class Contents(NamedTuple):
@@ -68,7 +72,7 @@ class Sheet:
         return found | {self._column("failed", True): [one.failed for one in history] + [False] * len(waiting)}
 
     def read(self, frame: Any, known: Sequence[Point]) -> Contents:
-        """Read a table. An empty setting is refused, unless it is inactive or the point is one of those `known`."""
+        """Read a table. An empty setting is refused, unless it is inactive or is also unset in a `known` point."""
         rows = [_trimmed(row, i) for i, row in enumerate(as_records(frame, "frame")[0])]
         header = [str(name).strip() for name in getattr(frame, "columns", ())] or [name for row in rows for name in row]
         wanted = [*self.space.names, *map(self._column, self.outcomes)]
@@ -77,13 +81,14 @@ class Sheet:
                 f"The sheet has no column {listing(absent)}. It needs one for each of {listing(wanted, 30)}."
                 + suggestion(absent[0], set(header) - set(wanted))
             )
-        failed, feasible = self._column("failed", True), self._column("feasible", True)
+        others, unset = {name.lower(): name for name in header if name not in wanted}, unset_in(self.space, known)
+        failed, feasible = (others.get(name := self._column(flag, True), name) for flag in ("failed", "feasible"))
         found, faults = Contents([], [], failed in header or feasible not in header), list[tuple[bool, int, str]]()
         for i, row in enumerate(rows):
             if all(_is_empty(row.get(name)) for name in wanted):
                 continue
             cells = _Row(row, i, faults)
-            point = self._point(cells, known)
+            point = self._point(cells, unset)
             values = [cells.number(self._column(name)) for name in self.outcomes]
             noise = tuple(cells.number(self._column(name), least=0) for name in self._noises)
             marked, blank = cells.flag(failed), all(map(math.isnan, values[: self.n_objectives]))
@@ -102,11 +107,11 @@ class Sheet:
         own, known = values[: self.n_objectives], None if all(map(math.isnan, noise)) else noise
         return Evaluation(point, tuple(own) if len(own) > 1 else own[0], tuple(values[len(own) :]), known)
 
-    def _point(self, cells: "_Row", known: Sequence[Point]) -> Point:
+    def _point(self, cells: "_Row", unset: list[str]) -> Point:
         row = {name: _setting(cells.row.get(name), one) for name, one in self.space.known.items()}
         point, faults = read_cells(self.space, row, outside=True)
         for name, error in faults.items():
-            if point[name] is None and any(self.space.stands_for(point | dict.fromkeys(faults), p) for p in known):
+            if point[name] is None and name in unset:
                 continue
             remedy = "Correct it."
             if isinstance(one := self.space.dimensions[name], Levels) and point[name] is not None:
@@ -122,11 +127,12 @@ class _Row(NamedTuple):
 
     def refuse(self, column: str, problem: str, remedy: str) -> None:
         cell = self.row.get(column)
-        where = (
-            f"Row {self.position} of the sheet (line {self.position + 2} of a file with a header), column {column!r},"
-        )
-        message = f"{where} {'is empty' if _is_empty(cell) else f'has {cell!r}'}, but {problem}. {remedy}"
-        self.faults.append((isinstance(cell, str) and text.is_number(cell), self.position, message))
+        is_number = isinstance(cell, str) and text.is_number(cell)
+        if is_number and problem == "must be a number":
+            problem, remedy = "its decimal mark is in doubt", "Read the file with dkgp.read_csv(path, decimal=...)."
+        where = f"Row {self.position} of the sheet (line {self.position + 2} with its header and without empty rows)"
+        found = "is empty" if _is_empty(cell) else f"has {cell!r}"
+        self.faults.append((is_number, self.position, f"{where}, column {column!r}, {found}, but {problem}. {remedy}"))
 
     def number(self, column: str, least: float = -math.inf) -> float:
         cell = self.row.get(column)
@@ -191,3 +197,14 @@ def _same(first: list[Any], second: list[Any]) -> bool:
         return bool(a == b)
 
     return len(first) == len(second) and all(map(equal, first, second))
+
+
+def warn_of_far_numbers(space: Space, points: Sequence[Point]) -> None:
+    """Warn of a number so far outside its range that it is more likely a slip, or a misread decimal mark."""
+    for row, column in (((space.codes(points) - 0.5).abs() > _FAR) & ~space.is_level).nonzero()[:1].tolist():
+        name = space.names[column]
+        warn(
+            f"The sheet has {points[row][name]!r} for {name!r}, which is far outside its range. It was kept. If it is "
+            "a slip, or its decimal mark was misread, correct it and sync again.",
+            DataWarning,
+        )

@@ -118,7 +118,7 @@ class Space:
 
     def points(self, codes: Tensor) -> list[Point]:
         """The points with those codes."""
-        columns = [one.values(column) for one, column in zip(self.kinds, codes.T, strict=True)]
+        columns = [one.values(column) for one, column in zip(self.known.values(), codes.T, strict=True)]
         return [dict(zip(self.dimensions, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def each(self, method: str, rows: Tensor) -> Tensor:

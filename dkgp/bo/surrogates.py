@@ -43,12 +43,14 @@ class Beliefs(NamedTuple):
         outcomes: One for each objective and constraint, or `None` for one with fewer than two measurements.
         failures: A regression on +1 where an evaluation failed and −1 elsewhere, if any did.
         failed: The codes of the points that have only ever failed.
+        succeeded: The codes of the other results.
         surrogates: What the next refit starts from.
     """
 
     outcomes: list[Belief | None]
     failures: Belief | None
     failed: Tensor
+    succeeded: Tensor
     surrogates: Surrogates
 
 
@@ -81,7 +83,7 @@ def learn(
         labels = torch.cat([torch.ones_like(failed[:, 0]), -torch.ones(len(good), dtype=torch.float64)])
         labelled = Outcome(torch.cat([failed, codes[succeeded]]), labels, torch.full_like(labels, _LABEL_NOISE))
         failures = SearchGP(space, labelled, seed, nu=1.5)
-    return Beliefs(found, failures, failed, start)
+    return Beliefs(found, failures, failed, codes[succeeded], start)
 
 
 def _outcomes(codes: Tensor, good: list[Evaluation], directions: list[Direction]) -> list[Outcome | None]:

@@ -8,7 +8,7 @@ import torch
 
 from dkgp._checks import check_choice
 from dkgp.bo import Evaluation, Optimizer
-from dkgp.bo.goals import gains
+from dkgp.bo.goals import Target, gains
 from dkgp.bo.levels import Levels
 from dkgp.bo.ranges import Integer
 from dkgp.bo.space import Point
@@ -65,6 +65,8 @@ def convergence(search: Any, optimum: float | None = None, *, objective: int | s
         values, leading = lines if optimum is None else np.abs(lines - optimum)
         (line,) = ax.step(steps, leading, where="post", label=str(name) or "best so far")
         if len(runs) == 1:
+            if isinstance(direction, Target) and optimum is None:
+                ax.axhline(direction.value, color="0.6", zorder=0)
             ax.plot(steps[feasible], values[feasible], ".", color=line.get_color(), alpha=0.5, label="evaluation")
             if (barred := ~feasible & ~np.isnan(values)).any():
                 ax.plot(steps[barred], values[barred], "o", color="0.5", mfc="none", ms=4, label="infeasible")
@@ -74,7 +76,8 @@ def convergence(search: Any, optimum: float | None = None, *, objective: int | s
     ax.xaxis.get_major_locator().set_params(integer=True)
     if optimum is not None:
         ax.set_yscale("log")
-    return canvas.label(ax, "evaluations", label if optimum is None else "distance from the optimum", legend=True)
+    across = "evaluations of the target" if any(run._space.targets for run in runs.values()) else "evaluations"
+    return canvas.label(ax, across, label if optimum is None else "distance from the optimum", legend=True)
 
 
 def front(search: Any, objectives: tuple[int | str, int | str] = (0, 1), *, ax: Any = None) -> Any:
@@ -103,6 +106,9 @@ def front(search: Any, objectives: tuple[int | str, int | str] = (0, 1), *, ax: 
     for name, group, style in groups:
         if group:
             ax.plot(*([one.value[i] for one in group] for i in indices), "o", label=name, **style)
+    for line, i in zip((ax.axvline, ax.axhline), indices, strict=True):
+        if isinstance(aim := optimizer.directions[i], Target):
+            line(aim.value, color="0.6", zorder=0)
     names = optimizer._names or [f"objective {i}" for i in range(len(optimizer.directions))]
     across, up = (f"{names[i]} ({optimizer.directions[i]})" for i in indices)
     return canvas.label(ax, across, up, legend=True)
@@ -135,7 +141,11 @@ def surrogate(
     index = _position("outcome", outcome, optimizer._sheet.outcomes)
     optimizer._predict([])  # it refuses too short a history
     leader = optimizer.best or good[-1]
-    best = (leader[0] if isinstance(leader, list) else leader).point | space.targets
+    if isinstance(leader, list):  # of the front, the best in the objective that is drawn
+        leader = leader[
+            gains([one.value for one in leader], optimizer.directions)[:, index % len(leader[0].value)].argmax()
+        ]
+    best = leader.point | space.targets
     good = [one for one in good if space.is_target(one.point)]
 
     def believed(points: list[Point]) -> np.ndarray:
@@ -150,7 +160,15 @@ def surrogate(
         place: Any = dimension.index if isinstance(dimension, Levels) else float
         known = [one for one in good if one.point[name] is not None or None in (levels or ())]
         mean, std = believed([{name: value} for value in grid])
-        canvas.band(panel, list(map(place, grid)), mean, mean - 1.96 * std, mean + 1.96 * std, "95% band", levels)
+        canvas.band(
+            panel,
+            list(map(place, grid)),
+            mean,
+            mean - 1.96 * std,
+            mean + 1.96 * std,
+            "95% band",
+            levels and list(map(_short, levels)),
+        )
         seen = [place(one.point[name]) for one in known], [one.outcomes[index] for one in known]
         panel.plot(*seen, "k.", alpha=1 if len(space.kinds) == 1 else 0.3, label="evaluations")
         if best[name] is not None or None in (levels or ()):
@@ -159,6 +177,11 @@ def surrogate(
         canvas.label(panel, name)
     canvas.label(axes[0], y=optimizer._sheet.outcomes[index], legend=True)
     return axes[0] if len(names) == 1 else axes
+
+
+def _short(level: Any) -> str:
+    """A level's name, without the middle of one as long as a molecule's formula."""
+    return text if len(text := str(level)) <= 20 else f"{text[:9]}…{text[-9:]}"
 
 
 def _grid(dimension: Any, count: int) -> list[Any]:

@@ -150,3 +150,22 @@ def test_a_fidelity_obeys_rules_and_serves_a_pool():
 def test_bad_goals_are_refused(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_a_late_measurement_completes_its_point():
+    search = Optimizer(SQUARE, directions=GOALS, random_state=0)
+    search.tell(POINTS, {"yield": [50, 60, 70]})
+    search.tell(POINTS[1::-1], {"pH": [7.3, 9.0]})
+    assert [(one.point, tuple(one.value)) for one in search.best] == [(POINTS[1], (60, 7.3))]
+
+
+@pytest.mark.usefixtures("figures")
+def test_plots_speak_of_the_target():
+    search = Optimizer(SQUARE | {"lot": Task(["old", "new"], "new")}, directions=GOALS, random_state=0)
+    search.tell(
+        [p | {"lot": lot} for lot in ("old", "new") for p in POINTS],
+        {"yield": [9, 9, 9, 1, 3, 2], "pH": [7.4, 1, 1, 9, 7, 8]},
+    )
+    assert dkgp.plot.convergence(search, objective="pH").lines[0].get_ydata().tolist() == [9, 7, 7]
+    assert dkgp.plot.front(search, ("pH", "yield")).lines[1].get_xydata().tolist() == [[7, 3]]
+    assert dkgp.plot.surrogate(search, "a", outcome="pH").get_ylabel() == "pH"

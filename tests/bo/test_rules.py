@@ -159,6 +159,7 @@ def test_a_conflict_is_named_without_its_bystanders():
         (lambda: Optimizer(LAB, rules=[Forbid({"haet": 20})]), "unknown dimension 'haet'.*Did you mean 'heat'"),
         (lambda: Optimizer(LAB, rules=[Forbid({"ligand": "L4"})]), "'L4' for 'ligand', which must be one of"),
         (lambda: Optimizer(LAB, rules=[Forbid({"heat": (90, 30)})]), "must be a range"),
+        (lambda: Optimizer(LAB, rules=[Forbid({"a": [0.2, 0.8]})]), "For a range, give a tuple"),
         (lambda: Optimizer(LAB, rules=[Linear({"ligand": 1}, equals=1)]), "'ligand' is a category"),
         (lambda: Optimizer(LAB, rules=[Linear({"heat": 1}, equals=62)]), "cannot be met"),
         (lambda: Optimizer(LAB, rules=[OnlyIf("a", {"b": (0, 1)}), OnlyIf("b", {"a": 1})]), "depends on itself"),

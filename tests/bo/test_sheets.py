@@ -207,3 +207,37 @@ def test_an_older_files_list_of_numbers_gets_its_order_and_its_pool():
     assert (len(search.history), len(search.pending)) == (8, 1)
     search.cancel()
     assert search.lookup(search.ask()[0])["heat"] in (70, 75)
+
+
+@pytest.mark.parametrize("changed", [[2.0], ["low", "high"], (6, 7)])
+def test_a_space_that_holds_no_earlier_point(changed):
+    search = bo.Optimizer({"x": (0, 1), "c": (0, 5)}, random_state=0)
+    search.tell(search.ask(7)[:6], range(6))
+    search.set_space({"x": (0, 1), "c": changed})
+    bo.Optimizer({"x": (0, 1), "c": changed}).tell(search.ask(2), [0, 0])
+
+
+def test_old_rows_stay_editable_beside_a_new_dimension():
+    search = bo.Optimizer({"x": (0, 1)}, directions={"y": "maximize"}, random_state=0)
+    asked = search.ask(3)
+    search.tell(asked[:2], [1, 2])
+    search.set_space({"x": (0, 1), "stir": (0, 900)})
+    search.tell(asked[2], 3)
+    search.sync(search.to_frame().assign(x=[0.1, 0.2, 0.3], Failed=["x", "", ""]).drop(columns="failed"))
+    assert [(one.point["x"], one.failed) for one in search.history] == [(0.1, True), (0.2, False), (0.3, False)]
+
+
+def test_doubtful_cells_are_not_passed_in_silence():
+    search = bo.Optimizer({"c": (0, 5), "salt": ["None", "NA", "KCl"]})
+    with pytest.warns(dkgp.exceptions.DataWarning, match="1125.0 for 'c'"):
+        search.sync([{"c": 1125, "salt": "NA", "value": 1}])
+    with pytest.raises(ValueError, match="'salt', is empty"):
+        search.sync([{"c": 1, "salt": math.nan, "value": 1}])
+    with pytest.raises(ValueError, match="decimal mark is in doubt"):
+        search.sync([{"c": "1,125", "salt": "NA", "value": 1}])
+    with pytest.warns(dkgp.exceptions.DataWarning, match="1 of the 3 candidates"):
+        bo.Optimizer(
+            dict.fromkeys("ab", (0, 100)),
+            candidates=[[50, 50], [33.3, 66.6], [1, 1]],
+            rules=[bo.Linear({"a": 1, "b": 1}, 100)],
+        )

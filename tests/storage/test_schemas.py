@@ -35,9 +35,9 @@ def test_an_undeclared_field_is_not_written(model, cls, method, message, tmp_pat
 
 
 def test_a_dataclass_must_have_its_schemas_fields(tmp_path, monkeypatch):
-    entry = dataclasses.replace(registry.BY_NAME["bo.Real"], fields=frozenset({"low", "high", "step"}))
+    entry = dataclasses.replace(registry.BY_NAME["bo.Real"], fields=frozenset({"low", "high", "step", "unit"}))
     monkeypatch.setitem(registry.BY_CLASS, dkgp.bo.Real, entry)
-    with pytest.raises(TypeError, match="lacks 'step' and has the unknown 'log'"):
+    with pytest.raises(TypeError, match="lacks 'unit' and has the unknown 'log'"):
         dkgp.save(dkgp.bo.Optimizer({"x": (0, 1)}), tmp_path / "search")
 
 

@@ -81,7 +81,10 @@ class Evidence(Objective):
             return lbfgs.minimize(self, run).point
 
     def draws(self, count: int, generator: torch.Generator) -> Tensor:
-        """Draws `(count, p)`: the ends of short Crank-Nicolson chains around the Laplace approximation."""
+        """Draws `(count, p)`: the ends of short Crank-Nicolson chains around the Laplace approximation.
+
+        The chains come in antithetic pairs, which steadies an average over so few.
+        """
         mode = self.mode()
         if count == 1:
             return mode[None]
@@ -91,7 +94,8 @@ class Evidence(Objective):
         z = mode.new_zeros(count, len(mode))
         excess = self._losses(mode[None], targets)[0][:, 0].expand(count)
         for _ in range(_SWEEPS):
-            tried = (1 - shift**2) ** 0.5 * z + shift * torch.randn(z.shape, dtype=z.dtype, generator=generator)
+            kicks = torch.randn((count + 1) // 2, len(mode), dtype=z.dtype, generator=generator)
+            tried = (1 - shift**2) ** 0.5 * z + shift * torch.cat([kicks, -kicks])[:count]
             new = self._losses(mode + tried @ root, targets)[0][:, 0] - tried.square().sum(1) / 2
             taken = torch.rand(count, dtype=z.dtype, generator=generator).log() < excess - new
             z, excess = tried.where(taken[:, None], z), new.where(taken, excess)

@@ -55,4 +55,4 @@ SOURCE_SCALE, DISCREPANCY_RATE = Prior(0.0, 0.7, 1.5), Prior(-0.3, 1.0)
 
 def correlation(is_target: bool, has_fidelity: bool) -> Prior:
     """The inverse hyperbolic tangent of a source's correlation with the shared function."""
-    return Prior((2.5 if has_fidelity else 0.8) + 0.5 * is_target, 1.2)
+    return Prior(2.5 + 0.5 * is_target, 1.2) if has_fidelity else Prior(1.5, 0.6) if is_target else Prior(1.0, 1.0)
