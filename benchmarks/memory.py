@@ -46,7 +46,7 @@ def pool(dkgp, levels=0, noise=0.0, n_initial=None):
 
 
 def choices(dkgp):
-    search = dkgp.bo.Optimizer({"x": (0, 1), "part": list(range(29_000))}, random_state=0)
+    search = dkgp.bo.Optimizer({"x": (0, 1), "part": dkgp.bo.Categorical(range(29_000))}, random_state=0)
     points = search.ask(12)
     search.tell(points, [(point["x"] - 0.3) ** 2 for point in points])
     return search.ask

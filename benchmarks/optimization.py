@@ -102,6 +102,7 @@ def regret(report: Report, seeds: range) -> None:
             standard_error=error,
         )
         report.target("better than BoTorch, or within two paired standard errors", better > -2 * error)
+        report.target("a median no worse than BoTorch's", np.median(ours) <= np.median(theirs))
         if name == "branin":
             report.target("a median regret below 0.01", np.median(ours) < 0.01)
 
