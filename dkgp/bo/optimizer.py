@@ -46,7 +46,8 @@ class Optimizer:
             that are no dimensions are kept for `lookup`.
         random_state: A seed. `None` takes a fresh one.
         n_initial: The size of the initial design, which comes before the surrogate is used. By default twice the
-            dimensions, from 5 to 20. Results that are told count towards it.
+            dimensions, from 5 to 20, without a task, a fidelity or a category that has descriptors. Results that are
+            told count towards it.
         reference_point: For several objectives, the hypervolume's reference point: the worst value of each that is
             still of interest. By default a little beyond the Pareto front that the surrogates expect.
         rules: A list of `Linear`, `Forbid`, `AtMost` and `OnlyIf` rules, which every suggestion obeys.
@@ -86,7 +87,8 @@ class Optimizer:
         self._space, self._pool = self._checked(Space(inferred, rules), candidates, True)  # type: ignore[arg-type]
         if self._pool is not None:
             self._pool.warn_of_near_misses()
-        usual = min(20, max(5, 2 * (len(self._space.kinds) - len(self._space.targets))))
+        counted = sum(not getattr(one, "descriptors", None) for one in self._space.kinds) - len(self._space.targets)
+        usual = min(20, max(5, 2 * counted))
         self.n_initial = usual if n_initial is None else check_count("n_initial", n_initial, least=0)
         self.reference_point = None if reference_point is None else self._read_reference(reference_point)
         self._seed, self._asked = seed_from("random_state", random_state) % 2**62, 0
