@@ -41,16 +41,16 @@ def nearest_points(space: Space, fixed: Tensor, targets: Tensor) -> Tensor:
     return torch.cat(found)
 
 
-def refuse(rules: Sequence[Rule], can_be_met: Callable[[list[Rule]], bool], where: str, remedy: str) -> ValueError:
+def refuse(rules: Sequence[Rule], can_be_met: Callable[[list[Rule]], bool], where: str) -> ValueError:
     """The error for rules that cannot all be met. It names a set of them from which none can be dropped."""
     needed = list(rules)
     for rule in rules:
         if not can_be_met(others := [one for one in needed if one is not rule]):
             needed = others
     if not needed:
-        return ValueError(f"There is no point {where}. {remedy}")
+        return ValueError(f"There is no point {where}. Choose values that some candidate has.")
     subject = f"The rule {needed[0]} cannot" if len(needed) == 1 else f"The rules {listing(needed)} cannot all"
-    return ValueError(f"{subject} be met {where}. {remedy}")
+    return ValueError(f"{subject} be met {where}. Loosen or drop a rule, or widen the space.")
 
 
 def _pieces(dimension: Dimension, conditions: list[Condition]) -> Tensor:

@@ -42,7 +42,7 @@ class Levels:
         return {(type(level), level): i for i, level in places if type(level) in SIMPLE and level == level}
 
     def index(self, value: Any) -> int:
-        """Find a level's index. One that went through a file may be text, in another case, or another number type."""
+        """Find the index of `value`. After a file it may be text, in another case, or another type of number."""
         if type(value) in SIMPLE and (known := self._places.get((type(value), value))) is not None:
             return known
         value = None if is_missing(value) else value
@@ -62,31 +62,31 @@ class Levels:
         raise ValueError(f"must be one of {listing(self.levels)}")
 
     def read(self, value: Any) -> Any:
-        """Return the level that a value stands for, or raise `ValueError`."""
+        """Return the level that `value` stands for, or raise `ValueError`."""
         return self.levels[self.index(value)]
 
     read_any = read
 
     def stands_for(self, told: Any, asked: Any) -> bool:
-        """Whether two values, as `read` gives them, are the same level."""
+        """Whether `told` and `asked`, as `read` gives them, are the same level."""
         return told is asked or (type(told) is type(asked) and (told == asked) is True)
 
     def values(self, codes: Tensor) -> list[Any]:
-        """The levels with those indices, with `None` for NaN."""
+        """The levels with the indices `codes`, with `None` for NaN."""
         return [None if index != index else self.levels[round(index)] for index in codes.tolist()]
 
     def snap(self, codes: Tensor) -> Tensor:
-        """The nearest indices."""
+        """The indices that are nearest to `codes`."""
         return codes.round().clamp(0, self.size - 1)
 
     def numbers(self, codes: Tensor) -> Tensor:
-        """A level's number is its code."""
+        """Return `codes`, since a level's number is its code."""
         return codes
 
     codes_of, nearest = numbers, snap
 
     def spread(self, uniform: Tensor) -> Tensor:
-        """Map numbers that are uniform on [0, 1] to indices that are as even."""
+        """Map numbers that are `uniform` on [0, 1] to indices that are as even."""
         return (uniform * self.size).floor().clamp_max(self.size - 1)
 
     def grid(self) -> Tensor:

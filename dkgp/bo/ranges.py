@@ -101,20 +101,20 @@ class Real:
         return line.exp() if self.log else line
 
     def codes_of(self, numbers: Tensor) -> Tensor:
-        """Map numbers to their codes, which lie outside [0, 1] for those outside the range."""
+        """Map `numbers` to their codes, which lie outside [0, 1] for those outside the range."""
         first, last = self.span
         return (self._scaled(numbers) - first) / (last - first)
 
     def codes(self, values: list[Any]) -> Tensor:
-        """The same for a list of n values."""
+        """The same for a list of n `values`."""
         return self.codes_of(torch.tensor(values, dtype=torch.float64))
 
     def code(self, value: Any) -> float:
-        """The same for one value."""
+        """The same for one `value`."""
         return self.codes([value]).item()
 
     def numbers(self, codes: Tensor) -> Tensor:
-        """Map codes to numbers in the range, which need not be on its grid. The bounds and zero come out exactly."""
+        """Map `codes` to numbers in the range, which need not be on its grid. The bounds and zero come out exactly."""
         first, last = self.span
         found = self._unscaled(first * (1 - codes) + last * codes).clamp(self.low, self.high)
         if self.low < 0 <= self.high:
@@ -122,7 +122,7 @@ class Real:
         return found.masked_fill(codes <= 0, self.low).masked_fill(codes >= 1, self.high)
 
     def nearest(self, numbers: Tensor, move: int = 0) -> Tensor:
-        """The nearest numbers that may be suggested, moved on along any grid by `move` places."""
+        """Round `numbers` to those that may be suggested, moved on along any grid by `move` places."""
         if not self.spacing:
             return numbers.clamp(self.low, self.high)
         found = self.low + (((numbers - self.low) / self.spacing).round() + move).clamp(0, self.size - 1) * self.spacing
@@ -131,11 +131,11 @@ class Real:
         return (found.round(decimals=digits) if exact else found).clamp(self.low, self.high)
 
     def snap(self, codes: Tensor, step: int = 0) -> Tensor:
-        """The nearest codes that may be suggested, moved on along any grid by `step` places."""
+        """Round `codes` to those that may be suggested, moved on along any grid by `step` places."""
         return codes if math.isinf(self.size) else self.codes_of(self.nearest(self.numbers(codes), step))
 
     def spread(self, uniform: Tensor) -> Tensor:
-        """Map numbers that are uniform on [0, 1] to codes that cover the dimension as evenly."""
+        """Map numbers that are `uniform` on [0, 1] to codes that cover the dimension as evenly."""
         return self.snap(uniform)
 
     def grid(self) -> Tensor:
@@ -143,7 +143,7 @@ class Real:
         return self.nearest(self.low + self.spacing * torch.arange(self.size, dtype=torch.float64))
 
     def values(self, codes: Tensor) -> list[Any]:
-        """Map codes `(n,)` to a list of the values that they stand for, with `None` for NaN."""
+        """Map `codes` `(n,)` to a list of the values that they stand for, with `None` for NaN."""
         return [None if one != one else self._typed(one) for one in self.nearest(self.numbers(codes)).tolist()]
 
     def _typed(self, number: float) -> Any:
@@ -157,7 +157,7 @@ class Real:
         return float(value)
 
     def read_any(self, value: Any) -> Any:
-        """As `read`, but also take a number that lies outside the dimension."""
+        """As `read`, but also take a `value` that lies outside the dimension."""
         try:
             return self.read(value)
         except ValueError:

@@ -170,9 +170,7 @@ def require_points(region: Region, pool: Tensor | None, where: str) -> None:
 
     if not has_points(space.rules.rules):
         where = where if pool is None else f"among the candidates {where}"
-        raise feasibility.refuse(
-            space.rules.rules, has_points, where, "Loosen or drop one of them, or widen the space."
-        )
+        raise feasibility.refuse(space.rules.rules, has_points, where)
 
 
 def distinct(codes: Tensor) -> Tensor:

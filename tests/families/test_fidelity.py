@@ -126,6 +126,15 @@ def test_weights_are_repeats():
     np.testing.assert_allclose(quick().fit(X, Y, weights).predict(X_TEST), repeated.predict(X_TEST), atol=1e-5)
 
 
+@pytest.mark.slow
+def test_an_unrelated_cheap_level_is_left_out():
+    x = np.column_stack([np.r_[np.linspace(0, 1, 20), np.linspace(0, 1, 7)], np.repeat([0, 1], [20, 7])])
+    y = np.where(x[:, 1], np.sin(3 * x[:, 0]), np.random.default_rng(0).normal(size=27))
+    model = dkgp.GPRegressor(fidelity=1, hyperparameters="point").fit(x, y)
+    assert model.diagnostics_["fidelity_factors"] == [0]
+    assert model.predict([[0.4, 1]]) == pytest.approx(np.sin(1.2), abs=0.01)
+
+
 def test_one_costly_run_shifts_the_cheap_level():
     x = np.column_stack([np.r_[np.linspace(0, 1, 12), 0.3], np.repeat([0, 1], [12, 1])])
     model = quick(fidelity=1).fit(x, np.sin(5 * x[:, 0]) + 7 * x[:, 1])

@@ -23,6 +23,8 @@ MOST_LEVELS = 8
 # The evidence, in nats, that a rougher kernel must gain; and that links between the levels must, since a few costly
 # rows always resemble a useless level a little.
 _ROUGHER, _UNRELATED = 2.0, 2.0
+# With fewer rows at a level, no evidence could show a link, so one is assumed.
+_LEAST_TO_UNLINK = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,14 +77,19 @@ class Fidelities(Observations):
             choices = [[one, *(kernels.Matern() for _ in range(1, count))] for one in (kernels.RBF(), kernels.Matern())]
         else:
             choices = [[copy.deepcopy(kernel) for _ in range(count)]]
-        linked = [Autoregressive(terms, not _chooses_columns(kernel), self.is_flat) for terms in choices]
+        n_scarce = int(x.unique(dim=0)[:, -count:].sum(0).min())
+        each = [Autoregressive(terms, not _chooses_columns(kernel), self.is_flat) for terms in choices]
+        log_priors = [-_ROUGHER * i for i in range(len(choices))]
+        if n_scarce >= _LEAST_TO_UNLINK:
+            each += [Autoregressive.unrelated(copy.deepcopy(terms)) for terms in choices]
+            log_priors += [one + _UNRELATED for one in log_priors]
         return Lifted(
             Dataset(x, y, data.weights, noise),
-            linked + [Autoregressive.unrelated(copy.deepcopy(terms)) for terms in choices],
+            each,
             Gaussian() if noise is None else Gaussian(0.0),
             [*self.columns, *[Column(0, None, "gap")] * count],
-            n_scarce=int(x.unique(dim=0)[:, -count:].sum(0).min()),
-            log_priors=[bonus - _ROUGHER * i for bonus in (0, _UNRELATED) for i in range(len(choices))],
+            n_scarce=n_scarce,
+            log_priors=log_priors,
         )
 
     def lower(self, fit: FitResult) -> FitResult:
