@@ -52,7 +52,7 @@ def test_no_compiler_starts_when_switched_off_and_torch_gives_the_values(switch,
     else:
         assert "infinite_width.c" in calls
         assert "gaussian_map.c" in calls
-        assert ".cpp" not in calls  # a search waits for no compiler
+        assert not list(tmp_path.glob("cache/**/logei*"))  # a search does not begin to build BoTorch's extension
     x, nngp, mapped = torch.load(tmp_path / "values")
     lengths = x.norm(dim=1)[:, None] * x[:20].norm(dim=1)
     torch.testing.assert_close(mapped, (lengths * (x @ x[:20].T / lengths - 1).exp()).float())
