@@ -23,6 +23,8 @@ from dkgp.tables.cells import Cells
 
 # Points are predicted together with the pending ones, this many at a time.
 _TOGETHER = 128
+# Until each fidelity has this many results, their links cannot be learned, and its rank is an ordinary column.
+_LEAST_OF_LEVEL = 3
 
 
 class SearchKernel(kernels.Matern):
@@ -37,7 +39,8 @@ def fitted(template: Any, earlier: Any, space: Space, outcome: Outcome, seed: in
     """Fit a copy of the caller's regressor, or go on from a copy of an `earlier` fit."""
     model = _new(template, outcome, seed) if earlier is None else copy.copy(earlier)
     if space.fidelity is not None and "fidelity" in model.get_params():
-        varies = len(outcome.codes[:, space.fidelity].unique()) == space.kinds[space.fidelity].size
+        counts = outcome.codes[:, space.fidelity].unique(return_counts=True)[1]
+        varies = len(counts) == space.kinds[space.fidelity].size and counts.min() >= _LEAST_OF_LEVEL
         model.set_params(fidelity=space.names[space.fidelity] if varies else None)
     noise = None if outcome.noise is None else outcome.noise.numpy()
     return model.fit(table(space, outcome.codes), outcome.values.numpy(), noise_variance=noise)
