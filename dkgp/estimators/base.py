@@ -17,6 +17,7 @@ from dkgp.data import Dataset
 from dkgp.estimators import attributes, driver, left_out, observed, reading
 from dkgp.estimators.attributes import Record
 from dkgp.estimators.reading import AnyEncoder
+from dkgp.estimators.slopes import Slopes
 from dkgp.estimators.summary import Summary, summarize
 from dkgp.families import Family
 from dkgp.families.added import Addition
@@ -39,7 +40,7 @@ SAVED_ATTRIBUTES = (
 _PRIVATE = {"encoder": "_encoder", "record": "_record", "target_names": "_target_names"}
 
 
-class Estimator(BaseEstimator, ABC):
+class Estimator(Slopes, BaseEstimator, ABC):
     """The base of dkgp's estimators. A subclass lists its options in `__init__`, and names its `_family`.
 
     A fit stores its results together at the end, so one that fails or is interrupted leaves the earlier model as it

@@ -31,7 +31,7 @@ class Censoring(NamedTuple):
     noise_variance: Any = None
 
 
-def fourth_argument(estimator: Any, noise_variance: Any, censored: Any) -> Any:
+def fourth_argument(estimator: Any, noise_variance: Any, censored: Any, gradients: Any = None) -> Any:
     """Return what the caller has said about how the rows were observed, as the one argument that the driver takes."""
     if censored is None:
         return noise_variance

@@ -36,6 +36,7 @@ class Regressor(RegressorMixin, Estimator):
         validation_data: Any = None,
         noise_variance: Any = None,
         censored: Any = None,
+        gradients: Any = None,
     ) -> Self:
         """Fit the model.
 
@@ -50,11 +51,14 @@ class Regressor(RegressorMixin, Estimator):
                 noise. A new observation then has their mean.
             censored: For each row or each value of y, 0 where y is exact, +1 (or `True`) where the truth is above y,
                 and -1 where it is below. Predictions describe the truth. Machines and Laplace do not take it.
+            gradients: The slopes of y in the columns of X, `(n, d)` or `(n, d, c)`, in the caller's units, and NaN
+                where they are unknown. A frame or a dict may hold only some columns. Only `GPRegressor` takes them.
 
         Returns:
             The estimator itself.
         """
-        return self._fit_anew(X, y, sample_weight, fourth_argument(self, noise_variance, censored), validation_data)
+        known = fourth_argument(self, noise_variance, censored, gradients)
+        return self._fit_anew(X, y, sample_weight, known, validation_data)
 
     @locked
     def partial_fit(

@@ -1,0 +1,5 @@
+"""The gradient of any estimator's function."""
+
+
+class Slopes:
+    """Gives an estimator `predict_gradient`."""
