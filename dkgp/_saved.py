@@ -12,11 +12,12 @@ from dkgp.bo.surrogates import Surrogates
 from dkgp.data.kept import KeptRows
 from dkgp.estimators.attributes import Record, WarmState
 from dkgp.estimators.stream import Stream
-from dkgp.gp.means import Plane, StandardizedMean
+from dkgp.gp.means import DifferentiatedMean, Plane, StandardizedMean
 from dkgp.infinite.base import Finite
 from dkgp.kernels.autoregressive import Autoregressive, Slopes
 from dkgp.kernels.basis import Basis
 from dkgp.kernels.coregional import Coregional
+from dkgp.kernels.derivative import Derivative
 from dkgp.kernels.standardized import Standardized
 from dkgp.likelihoods.censored import Censored
 from dkgp.likelihoods.exposed import Exposed
@@ -40,13 +41,16 @@ from dkgp.posteriors.collapsed import Collapsed
 from dkgp.posteriors.correlated import CorrelatedOutputs
 from dkgp.posteriors.effects import Effects
 from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.gradients import DerivativeTrend, WithGradients
 from dkgp.posteriors.inducing import Inducing
 from dkgp.posteriors.iterative import Iterative
 from dkgp.posteriors.levels import Levels, OnLevels
+from dkgp.posteriors.monotone import Constraint, Monotone
 from dkgp.posteriors.neighbors import Neighbors
 from dkgp.posteriors.process import Conditioned, Prior
 from dkgp.posteriors.recorded import Recorded
 from dkgp.posteriors.sampled import SampledPriors
+from dkgp.posteriors.shared import OnComponents, OutputBasis
 from dkgp.posteriors.stack import OnCoordinates, Stack
 from dkgp.posteriors.tails import Tailed
 from dkgp.posteriors.trend import Trend
@@ -90,6 +94,9 @@ register_object("repairs.AsinhWarped", AsinhWarped, "probe", arguments="inner pa
 register_object("repairs.Tailed", Tailed, "probe", arguments="inner shape")
 register_object("CorrelatedOutputs", CorrelatedOutputs, "probe", arguments="stacked center scale noise")
 register_object("OnLevels", OnLevels, "probe", arguments="inner levels")
+register_object("WithGradients", WithGradients, "probe", arguments="inner width log_jacobian")
+register_object("OnComponents", OnComponents, "probe", arguments="inner basis")
+register_object("Monotone", Monotone, "probe", arguments="inner constraint sites")
 register_object("DeepPosterior", DeepPosterior, "probe features", arguments="kernel sketch inner probes")
 register_object("ProcessPosterior", ProcessPosterior, "probe", arguments="draws given evidence added")
 register_object(
@@ -107,6 +114,9 @@ register_object("Recorded", Recorded, "probe", arguments="inner column label")
 
 register_object("Prior", Prior, "kernel mean")
 register_object("Trend", Trend, "columns center scale information score is_centered missed")
+register_object("DerivativeTrend", DerivativeTrend, "columns center scale information score is_centered missed width")
+register_object("OutputBasis", OutputBasis, "center scale directions left_out noise factor")
+register_object("Constraint", Constraint, "columns steps low high above below")
 register_object("Levels", Levels, "column label values center scale noise")
 register_object("SampledPriors", SampledPriors, "kernel mean likelihood trend draws")
 register_object("RowPrior", RowPrior, "kernel mean")
@@ -184,6 +194,7 @@ register_module("DeepKernel", kernels.DeepKernel, "network base columns input_sh
 register_module("Standardized", Standardized, "base_kernel center scale variance")
 register_module("Plane", Plane, "slopes")
 register_module("StandardizedMean", StandardizedMean, "base_mean center scale y_center y_scale")
+register_module("DifferentiatedMean", DifferentiatedMean, "base_mean center scale y_center y_scale")
 register_module("GaussianLikelihood", likelihoods.Gaussian, "learned", variance=lambda noise: noise.variance.item())
 for _kind in set(likelihoods.NAMED.values()) - {likelihoods.Gaussian}:
     register_module(_kind.__name__, _kind, _kind._saved_arguments or _arguments(_kind))
@@ -194,6 +205,7 @@ register_module("Ordinal", likelihoods.Ordinal, "order")
 register_module("Softmax", likelihoods.Softmax, "n_classes")
 register_module("Coregional", Coregional, "base n_outputs")
 register_module("Autoregressive", Autoregressive, "is_flat")
+register_module("Derivative", Derivative, "base width")
 register_module("Slopes", Slopes)
 register_module("Residual", Residual, "main shortcut")
 register_module("infinite.Finite", Finite, "layer weight bias")

@@ -11,16 +11,15 @@ from dkgp._warnings import warn
 from dkgp.data.kept import KeptRows
 from dkgp.estimators.stream import Stream
 from dkgp.exceptions import AccuracyWarning
-from dkgp.families import Family, History
+from dkgp.families import COMPLETE, Family, joined
 from dkgp.posteriors import IndependentOutputs, Warped, bare, outputs_of
 from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.gradients import WithGradients
 from dkgp.posteriors.levels import OnLevels
 from dkgp.predictive.arrays import to_array
 from dkgp.solvers import FitResult
 
-# The reasons for stopping that leave nothing undone.
-_COMPLETE = "converged", "stalled", "schedule", "early"
 # How several outputs' diagnostics become one. Of text the first is kept, and the family decides about the rest.
 _RULES: dict[str, Callable[[list[Any]], Any]] = {
     **dict.fromkeys(["jitter", "hidden_jitter"], max),
@@ -73,7 +72,7 @@ class Record:
 
 def of_results(family: Family, results: list[FitResult]) -> dict[str, Any]:
     """Return the public fitted attributes."""
-    history = _joined([one.history for one in results])
+    history = joined([one.history for one in results])
     first = results[0]
     posteriors = [one.posterior for one in results]
     if history.recoveries and history.stopped != "diverged":  # if it gave up, `dkgp.train` has said so already
@@ -88,7 +87,7 @@ def of_results(family: Family, results: list[FitResult]) -> dict[str, Any]:
     }
     diagnostics.setdefault("jitter", max(getattr(posterior, "jitter", 0.0) for posterior in posteriors))
     # Adam has no test of convergence, but natural-gradient passes that follow it do.
-    converged = diagnostics.get("settled", True) if history.stopped == "schedule" else history.stopped in _COMPLETE
+    converged = diagnostics.get("settled", True) if history.stopped == "schedule" else history.stopped in COMPLETE
     found: dict[str, Any] = {"posterior_": first.posterior if len(results) == 1 else IndependentOutputs(posteriors)}
     if first.kernel is not None:
         found["kernel_"] = per_output([one.kernel for one in results])
@@ -122,7 +121,7 @@ def earlier_result(fitted: dict[str, Any], output: int) -> FitResult:
 def likelihood_of(posterior: Any) -> Any:
     """Return a copy of the likelihood of one output's posterior, behind any network or hidden layers."""
     gp = getattr(posterior, "inner", None) or getattr(posterior, "_given", posterior)
-    if posterior.output_shape or isinstance(posterior, OnLevels) or not isinstance(gp, GPPosterior):
+    if posterior.output_shape or isinstance(posterior, OnLevels | WithGradients) or not isinstance(gp, GPPosterior):
         raise AttributeError("This model has no likelihood_. For its noise, see noise_variance_.")
     return (gp.mean_noise if isinstance(gp, AveragedPosterior) else gp._likelihood).copy()
 
@@ -135,12 +134,3 @@ def per_output(values: list[Any]) -> Any:
 
 def _combined(family: Family, key: str, values: list[Any]) -> Any:
     return values[0] if len(values) == 1 or isinstance(values[0], str) else _RULES.get(key, family.combine)(values)
-
-
-def _joined(histories: list[History]) -> History:
-    """Return one history for all outputs. It reports the first that did not converge."""
-    if len(histories) == 1:
-        return histories[0]
-    records = (record | {"output": i} for i, history in enumerate(histories) for record in history)
-    reasons = sorted((history.stopped for history in histories), key=lambda why: why in _COMPLETE)
-    return History(records, reasons[0], sum(h.evaluations for h in histories), sum(h.recoveries for h in histories))

@@ -12,6 +12,7 @@ from dkgp._warnings import noting
 from dkgp.data import Dataset, copies, sketch
 from dkgp.estimators import attributes, checking, identity, left_out, observed, reading
 from dkgp.estimators.attributes import Record, WarmState
+from dkgp.estimators.gradients import Sloped, read_gradients
 from dkgp.estimators.labels import Labels
 from dkgp.estimators.options import context_of
 from dkgp.families import Family, History, Output, intervals, memory, validation, warping
@@ -37,18 +38,23 @@ def fit(estimator: Any, X: Any, y: Any, weights: Any, noise: Any, validation_dat
         warping.check(options.get("warp"), family)
         identity.check_ranks(estimator)
 
+        gradients, noise = noise if isinstance(noise, Sloped) else (None, noise)
         given, example = reading.read(estimator, X, y, weights, noise, classes)
         encoder = reading.encoder_for(given, example, family.flattens_images, family.kernel_on_columns())
         scheme = observed.scheme_of(options, encoder, is_censoring(example.noise))
         held_out = reading.validation_rows(estimator, validation_data, example, encoder, context.device, scheme)
         data = given and given.encoded(encoder, owner, context.device)
         family = replace(family, inducing_points=reading.points(family.inducing_points, encoder, owner, context.device))
+        if (
+            slopes := None if gradients is None else read_gradients(gradients, X, weights, example, encoder)
+        ) is not None:
+            family = replace(family, gradients=slopes.to(context.device))
         if is_classifier := estimator._targets_attribute == "classes_":
             kinds = Labels.of(estimator, y, given, example.targets, goes_on=classes is not None)
             family = replace(family, likelihood=kinds.likelihood())
         labels, columns = encoder.layout()
 
-        with checkpointing(estimator.checkpoint, lambda: identity.of_fit(estimator, data, held_out)) as spent:
+        with checkpointing(estimator.checkpoint, lambda: identity.of_fit(estimator, data, held_out, slopes)) as spent:
             seed, budget = context.decide("seed", lambda: context.seed), context.budget.reserve(spent)
             context = replace(context, seed=seed, budget=budget, validation=held_out, columns=columns)
             # The caller's kernel or mean may draw at its first call, as random Fourier features do.
@@ -79,6 +85,7 @@ def _fit_rows(
     scheme.check_some_exact(data)
     warp = warping.choose(getattr(estimator, "warp", None), data, context)
     context = replace(context, validation=held_out and scheme.rows(warping.warped(warp, held_out), family.likelihood))
+    family = warping.with_warped_gradients(warp, family, data)
     outputs = family.outputs(inner := scheme.rows(warping.warped(warp, data), family.likelihood), context)
     label = identity.of_refit(estimator, outputs) if family.skips_unchanged_refit and not held_out else None
     if earlier and label and label == earlier["_record"].refit_label and not layers(earlier["posterior_"]):
@@ -90,7 +97,7 @@ def _fit_rows(
         fitted = scheme.attributes(attributes.of_results(family, results))
         posterior = warping.in_callers_units(warp, fitted["posterior_"], data)
         fitted = attributes.described(type(family), fitted | {"posterior_": posterior})
-    if is_regression and not family.checks_intervals:
+    if is_regression and not outputs[0].family.checks_intervals:
         options = checking.options_of(estimator, family, data, fitted["history_"].stopped, notes)
         fitted["diagnostics_"] |= intervals.check(outputs, results, warp, options, encoder.layout()[0], context)
     if held_out:

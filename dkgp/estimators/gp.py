@@ -1,7 +1,7 @@
 """Gaussian process regression and classification."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gpytorch
@@ -24,8 +24,8 @@ class GPRegressor(Regressor, Additive):
 
     By default it learns a Matérn-5/2 kernel with a lengthscale for each column (ARD), a constant mean and the noise, by
     maximising the evidence under weak priors. On few rows, predictions average over their posterior. Everything that
-    goes in or comes out is in the caller's units. Unless they are correlated, several outputs each have their own
-    kernel and noise.
+    goes in or comes out is in the caller's units. Unless they are correlated or share components, several outputs
+    each have their own kernel and noise.
 
     Args:
         kernel: One of `dkgp.kernels` or of GPyTorch's, or any sum or product of them. It is copied. By default
@@ -73,12 +73,16 @@ class GPRegressor(Regressor, Additive):
         fidelity: The name or position of a numeric column of X that holds each row's level, such as a mesh's size. A
             larger value is nearer the truth. Each level is a multiple of the one below, plus a discrepancy with its own
             copy of the kernel. A row is predicted at the level that it names.
+        monotonic: For each of some numeric columns, by name or position, 1 if the function never falls as that column
+            grows, or -1 if it never rises. The mean and the draws obey it.
+        output_rank: For a curve or a field, model all outputs through this many principal components, with a GP for
+            each. `"auto"` adds components while they help. Intervals include what the components leave out.
 
     Attributes:
         posterior_ (Posterior): The torch-level posterior, which takes `encode(X)`.
-        kernel_ (Kernel): The fitted kernel, in the caller's units; a list of them for several outputs. Changing it
-            changes no prediction until the next warm-started fit. Like the lengthscales and the evidence, it is that of
-            the most probable hyperparameters, even where predictions average over them.
+        kernel_ (Kernel): The fitted kernel, in the caller's units; a list of them for several outputs or components.
+            Changing it changes no prediction until the next warm-started fit. Like the lengthscales and the evidence,
+            it is that of the most probable hyperparameters, even where predictions average over them.
         lengthscales_ (ndarray): One for each of `encoded_columns_`, `(d,)` or `(c, d)`, and infinite for a column that
             the kernel ignores. Only a kernel that is a single function of distance has them.
         noise_variance_ (float): That of a new observation; `(c,)` for several outputs. Only where it is constant. Where
@@ -102,7 +106,10 @@ class GPRegressor(Regressor, Additive):
 
     _family = GP
     _keeps_rows = True
-    fidelity: str | int | None = None  # for pickles that are older than the option
+    # For pickles that are older than these options.
+    fidelity: str | int | None = None
+    monotonic: Mapping[Any, int] | None = None
+    output_rank: int | str | None = None
 
     def __init__(
         self,
@@ -134,6 +141,8 @@ class GPRegressor(Regressor, Additive):
         exposure: str | int | None = None,
         hyperparameters: str = "auto",
         fidelity: str | int | None = None,
+        monotonic: Mapping[Any, int] | None = None,
+        output_rank: int | str | None = None,
     ) -> None:
         self._store(locals())
 

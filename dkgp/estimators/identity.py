@@ -36,10 +36,13 @@ def _plain_attributes(layer: torch.nn.Module) -> list[tuple[str, Any]]:
     return sorted((name, value) for name, value in public if isinstance(value, int | float | str))
 
 
-def of_fit(estimator: Any, data: Dataset | None, held_out: Dataset | None) -> dict[str, str]:
+def of_fit(
+    estimator: Any, data: Dataset | None, held_out: Dataset | None, gradients: torch.Tensor | None
+) -> dict[str, str]:
     """Return the digests that a fit must share with its checkpoint."""
     earlier = getattr(estimator, "log_marginal_likelihood_value_", None) if estimator.warm_start else None
     rows = {"data": digest(data or ()), "validation_data": digest(held_out or ())}
+    rows |= {} if gradients is None else {"gradients": digest([gradients])}
     return settings(estimator) | rows | {"the fit that it starts from": digest([earlier])}
 
 

@@ -13,7 +13,7 @@ from dkgp.families.gp import exact_outputs
 from dkgp.posteriors import bare, layers, outputs_of
 from dkgp.posteriors.correlated import CorrelatedOutputs
 from dkgp.posteriors.gp import GPPosterior
-from dkgp.posteriors.levels import levels_behind
+from dkgp.posteriors.lowered import Lowered
 from dkgp.posteriors.recorded import recorded_layer
 from dkgp.predictive import GaussianPredictive, Posterior, Predictive
 from dkgp.predictive.independent import Stacked, stack_outputs
@@ -64,7 +64,8 @@ def predictions(estimator: Any, latent: bool) -> Predictive[Tensor]:
     estimator._require_fit()
     own = dict(vars(estimator))  # another thread may be adding rows
     posterior = own["posterior_"]
-    exact = outputs_of(posterior) if levels_behind(posterior) else exact_outputs(posterior, own["diagnostics_"])
+    lowered = [output for output in outputs_of(posterior) if isinstance(output, Lowered)]
+    exact = lowered or exact_outputs(posterior, own["diagnostics_"])
     parts: list[Any] = [output.leave_one_out(latent) for output in exact]
     if not parts:
         kept = _kept_rows(own)

@@ -1,6 +1,7 @@
-"""Reading a regressor's `exposure`, `censored` and `fidelity` from the caller's tables."""
+"""Reading a regressor's `exposure`, `censored`, `fidelity` and `monotonic` from the caller's tables."""
 
-from numbers import Integral
+from collections.abc import Mapping
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from dkgp._checks import listing, suggestion
 from dkgp._warnings import quietly
+from dkgp.estimators.gradients import Sloped
+from dkgp.families import GP
 from dkgp.families.scheme import Scheme
 from dkgp.posteriors.levels import levels_behind
 from dkgp.posteriors.recorded import check_exposure, recorded_layer
@@ -33,6 +36,10 @@ class Censoring(NamedTuple):
 
 def fourth_argument(estimator: Any, noise_variance: Any, censored: Any, gradients: Any = None) -> Any:
     """Return what the caller has said about how the rows were observed, as the one argument that the driver takes."""
+    if gradients is not None:
+        if estimator._family is not GP:
+            raise ValueError(f"{type(estimator).__name__} cannot learn from gradients. Use GPRegressor, or omit them.")
+        return Sloped(gradients, fourth_argument(estimator, noise_variance, censored))
     if censored is None:
         return noise_variance
     if not ("exposure" in vars(estimator) or estimator._takes_censored):
@@ -70,7 +77,30 @@ def read_codes(censored: Any, y: Any, shape: tuple[int, int], order: list[str] |
 def scheme_of(options: dict[str, Any], encoder: Any, censored: bool) -> Scheme:
     """Return how the rows of a fit were observed, given the estimator's options and the table's encoder."""
     exposure, label = _named_column("exposure", options.get("exposure"), encoder)
-    return Scheme(exposure, label, censored, _named_column("fidelity", options.get("fidelity"), encoder)[0])
+    fidelity = _named_column("fidelity", options.get("fidelity"), encoder)[0]
+    return Scheme(exposure, label, censored, fidelity, _signs(options.get("monotonic"), encoder))
+
+
+def _signs(monotonic: Any, encoder: Any) -> dict[int, int]:
+    """Return the direction of each encoded column in which the function is to be monotone."""
+    if monotonic is None:
+        return {}
+    if not isinstance(monotonic, Mapping):
+        raise TypeError(
+            f"monotonic must be a dict from columns to directions, not a {type(monotonic).__name__}. For a function "
+            "that falls with the dose, pass monotonic={'dose': -1}."
+        )
+    signs: dict[Any, int] = {}
+    for key, sign in monotonic.items():
+        if isinstance(sign, bool) or not isinstance(sign, Real) or sign not in (-1, 0, 1):
+            raise ValueError(f"monotonic[{key!r}] is {sign!r}, but must be 1 to rise, -1 to fall, or 0 for neither.")
+        if key is None:
+            raise TypeError("monotonic has the key None. Name a column of X, or give its position.")
+        if sign:
+            column, label = _named_column("monotonic", key, encoder)
+            if signs.setdefault(column, int(float(sign))) != sign:
+                raise ValueError(f"monotonic gives {label} both directions. Keep one.")
+    return signs
 
 
 def _named_column(option: str, key: Any, encoder: Any) -> tuple[int | None, str]:
@@ -92,9 +122,13 @@ def _named_column(option: str, key: Any, encoder: Any) -> tuple[int | None, str]
     if not -count <= position < count:
         raise ValueError(f"{option} is column {position}, but X has columns 0 to {count - 1}. Give one of those.")
     field, label = encoder.fields[position], f"column {repr(names[position]) if names else position % count}"
-    if isinstance(field, Empty) or getattr(field, "has_gaps", False):
+    if option == "monotonic":
+        if not isinstance(field, Quantity):
+            kind = "empty" if isinstance(field, Empty) else "a category, whose levels have no order"
+            raise ValueError(f"monotonic names {label}, which is {kind}. Give it numbers, or leave it out.")
+    elif isinstance(field, Empty) or getattr(field, "has_gaps", False):
         raise ValueError(f"The {option}, {label}, is missing (NaN) in some rows. Fill or drop them.")
-    if not isinstance(field, Quantity) or field.kind == "date":
+    elif not isinstance(field, Quantity) or field.kind == "date":
         raise TypeError(f"The {option}, {label}, must hold {_CONTENTS[option]}, or name another column.")
     return [one.position for one in encoder.layout()[1]].index(position % count), label
 

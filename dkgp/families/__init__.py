@@ -8,9 +8,10 @@ from dkgp.families.laplace import Laplace
 from dkgp.families.machine import Machine
 from dkgp.families.process import Process
 from dkgp.training import History
-from dkgp.training.run import Verbose, check_budget
+from dkgp.training.run import COMPLETE, Verbose, check_budget, joined
 
 __all__ = [
+    "COMPLETE",
     "GP",
     "AutoGP",
     "DeepKernelLearning",
@@ -22,4 +23,5 @@ __all__ = [
     "Process",
     "Verbose",
     "check_budget",
+    "joined",
 ]

@@ -1,6 +1,5 @@
 """The plain GP: select a solver, run it, and check the result."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -11,10 +10,11 @@ from dkgp._checks import check_auto, check_choice
 from dkgp._warnings import warn
 from dkgp.data import Dataset
 from dkgp.exceptions import AccuracyWarning
-from dkgp.families import averaging
+from dkgp.families import averaging, monotonic
 from dkgp.families.base import Family, Output, form
 from dkgp.families.mean_error import with_mean_error
-from dkgp.families.observations import Lifted, Observations, kind_for
+from dkgp.families.observations import Lifted, Observations, fitting, kind_for
+from dkgp.families.observations.base import refuse
 from dkgp.gp.exact import check_kernel
 from dkgp.gp.means import check_mean
 from dkgp.gp.structure import Structure
@@ -23,7 +23,7 @@ from dkgp.kernels.operator import BACKENDS
 from dkgp.posteriors import IndependentOutputs, layers, outputs_of
 from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.exact import ExactPosterior
-from dkgp.posteriors.levels import levels_behind
+from dkgp.posteriors.lowered import Lowered, gps_behind
 from dkgp.predictive import Posterior
 from dkgp.solvers import SGPR, SVGP, FitResult, GPPrior, Problem, selection, sgpr, two_stage
 from dkgp.solvers.automatic import Automatic, as_neighbors, outgrown
@@ -45,6 +45,8 @@ class GP(Family):
 
     Attributes:
         fidelity: The caller's option, which the driver replaces by the encoded column.
+        monotonic: Likewise. It becomes the sign of each encoded column that has one.
+        gradients: The slopes `(n, d, c)` that `fit` was given, in the encoded columns; or `(n, d)` for one output.
         solver: The one that `with_solver` has selected.
         reason: Why it did so.
         outputs_left: Of several outputs, how many are still to be fitted, with this one.
@@ -57,6 +59,9 @@ class GP(Family):
     correlated_outputs: bool = False
     hyperparameters: str = "auto"
     fidelity: Any = None
+    monotonic: Any = None
+    output_rank: Any = None
+    gradients: Tensor | None = None
     warp: str | None = None
     solver: Any = None
     reason: str = ""
@@ -72,6 +77,9 @@ class GP(Family):
         check_choice("hyperparameters", self.hyperparameters, averaging.CHOICES)
         for name in "optimize", "correlated_outputs":
             check_choice(name, getattr(self, name), [True, False])
+        if self.output_rank is not None:
+            check_auto(self, "output_rank")
+            refuse("output_rank", {f"warp={self.warp!r}": self.warp in ("learned", "asinh")})
 
     def structure(self) -> list[Any]:
         return [form(self.kernel), form(self.mean), type(self.likelihood).__name__, bool(self.standardize)]
@@ -80,15 +88,21 @@ class GP(Family):
         return self.kernel
 
     def needs_all_rows(self, count: int) -> bool:
-        return self.fidelity is not None or super().needs_all_rows(count)
+        return self.fidelity is not None or self.output_rank is not None or super().needs_all_rows(count)
 
     def outputs(self, data: Dataset, context: FitContext) -> list[Output]:
         parts = super().outputs(data, context)
         each, count = [part.family.likelihood for part in parts], len(parts)
-        if (kind := kind_for(self, count)) and kind.joins_outputs:
+        if (kind := kind_for(self, count)) and self.monotonic:
+            refuse("monotonic", {kind.option: True})
+        if kind and kind.joins_outputs:
             return [_Observing.over(kind, self, data, each, context)]
         if kind:
-            return [_Observing.over(kind, self, part.data, [each[i]], context) for i, part in enumerate(parts)]
+            own = [
+                replace(self, gradients=None if self.gradients is None else self.gradients[..., i])
+                for i in range(count)
+            ]
+            return [_Observing.over(kind, own[i], part.data, [each[i]], context) for i, part in enumerate(parts)]
         common = replace(self, likelihood=each[0]).with_solver(data, context, count)
         return [
             part._replace(family=replace(common, likelihood=each[i], outputs_left=(count - i) * (count > 1)))
@@ -100,6 +114,8 @@ class GP(Family):
         given = {name: value for name in _SOLVER_OPTIONS if _is_set(value := getattr(self, name))}
         problem = Problem(data.size(), self.likelihood, n_outputs, data.n_shards)
         solver, reason = selection.select(self.inference, problem, self.kernel, given, context)
+        if self.monotonic:
+            solver, reason = monotonic.smooth_solver(solver, reason, self.likelihood)
         return replace(self, solver=solver.with_options(**given), reason=reason)
 
     def fit(self, data: Dataset, context: FitContext, previous: FitResult | None) -> FitResult:
@@ -114,7 +130,7 @@ class GP(Family):
             result = averaging.averaged(self, result, data, context)
         if (scales := lengthscales(result.kernel, data.x.shape[1])) is not None:
             result.attributes["lengthscales_"] = scales
-        return result
+        return monotonic.constrained(result, self.monotonic, data, context) if self.monotonic else result
 
     def solve(self, data: Dataset, context: FitContext, previous: FitResult | None = None) -> FitResult:
         """Run the selected solver, and warn if it fell short."""
@@ -158,6 +174,8 @@ class GP(Family):
         posterior: Posterior, diagnostics: dict[str, Any], count: int, inference: Any
     ) -> tuple[Posterior, dict[str, Any]]:
         """Go over to neighbours once an exact GP that `"auto"` chose outgrows it, since its updates take time n²."""
+        if isinstance(outputs_of(posterior)[0], Lowered):
+            return posterior, diagnostics
         if inference == "auto" and diagnostics.get("inference") == "dense":
             return with_room(posterior, diagnostics, count)
         outputs = exact_outputs(posterior, diagnostics) if inference == "auto" else []
@@ -173,13 +191,12 @@ class GP(Family):
 
     @staticmethod
     def describe(posterior: Posterior, diagnostics: dict[str, Any]) -> dict[str, Any]:
-        on_levels = outputs_of(posterior) if levels_behind(posterior) else []
-        gps = [output.inner for output in on_levels] or outputs_of(posterior)
+        gps: list[Any] = gps_behind(posterior)
         is_averaged = any(isinstance(gp, AveragedPosterior) for gp in gps)
         diagnostics = diagnostics | {"hyperparameters": "averaged" if is_averaged else "point"}
-        if not (outputs := gps if on_levels else exact_outputs(posterior, diagnostics)):
+        if diagnostics.get("inference") != "exact" or not all(isinstance(gp, ExactPosterior) for gp in gps):
             return {"diagnostics_": diagnostics}
-        jitter, residual = (max(output.jitter for output in outputs), max(output.residual for output in outputs))
+        jitter, residual = max(gp.jitter for gp in gps), max(gp.residual for gp in gps)
         if residual > _POOR_RESIDUAL:
             warn(
                 f"The fit misses its training rows by up to {residual:.1%} of the targets' range more than "
@@ -188,14 +205,14 @@ class GP(Family):
                 AccuracyWarning,
             )
         return {
-            "log_marginal_likelihood_value_": sum(one.log_marginal_likelihood.item() for one in on_levels or outputs),
+            "log_marginal_likelihood_value_": sum(one.log_marginal_likelihood.item() for one in outputs_of(posterior)),
             "diagnostics_": diagnostics | {"jitter": jitter, "residual": residual},
         }
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _Observing(GP):
-    """The one GP that some `Observations` are lifted to. Its options are those of the `lifted` problem."""
+    """The GP that some `Observations` are lifted to. Its options are those of the `lifted` problem."""
 
     observations: Observations
     lifted: Lifted
@@ -207,34 +224,15 @@ class _Observing(GP):
         observations = kind.of(family, data, each, context.columns)
         lifted = observations.lift(data, family.kernel, family.inducing_points)
         family = replace(family, kernel=lifted.kernels[0], inducing_points=lifted.inducing_points)
+        family = family if lifted.mean is None else replace(family, mean=lifted.mean)
         return Output(cls(**vars(family), observations=observations, lifted=lifted), data, None)
 
     def fit(self, data: Dataset, context: FitContext, previous: FitResult | None) -> FitResult:
-        rows, kernels, likelihood, columns, _, n_scarce, log_priors = self.lifted
-        context = replace(context, columns=columns, validation=None)
-        gp = replace(self, likelihood=likelihood)
-        if self.inference == "auto" and (only := self.observations.inference):
-            gp = replace(gp, inference=only).with_solver(rows, context)
-            gp = replace(gp, reason=f"{self.observations.option} needs it")
-        else:
-            gp = gp.with_solver(rows, context)
-        averaging.check(gp, rows)
-        if len(kernels) == 1 or previous:
-            result = gp.solve(rows, context, previous)
-        else:
-            fits = zip(gp._each_kernel(context), log_priors, strict=True)
-            result = max(fits, key=lambda pair: pair[0].log_evidence + pair[1])[0]
-        if n_scarce is not None:
-            result = averaging.averaged(
-                gp, with_mean_error(result, rows, context, self.optimize), rows, context, n_scarce
-            )
-        return self.observations.lower(result)
+        return fitting.fit(self, self.observations, self.lifted, context, previous)
 
-    def _each_kernel(self, context: FitContext) -> Iterator[FitResult]:
-        for i, kernel in enumerate(kernels := self.lifted.kernels):
-            with context.stage(f"kernel {i}"):
-                result = replace(self, kernel=kernel).solve(self.lifted.rows, context.share(1 / (len(kernels) - i)))
-            yield result
+    @property
+    def checks_intervals(self) -> bool:  # type: ignore[override]
+        return self.observations.checks_intervals
 
 
 def _check_residuals(result: FitResult, data: Dataset, context: FitContext) -> None:

@@ -1,7 +1,7 @@
-"""A regressor's `exposure`, `censored` and `fidelity`: the options and the rows that its family then sees."""
+"""A regressor's `exposure`, `censored`, `fidelity` and `monotonic`: the options and the rows that its family then sees."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from dkgp.likelihoods.exposed import Exposed
 from dkgp.likelihoods.records import Wrapper, unwrapped
 from dkgp.posteriors import IndependentOutputs, bare, layers, outputs_of
 from dkgp.posteriors.gp import GPPosterior
-from dkgp.posteriors.levels import levels_behind
+from dkgp.posteriors.lowered import Lowered
 from dkgp.posteriors.mixture import Reweighted
 from dkgp.posteriors.recorded import (
     Recorded,
@@ -42,12 +42,14 @@ class Scheme:
         label: How messages refer to that column.
         censored: Whether any row is censored.
         fidelity: The encoded column that holds the fidelity.
+        monotonic: The direction, 1 or −1, of each encoded column in which the function is monotone.
     """
 
     column: int | None = None
     label: str = ""
     censored: bool = False
     fidelity: int | None = None
+    monotonic: dict[int, int] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return self.column is not None or self.censored
@@ -60,9 +62,14 @@ class Scheme:
 
     def family(self, family: Family, columns: list[Any]) -> Family:
         """Return the family with that likelihood, or refuse a kernel that asks for the exposure's column."""
+        if self.column in self.monotonic:
+            raise ValueError(f"monotonic names the exposure, {self.label}, which no kernel sees. Leave it out.")
+        if isinstance(family, GP):
+            family = replace(family, monotonic=self.monotonic)
+            asked = (name for name in ("fidelity", "gradients", "output_rank") if getattr(family, name) is not None)
+            if self and (name := next(asked, None)):
+                raise ValueError(f"{name} cannot be combined with exposure or censored. Leave one of them out.")
         if self.fidelity is not None:
-            if self:
-                raise ValueError("fidelity cannot be combined with exposure or censored. Leave one of them out.")
             return replace(family, fidelity=self.fidelity)  # type: ignore[call-arg]
         if not self:
             return family
@@ -116,10 +123,13 @@ def ready_for_censored(posterior: Posterior) -> Posterior:
     """Return a posterior that predicts as this one does, and whose likelihood allows for censored rows."""
     if (layer := recorded_layer(posterior)) and layer.takes_censored:
         return posterior
+    if isinstance(outputs_of(posterior)[0], Lowered):
+        raise ValueError(
+            "gradients, output_rank and fidelity cannot be combined with censored, and monotonic only in fit. Leave "
+            "those rows out."
+        )
     if bare(posterior).output_shape and not isinstance(bare(posterior), IndependentOutputs):
         raise ValueError("censored cannot be combined with correlated_outputs. Unset that, and fit again.")
-    if levels_behind(posterior):
-        raise ValueError("fidelity cannot be combined with censored. Leave those rows out.")
     each = [_censorable(output) for output in outputs_of(posterior)]
     inner = IndependentOutputs(each) if posterior.output_shape else each[0]
     inner = inner if layer else Recorded(inner, None, "")

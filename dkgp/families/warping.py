@@ -1,6 +1,7 @@
 """A regressor's `warp` option: choosing the warp, and the rows that its family then sees."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -84,6 +85,13 @@ def _best(name: str, every: Dataset, context: FitContext, seconds: float | None)
 def warped(warp: BaseWarp | None, data: Dataset) -> Dataset:
     """Return the rows with their targets warped."""
     return data if warp is None else data._replace(y=warp.checked(data.y, data.noise))
+
+
+def with_warped_gradients(warp: BaseWarp | None, family: Family, data: Dataset) -> Family:
+    """Return the family with any gradients as those of the warped targets, by the chain rule."""
+    if warp is None or not isinstance(family, GP) or family.gradients is None:
+        return family
+    return replace(family, gradients=family.gradients * warp.log_slope(data.y).exp()[:, None])
 
 
 def in_callers_units(warp: BaseWarp | None, posterior: Posterior, data: Dataset) -> Posterior:

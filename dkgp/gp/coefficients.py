@@ -9,12 +9,13 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp.data import Dataset
-from dkgp.gp.means import plane_of
+from dkgp.gp.means import DifferentiatedMean, plane_of
 from dkgp.kernels.summary import location_and_scale
 from dkgp.likelihoods.base import Beliefs
 from dkgp.neighbors.ordering import ordered_blocks
 from dkgp.posteriors.exact import ExactPosterior
 from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.gradients import DerivativeTrend
 from dkgp.posteriors.inducing import ROWS_AT_ONCE, Inducing
 from dkgp.posteriors.innovations import innovations
 from dkgp.posteriors.neighbors import Neighbors
@@ -35,9 +36,11 @@ def prior_trend(mean: Any, data: Dataset) -> Trend | None:
         return None
     columns, sample = torch.arange(0, device=data.x.device), data.sample()
     if 0 < len(plane.slopes) <= MOST_SLOPES:
-        columns = (location_and_scale(sample.x, sample.weights)[2] & mean.scale.isfinite()).nonzero()[:, 0]
+        varies = location_and_scale(sample.x, sample.weights)[2][: len(plane.slopes)]
+        columns = (varies & mean.scale.isfinite()).nonzero()[:, 0]
     widths = mean.y_scale * data.x.new_tensor([_CONSTANT_WIDTH, *[_SLOPE_WIDTH] * len(columns)])
-    return Trend(columns, mean.center[columns], mean.scale[columns], (widths**-2).diag(), 0 * widths, False)
+    parts = columns, mean.center[columns], mean.scale[columns], (widths**-2).diag(), 0 * widths, False
+    return DerivativeTrend(*parts, width=len(mean.center)) if isinstance(mean, DifferentiatedMean) else Trend(*parts)
 
 
 @torch.no_grad()

@@ -15,6 +15,8 @@ from dkgp._warnings import warn
 from dkgp.data import Dataset
 from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels.adaptation import WeakPrior
+from dkgp.kernels.derivative import apart
+from dkgp.kernels.jets import Arrows, along
 from dkgp.kernels.summary import DataSummary, location_and_scale
 
 # Beyond this many columns, and more than there are rows, slopes come from a system with a side for each row.
@@ -66,6 +68,29 @@ class StandardizedMean(gpytorch.means.Mean):
         return self.y_center + self.y_scale * self.base_mean((x - self.center) / self.scale)
 
 
+class DifferentiatedMean(StandardizedMean):
+    """The mean of the rows of a `Derivative` kernel. A slope's row has `y_center` plus the mean's own slope."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        (points, directions), is_value = apart(x, len(self.center))
+        arrows = Arrows((points - self.center) / self.scale, directions / self.scale)
+        if isinstance(plane := self.base_mean, Plane):
+            values, slopes = plane(arrows.x), plane(arrows.v) - plane.intercept
+        else:
+            values, slopes = along(self.base_mean, arrows)
+        return self.y_center + self.y_scale * (is_value * values + slopes)
+
+
+def differentiated(mean: str | gpytorch.means.Mean, data: DataSummary) -> str | gpytorch.means.Mean:
+    """Return a mean that suits the data's values, for rows that are values or slopes."""
+    if is_zero(mean):
+        return mean
+    if isinstance(own := adapt_mean(mean, data)[0], StandardizedMean):
+        return DifferentiatedMean(own.base_mean, own.center, own.scale, own.y_center, own.y_scale)
+    zeros = torch.zeros_like(data.center)
+    return DifferentiatedMean(own, zeros, zeros + 1, zeros.sum(), zeros.sum() + 1)
+
+
 def check_mean(mean: object) -> None:
     """Refuse anything but a known name or a GPyTorch mean."""
     if isinstance(mean, str):
@@ -86,9 +111,10 @@ def adapt_mean(mean: str | gpytorch.means.Mean, data: DataSummary) -> tuple[gpyt
     y_center, y_scale, _ = location_and_scale(data.y, data.weights)
     if isinstance(mean, str):
         base = Plane(data.x.new_zeros(0) if mean == "constant" else _slopes(data, (data.y - y_center) / y_scale))
-        priors = [WeakPrior(raw, torch.zeros_like(raw), _WIDTH) for raw in base.parameters()]
     else:
-        base, priors = copy.deepcopy(mean).to(data.x).eval(), []
+        base = copy.deepcopy(mean).to(data.x).eval()
+    is_own = isinstance(mean, str) or (isinstance(mean, DifferentiatedMean) and plane_of(mean) is not None)
+    priors = [WeakPrior(raw, torch.zeros_like(raw), _WIDTH) for raw in base.parameters() if is_own]
     if isinstance(mean, str) or (data.standardize and not isinstance(mean, StandardizedMean)):
         scaled = StandardizedMean(base, data.center.clone(), data.scale.clone(), y_center, y_scale)
         base = scaled if isinstance(mean, str) or not _is_in_raw_units(scaled, data) else base

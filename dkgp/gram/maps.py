@@ -135,6 +135,16 @@ class RadialMap:
         r = (squared * freedom).sqrt()
         return {1: 1, 3: 1 + r, 5: 3 + 3 * r + r * r}[freedom] * (-r).exp(), 3 if freedom == 5 else 1
 
+    def with_curvature(self, squared: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the correlation from r², and its first two derivatives in r². An infinite one counts as zero."""
+        value, slope = self.at(r := safe_sqrt(squared).clamp_max(_FAR))
+        if math.isinf(freedom := self.degrees_of_freedom):
+            return value, slope, value / 4
+        if freedom == 5:
+            return value, slope, slope * -2.5 / (1 + math.sqrt(5) * r)
+        inverse = (r > 0) / r.where(r > 0, 1.0)
+        return value, slope, slope * inverse * (math.sqrt(3) if freedom == 3 else 1 + inverse) / -2
+
     def at(self, r: Tensor) -> tuple[Tensor, Tensor]:
         """Return the correlation at distance r, and its slope with respect to r²."""
         return self.profile(r.clamp_max(_FAR))

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from dkgp.posteriors.independent import outputs_of
+from dkgp.posteriors.lowered import Lowered
 from dkgp.posteriors.recorded import blanked
-from dkgp.posteriors.transformed import Observed, Transformed
+from dkgp.posteriors.transformed import Observed
 from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
 from dkgp.predictive.ensemble import Ensemble
 from dkgp.predictive.gaussian import DeferredGaussian
@@ -78,7 +79,7 @@ class Levels:
         return self.center[index] + self.scale[index] * values
 
 
-class OnLevels(Transformed):
+class OnLevels(Lowered):
     """A posterior that predicts each point at the level that one of its columns names.
 
     Args:
@@ -89,11 +90,6 @@ class OnLevels(Transformed):
     def __init__(self, inner: Posterior, levels: Levels) -> None:
         super().__init__(inner)
         self.levels, self.input_shape = levels, torch.Size([inner.input_shape[0] - len(levels.values)])
-
-    @property
-    def n_rows(self) -> int:
-        """The number of rows that it is conditioned on."""
-        return self.inner.n_rows  # type: ignore[attr-defined]
 
     @property
     def log_marginal_likelihood(self) -> Tensor:

@@ -14,6 +14,8 @@ Verbose = bool | int | Literal["auto"]
 Stop = Literal["converged", "stalled", "schedule", "early", "max_iter", "max_time", "diverged"]
 
 _QUIET_SECONDS = 2.0
+# The reasons for stopping that leave nothing undone.
+COMPLETE = "converged", "stalled", "schedule", "early"
 
 
 class History(list[dict[str, Any]]):
@@ -60,6 +62,15 @@ class History(list[dict[str, Any]]):
             "evaluations": self.evaluations,
             "recoveries": self.recoveries,
         }
+
+
+def joined(histories: list[History]) -> History:
+    """Return one history for several outputs. It reports the first that did not converge."""
+    if len(histories) == 1:
+        return histories[0]
+    records = (record | {"output": i} for i, history in enumerate(histories) for record in history)
+    reasons = sorted((history.stopped for history in histories), key=lambda why: why in COMPLETE)
+    return History(records, reasons[0], sum(h.evaluations for h in histories), sum(h.recoveries for h in histories))
 
 
 def check_budget(max_iter: Any, max_time: Any, verbose: Any) -> None:

@@ -13,7 +13,8 @@ from dkgp.models.deep.posterior import DeepPosterior
 from dkgp.posteriors.exact import ExactPosterior
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.iterative import Iterative
-from dkgp.posteriors.levels import OnLevels
+from dkgp.posteriors.lowered import Lowered
+from dkgp.posteriors.monotone import Monotone
 from dkgp.posteriors.neighbors import Neighbors
 from dkgp.posteriors.process import LEAST_NOISE, Conditioned
 from dkgp.predictive import GaussianPredictive, Posterior, Predictive
@@ -30,7 +31,7 @@ Predictor = Callable[[Dataset, Tensor], Predictive[Tensor]]
 
 def has_left_out(posterior: Posterior) -> bool:
     """Return whether a posterior is a GP's, from which a row costs little to take out."""
-    return isinstance(_behind_network(posterior), GPPosterior)
+    return isinstance(_own_gp(posterior), GPPosterior)
 
 
 def affordable_rows(posterior: Any, rows: Dataset) -> int:
@@ -38,26 +39,27 @@ def affordable_rows(posterior: Any, rows: Dataset) -> int:
     count = len(rows.x)
     if not has_left_out(posterior) or rows.x.ndim > 2:  # a network or many draws must run for each
         return min(_MOST_ROWS, max(_COSTLY_ROWS, count // 10))
-    process = _behind_network(posterior)._processes[0]
+    process = _own_gp(posterior)._processes[0]
     if isinstance(process, Neighbors):
         return min(_MOST_ROWS, max(_NEIGHBOR_WORK // min(process.count, count) ** 3, _FEWEST_ROWS, count // 50))
     return _MOST_ROWS
 
 
-def exact_on(posterior: Posterior, rows: Dataset) -> ExactPosterior | OnLevels | None:
+def exact_on(posterior: Posterior, rows: Dataset) -> ExactPosterior | Lowered | None:
     """Return the GP whose `leave_one_out` predicts just these rows, each as one reading, if there is one."""
-    gp = _behind_network(posterior)
-    is_exact = isinstance(gp, ExactPosterior | OnLevels)
+    gp = _own_gp(posterior)
+    is_exact = isinstance(gp, ExactPosterior | Lowered)
     return gp if is_exact and gp.n_rows == len(rows.x) and (rows.weights == 1).all() else None
 
 
-def _behind_network(posterior: Posterior) -> Any:
-    return posterior.inner if isinstance(posterior, DeepPosterior) else posterior
+def _own_gp(posterior: Posterior) -> Any:
+    """Return the GP behind any network. A monotone GP is checked without its constraint."""
+    return posterior.inner if isinstance(posterior, DeepPosterior | Monotone) else posterior
 
 
 def predictor(posterior: Any, likelihood: Likelihood, some: Dataset) -> Predictor:
     """Return what predicts any of `some` rows of a fit. Their weights are those that the posterior gave them."""
-    if isinstance(posterior, DeepPosterior):
+    if isinstance(posterior, DeepPosterior | Monotone):
         inner = predictor(posterior.inner, likelihood, some)
         return lambda rows, weights: inner(rows._replace(x=posterior._inputs(rows.x)), weights)
     if not isinstance(posterior, GPPosterior):

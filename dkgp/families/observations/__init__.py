@@ -4,9 +4,11 @@ from typing import Any
 
 from dkgp.families.observations.base import Lifted, Observations
 from dkgp.families.observations.fidelities import Fidelities
+from dkgp.families.observations.gradients import Gradients
+from dkgp.families.observations.shared import SharedComponents
 from dkgp.families.observations.tasks import Tasks
 
-KINDS: list[type[Observations]] = [Tasks, Fidelities]
+KINDS: list[type[Observations]] = [Tasks, Fidelities, Gradients, SharedComponents]
 
 __all__ = ["KINDS", "Lifted", "Observations", "kind_for"]
 

@@ -9,14 +9,14 @@ from torch import Tensor
 from dkgp.data import Dataset
 from dkgp.kernels.summary import Column
 from dkgp.likelihoods import Likelihood
-from dkgp.solvers import FitResult
+from dkgp.solvers import Cholesky, FitResult
 
 
 class Lifted(NamedTuple):
-    """An ordinary GP's problem, with one output.
+    """An ordinary GP's problem.
 
     Attributes:
-        rows: Its rows.
+        rows: Its rows. With targets `(n, r)`, r GPs are fitted in turn, with the kernel that the first has chosen.
         kernels: Its kernel; or several, of which the one with the most evidence is kept.
         likelihood: Its noise.
         columns: The origins of its columns.
@@ -24,6 +24,7 @@ class Lifted(NamedTuple):
         n_scarce: The fewest distinct inputs on which some of its hyperparameters rest. With that number, the fit allows
             for the mean's error, and may average over the hyperparameters. With `None` it does neither.
         log_priors: What is added to each kernel's log evidence in that choice.
+        mean: Its mean, if that is not the caller's.
     """
 
     rows: Dataset
@@ -33,6 +34,7 @@ class Lifted(NamedTuple):
     inducing_points: Tensor | None = None
     n_scarce: int | None = None
     log_priors: Sequence[float] = (0.0,)
+    mean: Any = None
 
 
 class Observations(ABC):
@@ -44,11 +46,15 @@ class Observations(ABC):
         option: The estimator's option that asks for this kind.
         joins_outputs: Whether all outputs become one GP. Otherwise each is lifted by itself.
         inference: The solver that `"auto"` stands for, if there is no choice.
+        checks_intervals: Whether it tests its own intervals, in place of the driver's check.
+        shares_of_time: Of several GPs, each may take the time that is left divided by at most this.
     """
 
     option: ClassVar[str]
     joins_outputs: ClassVar[bool] = False
     inference: ClassVar[str | None] = None
+    checks_intervals: ClassVar[bool] = False
+    shares_of_time: int = 1
 
     @classmethod
     @abstractmethod
@@ -65,5 +71,27 @@ class Observations(ABC):
         """Return the problem for the rows and for the caller's kernel, which may be `None`."""
 
     @abstractmethod
-    def lower(self, fit: FitResult) -> FitResult:
-        """Return a fit to the lifted rows as one to the caller's, in the caller's units."""
+    def lower(self, fits: list[FitResult]) -> FitResult:
+        """Return the fit of each lifted GP as one fit to the caller's rows, in the caller's units."""
+
+    def has_enough(self, fits: list[FitResult]) -> bool:
+        """Return whether these first few of several GPs will do."""
+        return False
+
+
+def refuse(option: str, others: dict[str, Any]) -> None:
+    """Refuse the first of the `others`, by name, whose value says that it is set."""
+    if found := next((name for name, is_set in others.items() if is_set), None):
+        raise ValueError(f"{option} cannot be combined with {found}. Leave that option at its default.")
+
+
+def exact_only(family: Any, likelihood: Likelihood) -> dict[str, Any]:
+    """Return the options that only an approximate solver can serve, for `refuse`."""
+    is_exact = family.inference in ("auto", "exact") or isinstance(family.inference, Cholesky)
+    return {
+        "a likelihood other than 'gaussian'": not likelihood.is_gaussian,
+        "an inference other than 'exact'": not is_exact,
+        "inducing_points": family.inducing_points is not None,
+        "n_inducing": family.n_inducing != "auto",
+        "n_neighbors": family.n_neighbors != "auto",
+    }

@@ -11,13 +11,13 @@ from torch import Tensor
 from dkgp import kernels
 from dkgp._checks import listing
 from dkgp.data import Dataset
-from dkgp.families.observations.base import Lifted, Observations
+from dkgp.families.observations.base import Lifted, Observations, exact_only, refuse
 from dkgp.kernels.adaptation import lengthscales
 from dkgp.kernels.autoregressive import Autoregressive
 from dkgp.kernels.summary import Column, check_unread, column_label, location_and_scale
 from dkgp.likelihoods import Gaussian
 from dkgp.posteriors.levels import Levels, OnLevels
-from dkgp.solvers import Cholesky, FitResult
+from dkgp.solvers import FitResult
 
 MOST_LEVELS = 8
 # The evidence, in nats, that a rougher kernel must gain; and that links between the levels must, since a few costly
@@ -92,8 +92,8 @@ class Fidelities(Observations):
             log_priors=log_priors,
         )
 
-    def lower(self, fit: FitResult) -> FitResult:
-        levels, width = self.levels, len(self.columns)
+    def lower(self, fits: list[FitResult]) -> FitResult:
+        (fit,), levels, width = fits, self.levels, len(self.columns)
         noise = levels.noise
         if noise is None:
             each = torch.nn.functional.pad(torch.eye(len(levels.values)).to(levels.scale), (width, 0))
@@ -123,19 +123,12 @@ def _chooses_columns(kernel: Any) -> bool:
 
 def _check_options(family: Any, likelihood: Any) -> None:
     """Refuse options by name. Approximate solvers learn from random subsets, which would miss the few costly rows."""
-    is_exact = family.inference in ("auto", "exact") or isinstance(family.inference, Cholesky)
     refused = {
         "correlated_outputs": family.correlated_outputs,
-        "a likelihood other than 'gaussian'": not likelihood.is_gaussian,
         "a mean other than 'constant'": family.mean != "constant",
-        "an inference other than 'exact'": not is_exact,
         "optimize=False": not family.optimize,
-        "inducing_points": family.inducing_points is not None,
-        "n_inducing": family.n_inducing != "auto",
-        "n_neighbors": family.n_neighbors != "auto",
     }
-    if found := next((name for name, is_set in refused.items() if is_set), None):
-        raise ValueError(f"fidelity cannot be combined with {found}. Leave that option at its default.")
+    refuse("fidelity", refused | exact_only(family, likelihood))
 
 
 def _check_levels(values: Tensor, label: str, width: int) -> None:

@@ -79,7 +79,8 @@ class Tasks(Observations):
             None if inducing_points is None else pairs(inducing_points, count),
         )
 
-    def lower(self, fit: FitResult) -> FitResult:
+    def lower(self, fits: list[FitResult]) -> FitResult:
+        (fit,) = fits
         posterior = CorrelatedOutputs(fit.posterior, self.center, self.scale, self.noise)
         mixing = torch.nn.functional.normalize(fit.kernel.mixing.detach(), dim=1)
         origin = self.scale.new_zeros(1, *posterior.input_shape)

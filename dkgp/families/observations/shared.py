@@ -1,0 +1,204 @@
+"""Curves and fields: the scores of the outputs' principal components become the targets of a few GPs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from dkgp import kernels, linalg
+from dkgp._warnings import warn
+from dkgp.data import Dataset
+from dkgp.exceptions import AccuracyWarning
+from dkgp.families.intervals import left_out
+from dkgp.families.observations.base import Lifted, Observations, refuse
+from dkgp.kernels.adaptation import lengthscales
+from dkgp.kernels.summary import Column, location_and_scale
+from dkgp.likelihoods import Gaussian
+from dkgp.posteriors import IndependentOutputs
+from dkgp.posteriors.shared import OnComponents, OutputBasis
+from dkgp.predictive import Predictive
+from dkgp.solvers import FitResult
+from dkgp.training.run import joined
+
+MOST_AUTOMATIC = 48
+# "auto" stops once the other components hold this share of the squared error of those that it has; or after so many in
+# turn whose GPs predict less than that share of their scores' variance.
+_NEGLIGIBLE, _PATIENCE, _UNPREDICTABLE = 0.01, 3, 0.05
+# The evidence, in nats, that the RBF kernel must gain over the Matérn on the first component, which is the smoothest.
+_SMOOTHER = 5.0
+# Up to this many rows, the scores' GPs may average over their hyperparameters.
+_FEW_ROWS = 50
+# Left-out components up to this multiple of their median size count as noise. Those of white noise are all below it.
+_NOISE_EDGE = 2.5
+_JUDGED_ROWS = 1000
+# In an output's own factor, that of all outputs counts as this many rows.
+_POOLED_ROWS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class SharedComponents(Observations):
+    """c outputs as the scores of their principal components, from the largest.
+
+    Attributes:
+        columns: The origins of the inputs' columns.
+        data: The caller's rows.
+        basis: All the components that there are. Nothing is left out of it yet.
+        rank: The caller's `output_rank`.
+        rows: The rows with their scores `(n, r)`, for as many components as may be fitted.
+        energies: The variance of every component's scores.
+        judged: For each GP that has been asked, its predictions of some rows, each left out.
+    """
+
+    columns: Sequence[Column]
+    data: Dataset
+    basis: OutputBasis
+    rank: int | str
+    rows: Dataset
+    energies: Tensor
+    judged: list[Predictive[Tensor]] = field(default_factory=list)
+
+    option, joins_outputs, checks_intervals, shares_of_time = "output_rank", True, True, 8
+
+    @classmethod
+    def is_asked(cls, family: Any, n_outputs: int) -> bool:
+        return family.output_rank is not None and n_outputs > 1
+
+    @classmethod
+    def of(cls, family: Any, data: Dataset, likelihoods: list[Any], columns: Sequence[Column]) -> Self:
+        rank, (count, outputs) = family.output_rank, data.y.shape
+        others = {"a likelihood other than 'gaussian'": not likelihoods[0].is_gaussian}
+        refuse(cls.option, others | {"a mean of your own": family.mean not in ("constant", "linear", "zero")})
+        if rank != "auto" and rank > outputs:
+            raise ValueError(f"output_rank is {rank}, but y has only {outputs} outputs. Lower it, or pass 'auto'.")
+        what = f"Finding the components of {count:,} rows of {outputs:,} outputs"
+        linalg.require_memory(48 * count * outputs, data.y.device, what, "Pass fewer rows or outputs.")
+        basis, energies = _principal_components(data)
+        most = min(MOST_AUTOMATIC, 2 * count // 3) if rank == "auto" else rank
+        most = max(1, min(most, int((energies > 1e-24 * energies[0]).sum())))
+        noise = data.noise
+        if noise is None and not likelihoods[0].learned:
+            noise = torch.stack([one.variance for one in likelihoods]).to(data.y).expand_as(data.y)
+        scores, noise = replace(basis, directions=basis.directions[:most]).scores(data.y, noise)
+        return cls(columns, data, basis, rank, Dataset(data.x, scores, data.weights, noise), energies)
+
+    def lift(self, data: Dataset, kernel: Any, inducing_points: Tensor | None) -> Lifted:
+        count, is_learned = len(data.x), self.rows.noise is None
+        choices = [kernels.Matern(), kernels.RBF()] if kernel is None and count <= _JUDGED_ROWS else [kernel]
+        return Lifted(
+            self.rows,
+            choices,
+            Gaussian() if is_learned else Gaussian(0.0),
+            list(self.columns),
+            inducing_points,
+            count if count <= _FEW_ROWS else None,
+            (0.0, -_SMOOTHER),
+        )
+
+    def has_enough(self, fits: list[FitResult]) -> bool:
+        if self.rank != "auto":
+            return False
+        errors, count = self._errors(fits), len(fits)
+        return (
+            bool(self.energies[count:].sum() <= _NEGLIGIBLE * errors.sum()) or count - self._useful(fits) >= _PATIENCE
+        )
+
+    @property
+    def _some(self) -> slice:
+        return slice(None, None, 1 + (len(self.data.x) - 1) // _JUDGED_ROWS)
+
+    @torch.no_grad()
+    def _errors(self, fits: list[FitResult]) -> Tensor:
+        """Return each GP's mean squared error on rows that are left out."""
+        for i, fit in list(enumerate(fits))[len(self.judged) :]:
+            rows = self.rows.output(i)
+            some = rows.take(self._some)
+            if len(some.x) == len(rows.x) and (exact := left_out.exact_on(fit.posterior, rows)):
+                self.judged.append(exact.leave_one_out())
+            else:
+                self.judged.append(left_out.predictor(fit.posterior, fit.likelihood, some)(some, some.weights))
+        some, means = self.rows.take(self._some), torch.stack([one.mean for one in self.judged[: len(fits)]], 1)
+        return some.weights @ (some.y[:, : len(fits)] - means).square() / some.weights.sum()
+
+    def _useful(self, fits: list[FitResult]) -> int:
+        """Return how many components there are up to the last one that the inputs predict; at least one."""
+        some = self.rows.take(self._some)
+        spread = some.weights @ some.y[:, : len(fits)].square() / some.weights.sum()
+        return 1 + max([0, *(self._errors(fits) < (1 - _UNPREDICTABLE) * spread).nonzero()[:, 0].tolist()])
+
+    def lower(self, fits: list[FitResult]) -> FitResult:
+        history, useful = joined([fit.history for fit in fits]), self._useful(fits)
+        if len(fits) < self.rows.y.shape[1] and not self.has_enough(fits):
+            history.stopped = "max_time"
+            message = f"max_time allowed only {len(fits)} component(s). The intervals include the rest. Raise max_time."
+            warn(message, AccuracyWarning)
+        fits = fits[:useful] if self.rank == "auto" else fits
+        basis, coverage = self._calibrated(len(fits))
+        own = torch.stack([(one.variance - one.epistemic_variance).mean() for one in self.judged[: len(fits)]])
+        noise = basis.factor.square() * (own @ (basis.directions * basis.scale).square() + basis.noise)
+        attributes = {"noise_variance_": noise}
+        if None not in (scales := [lengthscales(fit.kernel, len(self.columns)) for fit in fits]):
+            attributes["lengthscales_"] = torch.stack(scales)  # type: ignore[arg-type]
+        found = {
+            "output_rank": len(fits),
+            "left_out_variance": (self.energies[len(fits) :].sum() / self.energies.sum()).nan_to_num().item(),
+            "left_out_coverage": coverage,
+        }
+        return FitResult(
+            OnComponents(IndependentOutputs([fit.posterior for fit in fits]), basis),
+            sum(fit.log_evidence for fit in fits),
+            fits[0].diagnostics | found,
+            [fit.kernel for fit in fits],
+            history=history,
+            attributes=attributes,
+        )
+
+    def _calibrated(self, rank: int) -> tuple[OutputBasis, float]:
+        """Return the first components with what they leave out, and the coverage of the rows that set their factors.
+
+        The components were fitted to the rows, so a new row is further from them. Dividing each row's residual by one
+        less its leverage allows for that, as in a regression of the outputs on the scores.
+        """
+        basis = replace(self.basis, directions=self.basis.directions[:rank])
+        scores, (_, y, weights, _) = self.rows.y[self._some, :rank], self.data.take(self._some)
+        shares, outward = weights / weights.sum(), basis.directions * basis.scale
+        leverage = (
+            weights / self.data.weights.sum() * (1 + (scores.square() / self.energies[:rank]).nan_to_num().sum(1))
+        )
+        missed = (y - basis.center - scores @ outward) / (1 - leverage).clamp_min(0.05)[:, None]
+        _, sizes, vectors = torch.linalg.svd(shares.sqrt()[:, None] * missed / basis.scale, full_matrices=False)
+        live = sizes[: max(1, min(len(y) - 1, y.shape[1]) - rank)]
+        root, smooth = sizes[:, None] * vectors * basis.scale, int((live > _NOISE_EDGE * live.median()).sum())
+        basis = replace(basis, left_out=root[:smooth].clone(), noise=root[smooth:].square().sum(0))
+
+        predicted = basis.predictive(self.judged[:rank], latent=False)
+        squares = (basis.center + scores @ outward + missed - predicted.mean).square() / predicted.variance
+        varies = location_and_scale(y, weights)[2]
+        if not varies.any() or len(y) < 3:
+            return basis, 1.0
+        own = shares @ squares
+        ratio = (len(y) * own + _POOLED_ROWS * own[varies].mean()) / (len(y) + _POOLED_ROWS)
+        ratio = ratio.where(varies, 1.0).clamp_min(1e-4)
+        coverage = shares @ (squares <= 1.96**2 * ratio)[:, varies].double().mean(1)
+        return replace(basis, factor=ratio.sqrt()), coverage.item()
+
+
+def _principal_components(data: Dataset) -> tuple[OutputBasis, Tensor]:
+    """Return all the components of the targets, and the variances of their scores.
+
+    Standardised outputs all count alike, whatever their units. But standardising also magnifies the outputs that hardly
+    vary, such as the tails of a pulse, or noise alone. So it is done only if it leaves the number of components small.
+    """
+    center, spread, varies = location_and_scale(data.y, data.weights)
+    rows = (data.weights / data.weights.sum()).sqrt()[:, None] * (data.y - center) * varies
+    common = spread[varies].max() if varies.any() else spread.max()
+    found = []
+    for scale in common.expand_as(spread), spread.where(varies, common):
+        _, sizes, directions = torch.linalg.svd(rows / scale, full_matrices=False)
+        signs = directions.gather(1, directions.abs().argmax(1, keepdim=True)).sign()
+        needed = 1 + int((sizes.square().cumsum(0) < 0.99 * sizes.square().sum()).sum())
+        basis = OutputBasis(center, scale.clone(), directions * signs * varies, rows[:0], 0 * center, 0 * center + 1)
+        found.append((needed, basis, sizes.square()))
+    (plain, *_), (standardised, *_) = found
+    return found[standardised <= min(2 * plain + 2, len(rows) / 4)][1:]

@@ -1,0 +1,110 @@
+"""The kernel of a function's values and slopes together."""
+
+from dataclasses import replace
+
+import gpytorch
+import torch
+from torch import Tensor
+
+from dkgp.kernels.base import Typical
+from dkgp.kernels.evaluation import evaluate
+from dkgp.kernels.features import Features, features
+from dkgp.kernels.jets import Arrows, along, has_cusp, jet, short_step, slope_variances
+from dkgp.kernels.lifted import Adapt, LiftedKernel, Prior
+from dkgp.kernels.summary import DataSummary, column_label
+
+# A simulator may be very smooth and all but ignore some columns, so these weak priors are wider than usual.
+_WIDTHS = {"lengthscale": 5.0, "variance": 8.0}
+_CHECKED_ROWS = 64
+# How far a derivative may be from a difference quotient, and the fall in correlation over that quotient's step.
+_MISMATCH, _LOSS = 0.05, 1e-8
+
+
+def apart(x: Tensor, width: int) -> tuple[Arrows, Tensor]:
+    """Return the points and directions `(..., m, width)` of `Derivative`'s inputs, and which rows are values."""
+    return Arrows(x[..., :width], x[..., width : 2 * width]), x[..., 2 * width]
+
+
+def require_smooth(kernel: gpytorch.kernels.Kernel, x: Tensor, column: int, spread: Tensor, what: str) -> None:
+    """Refuse a kernel whose functions have no slope in a column of the rows x. `what` says what needs that slope."""
+    if has_cusp(kernel, x[:: 1 + len(x) // _CHECKED_ROWS], column, spread):
+        raise ValueError(
+            f"{what}, but the kernel has a cusp there, as Matern(nu=0.5) does, so its functions have no slope. Use a "
+            "smoother kernel, such as kernels.Matern(nu=2.5) or kernels.RBF()."
+        )
+
+
+class Derivative(LiftedKernel):
+    """The kernel of a f(x) + v·∇f(x), where f has the kernel `base` (Rasmussen & Williams 2006, section 9.4).
+
+    Its inputs are x, then v, then a. A value has a = 1 and v = 0, and a slope has a = 0. It ignores any later columns.
+
+    Args:
+        base: The kernel of the function.
+        width: The number of columns of x.
+    """
+
+    _wraps = "base"
+    # Simulators often have no noise at all.
+    typical_noise = Typical(torch.tensor(1e-4, dtype=torch.float64), 5.0)
+    nudge: Tensor | None
+
+    def __init__(self, base: gpytorch.kernels.Kernel, width: int) -> None:
+        super().__init__()
+        self.base, self.width = base, width
+        self.register_buffer("nudge", None)
+
+    def adapt_parts(self, adapt: Adapt, data: DataSummary, variance: Tensor) -> list[Prior]:
+        arrows, is_value = apart(data.x, self.width)
+        inputs, rows = data.select(torch.arange(self.width, device=data.x.device)), is_value > 0
+        inputs = replace(inputs, x=inputs.x[rows], y=inputs.y[rows], weights=inputs.weights[rows])
+        self.base = adapt(self.base, inputs, variance, _WIDTHS)
+        self._check(inputs, arrows.v.any(0).nonzero()[:, 0].tolist())
+        return []
+
+    def _check(self, data: DataSummary, columns: list[int]) -> None:
+        """Refuse a base that has no slopes in these columns, and set a nudge if its code loses them at distance 0."""
+        x, steps = data.x[:: 1 + len(data.x) // _CHECKED_ROWS], torch.zeros_like(data.scale)
+        for i in columns:
+            require_smooth(self.base, x, i, data.scale[i], f"gradients has values for {column_label(data.columns[i])}")
+            steps[i] = short_step(self.base, x, i, data.scale[i] / 100, _LOSS)
+        for self.nudge in None, steps:
+            if all(self._agrees(x, i, steps[i]) for i in columns):
+                return
+        raise ValueError(
+            f"gradients needs a kernel that torch can differentiate twice, but the derivatives of {self.base!r} do not "
+            "agree with its values. Use another, such as kernels.Matern() or kernels.RBF()."
+        )
+
+    def _agrees(self, x: Tensor, column: int, step: Tensor) -> bool:
+        """Return whether the variances of slopes are those of difference quotients, but for a few rows on a kink."""
+        arrows = Arrows(x, torch.eye(self.width).to(x)[column].expand_as(x))
+        try:
+            found = jet(self.base, arrows, arrows, nudge=self.nudge)
+        except RuntimeError:  # an operation that has no second derivative
+            return False
+        wanted, rounding = slope_variances(self.base, x, column, step), 1e-13 * found.value.diagonal() / step**2
+        is_close = (found.both.diagonal() - wanted).abs() <= _MISMATCH * wanted + rounding
+        return bool(found.both.isfinite().all() and is_close.double().mean() >= (0.5 if self.nudge is not None else 1))
+
+    def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
+        (one, a), (other, b) = apart(x1, self.width), apart(x2, self.width)
+        a, b = (a, b) if diag else (a[..., :, None], b[..., None, :])
+        if not (one.v.any() or other.v.any()):
+            return a * b * evaluate(self.base, one.x, other.x, diag)
+        found = jet(self.base, one, other, diag, self.nudge)
+        return a * (b * found.value + found.second) + b * found.first + found.both
+
+    def random_features(self, x: Tensor, generator: torch.Generator) -> Features:
+        """Return features for sample paths: the base's own, or their slopes."""
+        base = features(self.base, x[:, : self.width], generator)
+
+        def seen(query: Tensor) -> Tensor:
+            arrows, is_value = apart(query, self.width)
+            values, slopes = along(base.map, arrows) if arrows.v.any() else (base.map(arrows.x), 0)
+            return is_value[..., None] * values + slopes
+
+        return Features(seen, base.local)
+
+    def extra_repr(self) -> str:
+        return repr(self.base)
