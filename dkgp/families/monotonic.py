@@ -21,15 +21,16 @@ from dkgp.solvers import SGPR, SVGP, FitContext, FitResult, Solver, Vecchia
 from dkgp.solvers.automatic import Automatic
 
 MOST_POINTS = 256
-# How far the constraint reaches beyond the data, as a share of a column's range.
-_MARGIN = 0.1
+# The constraint reaches beyond the data until the prior's correlation has fallen by about this much, but by no more
+# than a column's range.
+_FADED = 0.6
 # The longest step of a difference, as that share; and the most that the prior's correlation may fall over one.
 _STEP, _LOSS = 5e-3, 1e-4
 # The candidates for one column, and for more.
-_CANDIDATES = 384, 1536
+_CANDIDATES = 768, 1536
 _ROUNDS, _SHORTLIST, _EACH_ROUND, _ALIKE = 16, 128, 32, 0.9
 # A slope is safe once its mean is this many times the spread that the constrained slopes leave it.
-_SAFE = 3.0
+_SAFE, _TRIAL_DRAWS = 2.0, 8
 # The standard deviations by which a slope of the free GP must have the wrong sign, for the data to contradict it.
 _CONTRARY = 5.0
 _MOST_WRONG = 0.01
@@ -83,18 +84,16 @@ def placed(
         if not len(more):
             break
         new = with_differences(gp, *pairs[more].unbind(1), pairs.flatten(0, 1)).unflatten(1, (-1, 2))
-        chosen, across = (
-            torch.cat([chosen, more]),
-            torch.cat([across, (new[..., 0] - new[..., 1]) / std[more, None] / std]),
-        )
-        start = model and torch.nn.functional.pad(model.truncation.sites, (0, 0, 0, len(more)))
-        model = Monotone(gp, replace(pool, above=pool.above[chosen], below=pool.below[chosen]), start=start)
-        moved = mean + model.truncation.weights @ across
-        root = torch.linalg.cholesky(model.truncation.prior + 1e-4 * torch.eye(len(chosen)).to(mean))
+        across = torch.cat([across, (new[..., 0] - new[..., 1]) / std[more, None] / std])
+        chosen = torch.cat([chosen, more])
+        model = Monotone(gp, replace(pool, above=pool.above[chosen], below=pool.below[chosen]), n_draws=_TRIAL_DRAWS)
+        moved = mean + model.projection.weights @ across
+        root = torch.linalg.cholesky(model.correlation + 1e-4 * torch.eye(len(chosen)).to(mean))
         free = (1 - torch.linalg.solve_triangular(root, across, upper=False).square().sum(0)).clamp_min(1e-4).sqrt()
         score = (moved / free).index_fill(0, chosen, torch.inf)
     assert model is not None
-    if (wrong := (moved < -1e-3).double().mean().item()) > _MOST_WRONG:
+    model = Monotone(gp, model.constraint)
+    if (wrong := (mean + model.projection.weights @ across < -1e-3).double().mean().item()) > _MOST_WRONG:
         warn(
             f"With monotonic held at {len(chosen)} points, the mean's slope still has the wrong sign at {wrong:.0%} of "
             "the places that were tried. Constrain fewer columns, drop columns that do not matter, or add rows.",
@@ -109,19 +108,16 @@ def _candidates(gp: GPPosterior, signs: dict[int, int], x: Tensor, labels: dict[
     columns, x = torch.tensor(list(signs), device=x.device), x.unique(dim=0)
     low, high = x[:, columns].amin(0), x[:, columns].amax(0)
     span = (high - low).where(high > low, high.abs().clamp_min(1))
-    some, steps = x[:: 1 + len(x) // 64], []
+    some, steps, margins = x[:: 1 + len(x) // 64], [], []
     for i, column in enumerate(signs):
         require_smooth(kernel, x, column, span[i], f"monotonic names {labels[column]}")
         steps.append(signs[column] * short_step(kernel, some, column, _STEP * span[i], _LOSS))
-    step, low, high, count = (
-        torch.stack(steps),
-        low - _MARGIN * span,
-        high + _MARGIN * span,
-        _CANDIDATES[x.shape[1] > 1],
-    )
+        margins.append(short_step(kernel, some, column, span[i], _FADED))
+    step, margin, count = torch.stack(steps), torch.stack(margins), _CANDIDATES[x.shape[1] > 1]
+    low, high = low - margin, high + margin
 
     rows = x[torch.randint(len(x), (count // 2,), generator=generator).to(x.device)]
-    points = torch.cat([rows, nearby(x, count // 2, _MARGIN, generator)])
+    points = torch.cat([rows, nearby(x, count // 2, 0.1, generator)])
     shares = torch.rand(count, generator=generator, dtype=x.dtype).argsort().to(x) / (count - 1)
     which = torch.arange(count, device=x.device) % len(signs)
     # In its own column, a candidate lies anywhere, or at an end, or else where the rows are dense.

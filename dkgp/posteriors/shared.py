@@ -28,6 +28,7 @@ class OutputBasis:
         left_out: A root `(q, c)` of the covariance of the smooth part of what they leave out, in the caller's units.
         noise: The variances `(c,)` of the rest.
         factor: The multiplier `(c,)` of each output's standard deviation.
+        optimism: A further multiplier of the scores' standard deviations.
     """
 
     center: Tensor
@@ -36,6 +37,17 @@ class OutputBasis:
     left_out: Tensor
     noise: Tensor
     factor: Tensor
+    optimism: float
+
+    @property
+    def outward(self) -> Tensor:
+        """What a unit of each score adds to the outputs, `(r, c)`."""
+        return self.directions * self.scale
+
+    @property
+    def loadings(self) -> Tensor:
+        """The same for a unit of a score's error."""
+        return self.outward * (self.factor * self.optimism)
 
     def scores(self, y: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return the scores `(..., r)` of outputs `(..., c)`, and their noise variances if the outputs' are known."""
@@ -44,9 +56,8 @@ class OutputBasis:
 
     def predictive(self, scores: Sequence[Predictive[Tensor]], latent: bool) -> LowRankGaussian:
         """Return the outputs' distribution, given that of each score."""
-        outward, noise = self.directions * self.scale, self.factor.square() * self.noise
-        noise = (torch.finfo(noise.dtype).eps * self.scale).square() + (not latent) * noise
-        return LowRankGaussian(scores, self.center, outward, outward * self.factor, self.left_out * self.factor, noise)
+        noise = (torch.finfo(self.noise.dtype).eps * self.scale).square() + (not latent) * self.factor**2 * self.noise
+        return LowRankGaussian(scores, self.center, self.outward, self.loadings, self.left_out * self.factor, noise)
 
 
 class OnComponents(Lowered):
@@ -95,14 +106,14 @@ class OnComponents(Lowered):
         return super()._mean(x)
 
     def _values(self, values: Tensor) -> Tensor:
-        return self.basis.center + values @ (self.basis.directions * self.basis.scale)
+        return self.basis.center + values @ self.basis.outward
 
     def _observed(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Observed:
         return x, *self.basis.scores(y, noise), weights
 
     def _sample_paths(self, n: int, generator: torch.Generator) -> SamplePaths:
         basis, paths = self.basis, self.inner._sample_paths(n, generator)
-        loadings = basis.directions * (basis.scale * basis.factor)
+        loadings = basis.loadings
         offsets = standard_normal(n, len(basis.left_out), like=loadings, generator=generator) @ basis.left_out
 
         def values(x: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from dkgp.kernels.summary import Column, location_and_scale
 from dkgp.likelihoods import Gaussian
 from dkgp.posteriors import IndependentOutputs
 from dkgp.posteriors.shared import OnComponents, OutputBasis
-from dkgp.predictive import Predictive
+from dkgp.predictive import GaussianPredictive, Predictive
 from dkgp.solvers import FitResult
 from dkgp.training.run import joined
 
@@ -33,8 +33,11 @@ _FEW_ROWS = 50
 # Left-out components up to this multiple of their median size count as noise. Those of white noise are all below it.
 _NOISE_EDGE = 2.5
 _JUDGED_ROWS = 1000
+_FEW_OUTPUTS, _GAP = 16, 30.0
 # In an output's own factor, that of all outputs counts as this many rows.
 _POOLED_ROWS = 5
+# Beside its lengthscales, a GP has learned a variance, a mean and a noise from the rows that judge it.
+_OTHER_HYPERPARAMETERS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +118,9 @@ class SharedComponents(Observations):
             rows = self.rows.output(i)
             some = rows.take(self._some)
             if len(some.x) == len(rows.x) and (exact := left_out.exact_on(fit.posterior, rows)):
-                self.judged.append(exact.leave_one_out())
+                f = exact.leave_one_out(latent=True)  # its noisy form counts any jitter, which no prediction has
+                noise = fit.likelihood(rows.x) if rows.noise is None else rows.noise
+                self.judged.append(GaussianPredictive(f.mean, f.variance).plus_noise(noise))
             else:
                 self.judged.append(left_out.predictor(fit.posterior, fit.likelihood, some)(some, some.weights))
         some, means = self.rows.take(self._some), torch.stack([one.mean for one in self.judged[: len(fits)]], 1)
@@ -136,7 +141,7 @@ class SharedComponents(Observations):
         fits = fits[:useful] if self.rank == "auto" else fits
         basis, coverage = self._calibrated(len(fits))
         own = torch.stack([(one.variance - one.epistemic_variance).mean() for one in self.judged[: len(fits)]])
-        noise = basis.factor.square() * (own @ (basis.directions * basis.scale).square() + basis.noise)
+        noise = own @ basis.loadings.square() + basis.factor.square() * basis.noise
         attributes = {"noise_variance_": noise}
         if None not in (scales := [lengthscales(fit.kernel, len(self.columns)) for fit in fits]):
             attributes["lengthscales_"] = torch.stack(scales)  # type: ignore[arg-type]
@@ -162,7 +167,7 @@ class SharedComponents(Observations):
         """
         basis = replace(self.basis, directions=self.basis.directions[:rank])
         scores, (_, y, weights, _) = self.rows.y[self._some, :rank], self.data.take(self._some)
-        shares, outward = weights / weights.sum(), basis.directions * basis.scale
+        shares, outward = weights / weights.sum(), basis.outward
         leverage = (
             weights / self.data.weights.sum() * (1 + (scores.square() / self.energies[:rank]).nan_to_num().sum(1))
         )
@@ -181,24 +186,30 @@ class SharedComponents(Observations):
         ratio = (len(y) * own + _POOLED_ROWS * own[varies].mean()) / (len(y) + _POOLED_ROWS)
         ratio = ratio.where(varies, 1.0).clamp_min(1e-4)
         coverage = shares @ (squares <= 1.96**2 * ratio)[:, varies].double().mean(1)
-        return replace(basis, factor=ratio.sqrt()), coverage.item()
+        free = max(len(self.data.x) - self.data.x.shape[1] - _OTHER_HYPERPARAMETERS, len(self.data.x) / 2)
+        return replace(basis, factor=ratio.sqrt(), optimism=len(self.data.x) / free), coverage.item()
 
 
 def _principal_components(data: Dataset) -> tuple[OutputBasis, Tensor]:
-    """Return all the components of the targets, and the variances of their scores.
-
-    Standardised outputs all count alike, whatever their units. But standardising also magnifies the outputs that hardly
-    vary, such as the tails of a pulse, or noise alone. So it is done only if it leaves the number of components small.
-    """
+    """Return all the components of the targets, and the variances of their scores."""
     center, spread, varies = location_and_scale(data.y, data.weights)
-    rows = (data.weights / data.weights.sum()).sqrt()[:, None] * (data.y - center) * varies
-    common = spread[varies].max() if varies.any() else spread.max()
-    found = []
-    for scale in common.expand_as(spread), spread.where(varies, common):
-        _, sizes, directions = torch.linalg.svd(rows / scale, full_matrices=False)
-        signs = directions.gather(1, directions.abs().argmax(1, keepdim=True)).sign()
-        needed = 1 + int((sizes.square().cumsum(0) < 0.99 * sizes.square().sum()).sum())
-        basis = OutputBasis(center, scale.clone(), directions * signs * varies, rows[:0], 0 * center, 0 * center + 1)
-        found.append((needed, basis, sizes.square()))
-    (plain, *_), (standardised, *_) = found
-    return found[standardised <= min(2 * plain + 2, len(rows) / 4)][1:]
+    scale = spread.masked_scatter(varies, _units(spread[varies])) if varies.any() else spread
+    rows = (data.weights / data.weights.sum()).sqrt()[:, None] * (data.y - center) * varies / scale
+    _, sizes, directions = torch.linalg.svd(rows, full_matrices=False)
+    signs = directions.gather(1, directions.abs().argmax(1, keepdim=True)).sign()
+    zeros = torch.zeros_like(center)
+    return OutputBasis(center, scale, directions * signs * varies, rows[:0], zeros, zeros + 1, 1.0), sizes.square()
+
+
+def _units(spread: Tensor) -> Tensor:
+    """Return the outputs' units, given their standard deviations.
+
+    A few outputs are standardised. The points of a curve share a unit, since standardising would magnify its quiet
+    parts. Only a wide gap between the sizes of two large groups shows that they are different quantities.
+    """
+    if len(spread) <= _FEW_OUTPUTS:
+        return spread
+    sizes, least = spread.sort().values, max(2, len(spread) // 20)
+    is_top = torch.cat([sizes[1:] > _GAP * sizes[:-1], sizes[:1] > 0])
+    is_top[:least], is_top[-least - 1 : -1] = False, False
+    return sizes[is_top][torch.searchsorted(sizes[is_top], spread.contiguous())]
