@@ -96,7 +96,7 @@ register_object("CorrelatedOutputs", CorrelatedOutputs, "probe", arguments="stac
 register_object("OnLevels", OnLevels, "probe", arguments="inner levels")
 register_object("WithGradients", WithGradients, "probe", arguments="inner width log_jacobian")
 register_object("OnComponents", OnComponents, "probe", arguments="inner basis")
-register_object("Monotone", Monotone, "probe", arguments="inner constraint projection")
+register_object("Monotone", Monotone, "probe", arguments="inner constraint weights")
 register_object("DeepPosterior", DeepPosterior, "probe features", arguments="kernel sketch inner probes")
 register_object("ProcessPosterior", ProcessPosterior, "probe", arguments="draws given evidence added")
 register_object(

@@ -20,7 +20,7 @@ from dkgp.posteriors.process import prior_of
 from dkgp.solvers import SGPR, SVGP, FitContext, FitResult, Solver, Vecchia
 from dkgp.solvers.automatic import Automatic
 
-MOST_POINTS = 256
+MOST_POINTS = 384
 # The constraint reaches beyond the data until the prior's correlation has fallen by about this much, but by no more
 # than a column's range.
 _FADED = 0.6
@@ -28,9 +28,10 @@ _FADED = 0.6
 _STEP, _LOSS = 5e-3, 1e-4
 # The candidates for one column, and for more.
 _CANDIDATES = 768, 1536
-_ROUNDS, _SHORTLIST, _EACH_ROUND, _ALIKE = 16, 128, 32, 0.9
-# A slope is safe once its mean is this many times the spread that the constrained slopes leave it.
-_SAFE, _TRIAL_DRAWS = 2.0, 8
+_ROUNDS, _SHORTLIST, _EACH_ROUND, _ALIKE = 16, 192, 48, 0.9
+# A slope is safe once its mean is this many times the spread that the constrained slopes leave it; or once its sign
+# is right, and they leave only this share of its spread.
+_SAFE, _KNOWN = 2.0, 0.15
 # The standard deviations by which a slope of the free GP must have the wrong sign, for the data to contradict it.
 _CONTRARY = 5.0
 _MOST_WRONG = 0.01
@@ -86,14 +87,13 @@ def placed(
         new = with_differences(gp, *pairs[more].unbind(1), pairs.flatten(0, 1)).unflatten(1, (-1, 2))
         across = torch.cat([across, (new[..., 0] - new[..., 1]) / std[more, None] / std])
         chosen = torch.cat([chosen, more])
-        model = Monotone(gp, replace(pool, above=pool.above[chosen], below=pool.below[chosen]), n_draws=_TRIAL_DRAWS)
-        moved = mean + model.projection.weights @ across
+        model = Monotone(gp, replace(pool, above=pool.above[chosen], below=pool.below[chosen]))
+        moved = mean + model.weights @ across
         root = torch.linalg.cholesky(model.correlation + 1e-4 * torch.eye(len(chosen)).to(mean))
         free = (1 - torch.linalg.solve_triangular(root, across, upper=False).square().sum(0)).clamp_min(1e-4).sqrt()
-        score = (moved / free).index_fill(0, chosen, torch.inf)
+        score = (moved / free).masked_fill((free < _KNOWN) & (moved > 0), torch.inf).index_fill(0, chosen, torch.inf)
     assert model is not None
-    model = Monotone(gp, model.constraint)
-    if (wrong := (mean + model.projection.weights @ across < -1e-3).double().mean().item()) > _MOST_WRONG:
+    if (wrong := (moved < -1e-3).double().mean().item()) > _MOST_WRONG:
         warn(
             f"With monotonic held at {len(chosen)} points, the mean's slope still has the wrong sign at {wrong:.0%} of "
             "the places that were tried. Constrain fewer columns, drop columns that do not matter, or add rows.",

@@ -5,7 +5,7 @@ A slope is the difference between the function's values at two close points, so 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -17,13 +17,14 @@ from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.lowered import Lowered
 from dkgp.posteriors.process import floored, prior_of, with_diagonal
-from dkgp.posteriors.projection import DRAWS, Projection, multipliers
+from dkgp.posteriors.projection import lowering, mean_weights, multipliers
 from dkgp.predictive import GaussianPredictive, Predictive, SamplePaths
+from dkgp.predictive.ensemble import Ensemble
 
 # What is added to a difference's variance, as shares of itself and of the prior variance, whose rounding it covers.
 _SOFTNESS, _ROUNDING = 1e-7, 1e-14
 # The least difference, in its standard deviations. It keeps a plateau from dipping between the points.
-_LEAST = 0.01
+_LEAST = 1e-3
 _POINTS_AT_ONCE = 512
 
 
@@ -88,14 +89,13 @@ def least_variance(gp: GPPosterior, points: Tensor) -> Tensor:
 class Monotone(Lowered):
     """The posterior of a GP whose every draw moves to the nearest function that obeys a `Constraint`.
 
-    Its function counts as a Gaussian with the `Projection`'s moments, so it gives predictions to any likelihood. Joint
+    Its function counts as a Gaussian with the moments of `projection`, so it gives predictions to any likelihood. Joint
     draws and sample paths are the projected ones themselves.
 
     Args:
         inner: The posterior without the constraint. If it is a mixture, its moments count.
         constraint: The constraint.
-        projection: The fields of its `Projection`, if they are known.
-        n_draws: Otherwise, the number of draws that find them.
+        weights: The result of `mean_weights`, if it is known.
 
     Attributes:
         correlation: That of the differences `(..., q, q)`, without the constraint.
@@ -104,9 +104,7 @@ class Monotone(Lowered):
     inner: Any
 
     @torch.inference_mode(False)
-    def __init__(
-        self, inner: GPPosterior, constraint: Constraint, projection: Any = None, n_draws: int = DRAWS
-    ) -> None:
+    def __init__(self, inner: GPPosterior, constraint: Constraint, weights: Tensor | None = None) -> None:
         super().__init__(inner)
         self.constraint, self._pairs = constraint, torch.cat([constraint.above, constraint.below])
         covariance = _differences(with_differences(inner, constraint.above, constraint.below, self._pairs))
@@ -114,7 +112,13 @@ class Monotone(Lowered):
         self._std = std = (variance + least_variance(inner, constraint.above)).sqrt()
         self.correlation = with_diagonal(covariance / std[..., None] / std[..., None, :], torch.ones_like(std))
         self._slack = self._excess(self._free_mean(self._pairs))
-        self.projection = Projection(*projection or Projection.of(self._slack, self.correlation, n_draws))
+        self.weights = mean_weights(self._slack, self.correlation) if weights is None else weights
+
+    @cached_property
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _lowering(self) -> Tensor:
+        return lowering(self._slack, self.correlation)
 
     @property
     def _likelihood(self) -> Any:
@@ -144,14 +148,14 @@ class Monotone(Lowered):
         return with_differences(self.inner, self.constraint.above, self.constraint.below, x) / self._std[..., None]
 
     def _shift(self, across: Tensor) -> Tensor:
-        return (self.projection.weights[..., None, :] @ across)[..., 0, :]
+        return (self.weights[..., None, :] @ across)[..., 0, :]
 
     def _latent(self, x: Tensor, joint: bool) -> GaussianPredictive:
         if not joint and x.shape[-2] > _POINTS_AT_ONCE:
             each = [self._latent(part, False) for part in x.split(_POINTS_AT_ONCE, -2)]
             return GaussianPredictive(torch.cat([f.mean for f in each], -1), torch.cat([f.variance for f in each], -1))
         free, across = self.inner._predict(inside := self._inputs(x), joint, True), self._across(inside)
-        mean, lowered = free.mean + self._shift(across), self.projection.lowering @ across
+        mean, lowered = free.mean + self._shift(across), self._lowering @ across
         variance = floored(free.variance - (across * lowered).sum(-2), free.variance)
         if not joint:
             return GaussianPredictive(mean, variance)
@@ -172,6 +176,9 @@ class Monotone(Lowered):
 
     def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
         f, gp = self._latent(x, joint), self.inner
+        if isinstance(gp, AveragedPosterior) and not latent:  # the noise is still a mixture
+            each = [f.plus_noise(noise) for noise in gp._priors.noise(x).unbind(-2)]
+            return gp._shown(Ensemble(each, each.__getitem__, gp._log_weights, 1, joint))
         return f if latent else self._likelihood.predictive(x, [f, *(gp._marginals(p, x) for p in gp._processes[1:])])
 
     def _mean(self, x: Tensor) -> Tensor:
@@ -194,7 +201,7 @@ class Monotone(Lowered):
         return SamplePaths(values, paths.error)
 
     def _arguments(self) -> dict[str, Any]:
-        return {"inner": self.inner, "constraint": self.constraint, "projection": list(self.projection)}
+        return {"inner": self.inner, "constraint": self.constraint, "weights": self.weights}
 
 
 def _differences(values: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ Truncating the Gaussian is the usual alternative. But a truncated value is never
 cannot add up to a plateau, and a curve that levels off is missed.
 """
 
-from typing import NamedTuple, Self
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -17,7 +17,8 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp._state import standard_normal
 
-DRAWS = 64
+# The draws that find the mean, and the share of their spread that they keep; and those that find the variance.
+_MEAN_DRAWS, _SHRINK, _VARIANCE_DRAWS = 16, 0.3, 32
 _ITERATIONS_EACH = 30
 
 
@@ -32,29 +33,34 @@ def multipliers(covariance: Tensor, draws: Tensor) -> Tensor:
     return torch.from_numpy(found).mT.to(draws)
 
 
-class Projection(NamedTuple):
-    """What the projection does to the moments of anything whose covariance with the q values is c.
+def mean_weights(mean: Tensor, covariance: Tensor) -> Tensor:
+    """Return w `(..., q)`, such that the mean of anything whose covariance with the values is c moves by cᵀw.
+
+    Projecting the mean alone leaves many values at exactly zero. The mean of projected draws is too far from zero, since
+    only a draw's low values move. So it averages draws that are shrunk towards the mean, which predicts better than either.
+    """
+    each = _conditionals(mean, covariance, _MEAN_DRAWS, _SHRINK)
+    return -torch.stack([(inverse @ draw[..., None])[..., 0] for draw, inverse in each]).mean(0)
+
+
+def lowering(mean: Tensor, covariance: Tensor) -> Tensor:
+    """Return M `(..., q, q)`, such that the variance of anything whose covariance with the values is c falls by cᵀMc.
 
     A projected draw is the Gaussian conditioned on some values being zero. The variance is the mean of those conditional
     ones, which is at least that of the draws (Poincaré's inequality), and is exact where no draw moves.
-
-    Attributes:
-        weights: The mean moves by cᵀ `weights`, `(..., q)`.
-        lowering: The variance falls by cᵀ `lowering` c, `(..., q, q)`.
     """
+    each = _conditionals(mean, covariance, _VARIANCE_DRAWS, 1.0)
+    return sum((inverse for _, inverse in each), torch.zeros_like(covariance)) / _VARIANCE_DRAWS
 
-    weights: Tensor
-    lowering: Tensor
 
-    @classmethod
-    def of(cls, mean: Tensor, covariance: Tensor, count: int = DRAWS) -> Self:
-        """Average over a `count` of fixed draws, in opposite pairs. It is differentiable in the values' moments."""
-        size, generator = mean.shape[-1], torch.Generator().manual_seed(0)
-        normal = standard_normal(size, count // 2, like=mean, generator=generator)
-        draws = mean[..., None] + linalg.cholesky(covariance)[0] @ torch.cat([normal, -normal], 1)
-        identity, weights, lowering = torch.eye(size).to(mean), 0, 0
-        for draw, held in zip(draws.unbind(-1), (multipliers(covariance, draws) > 0).unbind(-1), strict=True):
-            both = held[..., None] & held[..., None, :]
-            inverse = torch.cholesky_inverse(linalg.cholesky(covariance.where(both, identity))[0]) * both
-            weights, lowering = weights - (inverse @ draw[..., None])[..., 0] / count, lowering + inverse / count
-        return cls(weights, lowering)  # type: ignore[arg-type]
+def _conditionals(mean: Tensor, covariance: Tensor, count: int, spread: float) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield fixed draws in opposite pairs, each with the inverse covariance of its values that end at zero.
+
+    Both are differentiable in the values' moments.
+    """
+    size, generator = mean.shape[-1], torch.Generator().manual_seed(0)
+    normal, identity = standard_normal(size, count // 2, like=mean, generator=generator), torch.eye(size).to(mean)
+    draws = mean[..., None] + spread * linalg.cholesky(covariance)[0] @ torch.cat([normal, -normal], 1)
+    for draw, held in zip(draws.unbind(-1), (multipliers(covariance, draws) > 0).unbind(-1), strict=True):
+        both = held[..., None] & held[..., None, :]
+        yield draw, torch.cholesky_inverse(linalg.cholesky(covariance.where(both, identity))[0]) * both
