@@ -7,6 +7,7 @@ import torch
 from dkgp.posteriors import outputs_of
 from dkgp.posteriors.components import coefficients, variance_components
 from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.gradients import WithGradients
 from dkgp.tables import Encoder
 
 Estimate = tuple[float, float]
@@ -17,7 +18,8 @@ def slopes(estimator: Any) -> list[tuple[Estimate, dict[str, Estimate]]]:
 
     A category's levels are compared with its first, which has no entry and belongs to the intercept.
     """
-    found = [coefficients(one) if isinstance(one, GPPosterior) else None for one in outputs_of(estimator.posterior_)]
+    each = [one.inner if isinstance(one, WithGradients) else one for one in outputs_of(estimator.posterior_)]
+    found = [coefficients(one) if isinstance(one, GPPosterior) else None for one in each]
     if any(one is None or not len(one[0]) for one in found) or not isinstance(estimator._encoder, Encoder):
         return []
     labels, origins = estimator._encoder.layout()

@@ -169,8 +169,8 @@ class GPRegressor(Regressor, Additive):
         self._require_fit()
         if not (found := [named for _, named in effects.slopes(self)]):
             raise AttributeError(
-                "coefficients_ needs mean='linear', and from 1 to 4,096 encoded columns that vary. A model from a file "
-                "of dkgp 0.4 or earlier must be refitted."
+                "coefficients_ needs mean='linear', and from 1 to 4,096 encoded columns that vary, and no monotonic or "
+                "output_rank. A model from a file of dkgp 0.4 or earlier must be refitted."
             )
         return found[0] if len(found) == 1 else found
 

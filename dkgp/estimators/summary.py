@@ -16,7 +16,7 @@ from dkgp.posteriors.stack import Stack
 from dkgp.tables import Encoder
 from dkgp.tables.fields import Category, Quantity
 
-_MOST_COLUMNS, _MOST_OUTPUTS, _WIDTH = 20, 4, 110
+_MOST_COLUMNS, _MOST_OUTPUTS, _MOST_VALUES, _WIDTH = 20, 4, 12, 110
 # The overview has these already.
 _SHOWN = "inference", "reason", "stopped", "converged"
 _SCORES = {"log_density": "log density", "rmse": "RMSE"}
@@ -86,7 +86,8 @@ def summarize(model: Any) -> Summary:
 
 def _brief(value: Any) -> str:
     if isinstance(value, list | tuple | np.ndarray) and np.ndim(np.array(value, dtype=object)):
-        return ", ".join(map(_brief, value)) or "none"
+        more = f", and {len(value) - _MOST_VALUES:,} more" * (len(value) > _MOST_VALUES)
+        return ", ".join(map(_brief, value[:_MOST_VALUES])) + more or "none"
     if isinstance(value, bool | np.bool_) or not isinstance(value, Real):
         return str(value)
     if isinstance(value, Integral) or 999.5 <= abs(float(value)) < 1e9:

@@ -11,14 +11,17 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp.kernels.autoregressive import Autoregressive
 from dkgp.kernels.coregional import Coregional
+from dkgp.kernels.derivative import Derivative
 from dkgp.kernels.evaluation import diagonal, evaluate
 from dkgp.kernels.standardized import Standardized
 from dkgp.kernels.sums import MEAN, is_plain_sum, named_terms
 from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.correlated import CorrelatedOutputs
 from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.gradients import WithGradients
 from dkgp.posteriors.independent import IndependentOutputs
 from dkgp.posteriors.levels import OnLevels
+from dkgp.posteriors.lowered import Lowered
 from dkgp.posteriors.process import Updated, prior_of
 from dkgp.posteriors.transformed import Adjusted
 from dkgp.posteriors.warp import Warped
@@ -54,6 +57,12 @@ def _components(posterior: Posterior, x: Tensor) -> Components:
     if isinstance(posterior, OnLevels):
         parts = _components(posterior.inner, posterior._inputs(x))
         return {name: posterior.in_units(x, part, centered=name == MEAN) for name, part in parts.items()}
+    if isinstance(posterior, WithGradients):
+        return _components(posterior.inner, posterior._inputs(x))
+    if isinstance(posterior, Lowered):
+        raise ValueError(
+            "predict_components cannot be combined with monotonic or output_rank. Fit without that option."
+        )
     if isinstance(posterior, AveragedPosterior):
         each = [_components(posterior.member(i), x) for i in range(len(posterior.weights))]
         parts = {name: [one[name] for one in each] for name in each[0]}
@@ -103,6 +112,11 @@ def _split(kernel: gpytorch.kernels.Kernel) -> dict[str, gpytorch.kernels.Kernel
     if isinstance(kernel, Coregional):
         shared = {name: _OfOutputs(term, kernel.mixing) for name, term in _split(kernel.base).items()}
         return {MEAN: _OfOutputs(None, torch.eye(kernel.n_outputs).to(kernel.mixing))} | shared
+    if isinstance(kernel, Derivative):
+        terms = {name: Derivative(term, kernel.width) for name, term in _split(kernel.base).items()}
+        for term in terms.values():
+            term.nudge = kernel.nudge
+        return terms
     if isinstance(kernel, Autoregressive):
         names = ["lowest level", *(f"discrepancy {i}" for i in range(1, len(kernel.terms)))]
         each = zip(names, kernel.parts, kernel.mixing.split(1, 1), strict=True)

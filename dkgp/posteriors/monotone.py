@@ -184,6 +184,10 @@ class Monotone(Lowered):
     def _mean(self, x: Tensor) -> Tensor:
         if not self.inner._likelihood.is_centered:
             return self._likelihood.point_prediction(self._predict(x, False, False))
+        return self.latent_mean(x)
+
+    def latent_mean(self, x: Tensor) -> Tensor:
+        """Return the mean `(..., m)` of the function, behind any link, at the points x."""
         parts = self._inputs(x).split(_POINTS_AT_ONCE, -2)
         return torch.cat([self._free_mean(part) + self._shift(self._across(part)) for part in parts], -1)
 
