@@ -1,6 +1,7 @@
 """Plots. Each function takes and returns matplotlib axes, and matplotlib is imported on first use."""
 
 from dkgp.plot.checks import calibration, comparison, residuals
+from dkgp.plot.indices import sensitivity
 from dkgp.plot.optimization import convergence, front, surrogate
 from dkgp.plot.predictions import fit, relevance, slices
 from dkgp.plot.surfaces import surface
@@ -18,6 +19,7 @@ __all__ = [
     "history",
     "relevance",
     "residuals",
+    "sensitivity",
     "slices",
     "surface",
     "surrogate",

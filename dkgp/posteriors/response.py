@@ -9,7 +9,7 @@ from torch import Tensor
 from dkgp.likelihoods import Likelihood
 from dkgp.likelihoods.records import unwrapped
 from dkgp.posteriors.recorded import recorded_layer
-from dkgp.predictive import GaussianPredictive, Posterior
+from dkgp.predictive import GaussianPredictive, Posterior, SamplePaths
 
 Link = Callable[[Tensor], Tensor]
 
@@ -44,7 +44,7 @@ def exposure_column(posterior: Posterior) -> int | None:
     return None if (layer := recorded_layer(posterior)) is None else layer.column
 
 
-def response_paths(posterior: Posterior, n: int, generator: torch.Generator) -> Callable[[Tensor], Tensor]:
+def response_paths(posterior: Posterior, n: int, generator: torch.Generator) -> SamplePaths:
     """Draw n functions on the scale of a regressor's mean. They map `(m, d)` to `(n, m, c)`, also where c is 1."""
     paths, link, column = posterior.sample_paths(n, generator), inverse_link(posterior), exposure_column(posterior)
 
@@ -52,4 +52,4 @@ def response_paths(posterior: Posterior, n: int, generator: torch.Generator) -> 
         found = link(paths(x)).reshape(n, len(x), -1)
         return found if column is None else found * x[:, column, None]
 
-    return values
+    return SamplePaths(values, paths.error)
