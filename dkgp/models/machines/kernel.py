@@ -164,6 +164,8 @@ class LowRankPlusDiagonal(Kernel):
     """The kernel on `InducingFeatures`: the product of two rows, plus s if they are the same row."""
 
     variance = Hyperparameter()
+    # The part s stands for white noise, so a slope has no finite variance.
+    is_rough = True
 
     def __init__(self, variance: float = 1.0) -> None:
         super().__init__(variance=variance)
