@@ -135,6 +135,14 @@ def test_rows_give_each_column_its_own_distribution(model, convert):
     np.testing.assert_allclose(values(table), np.tile(variances / variances.sum(), (2, 1)), atol=0.01)
 
 
+def test_rows_keep_their_types():
+    frame, seen = plant(20)[0].astype({"site": "category"}), []
+    frame["day"] = frame["day"].dt.tz_localize("Asia/Tokyo")
+    table = sensitivity(Formula(lambda rows: seen.append(rows.dtypes) or rows["heat"] + 20 * rows["wet"]), frame)
+    assert seen[0].equals(frame.dtypes)
+    assert (table["first_order"] <= table["total"]).all()
+
+
 def test_dependent_rows_warn_and_few_independent_ones_do_not(model):
     random, total = np.random.default_rng(0), Formula(lambda x: x.sum(1))
     with pytest.warns(DataWarning, match="taken as independent.*'x0', 'x1', 'x2'\\."):

@@ -71,6 +71,11 @@ def latent_slope_variance(posterior: Posterior, x: Tensor, columns: Tensor) -> T
     kernels = [one for one in modules if isinstance(one, gpytorch.kernels.Kernel)]
     if any(getattr(one, "nu", None) == 0.5 for one in kernels):
         raise _cusp("has a Matérn-1/2 kernel, whose cusp")
+    if any(getattr(one, "is_rough", False) for one in kernels):
+        raise ValueError(
+            "return_std=True needs a smooth function, but under this model every input has an independent part, so "
+            "the slope's variance is infinite. Leave return_std out for the slope of the mean, or fit a deep kernel."
+        )
     found = _at_twins(posterior, x, columns) if all(map(_has_curvature, kernels)) else None
     if found is None:
         is_coarse = any(weight.dtype != torch.float64 for one in modules for weight in one.parameters(recurse=False))

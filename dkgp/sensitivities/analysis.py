@@ -82,7 +82,8 @@ def sensitivity(
         if size * (len(varied) + 2) <= _MOST_ROWS and (errors > np.maximum(_SMALL_ERROR, _SMALL_SHARE * doubt)).any():
             _, found, errors = with_errors(predictions, size, len(varied), random)
     table = np.zeros((4, len(columns.names)))
-    table[::2, varied], table[1::2, varied] = found.clip(0, 1), np.hypot(errors, doubt)
+    # Monte Carlo error could put an index outside its range, or a first-order one above its total.
+    table[::2, varied], table[1::2, varied] = np.minimum(found, found[1]).clip(0, 1), np.hypot(errors, doubt)
     keys = "first_order", "first_order_std", "total", "total_std"
     return data_frame({"column": columns.names} | dict(zip(keys, table.tolist(), strict=True)), "sensitivity", "column")
 

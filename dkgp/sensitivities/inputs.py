@@ -161,5 +161,4 @@ def _codes(cells: Cells) -> np.ndarray:
 
 def _as_same_frame(columns: list[Any]) -> Any:
     """Join series into a frame of their own library, with their own types."""
-    backend = nw.get_native_namespace(columns[0])
-    return nw.from_dict({one.name: nw.maybe_reset_index(one) for one in columns}, backend=backend).to_native()
+    return nw.concat([nw.maybe_reset_index(one).to_frame() for one in columns], how="horizontal").to_native()

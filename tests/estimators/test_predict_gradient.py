@@ -110,6 +110,18 @@ def test_images_have_a_slope_for_each_pixel(make):
     assert (stds > 0).all()
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::dkgp.exceptions.AccuracyWarning")
+def test_a_convolutional_machine_has_slopes_but_no_std():
+    images = np.random.default_rng(0).integers(256, size=(24, 1, 8, 8), dtype=np.uint8)
+    model = dkgp.DeepKernelMachineClassifier(architecture="resnet", max_iter=1, n_inducing=4)
+    found = model.fit(images, np.arange(24) % 2).predict_gradient(images[:2])
+    assert found.shape == (2, 1, 8, 8, 2)
+    assert np.abs(found.sum(-1)).max() < 1e-4 * np.abs(found).max()
+    with pytest.raises(ValueError, match="every input has an independent part"):
+        model.predict_gradient(images[:2], return_std=True)
+
+
 def test_tokens_have_no_slopes():
     network = torch.nn.Sequential(torch.nn.Embedding(5, 2), torch.nn.Flatten())
     tokens = np.random.default_rng(0).integers(5, size=(40, 3))
