@@ -10,7 +10,7 @@ from dkgp._checks import check_auto, check_choice
 from dkgp._warnings import warn
 from dkgp.data import Dataset
 from dkgp.exceptions import AccuracyWarning
-from dkgp.families import averaging, monotonic
+from dkgp.families import averaging, monotonic, smoothness
 from dkgp.families.base import Family, Output, form
 from dkgp.families.mean_error import with_mean_error
 from dkgp.families.observations import Lifted, Observations, fitting, kind_for
@@ -122,7 +122,7 @@ class GP(Family):
         averaging.check(self, data)
         checks = not two_stage.expensive_parts(self.kernel, context)
         after = checks and isinstance(self.solver, SGPR | SVGP) and data.size() > sgpr.MOST_POINTS
-        result = self.solve(data, context.share(BEFORE_CHECK) if after else context, previous)
+        result = smoothness.solved(self, data, context.share(BEFORE_CHECK) if after else context, previous)
         if checks:
             _check_residuals(result, data, context)
         if not self.likelihood.is_classifier:

@@ -178,7 +178,7 @@ def _matern52(r: Tensor) -> tuple[Tensor, Tensor]:
 
 
 RBF = RadialMap(_rbf, math.inf)
-MATERN = {0.5: RadialMap(_matern12, 1), 1.5: RadialMap(_matern32, 3), 2.5: RadialMap(_matern52, 5)}
+MATERN = {0.5: RadialMap(_matern12, 1), 1.5: RadialMap(_matern32, 3), 2.5: RadialMap(_matern52, 5), math.inf: RBF}
 
 
 def normalized_gaussian(g_aa: Tensor, g_ab: Tensor, g_bb: Tensor) -> Tensor:

@@ -83,7 +83,7 @@ class Matern(Radial):
     cusp at r = 0, where its derivatives are taken as zero.
 
     Args:
-        nu: The smoothness: 0.5, 1.5 or 2.5, for functions with no, one or two derivatives.
+        nu: The smoothness: 0.5, 1.5 or 2.5, for functions with no, one or two derivatives. Infinity gives the RBF.
         lengthscale: In the columns' units: one for all columns, or one for each (ARD). `None` learns one for each.
         variance: The function's prior variance, in the target's units squared. `None` starts from the data.
         columns: The columns to read, by name or by position. `None` is all of them.
@@ -103,7 +103,7 @@ class Matern(Radial):
 
     @property
     def nu(self) -> float:
-        """The smoothness ν: 0.5, 1.5 or 2.5."""
+        """The smoothness ν: 0.5, 1.5, 2.5 or infinity."""
         return self._nu
 
     @nu.setter

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dkgp._state import standard_normal
+from dkgp.posteriors.derivatives import latent_slope_variance
 from dkgp.posteriors.exact import ExactPosterior
 from dkgp.posteriors.independent import IndependentOutputs
 from dkgp.posteriors.lowered import Lowered
@@ -107,6 +108,11 @@ class OnComponents(Lowered):
 
     def _values(self, values: Tensor) -> Tensor:
         return self.basis.center + values @ self.basis.outward
+
+    def _slope_variance(self, x: Tensor, columns: Tensor) -> Tensor:
+        """Return the variances `(m, k, c)` of the slopes that the components give."""
+        each = [latent_slope_variance(gp, x, columns) for gp in self.inner.outputs]
+        return torch.stack(each, -1) @ self.basis.loadings.square()
 
     def _observed(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Observed:
         return x, *self.basis.scores(y, noise), weights

@@ -16,7 +16,7 @@ class Lifted(NamedTuple):
     """An ordinary GP's problem.
 
     Attributes:
-        rows: Its rows. With targets `(n, r)`, r GPs are fitted in turn, with the kernel that the first has chosen.
+        rows: Its rows. With targets `(n, r)`, r GPs are fitted in turn.
         kernels: Its kernel; or several, of which the one with the most evidence is kept.
         likelihood: Its noise.
         columns: The origins of its columns.

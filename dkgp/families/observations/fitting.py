@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from dkgp.data import Dataset
-from dkgp.families import averaging
+from dkgp.families import averaging, smoothness
 from dkgp.families.mean_error import with_mean_error
 from dkgp.families.observations.base import Lifted, Observations
 from dkgp.solvers import FitContext, FitResult
@@ -19,32 +19,27 @@ def fit(gp: Any, kind: Observations, lifted: Lifted, context: FitContext, previo
     else:
         gp = gp.with_solver(rows, context, count)
     if rows.y.ndim == 1:
-        return kind.lower([_best(gp, lifted, rows, context, previous)[0]])
+        return kind.lower([_best(gp, lifted, rows, context, previous)])
     fits: list[FitResult] = []
     while len(fits) < count and not (fits and (kind.has_enough(fits) or context.budget.expired())):
         with context.stage(f"function {len(fits)}"):
             share = context.share(1 / min(count - len(fits), kind.shares_of_time))
-            result, kernel = _best(gp, lifted, rows.output(len(fits)), share, None)
-        fits, lifted = [*fits, result], lifted._replace(kernels=[kernel])
+            fits.append(_best(gp, lifted, rows.output(len(fits)), share, None))
     return kind.lower(fits)
 
 
-def _best(
-    gp: Any, lifted: Lifted, rows: Dataset, context: FitContext, previous: FitResult | None
-) -> tuple[FitResult, Any]:
-    """Fit one function. Return the result, and which of the kernels it began from."""
+def _best(gp: Any, lifted: Lifted, rows: Dataset, context: FitContext, previous: FitResult | None) -> FitResult:
+    """Fit one function, with the best of the kernels."""
     averaging.check(gp, rows)
-    kernels, best = lifted.kernels, 0
-    if len(kernels) == 1 or previous:
-        result = replace(gp, kernel=kernels[0]).solve(rows, context, previous)
+    if len(kernels := lifted.kernels) == 1 or previous:
+        result = smoothness.solved(gp, rows, context, previous)
     else:
         each = []
         for i, kernel in enumerate(kernels):
             with context.stage(f"kernel {i}"):
                 each.append(replace(gp, kernel=kernel).solve(rows, context.share(1 / (len(kernels) - i))))
-        best = max(range(len(each)), key=lambda i: each[i].log_evidence + lifted.log_priors[i])
-        result = each[best]
+        result = max(zip(each, lifted.log_priors, strict=True), key=lambda pair: pair[0].log_evidence + pair[1])[0]
     if lifted.n_scarce is not None:
         result = with_mean_error(result, rows, context, gp.optimize)
         result = averaging.averaged(gp, result, rows, context, lifted.n_scarce)
-    return result, kernels[best]
+    return result

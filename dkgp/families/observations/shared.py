@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from dkgp import kernels, linalg
+from dkgp import linalg
 from dkgp._warnings import warn
 from dkgp.data import Dataset
 from dkgp.exceptions import AccuracyWarning
@@ -26,8 +26,6 @@ MOST_AUTOMATIC = 48
 # "auto" stops once the other components hold this share of the squared error of those that it has; or after so many in
 # turn whose GPs predict less than that share of their scores' variance.
 _NEGLIGIBLE, _PATIENCE, _UNPREDICTABLE = 0.01, 3, 0.05
-# The evidence, in nats, that the RBF kernel must gain over the Matérn on the first component, which is the smoothest.
-_SMOOTHER = 5.0
 # Up to this many rows, the scores' GPs may average over their hyperparameters.
 _FEW_ROWS = 50
 # Left-out components up to this multiple of their median size count as noise. Those of white noise are all below it.
@@ -88,16 +86,8 @@ class SharedComponents(Observations):
 
     def lift(self, data: Dataset, kernel: Any, inducing_points: Tensor | None) -> Lifted:
         count, is_learned = len(data.x), self.rows.noise is None
-        choices = [kernels.Matern(), kernels.RBF()] if kernel is None and count <= _JUDGED_ROWS else [kernel]
-        return Lifted(
-            self.rows,
-            choices,
-            Gaussian() if is_learned else Gaussian(0.0),
-            list(self.columns),
-            inducing_points,
-            count if count <= _FEW_ROWS else None,
-            (0.0, -_SMOOTHER),
-        )
+        noise, n_scarce = Gaussian() if is_learned else Gaussian(0.0), count if count <= _FEW_ROWS else None
+        return Lifted(self.rows, [kernel], noise, list(self.columns), inducing_points, n_scarce)
 
     def has_enough(self, fits: list[FitResult]) -> bool:
         if self.rank != "auto":
