@@ -29,6 +29,7 @@ from dkgp.predictive.limits import require_draws
 from dkgp.runtime import ranks, transport
 from dkgp.solvers import Solver
 from dkgp.tables.images import read_inputs
+from dkgp.tables.row import encode_row
 
 # The public fitted attributes that a file may hold. An estimator has those that apply to it.
 SAVED_ATTRIBUTES = (
@@ -123,8 +124,11 @@ class Estimator(Slopes, BaseEstimator, ABC):
         """Return the posterior and the rows as it takes them, even if another thread's `partial_fit` refits now."""
         self._require_fit()
         posterior, encoder = (own := vars(self))["posterior_"], own["_encoder"]
+        scheme = observed.scheme_behind(posterior)
+        if scheme.column is None and scheme.fidelity is None and (row := encode_row(encoder, X)) is not None:
+            return posterior, torch.from_numpy(row).to(posterior.device)
         table, owner = read_inputs(X), type(self).__name__
-        observed.check_table(observed.scheme_behind(posterior), table, encoder, owner)
+        observed.check_table(scheme, table, encoder, owner)
         return posterior, encoder.transform(table, owner).to(posterior.device)
 
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0, latent: bool = False) -> np.ndarray:

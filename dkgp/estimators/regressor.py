@@ -14,6 +14,7 @@ from dkgp.estimators.base import Estimator
 from dkgp.estimators.observed import fourth_argument
 from dkgp.likelihoods.records import unwrapped
 from dkgp.posteriors import outputs_of
+from dkgp.posteriors.quick import predict_row
 from dkgp.predictive import ArrayPredictive
 from dkgp.predictive.arrays import in_order, to_array
 from dkgp.tables import read_targets, read_weights
@@ -110,10 +111,16 @@ class Regressor(RegressorMixin, Estimator):
         """
         if return_std and return_cov:
             raise ValueError("Ask for return_std or return_cov, not both. The covariance's diagonal is std squared.")
-        if not (return_std or return_cov):
+        # A subclass that has its own distribution also has its own standard deviations.
+        if return_cov or (return_std and type(self).predict_dist is not Regressor.predict_dist):
+            dist = self.predict_dist(X, joint=return_cov, latent=latent)
+        else:
             posterior, x = self._posterior_and_inputs(X)
-            return to_array(posterior.mean(x))
-        dist = self.predict_dist(X, joint=return_cov, latent=latent)
+            if (quick := predict_row(posterior, x, return_std, latent)) is not None:
+                return quick
+            if not return_std:
+                return to_array(posterior.mean(x))
+            dist = ArrayPredictive(posterior(x, joint=False, latent=latent))
         mean = dist.mean
         if return_std:
             return mean, dist.std

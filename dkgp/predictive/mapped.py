@@ -14,7 +14,7 @@ from dkgp.predictive.limits import require_prediction
 from dkgp.predictive.quadrature import mehler_covariance, normal_cdf, normal_rule
 from dkgp.predictive.tensors import TensorPredictive
 
-_NODES, _ORDERS = 32, 16
+NODES, _ORDERS = 32, 16
 
 
 class Map(Protocol):
@@ -45,8 +45,8 @@ class Mapped(TensorPredictive):
     def _rule(self) -> tuple[Tensor, Tensor]:
         """Gauss-Hermite weights, and the values at the quantiles of their nodes, along a first axis."""
         base, mean = self.base, self.base.mean
-        require_prediction(mean.numel(), 3 * _NODES, mean.device)
-        nodes, weights = (part.view(-1, *[1] * mean.ndim) for part in normal_rule(_NODES, mean))
+        require_prediction(mean.numel(), 3 * NODES, mean.device)
+        nodes, weights = (part.view(-1, *[1] * mean.ndim) for part in normal_rule(NODES, mean))
         if isinstance(base, GaussianPredictive):
             return weights, self.map.outward(mean + base.std * nodes)
         return weights, self.map.outward(base.quantile(normal_cdf(nodes).clamp(1e-15, 1 - 1e-15)))
@@ -72,7 +72,7 @@ class Mapped(TensorPredictive):
         before = self.base.covariance
         what = f"The covariance of {before.shape[-1]:,} warped values"
         linalg.require_memory(32 * before.numel(), before.device, what, "Ask for fewer points.")
-        values = self._rule[1].movedim(0, -1).reshape(*before.shape[:-1], _NODES)
+        values = self._rule[1].movedim(0, -1).reshape(*before.shape[:-1], NODES)
         return mehler_covariance(values, before, self.variance.reshape(before.shape[:-1]), _ORDERS)
 
     @property

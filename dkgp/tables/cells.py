@@ -102,6 +102,11 @@ def composed(label: Any) -> Any:
     return unicodedata.normalize("NFC", label) if isinstance(label, str) else label
 
 
+def days_since_epoch(dates: Any) -> Any:
+    """Return NumPy's dates as float64 days from 1970."""
+    return (dates - _EPOCH) / _DAY
+
+
 def require_room(size: float, what: str, remedy: str) -> None:
     """Raise `TooLargeError` unless `size` bytes of main memory are free."""
     require_memory(size, torch.device("cpu"), what, remedy)
@@ -221,7 +226,7 @@ def _from_array(values: np.ndarray, label: str, spacing: float = 0.0) -> Cells:
             spacing = spacing or float(np.finfo(values.dtype).eps)
         return _numbers(values, label, spacing)
     if kind == "M":
-        return Cells(label, "date", (values - _EPOCH) / _DAY)
+        return Cells(label, "date", days_since_epoch(values))
     if kind == "m":
         return Cells(label, "duration", values / _DAY)
     cells = [_plain(value, label, row) for row, value in enumerate(values)]
