@@ -38,7 +38,7 @@ class QuickGP(Form):
             raise Unsupported
         if type(likelihood) is not Gaussian:
             raise Unsupported
-        self._prior_mean = _mean(process.parent.mean_function, trended is not None)
+        self._prior_mean = _mean(process.parent.mean_function, posterior._trend)
         self._noise = _noise(likelihood, likelihood.raw_variances)
         factors = [process.factor] if type(process) is Conditioned else [process._lower, process._root]
         self._factors, self._alpha = [view(factor.corner) for factor in factors], process.alpha.detach().mT
@@ -95,7 +95,7 @@ class QuickAverage(Form):
         points, trend = members.points[0], priors.trend
         self.is_gaussian, self._weights = posterior._matched, view(posterior.weights)
         self._of_kernels = kernels.of_prior(priors, _points(points))
-        self._prior_mean = _mean(priors.mean_function, trend is not None)
+        self._prior_mean = _mean(priors.mean_function, trend)
         self._noise = _noise(priors.likelihood, priors._raw_noise)
         self._factors, self._alpha = view(members.factor.corner), view(members.alpha)
         self._of_trend = _trend_covariances(trend, points)
@@ -131,12 +131,14 @@ def _points(points: Tensor) -> np.ndarray:
     return view(points)
 
 
-def _mean(mean: Any, has_trend: bool) -> OfPoint:
+def _mean(mean: Any, trend: Trend | None) -> OfPoint:
     """Return a prior mean. One that has a trend is dkgp's own: a plane in standardised units."""
     if type(mean) is ZeroMean:
         return lambda x: 0.0
-    if not has_trend:
+    if trend is None:
         return lambda x: mean(torch.from_numpy(x[None])).item()
+    if type(trend) is not Trend:
+        raise Unsupported
     level = (mean.y_center + mean.y_scale * mean.base_mean.intercept).item()
     if not len(mean.base_mean.slopes):
         return lambda x: level
