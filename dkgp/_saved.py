@@ -2,13 +2,15 @@
 
 A name, once written to a file, is kept for good. To change a class's fields, raise `FORMAT_VERSION` and add a step in
 `storage/migrations.py`.
+
+The registry imports this module when it first needs one of these classes. Those that a plain GP has no use for are
+declared by the functions in `DEFERRED`, which it calls in turn while it lacks a class.
 """
 
 import inspect
+from functools import cache
 
-from dkgp import bo, estimators, infinite, kernels, likelihoods, models, posteriors
-from dkgp.bo.regressors import SearchKernel
-from dkgp.bo.surrogates import Surrogates
+from dkgp import estimators, infinite, kernels, likelihoods, posteriors
 from dkgp.data.kept import KeptRows
 from dkgp.estimators.attributes import Record, WarmState
 from dkgp.estimators.stream import Stream
@@ -22,16 +24,6 @@ from dkgp.likelihoods.censored import Censored
 from dkgp.likelihoods.exposed import Exposed
 from dkgp.models import ExactPosterior
 from dkgp.models.deep.posterior import DeepPosterior
-from dkgp.models.laplace.blockwise import Blockwise
-from dkgp.models.laplace.evidence import Evidence
-from dkgp.models.laplace.full import Full
-from dkgp.models.laplace.heads import ClassHead, Misfit, NoiseHead
-from dkgp.models.laplace.linearization import Linearization
-from dkgp.models.laplace.subspace import Subspace
-from dkgp.models.machines.kernel import InducingFeatures, LowRankPlusDiagonal, MachineKernel, Stage
-from dkgp.models.processes.draws import FixedLayer, HiddenDraws, ProcessKernel
-from dkgp.models.processes.posterior import InducingDraws, ProcessPosterior, RowPrior
-from dkgp.models.tabular.spread import Modulated, Spread, VaryingNoise
 from dkgp.networks import Residual
 from dkgp.posteriors.asinh import AsinhWarped
 from dkgp.posteriors.averaged import AveragedPosterior
@@ -64,9 +56,12 @@ def _arguments(cls: type) -> str:
     return " ".join(one.name for one in named if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD))
 
 
-for _family in "AutoGP", "GP", "DeepKernel", "DeepKernelProcess", "DeepKernelMachine", "Laplace":
-    for _name in f"{_family}Regressor", f"{_family}Classifier":
-        register_object(_name, getattr(estimators, _name), "options attributes encoder record target_names notes")
+def _register_estimators(*families: str) -> None:
+    for name in (family + kind for family in families for kind in ("Regressor", "Classifier")):
+        register_object(name, getattr(estimators, name), "options attributes encoder record target_names notes")
+
+
+_register_estimators("GP")
 register_object("Record", Record, "warm refit_label n_rows spreads sketch target_label rows stream")
 register_object("Stream", Stream, "table y weights noise fitted scheduled extra")
 register_object("KeptRows", KeptRows, "x y weights noise fitted")
@@ -91,13 +86,6 @@ register_object("repairs.Tailed", Tailed, "probe", arguments="inner shape")
 register_object("CorrelatedOutputs", CorrelatedOutputs, "probe", arguments="stacked center scale noise")
 register_object("OnLevels", OnLevels, "probe", arguments="inner levels")
 register_object("DeepPosterior", DeepPosterior, "probe features", arguments="kernel sketch inner probes")
-register_object("ProcessPosterior", ProcessPosterior, "probe", arguments="draws given evidence added")
-register_object(
-    "LaplacePosterior",
-    models.LaplacePosterior,
-    "probe",
-    arguments="linearization head evidence prior_precision factor structure skipped steps",
-)
 register_object("repairs.Conformal", posteriors.Conformal, "probe", arguments="inner scores")
 register_object("repairs.Rescaled", posteriors.Rescaled, "probe", arguments="inner factor")
 register_object("repairs.ClassWeighted", ClassWeighted, "probe", arguments="inner values balanced")
@@ -109,34 +97,13 @@ register_object("Prior", Prior, "kernel mean")
 register_object("Trend", Trend, "columns center scale information score is_centered missed")
 register_object("Levels", Levels, "column label values center scale noise")
 register_object("SampledPriors", SampledPriors, "kernel mean likelihood trend draws")
-register_object("RowPrior", RowPrior, "kernel mean")
 register_object("Conditioned", Conditioned, "parent x y noise jitter alpha")
 register_object("Iterative", Iterative, "parent x y noise alpha backend")
 register_object("Inducing", Inducing, "parent points shift triangles root_diagonal")
 register_object("Collapsed", Collapsed, "parent points shift triangles root_diagonal trust")
 register_object("Neighbors", Neighbors, "parent x y noise count basis carried origin is_added")
 register_object("Effects", Effects, "parent x y noise inducing")
-register_object("InducingDraws", InducingDraws, "parent points shift triangles root_diagonal")
 
-register_object("laplace.Linearization", Linearization, "network names example center scale")
-register_object("laplace.NoiseHead", NoiseHead, "level scale variance gaps ratios")
-register_object("laplace.ClassHead", ClassHead, "n_outputs link")
-register_object("laplace.Evidence", Evidence, "curvature misfit norms sizes")
-register_object("laplace.Misfit", Misfit, "constant count squares")
-register_object("laplace.Blockwise", Blockwise, "values left right")
-register_object("laplace.Full", Full, "matrix sizes")
-register_object("laplace.Subspace", Subspace, "rows mix missed")
-
-register_object(
-    "bo.Optimizer",
-    bo.Optimizer,
-    "history pending asked fits candidates replaced",
-    options="space rules directions surrogate n_constraints n_initial reference_point random_state",
-)
-register_object("bo.Evaluation", bo.Evaluation, "point value constraints noise_variance")
-for _name in ["Real", "Integer", "Categorical", "Task", "Fidelity", "Target", "Linear", "Forbid", "AtMost", "OnlyIf"]:
-    register_object(f"bo.{_name}", getattr(bo, _name), _arguments(getattr(bo, _name)))
-register_object("bo.Surrogates", Surrogates, "models count afresh")
 
 register_object("Encoder", Encoder, "fields names")
 register_object("ImageEncoder", ImageEncoder, "shape flat")
@@ -163,7 +130,6 @@ for _name, _fields in {
 
 register_module("RBF", kernels.RBF, "columns")
 register_module("Matern", kernels.Matern, "nu columns")
-register_module("bo.SearchKernel", SearchKernel, "nu columns")
 register_module("RationalQuadratic", kernels.RationalQuadratic, "columns")
 register_module("Periodic", kernels.Periodic, "columns")
 register_module("SpectralMixture", kernels.SpectralMixture, "n_components columns")
@@ -176,9 +142,6 @@ register_module("Additive", kernels.Additive, "columns n_pieces log_skewed")
 register_module("WarpedKernel", kernels.Warped, "base columns n_pieces log_skewed")
 register_module("Thresholds", kernels.Thresholds, "base columns n_pieces log_skewed")
 register_module("Mahalanobis", kernels.Mahalanobis, "base columns log_skewed")
-register_module("Spread", Spread)
-register_module("Modulated", Modulated, "base spread")
-register_module("VaryingNoise", VaryingNoise, "spread")
 register_module("ArcCosine", kernels.ArcCosine, "columns bias")
 register_module("DeepKernel", kernels.DeepKernel, "network base columns input_shape")
 register_module("Standardized", Standardized, "base_kernel center scale variance")
@@ -200,40 +163,114 @@ register_module("infinite.Finite", Finite, "layer weight bias")
 register_module("NNGP", kernels.NNGP, "input_shape columns", net=lambda kernel: kernel.architecture)
 register_module("NTK", kernels.NTK, "input_shape columns", net=lambda kernel: kernel.architecture)
 register_module("EmpiricalNTK", kernels.EmpiricalNTK, "network outputs input_shape weights columns")
-register_module("InputLayer", models.InputLayer, "points")
-register_module("WishartLayer", models.WishartLayer, "n_inducing width approximation")
-register_module("InverseWishartLayer", models.InverseWishartLayer, "n_inducing")
-register_module("GPLayer", models.GPLayer, "n_inducing width")
-register_module("OutputLayer", models.OutputLayer, "n_inducing", n_outputs=lambda layer: len(layer.level))
-register_module(
-    "DeepKernelProcess",
-    models.DeepKernelProcess,
-    "inputs hidden likelihood n_rows n_samples exact",
-    output=lambda model: model.outputs,
-    dtype=lambda model: model.precision,
-)
-register_module("FixedLayer", FixedLayer, "kernel")
-register_module("HiddenDraws", HiddenDraws, "inputs", layers=lambda draws: list(draws.layers))
-register_module("ProcessKernel", ProcessKernel, "draws base")
 register_module("NormalizedGaussian", kernels.NormalizedGaussian, "columns bias")
-register_module("PatchLayer", models.PatchLayer, "patches")
-register_module("FreeOutputLayer", models.FreeOutputLayer, "n_inducing", n_outputs=lambda layer: len(layer.level))
-register_module("KernelLayer", models.KernelLayer)
-register_module("GramLayer", models.GramLayer, "n_inducing regularization divergence stochastic decorrelate")
-register_module("NormLayer", models.NormLayer)
-register_module("ConvLayer", models.ConvLayer, "n_in n_out size stride")
-register_module("PoolLayer", models.PoolLayer, "independent")
-register_module("SkipLayer", models.SkipLayer, main=lambda _: [])
-register_module(
-    "DeepKernelMachine",
-    models.DeepKernelMachine,
-    "inputs output likelihood n_rows column_regularization augment",
-    layers=lambda _: [],
-    dtype=lambda model: model.precision,
-)
-register_module("MachineStage", Stage, "kernel")
-register_module("MachineKernel", MachineKernel, "inputs", stages=lambda _: [])
-register_module(
-    "InducingFeatures", InducingFeatures, "inputs kernel", layers=lambda _: [], dtype=lambda network: network.precision
-)
-register_module("LowRankPlusDiagonal", LowRankPlusDiagonal)
+
+
+@cache
+def _other_families() -> None:
+    from dkgp import models
+    from dkgp.models.laplace.blockwise import Blockwise
+    from dkgp.models.laplace.evidence import Evidence
+    from dkgp.models.laplace.full import Full
+    from dkgp.models.laplace.heads import ClassHead, Misfit, NoiseHead
+    from dkgp.models.laplace.linearization import Linearization
+    from dkgp.models.laplace.subspace import Subspace
+    from dkgp.models.machines.kernel import InducingFeatures, LowRankPlusDiagonal, MachineKernel, Stage
+    from dkgp.models.processes.draws import FixedLayer, HiddenDraws, ProcessKernel
+    from dkgp.models.processes.posterior import InducingDraws, ProcessPosterior, RowPrior
+    from dkgp.models.tabular.spread import Modulated, Spread, VaryingNoise
+
+    _register_estimators("AutoGP", "DeepKernel", "DeepKernelProcess", "DeepKernelMachine", "Laplace")
+    register_object("ProcessPosterior", ProcessPosterior, "probe", arguments="draws given evidence added")
+    register_object(
+        "LaplacePosterior",
+        models.LaplacePosterior,
+        "probe",
+        arguments="linearization head evidence prior_precision factor structure skipped steps",
+    )
+    register_object("RowPrior", RowPrior, "kernel mean")
+    register_object("InducingDraws", InducingDraws, "parent points shift triangles root_diagonal")
+    register_object("laplace.Linearization", Linearization, "network names example center scale")
+    register_object("laplace.NoiseHead", NoiseHead, "level scale variance gaps ratios")
+    register_object("laplace.ClassHead", ClassHead, "n_outputs link")
+    register_object("laplace.Evidence", Evidence, "curvature misfit norms sizes")
+    register_object("laplace.Misfit", Misfit, "constant count squares")
+    register_object("laplace.Blockwise", Blockwise, "values left right")
+    register_object("laplace.Full", Full, "matrix sizes")
+    register_object("laplace.Subspace", Subspace, "rows mix missed")
+    register_module("Spread", Spread)
+    register_module("Modulated", Modulated, "base spread")
+    register_module("VaryingNoise", VaryingNoise, "spread")
+    register_module("InputLayer", models.InputLayer, "points")
+    register_module("WishartLayer", models.WishartLayer, "n_inducing width approximation")
+    register_module("InverseWishartLayer", models.InverseWishartLayer, "n_inducing")
+    register_module("GPLayer", models.GPLayer, "n_inducing width")
+    register_module("OutputLayer", models.OutputLayer, "n_inducing", n_outputs=lambda layer: len(layer.level))
+    register_module(
+        "DeepKernelProcess",
+        models.DeepKernelProcess,
+        "inputs hidden likelihood n_rows n_samples exact",
+        output=lambda model: model.outputs,
+        dtype=lambda model: model.precision,
+    )
+    register_module("FixedLayer", FixedLayer, "kernel")
+    register_module("HiddenDraws", HiddenDraws, "inputs", layers=lambda draws: list(draws.layers))
+    register_module("ProcessKernel", ProcessKernel, "draws base")
+    register_module("PatchLayer", models.PatchLayer, "patches")
+    register_module("FreeOutputLayer", models.FreeOutputLayer, "n_inducing", n_outputs=lambda layer: len(layer.level))
+    register_module("KernelLayer", models.KernelLayer)
+    register_module("GramLayer", models.GramLayer, "n_inducing regularization divergence stochastic decorrelate")
+    register_module("NormLayer", models.NormLayer)
+    register_module("ConvLayer", models.ConvLayer, "n_in n_out size stride")
+    register_module("PoolLayer", models.PoolLayer, "independent")
+    register_module("SkipLayer", models.SkipLayer, main=lambda _: [])
+    register_module(
+        "DeepKernelMachine",
+        models.DeepKernelMachine,
+        "inputs output likelihood n_rows column_regularization augment",
+        layers=lambda _: [],
+        dtype=lambda model: model.precision,
+    )
+    register_module("MachineStage", Stage, "kernel")
+    register_module("MachineKernel", MachineKernel, "inputs", stages=lambda _: [])
+    register_module(
+        "InducingFeatures",
+        InducingFeatures,
+        "inputs kernel",
+        layers=lambda _: [],
+        dtype=lambda network: network.precision,
+    )
+    register_module("LowRankPlusDiagonal", LowRankPlusDiagonal)
+
+
+@cache
+def _searches() -> None:
+    from dkgp import bo
+    from dkgp.bo.regressors import SearchKernel
+    from dkgp.bo.surrogates import Surrogates
+
+    register_object(
+        "bo.Optimizer",
+        bo.Optimizer,
+        "history pending asked fits candidates replaced",
+        options="space rules directions surrogate n_constraints n_initial reference_point random_state",
+    )
+    register_object("bo.Evaluation", bo.Evaluation, "point value constraints noise_variance")
+    for name in [
+        "Real",
+        "Integer",
+        "Categorical",
+        "Task",
+        "Fidelity",
+        "Target",
+        "Linear",
+        "Forbid",
+        "AtMost",
+        "OnlyIf",
+    ]:
+        register_object(f"bo.{name}", getattr(bo, name), _arguments(getattr(bo, name)))
+    register_object("bo.Surrogates", Surrogates, "models count afresh")
+    register_module("bo.SearchKernel", SearchKernel, "nu columns")
+
+
+DEFERRED = _other_families, _searches

@@ -1,10 +1,12 @@
 """The classes that a file may name, and their schemas. Loading builds no others, so it runs no code from the file."""
 
 import dataclasses
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 from dkgp._checks import listing
+from dkgp._state.imports import importing
 
 # Files put this before the names of the caller's classes, so that no later class of dkgp's can clash with one.
 CUSTOM = "custom:"
@@ -42,8 +44,42 @@ class Entry:
         return " and ".join(f"{verb} {listing(sorted(names))}" for verb, names in problems.items() if names)
 
 
-BY_NAME: dict[str, Entry] = {}
-BY_CLASS: dict[type, Entry] = {}
+class _Entries(MutableMapping[Any, Entry]):
+    """A table in which `dkgp._saved` declares dkgp's own classes once one is wanted, since it must import them."""
+
+    def __init__(self, may_be_ours: Callable[[Any], bool]) -> None:
+        self._known: dict[Any, Entry] = {}
+        self._may_be_ours = may_be_ours
+
+    def _declare(self, key: Any = None) -> None:
+        """Declare classes until the `key` is among them, or else all."""
+        with importing():
+            for declare in importlib.import_module("dkgp._saved").DEFERRED:
+                if key not in self._known:
+                    declare()
+
+    def __getitem__(self, key: Any) -> Entry:
+        if key not in self._known and self._may_be_ours(key):
+            self._declare(key)
+        return self._known[key]
+
+    def __setitem__(self, key: Any, entry: Entry) -> None:
+        self._known[key] = entry
+
+    def __delitem__(self, key: Any) -> None:
+        del self._known[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        self._declare()
+        return iter(self._known)
+
+    def __len__(self) -> int:
+        self._declare()
+        return len(self._known)
+
+
+BY_NAME: MutableMapping[str, Entry] = _Entries(lambda name: not str(name).startswith(CUSTOM))
+BY_CLASS: MutableMapping[type, Entry] = _Entries(lambda cls: str(cls.__module__).startswith("dkgp."))
 
 
 def register_object(name: str, cls: Any, fields: str, **dicts: str) -> None:
