@@ -1,30 +1,53 @@
 """Gaussian processes and deep kernels: predictions with error bars that you can trust."""
 
-from dkgp._native import keops as _keops  # noqa: F401, I001 (it must come before GPyTorch)
-from dkgp import bo, exceptions, infinite, kernels, likelihoods, metrics, models, plot, solvers
-from dkgp import _saved  # noqa: F401 (_saved fills the registry)
+from typing import TYPE_CHECKING
+
+from dkgp._native import keops_first as _keops_first
+from dkgp._state.imports import lazy as _lazy
 from dkgp._version import __version__
-from dkgp.comparison import compare
-from dkgp.estimators import (
-    DeepKernelClassifier,
-    DeepKernelMachineClassifier,
-    DeepKernelMachineRegressor,
-    DeepKernelProcessClassifier,
-    DeepKernelProcessRegressor,
-    DeepKernelRegressor,
-    AutoGPClassifier,
-    AutoGPRegressor,
-    GPClassifier,
-    GPRegressor,
-    LaplaceClassifier,
-    LaplaceRegressor,
+
+if TYPE_CHECKING:
+    from dkgp import bo, exceptions, infinite, kernels, likelihoods, metrics, models, plot, solvers
+    from dkgp.comparison import compare
+    from dkgp.estimators import (
+        AutoGPClassifier,
+        AutoGPRegressor,
+        DeepKernelClassifier,
+        DeepKernelMachineClassifier,
+        DeepKernelMachineRegressor,
+        DeepKernelProcessClassifier,
+        DeepKernelProcessRegressor,
+        DeepKernelRegressor,
+        GPClassifier,
+        GPRegressor,
+        LaplaceClassifier,
+        LaplaceRegressor,
+    )
+    from dkgp.estimators.calibration import calibrate, conformalize
+    from dkgp.laplace import linearize
+    from dkgp.predictive import Posterior, Predictive
+    from dkgp.storage import load, register, save
+    from dkgp.tables.files import read_csv
+    from dkgp.training import train
+
+_keops_first.arrange()
+_lazy(
+    __name__,
+    {
+        "comparison": "compare",
+        "estimators": (
+            "AutoGPClassifier AutoGPRegressor DeepKernelClassifier DeepKernelMachineClassifier "
+            "DeepKernelMachineRegressor DeepKernelProcessClassifier DeepKernelProcessRegressor DeepKernelRegressor "
+            "GPClassifier GPRegressor LaplaceClassifier LaplaceRegressor"
+        ),
+        "estimators.calibration": "calibrate conformalize",
+        "laplace": "linearize",
+        "predictive": "Posterior Predictive",
+        "storage": "load register save",
+        "tables.files": "read_csv",
+        "training": "train",
+    },
 )
-from dkgp.estimators.calibration import calibrate, conformalize
-from dkgp.laplace import linearize
-from dkgp.predictive import Posterior, Predictive
-from dkgp.storage import load, register, save
-from dkgp.tables.files import read_csv
-from dkgp.training import train
 
 __all__ = [
     "AutoGPClassifier",

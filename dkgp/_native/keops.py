@@ -1,7 +1,7 @@
 """Importing KeOps, if it is installed, without noise and without letting it break anything.
 
 GPyTorch imports KeOps by itself. That prints warnings, starts a compiler, and crashes if KeOps's cache folder is
-unusable. So dkgp goes first, and marks KeOps as absent if it cannot start or `DKGP_NATIVE` is 0.
+unusable. So `keops_first` runs this first, and it marks KeOps as absent if it cannot start or `DKGP_NATIVE` is 0.
 """
 
 import contextlib

@@ -1,5 +1,6 @@
 """Kernels whose parameters are in the caller's units. Each is a `gpytorch.kernels.Kernel`."""
 
+from dkgp._state.imports import lazy
 from dkgp.kernels.base import Hyperparameter, Kernel
 from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.dot_product import ArcCosine, Linear, NormalizedGaussian
@@ -13,6 +14,8 @@ from dkgp.kernels.periodic import Periodic, SpectralMixture
 from dkgp.kernels.stationary import RBF, Matern, RationalQuadratic
 from dkgp.kernels.sums import Sum
 from dkgp.kernels.tabular import Additive
+
+lazy(__name__)
 
 __all__ = [
     "NNGP",

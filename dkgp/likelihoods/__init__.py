@@ -1,5 +1,6 @@
 """Likelihoods: the distribution of an observation, given the latent functions. Subclass `Likelihood` for your own."""
 
+from dkgp._state.imports import lazy
 from dkgp.likelihoods.base import Beliefs, Likelihood
 from dkgp.likelihoods.beta import Beta
 from dkgp.likelihoods.binomial import Binomial
@@ -12,6 +13,8 @@ from dkgp.likelihoods.registry import NAMED as NAMED
 from dkgp.likelihoods.registry import resolve as resolve
 from dkgp.likelihoods.regression import Heteroscedastic, Poisson, StudentT
 from dkgp.likelihoods.tweedie import Tweedie
+
+lazy(__name__)
 
 __all__ = [
     "Beliefs",

@@ -1,5 +1,6 @@
 """Ways to fit a GP and to condition it on data. `GPRegressor(inference=...)` takes one, or its name."""
 
+from dkgp._state.imports import lazy
 from dkgp.data import Dataset
 from dkgp.runtime import Budget
 from dkgp.solvers.base import Cost, FitResult, GPPrior, Problem, Solution, Solver
@@ -11,6 +12,8 @@ from dkgp.solvers.sgpr import SGPR
 from dkgp.solvers.svgp import SVGP
 from dkgp.solvers.vecchia import Vecchia
 from dkgp.training import FitContext
+
+lazy(__name__)
 
 __all__ = [
     "CG",

@@ -1,1 +1,5 @@
 """Deep kernel machines: the infinite-width limit that keeps representation learning."""
+
+from dkgp._state.imports import lazy
+
+lazy(__name__)
