@@ -72,6 +72,9 @@ assert np.allclose(dkgp.load(path).predict(x[:1], return_std=True), model.predic
 others = [f"dkgp.models.{name}" for name in ("deep.model", "laplace", "machines", "processes", "tabular")]
 assert not loaded("dkgp.bo", "dkgp.plot", "botorch", "matplotlib", *others), loaded("dkgp")
 
+with torch.inference_mode(), torch.device("meta"):
+    constant = dkgp.bo.model.warp.BENDS
+assert constant.is_cpu and not constant.is_inference()
 assert dkgp.models.laplace.heads.LINKS and dkgp.tables.files.read_csv is dkgp.read_csv and dkgp.kernels.Matern
 for name in "bo.Real", "SkipLayer":
     try:

@@ -8,7 +8,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -24,13 +24,26 @@ def importing() -> Iterator[None]:
         yield
         return
     filters: Any = warnings.filters
-    with _turn:
+    with _turn, _usual_modes():
         filters.insert(0, _FILTER)
         try:
             yield
         finally:
             with suppress(ValueError):
                 filters.remove(_FILTER)
+
+
+@contextmanager
+def _usual_modes() -> Iterator[None]:
+    """Keep the caller's inference mode and default device from the tensors that a module makes as constants."""
+    with ExitStack() as stack:
+        if "torch" in sys.modules:
+            import torch
+
+            stack.enter_context(torch.inference_mode(False))
+            if torch.empty(0).device.type != "cpu":
+                stack.enter_context(torch.device("cpu"))
+        yield
 
 
 def _is_within_import() -> bool:
