@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from dkgp.estimators.calibration import calibrate, conformalize
     from dkgp.laplace import linearize
     from dkgp.predictive import Posterior, Predictive
+    from dkgp.sensitivities import sensitivity
+    from dkgp.serving import export
     from dkgp.storage import load, register, save
     from dkgp.tables.files import read_csv
     from dkgp.training import train
@@ -43,6 +45,8 @@ _lazy(
         "estimators.calibration": "calibrate conformalize",
         "laplace": "linearize",
         "predictive": "Posterior Predictive",
+        "sensitivities": "sensitivity",
+        "serving": "export",
         "storage": "load register save",
         "tables.files": "read_csv",
         "training": "train",
@@ -70,6 +74,7 @@ __all__ = [
     "compare",
     "conformalize",
     "exceptions",
+    "export",
     "infinite",
     "kernels",
     "likelihoods",
@@ -81,6 +86,7 @@ __all__ = [
     "read_csv",
     "register",
     "save",
+    "sensitivity",
     "solvers",
     "train",
 ]
