@@ -186,6 +186,7 @@ class Estimator(Slopes, BaseEstimator, ABC):
                 posterior = with_censored_rows(posterior, rows.x, rows.y.squeeze(1), noise, rows.weights)
             else:
                 posterior = posterior.condition_on(rows.x, rows.y.squeeze(1), noise, weights=rows.weights)
+            posterior, kept = self._family.after_more_rows(posterior, kept, as_kernel_sees(posterior, rows.x))
             shown = reading.behind_layers(posterior, rows, layer := recorded_layer(posterior))
             rows, count = reading.behind_layers(posterior, rows), self._record.n_rows
             count = count and count + len(rows.x)

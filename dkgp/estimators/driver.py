@@ -45,9 +45,8 @@ def fit(estimator: Any, X: Any, y: Any, weights: Any, noise: Any, validation_dat
         held_out = reading.validation_rows(estimator, validation_data, example, encoder, context.device, scheme)
         data = given and given.encoded(encoder, owner, context.device)
         family = replace(family, inducing_points=reading.points(family.inducing_points, encoder, owner, context.device))
-        if (
-            slopes := None if gradients is None else read_gradients(gradients, X, weights, example, encoder)
-        ) is not None:
+        slopes = None if gradients is None else read_gradients(gradients, X, weights, example, encoder)
+        if slopes is not None:
             family = replace(family, gradients=slopes.to(context.device))
         if is_classifier := estimator._targets_attribute == "classes_":
             kinds = Labels.of(estimator, y, given, example.targets, goes_on=classes is not None)

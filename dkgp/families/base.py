@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import gpytorch
 import torch
+from torch import Tensor
 
 from dkgp import likelihoods
 from dkgp._checks import as_float64, check_auto, check_choice, check_non_negative
@@ -120,6 +121,13 @@ class Family(ABC):
         posterior: Posterior, diagnostics: dict[str, Any], count: int, inference: Any
     ) -> tuple[Posterior, dict[str, Any]]:
         """Return the posterior that is to take `count` more rows, and its diagnostics. `inference` is the option."""
+        return posterior, diagnostics
+
+    @staticmethod
+    def after_more_rows(
+        posterior: Posterior, diagnostics: dict[str, Any], x: Tensor
+    ) -> tuple[Posterior, dict[str, Any]]:
+        """Return the posterior to keep, and its diagnostics, once it has taken rows at x."""
         return posterior, diagnostics
 
     @staticmethod

@@ -98,10 +98,11 @@ class GP(Family):
         if kind and kind.joins_outputs:
             return [_Observing.over(kind, self, data, each, context)]
         if kind:
-            own = [
-                replace(self, gradients=None if self.gradients is None else self.gradients[..., i])
-                for i in range(count)
-            ]
+            own = (
+                [self] * count
+                if self.gradients is None
+                else [replace(self, gradients=g) for g in self.gradients.unbind(-1)]
+            )
             return [_Observing.over(kind, own[i], part.data, [each[i]], context) for i, part in enumerate(parts)]
         common = replace(self, likelihood=each[0]).with_solver(data, context, count)
         return [
@@ -188,6 +189,13 @@ class GP(Family):
         choice = {"inference": "vecchia", "reason": f"partial_fit has taken the rows over {limit:,}"}
         kept = {key: value for key, value in diagnostics.items() if key != "residual"}
         return inner, kept | each[0].diagnostics | choice
+
+    @staticmethod
+    def after_more_rows(
+        posterior: Posterior, diagnostics: dict[str, Any], x: Tensor
+    ) -> tuple[Posterior, dict[str, Any]]:
+        posterior, found = monotonic.renewed(posterior, x)
+        return posterior, diagnostics | found
 
     @staticmethod
     def describe(posterior: Posterior, diagnostics: dict[str, Any]) -> dict[str, Any]:

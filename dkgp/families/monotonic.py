@@ -18,7 +18,7 @@ from dkgp.likelihoods import Likelihood
 from dkgp.posteriors import IndependentOutputs, layers, outputs_of
 from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.gp import GPPosterior
-from dkgp.posteriors.monotone import Constraint, Monotone, least_variance, with_differences
+from dkgp.posteriors.monotone import LEAST, Constraint, Monotone, least_variance, with_differences
 from dkgp.posteriors.process import prior_of
 from dkgp.predictive import Posterior
 from dkgp.solvers import SGPR, SVGP, FitContext, FitResult, Solver, Vecchia
@@ -67,7 +67,8 @@ def constrained(result: FitResult, signs: dict[int, int], data: Dataset, context
 
 def renewed(posterior: Posterior, added: Tensor) -> tuple[Posterior, dict[str, Any]]:
     """Return a posterior that has taken more rows, with any constraint placed afresh; and entries of `diagnostics_`."""
-    each, found = outputs_of(posterior), []
+    each: list[Any] = outputs_of(posterior)
+    found = []
     if not isinstance(each[0], Monotone):
         return posterior, {}
     for i, old in enumerate(each):
@@ -75,7 +76,7 @@ def renewed(posterior: Posterior, added: Tensor) -> tuple[Posterior, dict[str, A
         x = torch.cat([old.inner._processes[0].known_inputs, added])
         each[i], own = _placed(old.inner, signs, x, {column: f"encoded column {column}" for column in signs})
         found.append(own)
-    inner = IndependentOutputs(each) if posterior.output_shape else each[0]
+    inner: Posterior = IndependentOutputs(each) if posterior.output_shape else each[0]
     for layer in reversed(layers(posterior)):
         inner = layer.around(inner)
     return inner, {key: max(one[key] for one in found) for key in found[0]}
@@ -107,11 +108,11 @@ def _placed(gp: GPPosterior, signs: dict[int, int], x: Tensor, labels: dict[int,
         chosen = torch.cat([chosen, more])
         model = Monotone(gp, replace(pool, above=pool.above[chosen], below=pool.below[chosen]))
         moved = (mean + model.weights @ across).index_fill(0, chosen, torch.inf)
-        order = (moved * rise).argsort()[: (moved < 0).sum()]
+        order = ((moved - LEAST / 2) * rise).argsort()[: (is_wrong := moved < LEAST / 2).sum()]
         if len(chosen) < _POINTS_FOR_DRAWS:
             root = linalg.cholesky(model.correlation + 1e-4 * torch.eye(len(chosen)).to(mean))[0]
             free = (1 - linalg.Factor(root).solve(across).square().sum(0)).clamp_min(0).sqrt()
-            score = (moved / free).masked_fill((free < _KNOWN) | (moved < 0), torch.inf)
+            score = (moved / free).masked_fill((free < _KNOWN) | is_wrong, torch.inf)
             order = torch.cat([order, score.argsort()[: (score < _SAFE).sum()]])
         if not len(order) or len(chosen) == MOST_POINTS:
             break
@@ -119,7 +120,7 @@ def _placed(gp: GPPosterior, signs: dict[int, int], x: Tensor, labels: dict[int,
 
 
 def _reversal(model: Monotone, x: Tensor, labels: dict[int, str]) -> float:
-    """Return the most that the function's mean goes the wrong way, along lines through some rows. Warn if it is much."""
+    """Return the most that the function's mean goes the wrong way along lines through some rows. Warn if much."""
     rows, worst = x[torch.linspace(0, len(x) - 1, _LINES if x.shape[1] > 1 else 1).long().unique()], {}
     for (column, label), sign in zip(labels.items(), model.constraint.steps.sign(), strict=True):
         lines = rows[:, None].repeat(1, _ALONG * _LINES // len(rows), 1)
@@ -176,7 +177,7 @@ def _difference_moments(gp: GPPosterior, pairs: Tensor) -> tuple[Tensor, Tensor]
 
 def _between(gp: GPPosterior, some: Tensor, others: Tensor) -> Tensor:
     """Return the covariance `(n, m)` between the differences within pairs `(n, 2, d)` and within pairs `(m, 2, d)`."""
-    across = with_differences(gp, *some.unbind(1), others.flatten(0, 1))
+    across = with_differences(gp, some[:, 0], some[:, 1], others.flatten(0, 1))
     return across[:, ::2] - across[:, 1::2]
 
 

@@ -1,4 +1,4 @@
-"""A regressor's `exposure`, `censored`, `fidelity` and `monotonic`: the options and the rows that its family then sees."""
+"""A regressor's `exposure`, `censored`, `fidelity` and `monotonic`: the options and rows that its family sees."""
 
 import copy
 from dataclasses import dataclass, field, replace

@@ -9,21 +9,30 @@ from dkgp._warnings import quietly
 from dkgp.data import Dataset
 from dkgp.kernels.summary import location_and_scale
 from dkgp.posteriors.exact import ExactPosterior
-from dkgp.solvers import FitContext, FitResult
+from dkgp.posteriors.process import prior_of
+from dkgp.solvers import FitContext, FitResult, GPPrior
 from dkgp.training.run import COMPLETE
 
 MOST_ROWS = 1000
 # Noise below this share of the targets' variance is next to none.
 _QUIET = 1e-3
-# The evidence, in nats, that the smoother kernel must gain. It is the more confident, so a mistake would cost more.
-_MARGIN = 10.0
+# The nats that the smoother kernel must gain: in evidence, and for each row that is left out. The second is about a
+# third of the error. Below that the Matérn is kept, since its intervals are the safer.
+_MARGIN, _GAIN_EACH = 10.0, 1.1
+# The smoother kernel's errors have heavy tails, so its most probable variance gives intervals that are too narrow.
+_WIDER = 2.0
 # Its search starts from this multiple of the lengthscales, which gives about the same correlation between near rows.
 _SHORTER = 0.5
 _MOST_RESIDUAL = 1e-4
 
 
-def solved(gp: Any, data: Dataset, context: FitContext, previous: FitResult | None) -> FitResult:
-    """Return `gp.solve`. With the default kernel and no noise, try ν = ∞ too, and keep it if the evidence is clear."""
+def solved(
+    gp: Any, data: Dataset, context: FitContext, previous: FitResult | None, is_careful: bool = True
+) -> FitResult:
+    """Return `gp.solve`. With the default kernel and no noise, try ν = ∞ too, and keep it if it is far better.
+
+    A caller that calibrates the intervals itself need not be careful, and then keeps it if it is better at all.
+    """
     if gp.kernel is not None or not gp.optimize:
         return gp.solve(data, context, previous)
     if previous and getattr(previous.kernel, "nu", None) == math.inf:  # new rows may have shown a kink
@@ -36,8 +45,21 @@ def solved(gp: Any, data: Dataset, context: FitContext, previous: FitResult | No
     is_sound = smooth.history.stopped in COMPLETE and smooth.posterior.residual < _MOST_RESIDUAL
     if not (is_sound and smooth.log_evidence > rough.log_evidence + _MARGIN):
         return rough
+    if _left_out(smooth) < _left_out(rough) + _GAIN_EACH * is_careful:
+        return rough
     rough.history.follow(smooth.history, "nu=inf")
-    return replace(smooth, history=rough.history)
+    if not is_careful:
+        return replace(smooth, history=rough.history)
+    smooth.kernel.variance = _WIDER * smooth.kernel.variance
+    prior = GPPrior(smooth.kernel, prior_of(smooth.posterior._processes[0]).mean_function)
+    posterior, log_evidence, _ = gp.solver.condition(prior, smooth.likelihood, data, context)
+    return replace(smooth, posterior=posterior, log_evidence=log_evidence, history=rough.history)
+
+
+def _left_out(fit: FitResult) -> float:
+    """Return the mean log density of the distinct rows, each left out."""
+    rows, mean = fit.posterior._rows.canonical(), prior_of(fit.posterior._processes[0]).mean_function
+    return ExactPosterior(fit.kernel, mean, fit.likelihood, *rows).leave_one_out().log_prob(rows.y).mean().item()
 
 
 def _is_worth_a_trial(fit: FitResult, data: Dataset, context: FitContext) -> bool:
@@ -46,7 +68,7 @@ def _is_worth_a_trial(fit: FitResult, data: Dataset, context: FitContext) -> boo
     if data.size() > MOST_ROWS or data.n_shards > 1 or context.max_iter is not None:
         return False
     _, spread, varies = location_and_scale(data.y, data.weights)
-    is_quiet = bool(varies and fit.posterior._rows.noise.median() < _QUIET * spread**2)
+    is_quiet = bool(varies and fit.posterior._noise.median() < _QUIET * spread**2)
     return is_quiet and fit.history.stopped in COMPLETE and not context.budget.expired()
 
 

@@ -137,13 +137,18 @@ class RadialMap:
 
     def with_curvature(self, squared: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the correlation from r², and its first two derivatives in r². An infinite one counts as zero."""
-        value, slope = self.at(r := safe_sqrt(squared).clamp_max(_FAR))
-        if math.isinf(freedom := self.degrees_of_freedom):
-            return value, slope, value / 4
-        if freedom == 5:
-            return value, slope, slope * -2.5 / (1 + math.sqrt(5) * r)
+        value = self.of_squared_distance(squared)
+        if math.isinf(self.degrees_of_freedom):
+            return value, value / -2, value / 4
+        return value, _ThroughSlope.apply(squared, self._slopes), self._slopes(squared)[1]
+
+    def _slopes(self, squared: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a Matérn correlation's first two derivatives in r²."""
+        slope = self.at(r := safe_sqrt(squared))[1]
+        if self.degrees_of_freedom == 5:
+            return slope, slope * -2.5 / (1 + math.sqrt(5) * r)
         inverse = (r > 0) / r.where(r > 0, 1.0)
-        return value, slope, slope * inverse * (math.sqrt(3) if freedom == 3 else 1 + inverse) / -2
+        return slope, slope * inverse * (math.sqrt(3) if self.degrees_of_freedom == 3 else 1 + inverse) / -2
 
     def at(self, r: Tensor) -> tuple[Tensor, Tensor]:
         """Return the correlation at distance r, and its slope with respect to r²."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from dkgp.kernels.base import Typical
 from dkgp.kernels.evaluation import evaluate
 from dkgp.kernels.features import Features, features
-from dkgp.kernels.jets import Arrows, along, has_cusp, jet, short_step, slope_variances
+from dkgp.kernels.jets import Arrows, along, has_cusp, jet, jet_by_differences, short_step, slope_variances
 from dkgp.kernels.lifted import Adapt, LiftedKernel, Prior
 from dkgp.kernels.summary import DataSummary, column_label
 
@@ -17,7 +17,7 @@ from dkgp.kernels.summary import DataSummary, column_label
 _WIDTHS = {"lengthscale": 5.0, "variance": 8.0}
 _CHECKED_ROWS = 64
 # How far a derivative may be from a difference quotient, and the fall in correlation over that quotient's step.
-_MISMATCH, _LOSS = 0.05, 1e-8
+_MISMATCH, _LOSS = 0.05, 1e-6
 
 
 def apart(x: Tensor, width: int) -> tuple[Arrows, Tensor]:
@@ -47,12 +47,13 @@ class Derivative(LiftedKernel):
     _wraps = "base"
     # Simulators often have no noise at all.
     typical_noise = Typical(torch.tensor(1e-4, dtype=torch.float64), 5.0)
-    nudge: Tensor | None
+    # Set if the base's code has no second derivative, or a wrong one where points coincide, as GPyTorch's may.
+    steps: Tensor | None
 
     def __init__(self, base: gpytorch.kernels.Kernel, width: int) -> None:
         super().__init__()
         self.base, self.width = base, width
-        self.register_buffer("nudge", None)
+        self.register_buffer("steps", None)
 
     def adapt_parts(self, adapt: Adapt, data: DataSummary, variance: Tensor) -> list[Prior]:
         arrows, is_value = apart(data.x, self.width)
@@ -63,36 +64,31 @@ class Derivative(LiftedKernel):
         return []
 
     def _check(self, data: DataSummary, columns: list[int]) -> None:
-        """Refuse a base that has no slopes in these columns, and set a nudge if its code loses them at distance 0."""
-        x, steps = data.x[:: 1 + len(data.x) // _CHECKED_ROWS], torch.zeros_like(data.scale)
+        """Refuse a base that has no slopes in these columns, and turn to differences if autograd misses them."""
+        x, steps = data.x[:: 1 + len(data.x) // _CHECKED_ROWS], torch.ones_like(data.scale)
         for i in columns:
             require_smooth(self.base, x, i, data.scale[i], f"gradients has values for {column_label(data.columns[i])}")
             steps[i] = short_step(self.base, x, i, data.scale[i] / 100, _LOSS)
-        for self.nudge in None, steps:
-            if all(self._agrees(x, i, steps[i]) for i in columns):
-                return
-        raise ValueError(
-            f"gradients needs a kernel that torch can differentiate twice, but the derivatives of {self.base!r} do not "
-            "agree with its values. Use another, such as kernels.Matern() or kernels.RBF()."
-        )
+        self.steps = None if all(self._agrees(x, i, steps[i]) for i in columns) else steps
 
     def _agrees(self, x: Tensor, column: int, step: Tensor) -> bool:
-        """Return whether the variances of slopes are those of difference quotients, but for a few rows on a kink."""
+        """Return whether the variances of slopes are those of difference quotients."""
         arrows = Arrows(x, torch.eye(self.width).to(x)[column].expand_as(x))
         try:
-            found = jet(self.base, arrows, arrows, nudge=self.nudge)
+            found = jet(self.base, arrows, arrows)
         except RuntimeError:  # an operation that has no second derivative
             return False
         wanted, rounding = slope_variances(self.base, x, column, step), 1e-13 * found.value.diagonal() / step**2
         is_close = (found.both.diagonal() - wanted).abs() <= _MISMATCH * wanted + rounding
-        return bool(found.both.isfinite().all() and is_close.double().mean() >= (0.5 if self.nudge is not None else 1))
+        return bool(found.both.isfinite().all() and is_close.all())
 
     def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
         (one, a), (other, b) = apart(x1, self.width), apart(x2, self.width)
         a, b = (a, b) if diag else (a[..., :, None], b[..., None, :])
         if not (one.v.any() or other.v.any()):
             return a * b * evaluate(self.base, one.x, other.x, diag)
-        found = jet(self.base, one, other, diag, self.nudge)
+        given = self.base, one, other, diag
+        found = jet(*given) if self.steps is None else jet_by_differences(*given, self.steps)
         return a * (b * found.value + found.second) + b * found.first + found.both
 
     def random_features(self, x: Tensor, generator: torch.Generator) -> Features:

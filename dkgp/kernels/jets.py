@@ -54,7 +54,7 @@ class Jet(NamedTuple):
         return Jet(a * b, a1 * b + a * b1, a2 * b + a * b2, a12 * b + a1 * b2 + a2 * b1 + a * b12)
 
 
-def jet(kernel: Kernel, a: Arrows, b: Arrows, diag: bool = False, nudge: Tensor | None = None) -> Jet:
+def jet(kernel: Kernel, a: Arrows, b: Arrows, diag: bool = False) -> Jet:
     """Differentiate any kernel: in closed form where it is a function of distance, and otherwise by autograd.
 
     Args:
@@ -62,29 +62,23 @@ def jet(kernel: Kernel, a: Arrows, b: Arrows, diag: bool = False, nudge: Tensor 
         a: Its first points, n of them.
         b: Its second points, m of them.
         diag: Whether to pair row i of `a` only with row i of `b`.
-        nudge: A tiny shift `(d,)`. Autograd's results are then the mean of those with `b` shifted by plus and minus
-            that. It serves kernels whose code takes a square root of the distance, and so has no curvature at zero.
     """
     index = kernel.active_dims
-    own = a.columns(index), b.columns(index), diag, nudge if index is None or nudge is None else nudge[index.flatten()]
+    own = a.columns(index), b.columns(index), diag
     if type(kernel) is ScaleKernel and kernel.outputscale.ndim == 0:
         if index is None or kernel.base_kernel.active_dims is not None:  # it has taken its base's active_dims
-            return jet(kernel.base_kernel, a, b, diag, nudge).scaled(kernel.outputscale)
+            return jet(kernel.base_kernel, a, b, diag).scaled(kernel.outputscale)
         return jet(kernel.base_kernel, *own).scaled(kernel.outputscale)
     if type(kernel) in COMBINATIONS:
         return reduce(Jet.times if type(kernel) is ProductKernel else Jet.plus, (jet(k, *own) for k in kernel.kernels))
     if isinstance(kernel, Standardized):
         a, b = (Arrows(kernel.embed(one.x), one.v / kernel.scale) for one in (a, b))
-        nudge = None if nudge is None else nudge / kernel.scale
-        return jet(kernel.base_kernel, a, b, diag, nudge).scaled(kernel.variance)
+        return jet(kernel.base_kernel, a, b, diag).scaled(kernel.variance)
     if (profile := _profile(kernel)) is not None:
         a, b = (Arrows(*map(kernel.select, one)) for one in (a, b)) if hasattr(kernel, "select") else own[:2]
         found = _radial(profile, a, b, kernel.lengthscale, diag)
         return found.scaled(kernel.variance) if hasattr(kernel, "variance") else found
-    if nudge is None:
-        return _by_autograd(kernel, a, b, diag)
-    above, below = (_by_autograd(kernel, a, b._replace(x=b.x + shift), diag) for shift in (nudge, -nudge))
-    return above.plus(below).scaled(nudge.new_tensor(0.5))._replace(value=evaluate(kernel, a.x, b.x, diag))
+    return _by_autograd(kernel, a, b, diag)
 
 
 def _profile(kernel: Any) -> Profile | None:
@@ -121,6 +115,21 @@ def _by_autograd(kernel: Kernel, a: Arrows, b: Arrows, diag: bool) -> Jet:
 
     (value, first), (second, both) = along(with_first, b)
     return Jet(value, first, second, both)
+
+
+def jet_by_differences(kernel: Kernel, a: Arrows, b: Arrows, diag: bool, steps: Tensor) -> Jet:
+    """Return the jet of central differences, over `steps` `(d,)`. It needs no derivative of the kernel's code."""
+
+    def ends(one: Arrows) -> tuple[list[Tensor], Tensor]:
+        count = (one.v / steps).norm(dim=-1)
+        half = one.v / (2 * count.where(count > 0, 1.0))[..., None]
+        return [one.x, one.x + half, one.x - half], count
+
+    (left, p), (right, q) = ends(a), ends(b)
+    p, q = (p, q) if diag else (p[..., :, None], q[..., None, :])
+    each = [[evaluate(kernel, x1, x2, diag) for x2 in right] for x1 in left]
+    second, above, below = ((row[1] - row[2]) * q for row in each)
+    return Jet(each[0][0], (each[1][0] - each[2][0]) * p, second, (above - below) * p)
 
 
 def along(function: Callable[[Tensor], Any], arrows: Arrows) -> tuple[Any, Any]:

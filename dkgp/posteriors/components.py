@@ -115,7 +115,7 @@ def _split(kernel: gpytorch.kernels.Kernel) -> dict[str, gpytorch.kernels.Kernel
     if isinstance(kernel, Derivative):
         terms = {name: Derivative(term, kernel.width) for name, term in _split(kernel.base).items()}
         for term in terms.values():
-            term.nudge = kernel.nudge
+            term.steps = kernel.steps
         return terms
     if isinstance(kernel, Autoregressive):
         names = ["lowest level", *(f"discrepancy {i}" for i in range(1, len(kernel.terms)))]

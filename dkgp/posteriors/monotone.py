@@ -24,7 +24,7 @@ from dkgp.predictive.ensemble import Ensemble
 # What is added to a difference's variance, as shares of itself and of the prior variance, whose rounding it covers.
 _SOFTNESS, _ROUNDING = 1e-7, 1e-14
 # The least difference, in its standard deviations. It keeps a plateau from dipping between the points.
-_LEAST = 1e-3
+LEAST = 1e-3
 _POINTS_AT_ONCE = 512
 
 
@@ -141,7 +141,7 @@ class Monotone(Lowered):
 
     def _excess(self, values: Tensor) -> Tensor:
         """Return by how many standard deviations `(..., q)` the values at the pairs obey the constraint."""
-        return _differences(values) / self._std - _LEAST
+        return _differences(values) / self._std - LEAST
 
     def _across(self, x: Tensor) -> Tensor:
         """Return the covariance `(..., q, m)` between the differences, in their standard deviations, and f at x."""
@@ -177,7 +177,7 @@ class Monotone(Lowered):
     def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
         f, gp = self._latent(x, joint), self.inner
         if isinstance(gp, AveragedPosterior) and not latent:  # the noise is still a mixture
-            each = [f.plus_noise(noise) for noise in gp._priors.noise(x).unbind(-2)]
+            each: list[Any] = [f.plus_noise(noise) for noise in gp._priors.noise(x).unbind(-2)]
             return gp._shown(Ensemble(each, each.__getitem__, gp._log_weights, 1, joint))
         return f if latent else self._likelihood.predictive(x, [f, *(gp._marginals(p, x) for p in gp._processes[1:])])
 

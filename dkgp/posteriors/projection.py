@@ -1,7 +1,7 @@
 """A Gaussian whose draws are projected on to positive values (Lin & Dunson 2014; Everink, Dong & Andersen 2023).
 
-A draw d with covariance Σ moves to the nearest positive point in the metric Σ⁻¹. That point is d + Σλ, where λ ≥ 0 solves
-a non-negative least-squares problem. Anything whose covariance with the values is c moves with them, by cᵀλ.
+A draw d with covariance Σ moves to the nearest positive point in the metric Σ⁻¹. That point is d + Σλ, where λ ≥ 0
+solves a non-negative least-squares problem. Anything whose covariance with the values is c moves with them, by cᵀλ.
 
 Truncating the Gaussian is the usual alternative. But a truncated value is never zero, so hundreds of truncated slopes
 cannot add up to a plateau, and a curve that levels off is missed.
@@ -23,7 +23,7 @@ _ITERATIONS_EACH = 30
 
 
 def multipliers(covariance: Tensor, draws: Tensor) -> Tensor:
-    """Return λ `(..., q, n)` for n draws `(..., q, n)` of values with a covariance `(..., q, q)`. It has no gradient."""
+    """Return λ `(..., q, n)` for n draws `(..., q, n)` of values with a covariance `(..., q, q)`, with no gradient."""
     lower = linalg.cholesky(covariance.detach())[0].expand(*draws.shape[:-1], -1)
     targets = torch.linalg.solve_triangular(lower, -draws.detach(), upper=False).mT
     matrices, targets, is_wrong = (part.cpu().numpy() for part in (lower.mT, targets, (draws < 0).any(-2)))
@@ -36,8 +36,8 @@ def multipliers(covariance: Tensor, draws: Tensor) -> Tensor:
 def mean_weights(mean: Tensor, covariance: Tensor) -> Tensor:
     """Return w `(..., q)`, such that the mean of anything whose covariance with the values is c moves by cᵀw.
 
-    Projecting the mean alone leaves many values at exactly zero. The mean of projected draws is too far from zero, since
-    only a draw's low values move. So it averages draws that are shrunk towards the mean, which predicts better than either.
+    Projecting the mean alone leaves many values at exactly zero. The mean of projected draws is too far from zero,
+    since only a draw's low values move. So this averages draws that are shrunk towards the mean.
     """
     each = _conditionals(mean, covariance, _MEAN_DRAWS, _SHRINK)
     return -torch.stack([(inverse @ draw[..., None])[..., 0] for draw, inverse in each]).mean(0)
@@ -46,8 +46,8 @@ def mean_weights(mean: Tensor, covariance: Tensor) -> Tensor:
 def lowering(mean: Tensor, covariance: Tensor) -> Tensor:
     """Return M `(..., q, q)`, such that the variance of anything whose covariance with the values is c falls by cᵀMc.
 
-    A projected draw is the Gaussian conditioned on some values being zero. The variance is the mean of those conditional
-    ones, which is at least that of the draws (Poincaré's inequality), and is exact where no draw moves.
+    A projected draw is the Gaussian conditioned on some values being zero. The variance is the mean of those
+    conditional ones, which is at least that of the draws (Poincaré's inequality), and is exact where no draw moves.
     """
     each = _conditionals(mean, covariance, _VARIANCE_DRAWS, 1.0)
     return sum((inverse for _, inverse in each), torch.zeros_like(covariance)) / _VARIANCE_DRAWS

@@ -82,7 +82,7 @@ class OnComponents(Lowered):
     @property
     def log_marginal_likelihood(self) -> Tensor:
         """The log evidence of the scores."""
-        return sum(gp.log_marginal_likelihood for gp in self.inner.outputs)
+        return torch.stack([gp.log_marginal_likelihood for gp in self.inner.outputs]).sum(0)
 
     def leave_one_out(self, latent: bool = False) -> Predictive[Tensor]:
         """Predict each row's scores from the other rows. The components, which all rows have shaped, stay.

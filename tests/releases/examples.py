@@ -140,6 +140,21 @@ def fitted():
     yield "geographic", dkgp.GPRegressor(kernels.Geographic(latitude=0, longitude=1), max_iter=2).fit(POINTS, HEIGHTS)
     yield "censored", dkgp.GPRegressor(warp="log", max_iter=2).fit(FRAME[:24], np.exp(Y[:24]), censored=HIGH[:24])
     yield "fidelity", dkgp.GPRegressor(fidelity="treated", max_iter=2).fit(FRAME[:24], Y[:24])
+    slopes = {"price": np.cos(FRAME.price[:24] / 1e5) / 1e5}
+    yield (
+        "gradients",
+        dkgp.GPRegressor(mean="linear", hyperparameters="point", max_iter=2).fit(FRAME[:24], Y[:24], gradients=slopes),
+    )
+    yield (
+        "output-rank",
+        dkgp.GPRegressor(output_rank=2, hyperparameters="point", max_iter=2).fit(
+            FRAME[:24], np.sin(np.outer(Y[:24], range(6)) / 9)
+        ),
+    )
+    yield (
+        "monotonic",
+        dkgp.GPRegressor(monotonic={"day": 1}, hyperparameters="point", max_iter=9).fit(FRAME[:24], Y[:24]),
+    )
     streamed = dkgp.GPRegressor(max_iter=2).partial_fit(FRAME[:24], Y[:24])
     yield "streamed", streamed.partial_fit(FRAME[24:27], Y[24:27])
     for name, model in images().items():

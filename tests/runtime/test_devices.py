@@ -31,6 +31,9 @@ CASES = {
     "exact": (partial(dkgp.GPRegressor, max_iter=3), TABLE),
     "exact, many kernels": (partial(dkgp.GPRegressor, RICH, mean="linear", max_iter=1), TABLE),
     "correlated": (partial(dkgp.GPRegressor, correlated_outputs=True, max_iter=1), (FRAME, np.column_stack([Y, Y**2]))),
+    "output_rank": (partial(dkgp.GPRegressor, output_rank=2, max_iter=1), (FRAME, np.column_stack([Y, Y**2, Y**3]))),
+    "monotonic": (partial(dkgp.GPRegressor, monotonic={"day": 1}, max_iter=3, hyperparameters="point"), TABLE),
+    "gradients": (partial(dkgp.GPRegressor, max_iter=1), TABLE),
     "sparse": (partial(dkgp.GPRegressor, **FEW), TABLE),
     "vecchia": (partial(dkgp.GPRegressor, RICH, n_neighbors=4, n_inducing=5, max_iter=1), TABLE),
     "vecchia, classes": (partial(dkgp.GPClassifier, n_neighbors=4, max_iter=3), CLASSES),
@@ -80,9 +83,10 @@ def test_the_pretended_gpu_catches_mistakes():
 
 def compare_with_the_cpu(name, setting, path):
     make, (x, y) = CASES[name]
-    expected = make().fit(x, y).predict_dist(x[:9])
+    more = {"gradients": {"day": np.full(len(y), 1 / 300)}} if name == "gradients" else {}
+    expected = make().fit(x, y, **more).predict_dist(x[:9])
     with setting:
-        model = make(device="cuda").fit(x, y)
+        model = make(device="cuda").fit(x, y, **more)
         dist = model.predict_dist(x[:9], joint=True)
         assert dist.tensors.mean.device.type == "cuda"
         found = dist.mean, dist.std

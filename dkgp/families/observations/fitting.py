@@ -32,7 +32,7 @@ def _best(gp: Any, lifted: Lifted, rows: Dataset, context: FitContext, previous:
     """Fit one function, with the best of the kernels."""
     averaging.check(gp, rows)
     if len(kernels := lifted.kernels) == 1 or previous:
-        result = smoothness.solved(gp, rows, context, previous)
+        result = smoothness.solved(gp, rows, context, previous, is_careful=not gp.checks_intervals)
     else:
         each = []
         for i, kernel in enumerate(kernels):

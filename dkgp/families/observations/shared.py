@@ -25,7 +25,7 @@ from dkgp.training.run import joined
 MOST_AUTOMATIC = 48
 # "auto" stops once the other components hold this share of the squared error of those that it has; or after so many in
 # turn whose GPs predict less than that share of their scores' variance.
-_NEGLIGIBLE, _PATIENCE, _UNPREDICTABLE = 0.01, 3, 0.05
+_NEGLIGIBLE, _PATIENCE, _UNPREDICTABLE = 0.01, 3, 0.1
 # Up to this many rows, the scores' GPs may average over their hyperparameters.
 _FEW_ROWS = 50
 # Left-out components up to this multiple of their median size count as noise. Those of white noise are all below it.
@@ -170,7 +170,9 @@ class SharedComponents(Observations):
         predicted = basis.predictive(self.judged[:rank], latent=False)
         squares = (basis.center + scores @ outward + missed - predicted.mean).square() / predicted.variance
         varies = location_and_scale(y, weights)[2]
-        if not varies.any() or len(y) < 3:
+        if len(y) < 3:  # they say nothing of how far off a new row is
+            return replace(basis, left_out=basis.scale[None]), 1.0
+        if not varies.any():
             return basis, 1.0
         own = shares @ squares
         ratio = (len(y) * own + _POOLED_ROWS * own[varies].mean()) / (len(y) + _POOLED_ROWS)
