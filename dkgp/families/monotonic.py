@@ -163,7 +163,6 @@ def _candidates(gp: GPPosterior, signs: dict[int, int], x: Tensor, labels: dict[
     dense = x[:, columns].sort(0).values[:: 1 + len(x) // 4096].quantile(shares, 0).gather(1, which[:, None])[:, 0]
     own = dense.where(torch.arange(count, device=x.device) // len(signs) % 3 == 0, anywhere)
     half = step[which] / 2
-    own = own.clamp(low[which] + half.abs(), high[which] - half.abs())
     above, below = (points.scatter(1, columns[which, None], (own + sign * half)[:, None]) for sign in (1, -1))
     return Constraint(columns, step, low, high, above, below), which
 

@@ -24,6 +24,8 @@ _WIDER = 2.0
 # Its search starts from this multiple of the lengthscales, which gives about the same correlation between near rows.
 _SHORTER = 0.5
 _MOST_RESIDUAL = 1e-4
+# Its search often ends where the factorisation is about to fail. This share of its variance, as noise, prevents that.
+_LEAST_NOISE = 2e-14
 
 
 def solved(
@@ -42,18 +44,25 @@ def solved(
         return rough
     with context.stage("smoother"), quietly():
         smooth = gp.solve(data, context, _with_smoothness(rough, math.inf, _SHORTER))
-    is_sound = smooth.history.stopped in COMPLETE and smooth.posterior.residual < _MOST_RESIDUAL
-    if not (is_sound and smooth.log_evidence > rough.log_evidence + _MARGIN):
+    if smooth.history.stopped not in COMPLETE:
+        return rough
+    smooth = _conditioned(gp, smooth, 1.0, data, context)
+    if not (smooth.posterior.residual < _MOST_RESIDUAL and smooth.log_evidence > rough.log_evidence + _MARGIN):
         return rough
     if _left_out(smooth) < _left_out(rough) + _GAIN_EACH * is_careful:
         return rough
     rough.history.follow(smooth.history, "nu=inf")
-    if not is_careful:
-        return replace(smooth, history=rough.history)
-    smooth.kernel.variance = _WIDER * smooth.kernel.variance
-    prior = GPPrior(smooth.kernel, prior_of(smooth.posterior._processes[0]).mean_function)
-    posterior, log_evidence, _ = gp.solver.condition(prior, smooth.likelihood, data, context)
-    return replace(smooth, posterior=posterior, log_evidence=log_evidence, history=rough.history)
+    return replace(_conditioned(gp, smooth, _WIDER, data, context) if is_careful else smooth, history=rough.history)
+
+
+def _conditioned(gp: Any, fit: FitResult, multiple: float, data: Dataset, context: FitContext) -> FitResult:
+    """Return a fit with a multiple of its variance, and with any learned noise high enough to need no jitter."""
+    kernel, noise = fit.kernel, fit.likelihood
+    kernel.variance = multiple * kernel.variance
+    noise.raw_variances.data[:1].clamp_(min=math.log(_LEAST_NOISE * kernel.variance.item()))
+    prior = GPPrior(kernel, prior_of(fit.posterior._processes[0]).mean_function)
+    posterior, log_evidence, _ = gp.solver.condition(prior, noise, data, context)
+    return replace(fit, posterior=posterior, log_evidence=log_evidence)
 
 
 def _left_out(fit: FitResult) -> float:

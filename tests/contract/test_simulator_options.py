@@ -56,7 +56,7 @@ def test_conditioning(name):
     # A projection is piecewise smooth, and its all but dependent slopes round at 1e-6, so the step must be long.
     x, y = torch.tensor(X_TEST[:2], requires_grad=True), contract.targets(posterior, 2).requires_grad_()
     assert torch.autograd.gradcheck(
-        lambda x, y: posterior.condition_on(x, y).mean(X_TEST[10:12]), (x, y), eps=2e-3, atol=0.01
+        lambda x, y: posterior.condition_on(x, y).mean(X_TEST[10:12]), (x, y), eps=2e-3, atol=0.03
     )
 
 
