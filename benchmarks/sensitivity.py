@@ -9,7 +9,6 @@ from common import Report
 from scipy.stats import qmc
 
 import dkgp
-from dkgp.sensitivities import sensitivity
 
 DESIGNS, DRAWN = 9, 24
 RBF = dkgp.kernels.RBF
@@ -45,7 +44,7 @@ def sobol_g(a: tuple[float, ...] = (0, 1, 4.5, 9, 99, 99)) -> Problem:
 
 def analysed(model: Any, problem: Problem, seed: int) -> np.ndarray:
     """The errors of the indices and their standard deviations, `(2, 2, d)`."""
-    table = sensitivity(model, problem.inputs, random_state=seed).to_numpy().T
+    table = dkgp.sensitivity(model, problem.inputs, random_state=seed).to_numpy().T
     return np.stack([table[::2] - problem.indices, table[1::2]])
 
 
@@ -63,7 +62,7 @@ def from_the_prior(seed: int) -> np.ndarray:
     waves, phases = random.normal(size=(3, 200)) / 0.35, random.uniform(0, 2 * np.pi, 200)
     weights = random.normal(size=200) / 10
     problem = Problem(lambda x: np.cos(x @ waves + phases) @ weights, (0.0, 1.0), np.zeros((2, 3)))
-    truth = sensitivity(problem, problem.inputs, n_samples=8192).to_numpy().T[::2]
+    truth = dkgp.sensitivity(problem, problem.inputs, n_samples=8192).to_numpy().T[::2]
     return from_runs(problem._replace(indices=truth), RBF(), 60, seed)
 
 

@@ -112,7 +112,7 @@ def adapt_mean(mean: str | gpytorch.means.Mean, data: DataSummary) -> tuple[gpyt
     if isinstance(mean, str):
         base = Plane(data.x.new_zeros(0) if mean == "constant" else _slopes(data, (data.y - y_center) / y_scale))
     else:
-        base = copy.deepcopy(mean).to(data.x).eval()
+        base = copy.deepcopy(mean).to(data.x.device, data.x.dtype).eval()
     is_own = isinstance(mean, str) or (isinstance(mean, DifferentiatedMean) and plane_of(mean) is not None)
     priors = [WeakPrior(raw, torch.zeros_like(raw), _WIDTH) for raw in base.parameters() if is_own]
     if isinstance(mean, str) or (data.standardize and not isinstance(mean, StandardizedMean)):
