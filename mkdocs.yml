@@ -31,6 +31,9 @@ nav:
           - Error bars for a trained network: tutorials/laplace.md
           - A pretrained network: tutorials/pretrained.md
           - Error bars for a fine-tuned model: tutorials/pretrained_laplace.md
+      - Simulate and serve:
+          - A surrogate for a simulator: tutorials/simulator.md
+          - Serving a model: tutorials/serving.md
       - Optimise:
           - A laboratory loop: tutorials/laboratory.md
           - A formulation in a spreadsheet: tutorials/formulation.md
@@ -45,6 +48,7 @@ nav:
       - Kernels: kernels.md
       - Likelihoods and classes: likelihoods.md
       - Exposure, trials and censoring: observations.md
+      - Simulators: simulators.md
       - Large data: large-data.md
       - Deep kernel learning: deep-kernels.md
       - Networks of infinite width: infinite-width.md
@@ -54,11 +58,13 @@ nav:
   - Using them:
       - Tables: tables.md
       - Metrics, calibration and plots: evaluation.md
+      - Slopes and sensitivity: sensitivity.md
       - Bayesian optimisation: optimization.md
       - Campaigns: campaigns.md
       - Posteriors and training: posterior.md
       - Scaling: scaling.md
       - Saving: saving.md
+      - Serving: serving.md
       - Threads and random numbers: threads.md
       - Moving from other libraries: migrating.md
       - Troubleshooting: troubleshooting.md

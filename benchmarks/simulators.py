@@ -43,8 +43,9 @@ def front(x: np.ndarray) -> np.ndarray:
 def design(function: Function, columns: int, runs: int, seed: int, noise: float = 0.0) -> list[np.ndarray]:
     """A Latin hypercube and its targets, and random test rows and theirs."""
     random = np.random.default_rng(seed)
-    each = qmc.LatinHypercube(columns, seed=random).random(runs), random.random((TEST_ROWS, columns))
-    return [part for x in each for part in (x, (y := function(x)) + noise * random.normal(size=y.shape))]
+    x, x_test = qmc.LatinHypercube(columns, seed=random).random(runs), random.random((TEST_ROWS, columns))
+    y, y_test = (values + noise * random.normal(size=values.shape) for values in (function(x), function(x_test)))
+    return [x, y, x_test, y_test]
 
 
 def slopes(function: Function, x: np.ndarray) -> np.ndarray:

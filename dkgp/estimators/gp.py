@@ -29,7 +29,8 @@ class GPRegressor(Regressor, Additive):
 
     Args:
         kernel: One of `dkgp.kernels` or of GPyTorch's, or any sum or product of them. It is copied. By default
-            Matérn-5/2 with ARD; on large data, held-out rows may choose a rougher Matérn.
+            Matérn-5/2 with ARD; on large data, held-out rows may choose a rougher Matérn, and with no noise the
+            evidence may choose `nu=inf`.
         mean: `"constant"`, `"zero"`, `"linear"` or a GPyTorch mean. Predictions allow for the error of a constant or
             linear one.
         likelihood: `"gaussian"`; `"student_t"` for outliers; `"heteroscedastic"` for noise that varies with x;
