@@ -101,20 +101,20 @@ plt.show()
 #
 # ## The probability of failure
 #
-# Count the failures among many possible boreholes. Doing that for each of a hundred
+# Count the failures among many possible boreholes. Doing that for each of 64
 # functions from the posterior shows how much the answer depends on the surrogate.
 
 # %%
-possible = design(10_000, seed=1)
+possible = design(5000, seed=1)
 for one, title in (plain, "values"), (model, "gradients"):
-    paths = one.posterior_.sample_paths(100, torch.Generator().manual_seed(0))
+    paths = one.posterior_.sample_paths(64, torch.Generator().manual_seed(0))
     chances = (paths(one.encode(possible)) > 150).double().mean(1).numpy()
     low, middle, high = np.quantile(chances, [0.025, 0.5, 0.975])
     print(f"From {title}: {middle:.2%}, and likely from {low:.2%} to {high:.2%}")
-print(f"From 10,000 runs of the simulator: {(simulate(possible) > 150).mean():.2%}")
+print(f"From 5,000 runs of the simulator: {(simulate(possible) > 150).mean():.2%}")
 
 # %% [markdown]
-# These ranges leave out the error of counting among only 10,000, which is about 0.2
+# These ranges leave out the error of counting among only 5,000, which is about 0.4
 # points. Where a range is too wide, run the simulator where the outcome is most in
 # doubt, and fit again.
 

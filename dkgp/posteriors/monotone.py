@@ -176,10 +176,21 @@ class Monotone(Lowered):
 
     def _predict(self, x: Tensor, joint: bool, latent: bool) -> Predictive[Tensor]:
         f, gp = self._latent(x, joint), self.inner
-        if isinstance(gp, AveragedPosterior) and not latent:  # the noise is still a mixture
-            each: list[Any] = [f.plus_noise(noise) for noise in gp._priors.noise(x).unbind(-2)]
-            return gp._shown(Ensemble(each, each.__getitem__, gp._log_weights, 1, joint))
+        if isinstance(gp, AveragedPosterior) and not latent:
+            return gp._shown(self._noisy_mixture(f, x))
         return f if latent else self._likelihood.predictive(x, [f, *(gp._marginals(p, x) for p in gp._processes[1:])])
+
+    def _noisy_mixture(self, f: GaussianPredictive, x: Tensor) -> Ensemble:
+        """Add each draw of the hyperparameters' noise. Marginals also keep the spread of the draws' variances."""
+        gp, each = self.inner, [f] * self.inner.weights.shape[-1]
+        if not f.joint:
+            own = gp._each(self._inputs(x), False, True).variance
+            shares = own / (gp.weights[..., None] * own).sum(-2, keepdim=True)
+            each = [GaussianPredictive(f.mean, f.variance * share) for share in shares.unbind(-2)]
+        parts: list[Any] = [
+            one.plus_noise(noise) for one, noise in zip(each, gp._priors.noise(x).unbind(-2), strict=True)
+        ]
+        return Ensemble(parts, parts.__getitem__, gp._log_weights, 1, f.joint)
 
     def _mean(self, x: Tensor) -> Tensor:
         if not self.inner._likelihood.is_centered:
