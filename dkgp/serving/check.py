@@ -1,0 +1,107 @@
+"""Comparing a file, in onnxruntime, with the model's own predictions."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from dkgp._extras import require
+from dkgp._warnings import quietly, warn
+from dkgp.exceptions import AccuracyWarning
+from dkgp.serving.probes import Probes
+from dkgp.serving.refusals import refusal
+
+TOLERANCE = 1e-5
+# A file may also differ by this many times the model's own rounding error, with a warning, up to a limit.
+_ROUNDINGS, _WORST = 10, 1e-2
+_SINGLE_ROWS = 8
+_ONLY_FATAL = 4
+_REMEDY = (
+    "A kernel or network of your own must compute each row by itself, with torch operations and no random numbers. "
+    "Otherwise refit with dkgp's own."
+)
+
+
+def runtime() -> Any:
+    """Return the module `onnxruntime`."""
+    return require("onnxruntime", "onnx", "dkgp.export")
+
+
+def check(content: bytes, predict: Callable[[Any], np.ndarray], probes: Probes, block: int) -> None:
+    """Refuse a file whose outputs are not the model's.
+
+    Args:
+        content: The file.
+        predict: Maps the estimator's X to the outputs, stacked along a first axis.
+        probes: The rows to compare.
+        block: How many rows the file takes at a time.
+    """
+
+    def model(rows: np.ndarray) -> np.ndarray:
+        with quietly():
+            return predict(probes.for_model(rows))
+
+    groups = probes.groups()
+    pairs = [(known := next(groups), model(known))]
+    for group in groups:
+        with suppress(ValueError, IndexError, RuntimeError):  # as a network of tokens refuses rows beyond its own
+            pairs.append((group, model(group)))
+    rows, wanted = np.concatenate([x for x, _ in pairs]), np.concatenate([y for _, y in pairs], 1)
+    scale, everything = _scale(wanted, len(known)), np.arange(len(rows))
+    singles = np.linspace(0, len(rows) - 1, _SINGLE_ROWS).astype(int)[:, None]
+    run = _runner(content)
+    error = 0.0
+    for batch in everything, everything[:0], everything[::-1][: block + 1], *singles:
+        error = max(error, _error(run(probes.for_file(rows[batch])), wanted[:, batch], scale[:, batch]))
+    if error <= TOLERANCE:
+        return
+    # Other batches, and inputs that differ in their last digit, show how far the model's own rounding reaches.
+    again = [np.concatenate([model(rows[i, None]) for i in everything[::2]], 1)]
+    with suppress(ValueError, IndexError, RuntimeError):
+        again.append(model(np.where(rows % 1 == 0, rows, np.nextafter(rows, np.inf))[::2]))
+    rounding = max(_error(one, wanted[:, ::2], scale[:, ::2]) for one in again)
+    found = f"differs from the model's predictions by {error:.1g} of the targets' spread"
+    if error > _ROUNDINGS * rounding:
+        raise refusal(f"its file {found}, where {TOLERANCE:g} is allowed", _REMEDY)
+    steadier = "Refit with a larger noise_variance, or a network with dtype=torch.float64."
+    if error > _WORST:
+        raise refusal(f"its file {found}, and they themselves change by {rounding:.1g} with the batch", steadier)
+    warn(f"The file {found}, since rounding alone moves those by {rounding:.1g}. {steadier}", AccuracyWarning)
+
+
+def _runner(content: bytes) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
+    options = runtime().SessionOptions()
+    options.log_severity_level = _ONLY_FATAL
+
+    def guarded(function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as error:  # onnxruntime's errors have no other base
+            raise refusal(f"onnxruntime cannot run its file ({str(error)[:300]})", _REMEDY) from error
+
+    session = guarded(runtime().InferenceSession, content, options, ["CPUExecutionProvider"])
+    return lambda feed: np.stack(guarded(session.run, None, feed))
+
+
+def _scale(wanted: np.ndarray, known: int) -> np.ndarray:
+    """Return the unit of each error: 1 for a probability, and otherwise the targets' spread.
+
+    The spread is estimated from the first rows, which are `known` to be within the data. A prediction that is further
+    than that from the usual one is judged by its own distance.
+    """
+    if len(wanted) == 1:
+        return np.ones_like(wanted)
+    mean, std = np.nan_to_num(wanted, posinf=0, neginf=0)
+    spread = np.hypot(mean[:known].std(0), np.median(std[:known], axis=0))
+    distance = np.maximum(np.abs(mean - np.median(mean[:known], axis=0)), std)
+    return np.maximum(np.maximum(spread, distance), 1e-9 * np.abs(mean) + 1e-300)[None]
+
+
+def _error(found: np.ndarray, wanted: np.ndarray, scale: np.ndarray) -> float:
+    if found.shape != wanted.shape:
+        return np.inf
+    with np.errstate(all="ignore"):
+        errors = np.abs(found - wanted) / scale
+    same = (found == wanted) | (np.isnan(found) & np.isnan(wanted))
+    return float(np.nan_to_num(np.where(same, 0, errors), nan=np.inf, posinf=np.inf).max(initial=0))

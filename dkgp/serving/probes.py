@@ -1,0 +1,87 @@
+"""Raw rows on which a file is compared with its model: near the data, far from it, with gaps, and with every level."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from dkgp.serving.columns import Inputs, spellings
+from dkgp.tables import Encoder
+from dkgp.tables.cells import Cells, Table
+from dkgp.tables.fields import Category, Quantity
+
+_MIXED_ROWS, _FAR_ROWS = 80, 8
+# How far a row may be moved, in ranges of its columns.
+_REACHES = 0.5, 3.0, 30.0
+
+
+class Probes:
+    """Makes rows as a matrix of numbers, in which a category's cell is a position among its `labels`.
+
+    Args:
+        inputs: The file's inputs.
+        known: Encoded rows from within the data.
+    """
+
+    def __init__(self, inputs: Inputs, known: Tensor) -> None:
+        self._inputs, self._random = inputs, np.random.default_rng(0)
+        self._known, self._labels = known.detach().cpu().double().flatten(1).numpy(), {}
+        if isinstance(encoder := inputs.encoder, Encoder):
+            origins = np.array([-1 if one.kind == "gap" else one.position for one in encoder.layout()[1]])
+            own = [self._known[:, origins == i] for i in range(encoder.n_features)]
+            for i, field in enumerate(encoder.fields):
+                if isinstance(field, Category):
+                    others = [*spellings(field), f" {field.levels[0]} ", None, "a level that is new"]
+                    self._labels[i] = np.array(list(dict.fromkeys([*field.levels, *others])), dtype=object)
+                    own[i] = own[i].argmax(1)
+            self._known = np.column_stack(own).astype(float)
+
+    def groups(self) -> Iterator[np.ndarray]:
+        """Yield sets of rows. The first is from within the data. A model may refuse some others, as for their range."""
+        known, required = self._known, self._inputs.required
+        yield known
+        yield (mixed := self._mixed(max([_MIXED_ROWS, *map(len, self._labels.values())])))
+        for i, labels in self._labels.items():
+            mixed = mixed.copy()
+            mixed[:, i] = self._random.permutation(len(mixed)) % len(labels)
+        numbers = [i for i in range(known.shape[1]) if i not in self._labels and i not in required]
+        spans = np.ptp(known[:, numbers], axis=0)
+        if self._labels:
+            yield mixed
+        for reach in _REACHES:
+            far = self._mixed(_FAR_ROWS)
+            far[:, numbers] += reach * np.where(spans > 0, spans, 1) * self._random.normal(size=far[:, numbers].shape)
+            yield far
+        if isinstance(self._inputs.encoder, Encoder) and numbers:
+            gaps = self._mixed(min(len(numbers), _MIXED_ROWS) + 1)
+            gaps[np.arange(len(numbers)) % (len(gaps) - 1), numbers] = gaps[-1, numbers] = np.nan
+            yield gaps
+        if required:
+            scaled = self._mixed(_FAR_ROWS)
+            scaled[:, list(required)] *= self._random.integers(2, 30, (_FAR_ROWS, 1))
+            yield scaled
+
+    def _mixed(self, count: int) -> np.ndarray:
+        """Return rows in which each cell comes from one of the known rows."""
+        picks = self._random.integers(len(self._known), size=(count, self._known.shape[1]))
+        return np.take_along_axis(self._known, picks, 0)
+
+    def _column(self, rows: np.ndarray, i: int) -> np.ndarray:
+        return self._labels[i][rows[:, i].astype(int)] if i in self._labels else rows[:, i].copy()
+
+    def for_model(self, rows: np.ndarray) -> Any:
+        """Return rows as the estimator takes them."""
+        if not isinstance(encoder := self._inputs.encoder, Encoder):
+            return rows.reshape(-1, *encoder.shape)
+        columns = []
+        for i, field in enumerate(encoder.fields):
+            kind: Any = field.kind if isinstance(field, Quantity) else "category" if i in self._labels else "number"
+            columns.append(Cells(f"Column {i}", kind, self._column(rows, i), getattr(field, "zoned", False)))
+        return Table(columns, len(rows), encoder.names)
+
+    def for_file(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Return rows as onnxruntime takes them."""
+        if (names := self._inputs.names) is None:
+            return {"X": rows.reshape(-1, *getattr(self._inputs.encoder, "shape", rows.shape[1:]))}
+        return {name: self._column(rows, i) for i, name in enumerate(names)}
