@@ -19,6 +19,7 @@ from dkgp.estimators.classifier import Classifier
 from dkgp.serving import blocks, check, graph, refusals
 from dkgp.serving.columns import Inputs
 from dkgp.serving.probes import Probes
+from dkgp.serving.quantiles import has_search, with_fixed_searches
 
 
 def export(model: Any, path: str | os.PathLike[str]) -> None:
@@ -72,14 +73,21 @@ def _checked_file(model: Estimator) -> bytes:
         return [distribution.probs] if classifies else [distribution.mean, distribution.std]
 
     def predict(x: Tensor) -> list[Tensor]:
-        return outputs(posterior._predict(x, False, False))
+        return outputs(with_fixed_searches(posterior)._predict(x, False, False))
 
     with quietly():
         example = model.encode(probes.for_model(next(probes.groups())))
         whole = blocks.build(inputs, predict, example, ["probabilities"] if classifies else ["mean", "std"])
     content = whole.serialized(_metadata(model, inputs), producer_name="dkgp", producer_version=__version__)
     del whole
-    check.check(content, lambda X: np.stack(outputs(model.predict_dist(X))), probes, blocks.block_size(example))
+
+    def own(X: Any) -> np.ndarray:
+        return np.stack(outputs(model.predict_dist(X)))
+
+    def searched(X: Any) -> np.ndarray:
+        return torch.stack(predict(model.encode(X))).cpu().numpy()
+
+    check.check(content, probes, blocks.block_size(example), own, searched if has_search(posterior) else None)
     return content
 
 

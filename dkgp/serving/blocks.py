@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dkgp.serving.columns import ROWS, Inputs
-from dkgp.serving.graph import BOOL, DOUBLE, INT64, Graph
+from dkgp.serving.graph import DOUBLE, Graph
 from dkgp.serving.recorder import record
 
 Predict = Callable[[Tensor], Sequence[Tensor]]
@@ -42,9 +42,7 @@ def build(inputs: Inputs, predict: Predict, example: Tensor, names: Sequence[str
 
     def loop(height: int, trips: str, start: str | int, length: str) -> list[str]:
         """Predict `length` rows from `start`, `height` at a time. The last row pads the last block."""
-        body = Graph(g)
-        step = body.input(INT64, [])
-        body.output(body.input(BOOL, []), BOOL, [])
+        body, step = g.loop_body()
         places = body("Add", body("Add", body("Mul", step, height), start), list(range(height)))
         block = body("Gather", rows, body("Min", places, body("Sub", count, 1)))
         sample = example[torch.arange(height) % len(example)]

@@ -12,9 +12,12 @@ from dkgp.exceptions import AccuracyWarning
 from dkgp.serving.probes import Probes
 from dkgp.serving.refusals import refusal
 
+Predict = Callable[[Any], np.ndarray]
+
 TOLERANCE = 1e-5
 # A file may also differ by this many times the model's own rounding error, with a warning, up to a limit.
 _ROUNDINGS, _WORST = 10, 1e-2
+_STEP = 1e-5
 _SINGLE_ROWS = 8
 _ONLY_FATAL = 4
 _REMEDY = (
@@ -28,19 +31,21 @@ def runtime() -> Any:
     return require("onnxruntime", "onnx", "dkgp.export")
 
 
-def check(content: bytes, predict: Callable[[Any], np.ndarray], probes: Probes, block: int) -> None:
+def check(content: bytes, probes: Probes, block: int, predict: Predict, searched: Predict | None) -> None:
     """Refuse a file whose outputs are not the model's.
 
     Args:
         content: The file.
-        predict: Maps the estimator's X to the outputs, stacked along a first axis.
         probes: The rows to compare.
         block: How many rows the file takes at a time.
+        predict: Maps the estimator's X to the outputs, stacked along a first axis.
+        searched: The same with the file's search for quantiles, if it has one. Where the two disagree, the outputs rest
+            on tails too thin for float64 to resolve, and the file is not held to either.
     """
 
-    def model(rows: np.ndarray) -> np.ndarray:
+    def model(rows: np.ndarray, function: Predict = predict) -> np.ndarray:
         with quietly():
-            return predict(probes.for_model(rows))
+            return function(probes.for_model(rows))
 
     groups = probes.groups()
     pairs = [(known := next(groups), model(known))]
@@ -48,19 +53,29 @@ def check(content: bytes, predict: Callable[[Any], np.ndarray], probes: Probes, 
         with suppress(ValueError, IndexError, RuntimeError):  # as a network of tokens refuses rows beyond its own
             pairs.append((group, model(group)))
     rows, wanted = np.concatenate([x for x, _ in pairs]), np.concatenate([y for _, y in pairs], 1)
-    scale, everything = _scale(wanted, len(known)), np.arange(len(rows))
+    scale, drift = _scale(wanted, len(known)), 0.0
+    if searched:
+        other = model(rows, searched)
+        drifts = np.array([_error(other[:, i], wanted[:, i], scale[:, i]) for i in range(len(rows))])
+        if (steady := drifts < TOLERANCE / 10).any():
+            rows, wanted, scale, drift = rows[steady], wanted[:, steady], scale[:, steady], drifts[: len(known)].max()
+    everything = np.arange(len(rows))
     singles = np.linspace(0, len(rows) - 1, _SINGLE_ROWS).astype(int)[:, None]
     run = _runner(content)
     error = 0.0
     for batch in everything, everything[:0], everything[::-1][: block + 1], *singles:
         error = max(error, _error(run(probes.for_file(rows[batch])), wanted[:, batch], scale[:, batch]))
+    if drift > TOLERANCE:
+        message = f"The file's std differs from the model's by {drift:.1g} of the targets' spread, since its tails are"
+        warn(f"{message} too long to resolve. GPRegressor with the same warp has no such error.", AccuracyWarning)
     if error <= TOLERANCE:
         return
-    # Other batches, and inputs that differ in their last digit, show how far the model's own rounding reaches.
-    again = [np.concatenate([model(rows[i, None]) for i in everything[::2]], 1)]
+    # Other batches show how far the model's own rounding reaches, and so does its roughness over tiny steps.
+    again = [np.concatenate([model(row[None]) for row in rows], 1)]
     with suppress(ValueError, IndexError, RuntimeError):
-        again.append(model(np.where(rows % 1 == 0, rows, np.nextafter(rows, np.inf))[::2]))
-    rounding = max(_error(one, wanted[:, ::2], scale[:, ::2]) for one in again)
+        step = np.where(rows % 1 == 0, 0, _STEP * np.ptp(known, axis=0))
+        again.append((model(rows - step) + model(rows + step)) / 2)
+    rounding = max(_error(one, wanted, scale) for one in again)
     found = f"differs from the model's predictions by {error:.1g} of the targets' spread"
     if error > _ROUNDINGS * rounding:
         raise refusal(f"its file {found}, where {TOLERANCE:g} is allowed", _REMEDY)

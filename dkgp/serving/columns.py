@@ -1,6 +1,7 @@
 """A file's inputs, and the nodes that encode them as the model's encoder does."""
 
 import unicodedata
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from dkgp.serving.graph import BOOL, DOUBLE, STRING, Graph
 from dkgp.serving.refusals import parts_of, refusal
 from dkgp.tables import Encoder
 from dkgp.tables.cells import Cells
-from dkgp.tables.fields import Category, Empty, Quantity
+from dkgp.tables.fields import Category, Empty
 from dkgp.tables.images import ImageEncoder
 from dkgp.tables.labels import Labels, codes
 
@@ -22,7 +23,8 @@ ROWS = "n"
 # What onnxruntime's Python binding makes of None, NaN and pandas' NA in an array of objects.
 _MISSING = "", "None", "nan", "<NA>"
 _TAKEN = "", "mean", "std", "probabilities"
-_LARGEST_LABEL = 10**7
+# A group's label is its own code only if it is a whole number below this.
+LARGEST_LABEL = 10**7
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Inputs:
         groups = [i for i, origin in enumerate(origins) if origin.kind == "group"]
         for part in parts_of(posterior) if groups else ():
             for i in groups if isinstance(part, Updated) else ():
-                if ((part.points[..., i].abs() >= _LARGEST_LABEL) & (part.points[..., i] != _no_label())).any():
+                if ((part.points[..., i].abs() >= LARGEST_LABEL) & (part.points[..., i] != _no_label())).any():
                     raise refusal(
                         f"its Group kernel keeps only hashes of the labels in column {labels[i]!r}",
                         "Refit with whole numbers of up to seven digits as those labels.",
@@ -70,7 +72,8 @@ class Inputs:
         """Return the name, the input, the kind and any levels of each column."""
         if isinstance(encoder := self.encoder, ImageEncoder):
             return []
-        names, inputs = encoder.names or [None] * encoder.n_features, self.names or ["X"] * encoder.n_features
+        names: Sequence[str | None] = encoder.names or (None,) * encoder.n_features
+        inputs = self.names or ["X"] * encoder.n_features
         return [
             {"name": name, "input": port, **_described(field)}
             for name, port, field in zip(names, inputs, encoder.fields, strict=True)
@@ -86,36 +89,41 @@ class Inputs:
             bad = g("Or", g("IsNaN", images), g("IsInf", images))
             clean = g("Where", bad, 0.0, images)
             return g("Flatten", clean) if encoder.flat else clean, _any(g, g("Flatten", g.cast(bad)))
-        main, gaps, refused = [], [], []
-        for position, (field, cells) in enumerate(zip(encoder.fields, self._columns(g, encoder), strict=True)):
-            if isinstance(field, Category):
-                main.append(_indicators(g, field, cells))
-            elif isinstance(field, Empty):
-                main.append(g("Expand", 0.0, g("Shape", cells)))
-            else:
-                missing, infinite = g("IsNaN", cells), g("IsInf", cells)
-                fill = field.fill if isinstance(field, Quantity) else _no_label()
-                main.append(g("Where", unusable := g("Or", missing, infinite), fill, cells))
-                if isinstance(field, Quantity):
-                    refused.append(g.cast(unusable if position in self.required else infinite))
-                    gaps += [g.cast(missing)] * field.has_gaps
-        encoded = g("Concat", *main, *gaps, axis=1)
-        return encoded, _any(g, g("Concat", *refused, axis=1) if refused else g("Mul", encoded, 0.0))
+        fields, names = encoder.fields, self.names
+        numeric = [i for i, field in enumerate(fields) if not isinstance(field, Category)]
+        kinds = [STRING if isinstance(field, Category) else DOUBLE for field in fields]
+        ports = [g.input(kind, [ROWS], name) for name, kind in zip(names or (), kinds, strict=False)]
+        pieces = {i: _indicators(g, field, ports[i]) for i, field in enumerate(fields) if isinstance(field, Category)}
+        if names is None:
+            numbers = g.input(DOUBLE, [ROWS, len(fields)], "X")
+        elif numeric:
+            numbers = g("Concat", *(g("Unsqueeze", ports[i], [1]) for i in numeric), axis=1)
+        else:
+            numbers = g("Slice", pieces[0], [0], [0], [1])
+        filled, missing, refused = self._numbers(g, numbers, {i: fields[i] for i in numeric})
+        # The position in the table of each column of the pieces, with the indicators of gaps last.
+        origins = numeric + [i for i in pieces for _ in fields[i].levels]  # type: ignore[union-attr]
+        gaps = [len(origins) + j for j, i in enumerate(numeric) if getattr(fields[i], "has_gaps", False)]
+        order = np.argsort(origins, kind="stable").tolist() + gaps
+        return g("Gather", g("Concat", filled, *pieces.values(), missing, axis=1), order, axis=1), refused
 
-    def _columns(self, g: Graph, encoder: Encoder) -> list[str]:
-        """Declare the inputs of a table, and return each column: `(n,)` text, or `(n, 1)` numbers."""
-        if (names := self.names) is None:
-            table = g.input(DOUBLE, [ROWS, encoder.n_features], "X")
-            return [g("Gather", table, [i], axis=1) for i in range(encoder.n_features)]
-        return [
-            g.input(STRING, [ROWS], name)
-            if isinstance(field, Category)
-            else g("Unsqueeze", g.input(DOUBLE, [ROWS], name), [1])
-            for name, field in zip(names, encoder.fields, strict=True)
-        ]
+    def _numbers(self, g: Graph, numbers: str, fields: dict[int, Any]) -> tuple[str, str, str]:
+        """Return the columns of numbers with their gaps filled, where those gaps are, and the rows that are refused."""
+
+        def row(values: Iterable[Any], dtype: type) -> np.ndarray:
+            return np.array([list(values)], dtype)
+
+        fills = row((_no_label() if isinstance(f, Labels) else getattr(f, "fill", 0) for f in fields.values()), float)
+        ignored = row((isinstance(field, Empty) for field in fields.values()), bool)
+        missing, infinite = g("IsNaN", numbers), g("IsInf", numbers)
+        absent = g("And", missing, row((i in self.required for i in fields), bool))
+        refused = g("Or", absent, g("And", infinite, ~ignored))
+        filled = g("Where", g("Or", g("Or", missing, infinite), ignored), fills, numbers)
+        return filled, g.cast(missing), _any(g, g.cast(refused))
 
 
 def _any(g: Graph, flags: str) -> str:
+    """Return which rows of a matrix have a flag."""
     return g.cast(g("ReduceSum", flags, [1], keepdims=0), BOOL)
 
 
@@ -136,14 +144,13 @@ def spellings(category: Category) -> list[str]:
     for level in filter(None, category.levels):
         cases = [level, level.lower(), level.upper(), level.title(), level.capitalize()]
         found += cases + [unicodedata.normalize("NFD", level)] + [f"{level}.0"] * level.lstrip("-").isdigit()
-    return list(dict.fromkeys(found))
+    return [one for one in dict.fromkeys(found) if one in category.levels or one not in _MISSING]
 
 
 def _indicators(g: Graph, category: Category, text: str) -> str:
     """Look the labels up in what the encoder itself says of each spelling."""
     known = spellings(category)
-    labels = {key: None for key in _MISSING if key not in category.levels}
-    labels = {key: key for key in known} | labels
+    labels = dict.fromkeys(_MISSING) | {key: key for key in known}
     unseen = "?" * (1 + max(map(len, known)))
     cells = Cells("", "category", np.array([*labels.values(), unseen], dtype=object))
     with quietly():

@@ -93,6 +93,13 @@ class Graph:
         self.outputs.append(Port(name or self._name(), type, shape))
         self.nodes.append(Node("Identity", [value], [self.outputs[-1].name], {}))
 
+    def loop_body(self) -> tuple["Graph", str]:
+        """Return the start of a body for a loop with a set number of steps, and the index of its step."""
+        body = Graph(self)
+        step = body.input(INT64, [])
+        body.output(body.input(BOOL, []), BOOL, [])
+        return body, step
+
     def proto(self, needed: set[str]) -> Any:
         """Return the `GraphProto` without constants, and add the names that it reads to `needed`."""
         helper, kept = onnx().helper, []

@@ -144,14 +144,20 @@ def _window(x: Tensor, size: Any, stride: Any, padding: Any, ceil: bool) -> dict
 
 def _max_pool(
     v: Values, out: Tensor, x: Tensor, size: Any, stride: Any = (), padding: Any = 0, gaps: Any = 1, ceil: bool = False
-) -> str:
-    return v.graph("MaxPool", v.read(x), dilations=_each(gaps, x), **_window(x, size, stride, padding, ceil))
+) -> list[str]:
+    g, window = v.graph, _window(x, size, stride, padding, ceil)
+    values = g("MaxPool", v.read(x), dilations=_each(gaps, x), **window)
+    places = g.several(2, "MaxPool", v.read(x), dilations=_each(gaps, x), **window)[1]
+    return [values, g.cast(g("Mod", places, x.shape[2:].numel()))]
 
 
 def _average_pool(v: Values, out: Tensor, x: Tensor, size: Any, *options: Any) -> Any:
-    stride, padding, ceil, with_padding, divisor = (*options, *((), 0, False, True, None)[len(options) :])
+    defaults: list[Any] = [(), 0, False, True, None]
+    stride, padding, ceil, with_padding, divisor = [*options, *defaults[len(options) :]]
     window = _window(x, size, stride, padding, ceil)
-    return NotImplemented if divisor else _in_float32("AveragePool", v, x, count_include_pad=int(with_padding), **window)
+    return (
+        NotImplemented if divisor else _in_float32("AveragePool", v, x, count_include_pad=int(with_padding), **window)
+    )
 
 
 def _rough_arctangent(v: Values, out: Tensor, x: Tensor) -> Any:

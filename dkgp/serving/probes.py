@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from dkgp.serving.columns import Inputs, spellings
+from dkgp.serving.columns import LARGEST_LABEL, Inputs, spellings
 from dkgp.tables import Encoder
 from dkgp.tables.cells import Cells, Table
 from dkgp.tables.fields import Category, Quantity
+from dkgp.tables.labels import Labels
 
-_MIXED_ROWS, _FAR_ROWS = 80, 8
+_MIXED_ROWS, _FAR_ROWS, _SPELLINGS = 80, 8, 24
 # How far a row may be moved, in ranges of its columns.
 _REACHES = 0.5, 3.0, 30.0
 
@@ -32,23 +33,23 @@ class Probes:
             own = [self._known[:, origins == i] for i in range(encoder.n_features)]
             for i, field in enumerate(encoder.fields):
                 if isinstance(field, Category):
-                    others = [*spellings(field), f" {field.levels[0]} ", None, "a level that is new"]
+                    others = [*spellings(field)[:_SPELLINGS], f" {field.levels[0]} ", None, "a level that is new"]
                     self._labels[i] = np.array(list(dict.fromkeys([*field.levels, *others])), dtype=object)
                     own[i] = own[i].argmax(1)
+                elif isinstance(field, Labels):  # a hash is not a label
+                    own[i] = np.where(np.abs(own[i]) < LARGEST_LABEL, own[i], 0)
             self._known = np.column_stack(own).astype(float)
 
     def groups(self) -> Iterator[np.ndarray]:
         """Yield sets of rows. The first is from within the data. A model may refuse some others, as for their range."""
         known, required = self._known, self._inputs.required
         yield known
-        yield (mixed := self._mixed(max([_MIXED_ROWS, *map(len, self._labels.values())])))
+        mixed = self._mixed(max([_MIXED_ROWS, *map(len, self._labels.values())]))
         for i, labels in self._labels.items():
-            mixed = mixed.copy()
             mixed[:, i] = self._random.permutation(len(mixed)) % len(labels)
+        yield mixed
         numbers = [i for i in range(known.shape[1]) if i not in self._labels and i not in required]
         spans = np.ptp(known[:, numbers], axis=0)
-        if self._labels:
-            yield mixed
         for reach in _REACHES:
             far = self._mixed(_FAR_ROWS)
             far[:, numbers] += reach * np.where(spans > 0, spans, 1) * self._random.normal(size=far[:, numbers].shape)
@@ -84,4 +85,6 @@ class Probes:
         """Return rows as onnxruntime takes them."""
         if (names := self._inputs.names) is None:
             return {"X": rows.reshape(-1, *getattr(self._inputs.encoder, "shape", rows.shape[1:]))}
-        return {name: self._column(rows, i) for i, name in enumerate(names)}
+        columns = (self._column(rows, i) for i in range(len(names)))
+        filled = (np.array([c or "" for c in one], dtype=object) if one.dtype == object else one for one in columns)
+        return dict(zip(names, filled, strict=True))

@@ -5,35 +5,46 @@ Everything else is computed once, and becomes a constant.
 """
 
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
+from torch.nn.functional import one_hot
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from dkgp.serving.graph import Graph
+from dkgp._state import set_for_block
+from dkgp.serving.graph import DOUBLE, Graph
 from dkgp.serving.operators import OPERATORS
 from dkgp.serving.refusals import untranslatable
-from dkgp.serving.rewrites import REWRITES
+from dkgp.serving.rewrites import FACTORS, REWRITES
 from dkgp.serving.values import Values
 
 # These take only a shape from their argument.
 _MAKERS = {"new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"}
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+_RANDOM = {"rand", "randn", "randint", "normal", "normal_", "uniform_", "bernoulli", "bernoulli_"}
 # Functions that read values only to raise an error, by module and name. Any other reading could steer a branch.
 # The first kind take `any` or `all` of a mask of the rows, and the file gives NaN for a row that they would refuse.
 _ROW_CHECKS = {
     ("dkgp.posteriors.recorded", "check_exposure"),
     ("dkgp.posteriors.levels", "index"),
-    ("dkgp.kernels.foreign", "task_codes"),
-    ("dkgp.kernels.foreign", "check_on_grid"),
+    ("dkgp.kernels.geographic", "_cartesian"),
 }
 _CHECKS = _ROW_CHECKS | {("dkgp.networks.inputs", "require_finite"), ("torch.distributions.distribution", "__init__")}
 _BRANCHES = "chooses what to compute from the values of the rows"
+# torch notes in global flags that a mode is active, and two threads could leave them set.
+_one_at_a_time = threading.Lock()
+# The operations that are being rewritten. Some of torch's decompositions lead back to where they began.
+_open: ContextVar[tuple[Any, ...]] = ContextVar("open", default=())
+_recording: ContextVar[Values | None] = ContextVar("recording", default=None)
 
 
 def record(graph: Graph, function: Callable[[Tensor], Sequence[Tensor]], rows: Tensor, value: str) -> list[str]:
@@ -47,11 +58,23 @@ def record(graph: Graph, function: Callable[[Tensor], Sequence[Tensor]], rows: T
     """
     values, rows = Values(graph), rows.clone(memory_format=torch.contiguous_format)
     values.write(rows, value)
-    with _Escapes(values), _Recorder(values, len(rows)) as recorder:
+    with _one_at_a_time, set_for_block(_recording, values), _Escapes(values), _Recorder(values, len(rows)) as recorder:
         results = list(function(rows))
         for refused in recorder.refused:
             results = [one.masked_fill(refused.view(-1, *[1] * (one.ndim - 1)), torch.nan) for one in results]
     return [values.read(one) for one in results]
+
+
+def repeated(count: int, step: Callable[[Tensor], Tensor], state: Tensor) -> Tensor:
+    """Apply a step `count` times to a state that depends on the rows. It is recorded once, as a loop."""
+    if (values := _recording.get()) is None:
+        return reduce(lambda last, _: step(last), range(count), state)
+    body, own = values.graph.loop_body()[0], state.new_zeros(state.shape)
+    with values.within(body):
+        values.write(own, body.input(DOUBLE, own.shape))
+        body.output(values.read(step(own)), DOUBLE, own.shape)
+    values.write(own, values.graph("Loop", count, True, values.read(state), body=body))
+    return own
 
 
 def _callers() -> Iterator[Any]:
@@ -61,11 +84,8 @@ def _callers() -> Iterator[Any]:
 
 
 def _refusal(problem: str) -> Exception:
-    return untranslatable([frame.f_locals.get("self") for frame in _callers() if "self" in _names(frame)], problem)
-
-
-def _names(frame: Any) -> tuple[str, ...]:
-    return frame.f_code.co_varnames[:1] + frame.f_code.co_freevars
+    frames = (frame for frame in _callers() if frame.f_code.co_varnames[:1] in (("self",), ("kernel",)))
+    return untranslatable([frame.f_locals.get(frame.f_code.co_varnames[0]) for frame in frames], problem)
 
 
 def _is_checking(checks: set[tuple[str, str]] = _CHECKS) -> bool:
@@ -80,9 +100,11 @@ class _Escapes(TorchFunctionMode):
         self._values = values
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        leaves = function in (Tensor.numpy, Tensor.__array__, Tensor.tolist)
+        leaves = function in (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.data_ptr)
         if leaves and self._values.varies(args[0]) and not _is_checking():
             raise _refusal("computes outside torch")
+        if function is one_hot and (count := (kwargs or {}).get("num_classes", (*args, 0)[1])) > 0:
+            return (args[0][..., None] == torch.arange(count, device=args[0].device)).long()  # torch's reads values
         return function(*args, **kwargs or {})
 
 
@@ -108,6 +130,8 @@ class _Recorder(TorchDispatchMode):
         if name in _EMPTY:  # what the memory held must not reach the file
             return func(*args, **kwargs).zero_()
         varying = [one for one in tree_leaves((args, kwargs)) if values.varies(one)]
+        if not varying and name in _RANDOM and kwargs.get("generator") is None:
+            raise _refusal("draws random numbers")
         if not varying or name in _MAKERS or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         if name in ("any", "all") and _is_checking(_ROW_CHECKS):
@@ -115,10 +139,9 @@ class _Recorder(TorchDispatchMode):
         if func.namespace == "prims":
             with self:
                 return func.impl_aten(*args, **kwargs)
-        if name not in REWRITES and name not in OPERATORS:
-            with self:
-                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-                    return result
+        with self:  # if torch itself defines it by other operations
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
         if func._schema.is_mutable and (name.endswith("_") or "out" in kwargs):
             return self._in_place(func, name, args, kwargs)
         result = func(*args, **kwargs)
@@ -126,6 +149,8 @@ class _Recorder(TorchDispatchMode):
         if not outputs:  # GPyTorch asks whether two inputs are equal only to take a shortcut
             if result is not None and name not in ("equal", "is_same_size") and not _is_checking():
                 raise _refusal(_BRANCHES)
+        elif any(one.layout != torch.strided for one in outputs):
+            raise _refusal("makes a sparse matrix from the rows")
         elif not all(_is_view(one, varying) for one in outputs):
             found = self._translated(func, name, outputs[0], args, kwargs)
             for i, one in enumerate(outputs):
@@ -153,13 +178,18 @@ class _Recorder(TorchDispatchMode):
     def _translated(self, func: Any, name: str, first: Tensor, args: Any, kwargs: dict[str, Any]) -> list[str]:
         """Return the values of an operation's outputs, or of as many of the first ones as can be translated."""
         values = self._values
-        if name in OPERATORS and (found := OPERATORS[name](values, first, *args, **kwargs)) is not NotImplemented:
-            return [found] if isinstance(found, str) else found
-        for rewrite in filter(None, [REWRITES.get(name), decomposition_table.get(func)]):
-            with self:
-                same = rewrite(*args, **kwargs)
-            if same is not NotImplemented:
-                return [values.read(one) for one in tree_leaves(same) if isinstance(one, Tensor)]
+        if name in FACTORS and values.varies(args[FACTORS[name]]):
+            return []
+        with suppress(TypeError, NotImplementedError):  # an overload with other arguments
+            if name in OPERATORS and (found := OPERATORS[name](values, first, *args, **kwargs)) is not NotImplemented:
+                return [found] if isinstance(found, str) else found
+        torchs = None if func in _open.get() else decomposition_table.get(func)
+        for rewrite in filter(None, [REWRITES.get(name), torchs]):
+            with suppress(TypeError, NotImplementedError):
+                with set_for_block(_open, (*_open.get(), func)), self:
+                    same = rewrite(*args, **kwargs)
+                if same is not NotImplemented:
+                    return [values.read(one) for one in tree_leaves(same) if isinstance(one, Tensor)]
         if torch.Tag.dynamic_output_shape in func.tags and not _is_checking():
             raise _refusal(_BRANCHES)
         return []

@@ -7,13 +7,14 @@ import gpytorch
 import torch
 
 from dkgp.likelihoods import Likelihood
+from dkgp.models.deep.posterior import DeepPosterior
 from dkgp.models.laplace.posterior import LaplacePosterior
+from dkgp.models.machines.kernel import InducingFeatures
 from dkgp.models.processes.posterior import ProcessPosterior
 from dkgp.posteriors.effects import Effects
 from dkgp.posteriors.iterative import Iterative
 from dkgp.posteriors.neighbors import Neighbors
 from dkgp.predictive import Posterior
-from dkgp.predictive.mapped import Mapped
 
 _ANOTHER_SOLVER = "Refit with inference='exact', or for many rows with inference='sparse'."
 # Parts that are never served: what each is, and what to do.
@@ -22,10 +23,14 @@ _REFUSED: dict[type, tuple[str, str]] = {
         "is a deep kernel process, whose predictions draw random numbers",
         "The nearest models that can be exported are DeepKernelMachineRegressor and DeepKernelMachineClassifier.",
     ),
-    Iterative: ("has inference='cg', which solves a system for each prediction", _ANOTHER_SOLVER),
+    Iterative: ("has inference='iterative', which solves a system for each prediction", _ANOTHER_SOLVER),
     Neighbors: (
         "has inference='vecchia', which searches for each row's neighbours",
         "Refit with inference='sparse', or with 'variational' if the likelihood is not Gaussian.",
+    ),
+    InducingFeatures: (
+        "is a machine with architecture='resnet'",
+        "Refit with architecture='dense', or use a deep kernel estimator with a convolutional network.",
     ),
     Effects: ("has inference='mixed', which looks up each row's groups", _ANOTHER_SOLVER),
 }
@@ -35,7 +40,6 @@ _REMEDIES: dict[type, str] = {
     Likelihood: "Refit with one of dkgp's own likelihoods, such as 'gaussian'.",
     gpytorch.kernels.Kernel: "Refit with another kernel, such as kernels.Matern().",
     torch.nn.Module: "Refit with a network of ordinary layers, such as Linear, Conv2d, LayerNorm and ReLU.",
-    Mapped: "Refit with warp=None, or with likelihood='gaussian'.",
     LaplacePosterior: "Refit with weights='last_layer'.",
     Posterior: "The nearest models that can be exported are GPRegressor and GPClassifier.",
 }
@@ -43,8 +47,10 @@ _PARTS = "inner", "members", "outputs", "_processes", "parent"
 
 
 def parts_of(thing: Any) -> Iterator[Any]:
-    """Yield a posterior, and the posteriors and processes behind it."""
+    """Yield a posterior, and the posteriors, processes and networks behind it."""
     yield thing
+    if isinstance(thing, DeepPosterior):
+        yield from thing._kernel.modules()
     for name in _PARTS:
         found = vars(thing).get(name, ())
         for part in found if isinstance(found, list | tuple) else [found]:
@@ -62,6 +68,8 @@ def check_parts(posterior: Posterior) -> None:
         for kind, (problem, remedy) in _REFUSED.items():
             if isinstance(part, kind):
                 raise refusal(f"it {problem}", remedy)
+        if isinstance(part, LaplacePosterior) and getattr(part._head, "link", None) == "sample":
+            raise refusal("it has link='sample', which factorises a matrix for each row", "Refit with link='probit'.")
 
 
 def untranslatable(callers: list[Any], problem: str) -> ValueError:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from dkgp import linalg
 from dkgp.serving import special
@@ -18,6 +19,8 @@ from dkgp.serving import special
 _SOLVED_AT_ONCE = 256
 # Beyond this condition number, a product with an inverse is less accurate than substitution, and is refined.
 _WELL_CONDITIONED = 1e3
+# The position of an argument that must not depend on the rows.
+FACTORS = {"linalg_solve_triangular": 0, "cholesky_solve": 1}
 
 
 def _solve_triangular(
@@ -80,9 +83,8 @@ def _index(x: Tensor, indices: list[Tensor | None]) -> Any:
         return NotImplemented
     steps = (one.where(one >= 0, one + x.shape[i]) * x.shape[i + 1 : last + 1].numel() for i, one in given.items())
     places = reduce(torch.add, steps)
-    return x.flatten(first, last).index_select(first, places.flatten()).unflatten(first, places.shape or (1,)).reshape(
-        *x.shape[:first], *places.shape, *x.shape[last + 1 :]
-    )
+    found = x.flatten(first, last).index_select(first, places.flatten())
+    return found.reshape((*x.shape[:first], *places.shape, *x.shape[last + 1 :]))
 
 
 def _index_put(x: Tensor, indices: list[Tensor | None], new: Tensor, accumulate: bool = False) -> Tensor:
@@ -119,6 +121,39 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *options: Any, attn_mask: Any = 
 
 def _plus_product(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return torch.add(x if beta == 1 else beta * x, a @ b, alpha=alpha) if beta else alpha * (a @ b)
+
+
+def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, _: Any, *options: Any) -> Any:
+    """Return the gradient in the input, which is all that a Jacobian needs."""
+    stride, padding, dilation, transposed, _, groups, wanted = options
+    if transposed or any(wanted[1:]):
+        return NotImplemented
+    stride, padding, dilation = (list(one) * ((x.ndim - 2) // len(one)) for one in (stride, padding, dilation))
+    sides = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
+    unread = [(size + 2 * pad - gap * (window - 1) - 1) % step for size, window, step, pad, gap in sides]
+    return torch.convolution(grad, weight, None, stride, padding, dilation, True, unread, groups)
+
+
+def _average_pool_backward(grad: Tensor, x: Tensor, size: list[int], *options: Any) -> Any:
+    stride, padding, ceil, with_padding, divisor = options
+    if ceil or divisor or (any(padding) and not with_padding):
+        return NotImplemented
+    window = x.new_ones(x.shape[1], 1, size[0], size[-1]) / (size[0] * size[-1])
+    return _convolution_backward(grad, x, window, None, stride or size, padding, [1], False, None, x.shape[1], [True])
+
+
+def _max_pool_backward(grad: Tensor, x: Tensor, *options: Any) -> Tensor:
+    return x.new_zeros(x.shape).flatten(2).scatter_add(2, options[-1].flatten(2), grad.flatten(2)).view(x.shape)
+
+
+def _lstm_layer(x: Tensor, of_x: Tensor, of_h: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    bias, more, h, c, backwards, _, _, _, _, has_biases, *_ = others
+    found, inputs = [], x @ of_x.T + (bias + more if has_biases else 0)
+    for own in inputs.unbind()[:: -1 if backwards else 1]:
+        enter, keep, new, leave = (own + h @ of_h.T).chunk(4, -1)
+        c = keep.sigmoid() * c + enter.sigmoid() * new.tanh()
+        found.append(h := leave.sigmoid() * c.tanh())
+    return torch.stack(found[:: -1 if backwards else 1]), h, c
 
 
 def _of_booleans(function: Callable[..., Tensor], *operands: Any) -> Any:
@@ -174,6 +209,13 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "linalg_solve_triangular": _solve_triangular,
     "cholesky_solve": _cholesky_solve,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "convolution_backward": _convolution_backward,
+    "avg_pool2d_backward": _average_pool_backward,
+    "max_pool2d_with_indices_backward": _max_pool_backward,
+    "mkldnn_rnn_layer": _lstm_layer,
+    "_linear_pointwise": lambda x, weight, bias, after, *_: (
+        linear(x, weight, bias) if after == "none" else NotImplemented
+    ),
     "copy": lambda x, new, *_: new.to(x.dtype).expand_as(x),
     "fill": lambda x, new: x.new_ones(x.shape) * new,
     "zero": torch.zeros_like,

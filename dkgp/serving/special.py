@@ -66,7 +66,7 @@ def ndtri(p: Tensor) -> Tensor:
     tail = torch.minimum(p, 1 - p)
     target = tail.clamp_min(1e-300).log()
     z = (-2 * target - (-2 * target * math.tau).log()).clamp_min(0).sqrt()
-    for _ in range(4):
+    for _ in range(6):
         beyond = erfc(z / math.sqrt(2)) / 2
         z = z + (beyond.log() - target) * beyond * math.sqrt(math.tau) * (z * z / 2).exp()
     return torch.where(tail == 0, math.inf, z) * (p - 0.5).sign()

@@ -6,7 +6,8 @@ tensor's dtype: booleans are 0 and 1.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -59,6 +60,16 @@ class Values:
         self.graph = graph
         # For each storage, its value by layout. That of `None` is the whole storage as a vector.
         self._views: WeakKeyDictionary[Any, dict[_Layout | None, str]] = WeakKeyDictionary()
+
+    @contextmanager
+    def within(self, body: Graph) -> Iterator[None]:
+        """Put nodes into a loop's body for a while. Its values are not known outside it."""
+        outside = self.graph, self._views
+        self.graph, self._views = body, WeakKeyDictionary({key: dict(views) for key, views in self._views.items()})
+        try:
+            yield
+        finally:
+            self.graph, self._views = outside
 
     def varies(self, thing: Any) -> bool:
         """Return whether something is a tensor that depends on the input."""
