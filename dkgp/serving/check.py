@@ -58,7 +58,7 @@ def check(content: bytes, probes: Probes, block: int, predict: Predict, searched
         other = model(rows, searched)
         drifts = np.array([_error(other[:, i], wanted[:, i], scale[:, i]) for i in range(len(rows))])
         if (steady := drifts < TOLERANCE / 10).any():
-            rows, wanted, scale, drift = rows[steady], wanted[:, steady], scale[:, steady], drifts[: len(known)].max()
+            rows, wanted, scale, drift = rows[steady], wanted[:, steady], scale[:, steady], drifts.max()
     everything = np.arange(len(rows))
     singles = np.linspace(0, len(rows) - 1, _SINGLE_ROWS).astype(int)[:, None]
     run = _runner(content)
@@ -66,8 +66,12 @@ def check(content: bytes, probes: Probes, block: int, predict: Predict, searched
     for batch in everything, everything[:0], everything[::-1][: block + 1], *singles:
         error = max(error, _error(run(probes.for_file(rows[batch])), wanted[:, batch], scale[:, batch]))
     if drift > TOLERANCE:
-        message = f"The file's std differs from the model's by {drift:.1g} of the targets' spread, since its tails are"
-        warn(f"{message} too long to resolve. GPRegressor with the same warp has no such error.", AccuracyWarning)
+        warn(
+            f"The file matches the model on {len(rows)} of the {len(drifts)} rows that were tried. On the others, "
+            "which are usually outside the data, the warp stretches the mixture's tails so far that rounding decides "
+            "its std. To avoid that, refit with warp=None, or use GPRegressor with the same warp.",
+            AccuracyWarning,
+        )
     if error <= TOLERANCE:
         return
     # Other batches show how far the model's own rounding reaches, and so does its roughness over tiny steps.

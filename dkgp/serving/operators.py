@@ -16,7 +16,7 @@ from dkgp.serving.values import Values
 
 
 def _elementwise(operator: str, v: Values, out: Tensor, *operands: Any) -> str:
-    return v.graph(operator, *(v.read(one, out.ndim) for one in operands))
+    return v.graph(operator, *(v.read(one) for one in operands))
 
 
 def _comparison(operator: str, v: Values, out: Tensor, *operands: Any) -> str:
@@ -24,8 +24,8 @@ def _comparison(operator: str, v: Values, out: Tensor, *operands: Any) -> str:
 
 
 def _sum(operator: str, v: Values, out: Tensor, a: Any, b: Any, alpha: float = 1) -> str:
-    second = v.read(b, out.ndim) if alpha == 1 else _elementwise("Mul", v, out, b, alpha)
-    return v.graph("Max" if out.dtype == torch.bool else operator, v.read(a, out.ndim), second)
+    second = v.read(b) if alpha == 1 else _elementwise("Mul", v, out, b, alpha)
+    return v.graph("Max" if out.dtype == torch.bool else operator, v.read(a), second)
 
 
 def _divide(v: Values, out: Tensor, a: Any, b: Any, rounding_mode: str | None = None) -> str:
@@ -42,7 +42,7 @@ def _power(v: Values, out: Tensor, a: Any, b: Any) -> str:
 
 
 def _where(v: Values, out: Tensor, condition: Tensor, a: Any, b: Any) -> str:
-    return v.graph("Where", v.graph.cast(v.read(condition), BOOL), v.read(a, out.ndim), v.read(b, out.ndim))
+    return v.graph("Where", v.graph.cast(v.read(condition), BOOL), v.read(a), v.read(b))
 
 
 def _convert(v: Values, out: Tensor, x: Tensor, *_: Any, **__: Any) -> Any:
@@ -74,7 +74,12 @@ def _extreme(which: str, v: Values, out: Tensor, x: Tensor, dim: Any = None, kee
 def _product(v: Values, out: Tensor, a: Tensor, b: Tensor) -> Any:
     if a.layout != torch.strided or b.layout != torch.strided:
         return NotImplemented
-    return v.graph("MatMul", v.read(a), v.read(b)) if a.shape[-1] else v.read(torch.zeros_like(out))
+    if not a.shape[-1]:
+        return v.read(torch.zeros_like(out))
+    # Not MatMul: onnxruntime fuses that with its neighbours, into an operator that is wholly or partly float32.
+    if a.ndim == 2:
+        return v.graph("Gemm", v.read(a), v.read(b))
+    return v.graph("Einsum", v.read(a), v.read(b), equation="bij,bjk->bik")
 
 
 def _along(operator: str, v: Values, out: Tensor, x: Tensor, dim: int, *_: Any) -> str:
@@ -170,7 +175,7 @@ def _family(translate: Callable[..., Any], **operators: str) -> dict[str, Callab
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     **_family(_elementwise, abs="Abs", neg="Neg", sign="Sign", sgn="Sign", floor="Floor", ceil="Ceil", round="Round"),
-    **_family(_elementwise, exp="Exp", log="Log", sqrt="Sqrt", sin="Sin", cos="Cos", tanh="Tanh"),
+    **_family(_elementwise, exp="Exp", log="Log", sqrt="Sqrt", sin="Sin", tanh="Tanh"),
     **_family(_elementwise, mul="Mul", reciprocal="Reciprocal", maximum="Max", minimum="Min"),
     **_family(_elementwise, clamp_min="Max", clamp_max="Min"),
     **_family(_comparison, eq="Equal", lt="Less", le="LessOrEqual", gt="Greater", ge="GreaterOrEqual", isnan="IsNaN"),

@@ -194,6 +194,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "erfc": special.erfc,
     "erf": lambda x: 1 - special.erfc(x),
     "special_ndtri": special.ndtri,
+    "cos": lambda x: 1 - 2 * (x / 2).sin().square(),
     "tan": lambda x: x.sin() / x.cos(),
     "atan2": special.atan2,
     "atan": lambda x: special.atan2(x.clamp(-1e300, 1e300), torch.ones_like(x)),

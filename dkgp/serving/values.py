@@ -76,15 +76,12 @@ class Values:
         dense = isinstance(thing, Tensor) and thing.layout == torch.strided
         return dense and thing.numel() > 0 and thing.untyped_storage() in self._views
 
-    def read(self, tensor: Tensor | float, rank: int = 0) -> str:
-        """Return the value of a tensor or a number. A constant gets at least `rank` dimensions.
-
-        That rank keeps onnxruntime from folding a scalar into a matrix product, where it would round it to float32.
-        """
+    def read(self, tensor: Tensor | float) -> str:
+        """Return the value of a tensor or a number."""
         if not isinstance(tensor, Tensor):
-            return self.graph.constant(np.full([1] * rank, tensor, np.float64))
+            return self.graph.constant(float(tensor))
         if not self.varies(tensor):
-            return self._constant(tensor.detach().reshape([1] * (rank - tensor.ndim) + list(tensor.shape)))
+            return self._constant(tensor.detach())
         views, layout = self._views[tensor.untyped_storage()], _Layout.of(tensor)
         if layout not in views:
             views[layout] = self._view(views[None], layout, _length(tensor))

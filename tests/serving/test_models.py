@@ -15,6 +15,9 @@ from torch import nn
 import dkgp
 from dkgp import GPClassifier, GPRegressor, infinite, kernels
 from dkgp._warnings import quietly
+from dkgp.exceptions import AccuracyWarning
+from dkgp.posteriors import Mixture
+from dkgp.posteriors.tails import Tailed
 from dkgp.serving import export
 from tests.serving import runtime
 
@@ -102,6 +105,12 @@ def reloaded(model, folder):
     return dkgp.load(folder / "model.dkgp")
 
 
+def mixed(model, _):
+    other = GPRegressor(kernels.Matern(0.5), hyperparameters="point", **FEW).fit(X, np.log(POSITIVE))
+    model.posterior_ = model.posterior_.around(Mixture([model.posterior_.inner, other.posterior_], [0.7, 0.3]))
+    return model
+
+
 def calibrated(y):
     return lambda model, _: dkgp.conformalize(dkgp.calibrate(model, MANY[:50], y[:50]), MANY[50:99], y[50:99])
 
@@ -142,7 +151,7 @@ KINDS = {
     "laplace cnn": (lambda: dkgp.LaplaceClassifier(cnn(2), **FEW), PICTURES, BRIGHTNESS > 0.5),
     "last layer": (lambda: dkgp.LaplaceRegressor(mlp(1), weights="last_layer", **FEW), ARRAYS, Y),
     "auto": (lambda: dkgp.AutoGPRegressor(**FEW), TABLES, Y),
-    "auto warped": (lambda: dkgp.AutoGPRegressor(warp="log", **FEW), ARRAYS, POSITIVE),
+    "warped mixture": (gp(warp="log", hyperparameters="point"), ARRAYS, POSITIVE, mixed),
     "auto classes": (lambda: dkgp.AutoGPClassifier(**FEW), ARRAYS, TWO),
 }
 # Sizes around those of whole blocks, and of the rows that go one by one.
@@ -180,3 +189,14 @@ def test_the_file_matches_predict_at_every_batch_size(errors, kind):
     if isinstance(errors[kind], Exception):
         raise errors[kind]
     assert errors[kind] <= 1e-5
+
+
+def test_a_warp_in_front_of_heavy_tails_is_announced(tmp_path):
+    with quietly():
+        model = GPRegressor(warp="log", hyperparameters="point", **FEW).fit(X, POSITIVE)
+    inner = model.posterior_.inner
+    heavy = Tailed(inner, torch.tensor([1, 0.5, 0], dtype=torch.float64))
+    model.posterior_ = model.posterior_.around(Mixture([inner, heavy], [0.5, 0.5]))
+    with pytest.warns(AccuracyWarning, match="rounding decides its std"):
+        export(model, path := tmp_path / "model.onnx")
+    np.testing.assert_allclose(runtime.run(path, {"X": X})[0], model.predict(X), atol=1e-5 * POSITIVE.std())
