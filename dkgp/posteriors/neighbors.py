@@ -10,7 +10,7 @@ positive semidefinite, and depends on no other query.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -150,11 +150,11 @@ class Neighbors(Updated):
         index, residual, noise = rows or (near := self.nearest(x), self.residual[near], self.noise[near])
         shared = slice(1 if rows is None and index.stride(0) == 0 else None)  # all the points have all the rows
         own, prior, pieces = self._features(x, term), diagonal(kernel, x), []
-        for part, features in with_features(basis, self.points, index) if len(x) else ():
+        for part, features in self._with_features(index) if len(x) else ():
             known, given = self.points[index[part]], noise[part][shared]
             present = None if rows is None else given.isfinite()
             some = None if features is None else features[shared]
-            lower = remainder_factor(self.parent.kernel, known[shared], given.nan_to_num(posinf=0), present, some)
+            lower = self._factor(known[shared], given.nan_to_num(posinf=0), present, some)
             between = evaluate(kernel, known, x[part, None])
             between = between if features is None else between - features @ own[part, :, None]
             white = torch.linalg.solve_triangular(lower, torch.cat([between, residual[part, :, None]], -1), upper=False)
@@ -170,6 +170,14 @@ class Neighbors(Updated):
             doubt = linalg.Factor(basis.root).solve(missed.T).T
             mean, variance = mean + doubt @ basis.whitened[:, 0], variance - own.square().sum(1) + doubt.square().sum(1)
         return Kriging(mean, floored(variance, prior), index, found, missed, doubt)
+
+    def _with_features(self, index: Tensor) -> Iterator[tuple[slice, Tensor | None]]:
+        """Yield batches of the points whose neighbours are `index`, with the neighbours' features if there are any."""
+        return with_features(self.basis, self.points, index)
+
+    def _factor(self, known: Tensor, noise: Tensor, present: Tensor | None, features: Tensor | None) -> Tensor:
+        """Return the Cholesky factor for each group of neighbours."""
+        return remainder_factor(self.parent.kernel, known, noise, present, features)
 
     def _features(self, x: Tensor, term: gpytorch.kernels.Kernel | None) -> Tensor:
         """Return the covariances `(m, M)` of the function, or of one term's, with the whitened inducing values."""
