@@ -18,6 +18,7 @@ from dkgp.estimators.base import Estimator
 from dkgp.estimators.classifier import Classifier
 from dkgp.serving import blocks, check, graph, refusals
 from dkgp.serving.columns import Inputs
+from dkgp.serving.neighbors import with_fixed_neighbors
 from dkgp.serving.probes import Probes
 from dkgp.serving.quantiles import has_search, with_fixed_searches
 
@@ -68,12 +69,13 @@ def _checked_file(model: Estimator) -> bytes:
     refusals.check_parts(posterior)
     inputs = Inputs.of(model._encoder, posterior)
     probes = Probes(inputs, posterior._probe_inputs())
+    fixed = with_fixed_searches(with_fixed_neighbors(posterior))
 
     def outputs(distribution: Any) -> Any:
         return [distribution.probs] if classifies else [distribution.mean, distribution.std]
 
     def predict(x: Tensor) -> list[Tensor]:
-        return outputs(with_fixed_searches(posterior)._predict(x, False, False))
+        return outputs(fixed._predict(x, False, False))
 
     with quietly():
         example = model.encode(probes.for_model(next(probes.groups())))

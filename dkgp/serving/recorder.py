@@ -178,8 +178,8 @@ class _Recorder(TorchDispatchMode):
     def _translated(self, func: Any, name: str, first: Tensor, args: Any, kwargs: dict[str, Any]) -> list[str]:
         """Return the values of an operation's outputs, or of as many of the first ones as can be translated."""
         values = self._values
-        if name in FACTORS and values.varies(args[FACTORS[name]]):
-            return []
+        if name in FACTORS:
+            kwargs = kwargs | {"varies": values.varies(args[FACTORS[name]])}
         with suppress(TypeError, NotImplementedError):  # an overload with other arguments
             if name in OPERATORS and (found := OPERATORS[name](values, first, *args, **kwargs)) is not NotImplemented:
                 return [found] if isinstance(found, str) else found

@@ -16,7 +16,7 @@ from dkgp.posteriors.iterative import Iterative
 from dkgp.posteriors.neighbors import Neighbors
 from dkgp.predictive import Posterior
 
-_ANOTHER_SOLVER = "Refit with inference='exact', or for many rows with inference='sparse'."
+_ANOTHER_SOLVER = "Fit a GP with inference='exact', or for many rows with inference='sparse' or 'variational'."
 # Parts that are never served: what each is, and what to do.
 _REFUSED: dict[type, tuple[str, str]] = {
     ProcessPosterior: (
@@ -24,10 +24,6 @@ _REFUSED: dict[type, tuple[str, str]] = {
         "The nearest models that can be exported are DeepKernelMachineRegressor and DeepKernelMachineClassifier.",
     ),
     Iterative: ("has inference='iterative', which solves a system for each prediction", _ANOTHER_SOLVER),
-    Neighbors: (
-        "has inference='vecchia', which searches for each row's neighbours",
-        "Refit with inference='sparse', or with 'variational' if the likelihood is not Gaussian.",
-    ),
     InducingFeatures: (
         "is a machine with architecture='resnet'",
         "Refit with architecture='dense', or use a deep kernel estimator with a convolutional network.",
@@ -68,8 +64,13 @@ def check_parts(posterior: Posterior) -> None:
         for kind, (problem, remedy) in _REFUSED.items():
             if isinstance(part, kind):
                 raise refusal(f"it {problem}", remedy)
+        if isinstance(getattr(part, "parent", None), Neighbors):
+            raise refusal("it has inference='vecchia', and a few rows from partial_fit", "Fit it again on all rows.")
         if isinstance(part, LaplacePosterior) and getattr(part._head, "link", None) == "sample":
-            raise refusal("it has link='sample', which factorises a matrix for each row", "Refit with link='probit'.")
+            raise refusal(
+                "it has link='sample', whose draws need a different factorisation for each row",
+                "Refit with link='probit'.",
+            )
 
 
 def untranslatable(callers: list[Any], problem: str) -> ValueError:

@@ -13,42 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from dkgp import linalg
-from dkgp.serving import special
+from dkgp.serving import special, triangles
 
-_SOLVED_AT_ONCE = 256
-# Beyond this condition number, a product with an inverse is less accurate than substitution, and is refined.
-_WELL_CONDITIONED = 1e3
-# The position of an argument that must not depend on the rows.
+# These are told whether their factor, the argument at this position, `varies` with the rows.
 FACTORS = {"linalg_solve_triangular": 0, "cholesky_solve": 1}
-
-
-def _solve_triangular(
-    matrix: Tensor, rhs: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
-) -> Any:
-    """Substitute a block of rows at a time, with the inverses of the diagonal blocks. Only the triangle is kept."""
-    if unitriangular:
-        return NotImplemented
-    if not left:
-        return _solve_triangular(matrix.mT, rhs.mT, upper=not upper).mT
-    found: list[Tensor] = []
-    for rows in linalg.blocks(matrix.shape[-1], _SOLVED_AT_ONCE)[:: -1 if upper else 1]:
-        block, rest = matrix[..., rows, rows], rhs[..., rows, :]
-        block = block.triu() if upper else block.tril()
-        if found:
-            done = slice(rows.stop, None) if upper else slice(rows.start)
-            rest = rest - matrix[..., rows, done] @ torch.cat(found[::-1] if upper else found, -2)
-        inverse = torch.linalg.solve_triangular(block, torch.eye(block.shape[-1]).to(block), upper=upper)
-        part = inverse @ rest
-        if (inverse.abs() @ block.abs().sum(-1, keepdim=True)).max() > _WELL_CONDITIONED:
-            part = part + inverse @ (rest - block @ part)
-        found.append(part)
-    return torch.cat(found[::-1] if upper else found, -2)
-
-
-def _cholesky_solve(rhs: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
-    lower = factor.mT if upper else factor
-    return _solve_triangular(lower.mT, _solve_triangular(lower, rhs, upper=False), upper=True)
 
 
 def _distances(a: Tensor, b: Tensor, p: float, mode: Any = None) -> Any:
@@ -207,8 +175,9 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "dot": lambda a, b: (a * b).sum(),
     **dict.fromkeys(["addmm", "baddbmm", "addmv"], _plus_product),
     "_cdist_forward": _distances,
-    "linalg_solve_triangular": _solve_triangular,
-    "cholesky_solve": _cholesky_solve,
+    "linalg_solve_triangular": triangles.solve,
+    "cholesky_solve": triangles.cholesky_solve,
+    "linalg_cholesky_ex": triangles.cholesky,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "convolution_backward": _convolution_backward,
     "avg_pool2d_backward": _average_pool_backward,

@@ -71,8 +71,8 @@ def tasks():
 
 
 REFUSED = {
-    "iterative.*inference='sparse'": lambda: fitted(GPRegressor(inference="iterative", backend="tiles")),
-    "vecchia.*inference='sparse'": lambda: fitted(GPRegressor(inference="vecchia"), y=np.column_stack([Y, -Y])),
+    "iterative.*inference='sparse'": lambda: fitted(GPRegressor(inference="iterative", backend="tiles"), y=X),
+    "vecchia.*partial_fit.*all rows": lambda: fitted(GPRegressor(inference="vecchia")).partial_fit(X[:1] + 1, Y[:1]),
     "mixed.*inference='exact'": lambda: fitted(GPRegressor(kernels.Group(1), inference="mixed"), CODED),
     "hashes of the labels in column 'site'.*whole numbers": lambda: fitted(
         GPRegressor(kernels.Group("site"), inference="exact"), pd.DataFrame({"site": list("abcd") * 10})

@@ -125,6 +125,8 @@ KINDS = {
     "correlated": (gp(correlated_outputs=True), ARRAYS, BOTH),
     "sparse": (gp(inference="sparse", n_inducing=20), ARRAYS, Y, lambda m, _: m.partial_fit(MANY[:9], Y[:9])),
     "variational": (gp(inference="variational", n_inducing=20), TABLES, Y),
+    "neighbours": (gp(inference="vecchia", n_neighbors=10, mean="linear"), TABLES, Y),
+    "neighbours on a grid": (gp(inference="vecchia", n_neighbors=8, n_inducing=9), (X.round(), NEW.round()), Y),
     "calibrated": (gp(), ARRAYS, Y, calibrated(curve(MANY))),
     "censored": (gp(), ARRAYS, Y, lambda model, _: model.fit(X, Y.clip(max=2), censored=Y > 2)),
     **{warp: (gp(warp=warp), ARRAYS, POSITIVE) for warp in ("log", "learned", "asinh")},

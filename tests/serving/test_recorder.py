@@ -79,6 +79,7 @@ EXACT = {
     "solves": lambda x: (
         torch.cholesky_solve(x.T, ROOT).T + torch.linalg.solve_triangular(ROOT, x, upper=False, left=False)
     ),
+    "a factor that varies": lambda x: torch.cholesky_solve(x, torch.linalg.cholesky(x @ x.T + torch.eye(5))),
     "softmax": lambda x: x.softmax(0) + x.log_softmax(1),
     "activations": lambda x: functional.gelu(x) + functional.softplus(x) + functional.mish(x) + functional.selu(x),
     "a slope": slope(nn.Sequential(nn.Linear(6, 4), nn.Tanh(), nn.LayerNorm(4), nn.Linear(4, 3), nn.SiLU()).double()),
@@ -154,7 +155,7 @@ def test_a_scalar_beside_a_product_keeps_all_its_digits():
         (lambda x: x * x[0, 0].item(), "chooses what to compute"),
         (lambda x: x[x > 0].sum(), "chooses what to compute"),
         (lambda x: torch.tensor(x.tolist()), "outside torch"),
-        (lambda x: torch.linalg.solve_triangular(x[:, :5], x, upper=True), "'linalg_solve_triangular'"),
+        (lambda x: torch.linalg.eigvalsh(x @ x.T), "eigh"),
         (lambda x: x + torch.normal(x), "random numbers"),
         (lambda x: functional.dropout(x), "random numbers"),
         (lambda x: x.view(torch.long), "'view'"),
