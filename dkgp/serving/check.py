@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
 
 from dkgp._extras import require
 from dkgp._warnings import quietly, warn
@@ -91,7 +92,7 @@ def check(content: bytes, probes: Probes, block: int, predict: Predict, searched
 
 def _runner(content: bytes) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
     options = runtime().SessionOptions()
-    options.log_severity_level = _ONLY_FATAL
+    options.log_severity_level, options.intra_op_num_threads = _ONLY_FATAL, torch.get_num_threads()
 
     def guarded(function: Callable[..., Any], *arguments: Any) -> Any:
         try:
