@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from dkgp.kernels.base import Typical
-from dkgp.kernels.evaluation import evaluate
 from dkgp.kernels.features import Features, features
 from dkgp.kernels.jets import Arrows, along, has_cusp, jet, jet_by_differences, short_step, slope_variances
 from dkgp.kernels.lifted import Adapt, LiftedKernel, Prior
@@ -85,8 +84,6 @@ class Derivative(LiftedKernel):
     def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
         (one, a), (other, b) = apart(x1, self.width), apart(x2, self.width)
         a, b = (a, b) if diag else (a[..., :, None], b[..., None, :])
-        if not (one.v.any() or other.v.any()):
-            return a * b * evaluate(self.base, one.x, other.x, diag)
         given = self.base, one, other, diag
         found = jet(*given) if self.steps is None else jet_by_differences(*given, self.steps)
         return a * (b * found.value + found.second) + b * found.first + found.both

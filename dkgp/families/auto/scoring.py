@@ -35,7 +35,7 @@ def looks_plain(result: FitResult, rows: Dataset) -> bool:
     ranks = stats.rankdata(columns[:, (columns != columns[0]).any(0)].cpu().numpy(), axis=0)
     if errors.std() < 1e-9 or not ranks.size:
         return True
-    sizes = stats.pearsonr(ranks, abs(errors)[:, None], axis=0).pvalue
+    sizes = np.array([stats.pearsonr(one, abs(errors)).pvalue for one in ranks.T])
     return bool(min(stats.shapiro(errors).pvalue, sizes[0], sizes.min() * len(sizes)) > _LEVEL / 3)
 
 
