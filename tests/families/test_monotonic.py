@@ -135,6 +135,7 @@ def test_the_wrong_direction_is_obeyed_and_announced():
     assert rise(-model.predict(LINE)) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_constraint_that_does_not_hold_between_its_points_is_announced():
     x = np.random.default_rng(0).random((40, 4))
     with pytest.warns(AccuracyWarning, match="still goes the wrong way along column 0"):
