@@ -15,6 +15,8 @@ from dkgp.tables.fields import Empty, Quantity
 from dkgp.tables.targets import check_indexes
 
 _NUMBERS = Quantity("number", list(text.NUMBERS))
+_EACH_COLUMN = "a slope for each row and column of X, with NaN where it is unknown; or a dict of some columns' slopes"
+_EACH_OUTPUT = "a slope for each row and output. In cross-validation pass a frame, since it cannot split a dict"
 
 
 class Sloped(NamedTuple):
@@ -51,11 +53,15 @@ def read_gradients(gradients: Any, X: Any, weights: Any, rows: Any, encoder: Any
 def _by_column(gradients: Any, encoder: Encoder, count: int, outputs: int) -> Tensor:
     """Return the slopes `(n, columns of X, c)`."""
     width, named = encoder.n_features, None
+    if getattr(gradients, "name", None) in (encoder.names or ()):  # a series
+        gradients = {gradients.name: gradients}
     if getattr(gradients, "ndim", None) == 3 or (isinstance(gradients, list) and outputs > 1):
         values = as_float64("gradients", gradients).cpu()
         if values.isinf().any():
             raise ValueError("gradients contains infinity. Give NaN where a slope is unknown or unbounded.")
     elif isinstance(gradients, Mapping):
+        if scalars := [key for key, one in gradients.items() if np.isscalar(one)]:
+            raise ValueError(f"gradients[{scalars[0]!r}] is one value. Give a slope for each row.")
         named = {key: read_table(one, f"gradients[{key!r}]", vector_ok=True).columns for key, one in gradients.items()}
     elif (table := read_table(gradients, "gradients", vector_ok=True)).names and encoder.names:
         named = {str(name): [cells] for name, cells in zip(table.names, table.columns, strict=True)}
@@ -65,11 +71,11 @@ def _by_column(gradients: Any, encoder: Encoder, count: int, outputs: int) -> Te
         values = torch.full((count, width, outputs), torch.nan, dtype=torch.float64)
         for key, columns in named.items():
             found = _numbers(columns, count)
-            _check_shape(f"gradients[{key!r}]", found, (count, outputs), "one slope for each row and output")
+            _check_shape(f"gradients[{key!r}]", found, (count, outputs), _EACH_OUTPUT)
             values[:, _position(key, encoder)] = found
         return values
     wanted = (count, width) if outputs == 1 and values.ndim < 3 else (count, width, outputs)
-    _check_shape("gradients", values, wanted, "a slope for each row and column of X, with NaN where it is unknown")
+    _check_shape("gradients", values, wanted, _EACH_COLUMN)
     return values.reshape(count, width, outputs)
 
 
@@ -83,13 +89,12 @@ def _check_shape(name: str, values: Tensor, wanted: tuple[int, ...], meaning: st
 
 
 def _position(key: Any, encoder: Encoder) -> int:
-    names = encoder.names or []
+    names = encoder.names or [f"x{i}" for i in range(encoder.n_features)]
     if isinstance(key, int | np.integer) and -encoder.n_features <= key < encoder.n_features:
         return int(key)
     if key not in names:
-        has = listing(names) if names else f"no names, and columns 0 to {encoder.n_features - 1}"
         raise ValueError(
-            f"gradients has the column {key!r}, but X has {has}. Name each slope as its column of X, or pass an array "
-            f"in the order of X.{suggestion(str(key), names)}"
+            f"gradients has the column {key!r}, but X has {listing(names)}. Name each slope as its column of X, "
+            f"or pass an array in the order of X.{suggestion(str(key), names)}"
         )
     return names.index(key)

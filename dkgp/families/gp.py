@@ -78,6 +78,8 @@ class GP(Family):
         for name in "optimize", "correlated_outputs":
             check_choice(name, getattr(self, name), [True, False])
         if self.output_rank is not None:
+            if isinstance(self.output_rank, float) and self.output_rank < 1:
+                raise ValueError(f"output_rank counts components, and cannot be {self.output_rank}. Pass 'auto'.")
             check_auto(self, "output_rank")
             refuse("output_rank", {f"warp={self.warp!r}": self.warp in ("learned", "asinh")})
 
@@ -98,11 +100,8 @@ class GP(Family):
         if kind and kind.joins_outputs:
             return [_Observing.over(kind, self, data, each, context)]
         if kind:
-            own = (
-                [self] * count
-                if self.gradients is None
-                else [replace(self, gradients=g) for g in self.gradients.unbind(-1)]
-            )
+            slopes = [None] * count if self.gradients is None else self.gradients.unbind(-1)
+            own = [replace(self, gradients=one) for one in slopes]
             return [_Observing.over(kind, own[i], part.data, [each[i]], context) for i, part in enumerate(parts)]
         common = replace(self, likelihood=each[0]).with_solver(data, context, count)
         return [
@@ -121,6 +120,7 @@ class GP(Family):
 
     def fit(self, data: Dataset, context: FitContext, previous: FitResult | None) -> FitResult:
         averaging.check(self, data)
+        context = monotonic.with_marked_columns(context, self.monotonic) if self.monotonic else context
         checks = not two_stage.expensive_parts(self.kernel, context)
         after = checks and isinstance(self.solver, SGPR | SVGP) and data.size() > sgpr.MOST_POINTS
         result = smoothness.solved(self, data, context.share(BEFORE_CHECK) if after else context, previous)

@@ -56,6 +56,11 @@ def smooth_solver(solver: Solver, reason: str, likelihood: Likelihood) -> tuple[
     return solver, reason
 
 
+def with_marked_columns(context: FitContext, signs: dict[int, int]) -> FitContext:
+    """Return the context, with columns that tell the kernel's priors which of them are monotone."""
+    return replace(context, columns=[replace(one, is_monotone=i in signs) for i, one in enumerate(context.columns)])
+
+
 def constrained(result: FitResult, signs: dict[int, int], data: Dataset, context: FitContext) -> FitResult:
     """Return a fit's result with its function monotone in some encoded columns, in the direction of their signs."""
     if not isinstance(gp := result.posterior, GPPosterior):
@@ -93,14 +98,6 @@ def _placed(gp: GPPosterior, signs: dict[int, int], x: Tensor, labels: dict[int,
     mean, variance = _difference_moments(gp, pairs)
     std = (variance + least_variance(gp, pool.above)).sqrt()
     mean, rise = mean / std, std * ((pool.high - pool.low) / pool.steps.abs())[which]
-    if mean.min() < -_CONTRARY:
-        column = list(signs)[which[mean.argmin()]]
-        warn(
-            f"monotonic says that y never {'falls' if signs[column] > 0 else 'rises'} with {labels[column]}, but the "
-            f"data clearly does, near {pool.above[mean.argmin(), column]:.4g}. The fit obeys the constraint, so it "
-            "misses those rows, and its intervals there are too narrow. Check the sign, or drop the constraint.",
-            AccuracyWarning,
-        )
     chosen, across, order = which[:0], mean.new_zeros(0, len(mean)), mean.argsort()[: max(1, (mean < _SAFE).sum())]
     for _ in range(_ROUNDS):
         more = _unlike(gp, pairs, std, order[:_SHORTLIST], min(_EACH_ROUND, MOST_POINTS - len(chosen)))
@@ -116,7 +113,28 @@ def _placed(gp: GPPosterior, signs: dict[int, int], x: Tensor, labels: dict[int,
             order = torch.cat([order, score.argsort()[: (score < _SAFE).sum()]])
         if not len(order) or len(chosen) == MOST_POINTS:
             break
+    _check_direction(model, pool, mean, which, x, labels)
     return model, {"monotonic_points": len(chosen), "monotonic_reversal": _reversal(model, x, labels)}
+
+
+def _check_direction(
+    model: Monotone, pool: Constraint, slopes: Tensor, which: Tensor, x: Tensor, labels: dict[int, str]
+) -> None:
+    """Warn if one of the free GP's standardised `slopes` is far on the wrong side, or if the constraint misses rows."""
+    places, own = pool.above.gather(1, pool.columns[which, None])[:, 0], x[:, pool.columns]
+    slopes = slopes.where((own.amin(0)[which] < places) & (places < own.amax(0)[which]), 0.0)
+    gp, some, worst = model.inner, x[:: 1 + len(x) // 256], slopes.argmin()
+    free = gp._predict(some, False, not gp._likelihood.is_gaussian)
+    moves = (model.latent_mean(some) - free.mean).square()
+    is_missed = (moves / free.variance).mean() > 1 and moves.mean() > _MOST_REVERSAL * free.mean.var(correction=0) > 0
+    if slopes[worst] < -_CONTRARY or (is_missed and slopes[worst] < 0):
+        warn(
+            f"monotonic says that y never {'falls' if pool.steps[which[worst]] > 0 else 'rises'} with "
+            f"{list(labels.values())[which[worst]]}, but the data clearly does, near {places[worst]:.4g}. The fit "
+            "obeys the constraint, so it misses those rows, and its intervals there are too narrow. Check the sign, or "
+            "drop the constraint.",
+            AccuracyWarning,
+        )
 
 
 def _reversal(model: Monotone, x: Tensor, labels: dict[int, str]) -> float:
@@ -127,12 +145,13 @@ def _reversal(model: Monotone, x: Tensor, labels: dict[int, str]) -> float:
         lines[..., column] = torch.linspace(x[:, column].min(), x[:, column].max(), lines.shape[1], dtype=x.dtype)
         values = sign * model.latent_mean(lines.flatten(0, 1)).view(len(rows), -1)
         worst[label] = (values.cummax(1).values - values).max().item()
-    label, spread = max(worst, key=worst.__getitem__), model.latent_mean(x[:: 1 + len(x) // 256]).std(correction=0)
-    if worst[label] > _MOST_REVERSAL * spread + 1e-9 * values.abs().max():
+    label, free = max(worst, key=worst.__getitem__), model.free_mean(x[:: 1 + len(x) // 256])
+    if worst[label] > _MOST_REVERSAL * (spread := free.std(correction=0)) > 1e-12 * free.abs().max():
         warn(
             f"monotonic is held at {len(model.weights)} points, but between them the mean still goes the wrong way "
-            f"along {label}, by up to {worst[label]:.3g}, where its standard deviation is {spread:.3g}. Drop columns "
-            "that matter little, or give the kernel longer lengthscales.",
+            f"along {label}, by up to {worst[label]:.3g}, where its standard deviation is {spread:.3g}. Take the "
+            "logarithm of a column that spans orders of magnitude, drop columns that matter little, or give the kernel "
+            "longer lengthscales.",
             AccuracyWarning,
         )
     return worst[label]

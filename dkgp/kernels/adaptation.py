@@ -44,6 +44,8 @@ from dkgp.storage.modules import all_tensors
 
 # The kernels whose parts `evaluate` reaches by itself.
 _OPENED = *COMBINATIONS, ScaleKernel, AdditiveStructureKernel, ProductStructureKernel, GridKernel
+# The share of its usual width that the prior on a monotone column's lengthscale has.
+_MONOTONE_SHARE = 0.5
 
 
 class WeakPrior(NamedTuple):
@@ -317,6 +319,8 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
             groups = kernel.column_groups if name == "lengthscale" and raw.numel() > 1 else None
             # A group's entries are one parameter, so together they get one prior's weight.
             width = typical.width if groups is None else typical.width * groups.bincount()[groups].to(raw).sqrt()
+            if name == "lengthscale" and _measures_distance(kernel):
+                width = _narrowed(width, raw, data)
             hints.priors.append(WeakPrior(raw, center, width))
         if name == "lengthscale" and _measures_distance(kernel):
             # Equal terms that started alike would stay alike, so each later one starts shorter.
@@ -327,6 +331,12 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
             hints.lengthscales.append(Lengthscale(kernel, center.exp() / 5**twins, given))
             if twins and not given:
                 hints.lengthscales[-1].restart(1)
+
+
+def _narrowed(width: float | Tensor, raw: Tensor, data: DataSummary) -> float | Tensor:
+    """The width of a lengthscale's prior, which is less in a monotone column: such a function cannot wiggle."""
+    shares = [_MONOTONE_SHARE if column.is_monotone else 1.0 for column in data.columns]
+    return width * raw.new_tensor(shares) if min(shares) < 1 and raw.numel() == len(shares) else width
 
 
 def _read_typical(kernel: Kernel, name: str, pair: Any, data: DataSummary) -> Typical:

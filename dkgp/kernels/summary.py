@@ -21,6 +21,7 @@ class Column:
         kind: A number, the indicator of a level, the indicator of a missing number, or the code of a group's label.
         image: The shape of the image that it is a pixel of, if it is one.
         is_date: Whether it is a date, as a number of days.
+        is_monotone: Whether the function is known to be monotone in it.
     """
 
     position: int
@@ -28,6 +29,7 @@ class Column:
     kind: Literal["number", "level", "gap", "group"] = "number"
     image: tuple[int, ...] | None = None
     is_date: bool = False
+    is_monotone: bool = False
 
 
 def column_label(column: Column) -> str:

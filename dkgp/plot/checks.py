@@ -17,12 +17,14 @@ from dkgp.predictive.arrays import to_array
 from dkgp.predictive.counts import cdf_step
 from dkgp.predictive.tensors import TensorPredictive
 
+_MOST_CURVES = 8
+
 
 def calibration(model: Any, X: Any, y: Any, *, n_bins: int = 15, ax: Any = None) -> Any:
     """Draw a reliability diagram: claimed probabilities against the frequencies in held-out rows.
 
-    Below the diagonal, the model is overconfident. Each output has a curve. The grey band is where chance alone would
-    leave a perfect model, 95% of the time.
+    Below the diagonal, the model is overconfident. Each output has a curve, and over eight share one. The grey band is
+    where chance alone would leave a perfect model of one output, 95% of the time.
 
     Args:
         model: A fitted model with error bars, or a dict of them by name. A prediction of X may stand in for one.
@@ -41,6 +43,7 @@ def calibration(model: Any, X: Any, y: Any, *, n_bins: int = 15, ax: Any = None)
         if dist is None:
             raise TypeError(f"model must be a fitted estimator with error bars, not a {type(one).__name__}.")
         parts = [part.reshape(len(part), -1).T for part in metrics.calibration_curve(dist, y, n_bins)]
+        parts = [part.mean(0, keepdims=True) for part in parts] if len(parts[0]) > _MOST_CURVES else parts
         outputs = getattr(dist, "names", None) or [f"y{i}" for i in range(len(parts[0]))]
         for output, *curve in zip(outputs, *parts, strict=False):
             whose = f"{name}: " if isinstance(model, Mapping) else ""

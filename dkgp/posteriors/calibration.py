@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dkgp.posteriors.recorded import is_censoring
 from dkgp.posteriors.transformed import Adjusted, Observed, numbers
-from dkgp.predictive import Posterior, Predictive, SamplePaths
+from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
 from dkgp.predictive.classes import AdjustedClasses
 from dkgp.predictive.mapped import stretched
 
@@ -51,7 +51,9 @@ class Rescaled(Adjusted):
                 return densities[seen[:, output], output].sum()
 
             gaussian = squares[seen[:, output], output].mean().sqrt().item()
-            return _best_factor(score, gaussian) if gaussian > 0 else 1.0
+            if not gaussian > 0:
+                return 1.0
+            return gaussian if isinstance(base, GaussianPredictive) else _best_factor(score, gaussian)
 
         return cls(inner, y.new_tensor([best(output) for output in range(seen.shape[1])]).view(inner.output_shape))
 

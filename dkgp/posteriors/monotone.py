@@ -111,7 +111,7 @@ class Monotone(Lowered):
         variance = covariance.diagonal(dim1=-2, dim2=-1).clamp_min(0) * (1 + _SOFTNESS)
         self._std = std = (variance + least_variance(inner, constraint.above)).sqrt()
         self.correlation = with_diagonal(covariance / std[..., None] / std[..., None, :], torch.ones_like(std))
-        self._slack = self._excess(self._free_mean(self._pairs))
+        self._slack = self._excess(self.free_mean(self._pairs))
         self.weights = mean_weights(self._slack, self.correlation) if weights is None else weights
 
     @cached_property
@@ -136,7 +136,8 @@ class Monotone(Lowered):
     def _inputs(self, x: Tensor) -> Tensor:
         return self.constraint.inside(x)
 
-    def _free_mean(self, x: Tensor) -> Tensor:
+    def free_mean(self, x: Tensor) -> Tensor:
+        """Return the mean `(..., m)` of the function without the constraint, at the points x."""
         return self.inner._mean(x) if self.inner._likelihood.is_centered else self.inner._sources[0].mean(x)
 
     def _excess(self, values: Tensor) -> Tensor:
@@ -200,7 +201,7 @@ class Monotone(Lowered):
     def latent_mean(self, x: Tensor) -> Tensor:
         """Return the mean `(..., m)` of the function, behind any link, at the points x."""
         parts = self._inputs(x).split(_POINTS_AT_ONCE, -2)
-        return torch.cat([self._free_mean(part) + self._shift(self._across(part)) for part in parts], -1)
+        return torch.cat([self.free_mean(part) + self._shift(self._across(part)) for part in parts], -1)
 
     def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
         return type(self)(self.inner._condition_on(x, y, noise, weights), self.constraint)

@@ -156,9 +156,9 @@ class Stretched(Mapped):
 
 
 def stretched(base: Any, factor: Tensor) -> TensorPredictive:
-    """Return `base` with its standard deviations multiplied by `factor`. A Gaussian stays a `GaussianPredictive`."""
+    """Return `base` with its standard deviations multiplied by `factor`. A plain Gaussian stays one."""
     wide = Stretched(base, factor)
-    if not isinstance(base, GaussianPredictive):
+    if not isinstance(base, GaussianPredictive) or type(base).sample is not GaussianPredictive.sample:
         return wide
     covariance, epistemic = wide.covariance if wide.joint else None, base.epistemic_variance * factor.square()
     return GaussianPredictive(wide.mean, wide.variance, covariance, base._event_dims, epistemic)

@@ -75,7 +75,8 @@ def sensitivity(
     if not variance > np.square(_ROUNDING * predictions.center / predictions.unit).sum():
         raise ValueError(
             "model predicts the same value for all of inputs, so there is no variance to share out. Check that the "
-            "ranges are in the units of its training rows, and that it has learned something from them."
+            "ranges are in the units of its training rows, that it has learned something from them, and that any "
+            "output you chose varies."
         )
     doubt = _doubt(subject, columns, predictions, n_draws, random)
     for size in later:

@@ -40,11 +40,10 @@ def export(model: Any, path: str | os.PathLike[str]) -> None:
 
     Example:
         >>> import numpy as np, onnxruntime, tempfile, dkgp
-        >>> from dkgp.serving import export
         >>> X = np.linspace(0, 6, 30)[:, None]
         >>> model = dkgp.GPRegressor().fit(X, np.sin(X[:, 0]))
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     export(model, f"{folder}/model.onnx")
+        ...     dkgp.export(model, f"{folder}/model.onnx")
         ...     session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
         >>> mean, std = session.run(["mean", "std"], {"X": np.array([[1.5]])})
         >>> mean.round(2).tolist()
@@ -52,8 +51,9 @@ def export(model: Any, path: str | os.PathLike[str]) -> None:
     """
     if not isinstance(model, Estimator):
         raise TypeError(
-            f"model must be one of dkgp's estimators, not a {type(model).__name__}. Of a search or a pipeline, pass "
-            "the estimator inside it; in place of linearize, fit a Laplace estimator with prefit=True."
+            f"model must be one of dkgp's estimators, not a {type(model).__name__}. Of a search, pass best_estimator_. "
+            "A pipeline's other steps cannot be exported, so fit the estimator to the raw columns. In place of "
+            "linearize, fit a Laplace estimator with prefit=True."
         )
     model._require_fit()
     target = _target(path)
@@ -112,6 +112,8 @@ def _target(path: Any) -> Path:
         raise FileNotFoundError(f"Cannot export to {path}: the folder {target.parent} does not exist. Create it first.")
     if target.is_dir():
         raise IsADirectoryError(f"Cannot export to {path}: it is a folder. Give the name of a file.")
+    if target.suffix == ".dkgp":
+        raise ValueError(f"path is {path}, which is how a saved model is named. Give it the ending '.onnx'.")
     return target
 
 

@@ -99,7 +99,7 @@ def read_targets(y: Any, rows: int, order: list[str] | None, gaps: bool) -> tupl
     """
     values, given = _numbers(y, "y", rows)
     if not (gaps and values.shape[1] > 1):
-        hint = ", or use GPRegressor(correlated_outputs=True)" if values.shape[1] > 1 else ""
+        hint = ", or use GPRegressor(correlated_outputs=True) with no output_rank" if values.shape[1] > 1 else ""
         check_finite("y", values.squeeze(1), f"Drop the rows whose target is missing{hint}.")
     names = None if given is None else [str(name) for name in given]
     if names is not None and order is not None:

@@ -8,7 +8,7 @@ from sklearn.model_selection import cross_val_predict
 
 import dkgp
 from dkgp import infinite, kernels
-from dkgp.exceptions import TooLargeError
+from dkgp.exceptions import AccuracyWarning, TooLargeError
 
 SCALES, VARIANCE = np.array([0.3, 500.0]), 2.0
 
@@ -138,7 +138,13 @@ def test_each_output_has_its_own_gradients():
 
 @pytest.mark.parametrize(
     "given",
-    [pd.DataFrame(G, columns=["a", "b"])[["b"]], {"b": G[:, 1]}, {-1: G[:, 1].tolist()}, (G * [np.nan, 1]).tolist()],
+    [
+        pd.DataFrame(G, columns=["a", "b"])[["b"]],
+        {"b": G[:, 1]},
+        pd.Series(G[:, 1], name="b"),
+        {-1: G[:, 1].tolist()},
+        (G * [np.nan, 1]).tolist(),
+    ],
 )
 def test_named_and_nested_gradients_are_read_as_an_array_is(given):
     wanted = dense(X, Y, G * [np.nan, 1], 0.01, X_TEST)[0]
@@ -205,6 +211,12 @@ RELU_NTK = kernels.NTK(infinite.Sequential(infinite.Dense(1.2, 0.3), infinite.Re
 def test_bad_gradients_are_refused(options, given, message):
     with pytest.raises(ValueError, match=message):
         quick(**options).fit(FRAME, Y, gradients=given)
+
+
+def test_gradients_that_contradict_the_values_are_announced():
+    x, y, g = runs(20)
+    with pytest.warns(AccuracyWarning, match="gradients disagree with y"):
+        quick(max_iter=30).fit(x, y, gradients=-g)
 
 
 def test_other_families_and_too_many_slopes_are_refused():

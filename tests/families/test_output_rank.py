@@ -63,10 +63,12 @@ def test_thousands_of_outputs_are_as_accurate_as_independent_gps_and_are_covered
     model, some = dkgp.GPRegressor(output_rank="auto").fit(x, y), slice(100, None, 200)
     with quietly():
         alone = dkgp.GPRegressor().fit(x, y[:, some]).predict(x_test)
-    assert np.std(model.predict(x_test)[:, some] - y_test[:, some]) < 1.1 * np.std(alone - y_test[:, some])
+    error, theirs = (np.std(one - y_test[:, some]) for one in (model.predict(x_test)[:, some], alone))
+    assert error < max(theirs, 1e-3 * y.std())  # without noise both are all but exact, and either may be the better
     assert 0.92 < coverage(model, x_test, y_test) < 0.98
     assert np.median(model.noise_variance_) ** 0.5 == pytest.approx(noise, rel=0.1, abs=0.005)
     assert model.sample_y(x_test, 3).shape == (200, 2000, 3)
+    assert dkgp.calibrate(model, x_test, y_test).sample_y(x_test, 3).shape == (200, 2000, 3)
     with pytest.raises(TooLargeError, match="2,000 outputs"):
         model.predict(x_test, return_cov=True)
 
@@ -135,6 +137,12 @@ def test_other_options(options):
     model = quick(max_iter=15, **options).fit(X, Y + 3)
     assert model.score(X_TEST, Y_TEST + 3) > 0.8
     assert coverage(model, X_TEST, Y_TEST + 3) > 0.88
+
+
+def test_a_known_noise_is_in_the_predictions_of_few_outputs():
+    model = quick(4, noise_variance=0.01).fit(*curves(60, 4, noise=0.1))
+    np.testing.assert_allclose(model.noise_variance_, 0.01, rtol=0.7)
+    assert coverage(model, *curves(300, 4, seed=1, noise=0.1)) > 0.92
 
 
 def test_a_spent_budget_leaves_components_out_and_says_so():

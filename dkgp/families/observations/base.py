@@ -82,7 +82,7 @@ class Observations(ABC):
 def refuse(option: str, others: dict[str, Any]) -> None:
     """Refuse the first of the `others`, by name, whose value says that it is set."""
     if found := next((name for name, is_set in others.items() if is_set), None):
-        raise ValueError(f"{option} cannot be combined with {found}. Leave that option at its default.")
+        raise ValueError(f"{option} cannot be combined with {found}. Leave out one of the two.")
 
 
 def exact_only(family: Any, likelihood: Likelihood) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dkgp.data import Dataset
 from dkgp.families import averaging, smoothness
 from dkgp.families.mean_error import with_mean_error
 from dkgp.families.observations.base import Lifted, Observations
+from dkgp.likelihoods import Gaussian
 from dkgp.solvers import FitContext, FitResult
 
 
@@ -24,7 +25,9 @@ def fit(gp: Any, kind: Observations, lifted: Lifted, context: FitContext, previo
     while len(fits) < count and not (fits and (kind.has_enough(fits) or context.budget.expired())):
         with context.stage(f"function {len(fits)}"):
             share = context.share(1 / min(count - len(fits), kind.shares_of_time))
-            fits.append(_best(gp, lifted, rows.output(len(fits)), share, None))
+            own = rows.output(len(fits))
+            noise = gp.likelihood if own.noise is None else Gaussian(own.noise.mean().item())
+            fits.append(_best(replace(gp, likelihood=noise), lifted, own, share, None))
     return kind.lower(fits)
 
 

@@ -8,21 +8,27 @@ import torch
 from torch import Tensor
 
 from dkgp import kernels, linalg
+from dkgp._warnings import quietly, warn
 from dkgp.data import Dataset
+from dkgp.exceptions import AccuracyWarning
 from dkgp.families.observations.base import Lifted, Observations, exact_only, refuse
 from dkgp.gp.means import differentiated, is_zero
 from dkgp.kernels.adaptation import lengthscales
-from dkgp.kernels.derivative import Derivative
+from dkgp.kernels.derivative import Derivative, apart
 from dkgp.kernels.group import with_labels
 from dkgp.kernels.summary import Column, DataSummary, location_and_scale
 from dkgp.likelihoods import Gaussian
 from dkgp.posteriors.gradients import WithGradients
-from dkgp.solvers import FitResult
+from dkgp.runtime import Budget
+from dkgp.solvers import Cholesky, FitContext, FitResult, GPPrior
 
 # The evidence, in nats, that a Matérn kernel must gain over the RBF.
 _ROUGHER = 2.0
 # The longest step, in standard deviations of its column.
 _LONGEST_STEP = 30.0
+# From this many runs, an error above this share of the targets' spread is compared with that of the values alone. It
+# may be so many times as large.
+_LEAST_TO_COMPARE, _SMALL_ERROR, _WORSE = 10, 0.1, 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +108,7 @@ class Gradients(Observations):
         of_value, of_slopes = fit.likelihood(each).detach().tensor_split([1])
         errors = torch.full_like(self.steps, torch.nan)
         errors[has_slopes] = self.likelihood.learned * of_slopes.sqrt() / self.steps[has_slopes]
+        _check_agreement(posterior, self.columns)
         attributes = {"noise_variance_": of_value[0]}
         if (scales := lengthscales(fit.kernel.base, width)) is not None:
             attributes["lengthscales_"] = scales
@@ -111,4 +118,26 @@ class Gradients(Observations):
             log_evidence=fit.log_evidence + self.log_jacobian,
             diagnostics=fit.diagnostics | {"gradient_noise_std": errors.tolist()},
             attributes=attributes,
+        )
+
+
+def _check_agreement(posterior: WithGradients, columns: Sequence[Column]) -> None:
+    """Warn if the values, each left out, are predicted much better without the slopes."""
+    rows = posterior.inner._rows
+    values = rows.take(apart(rows.x, len(columns))[1] > 0)
+    values = Dataset(values.x[:, : len(columns)], values.y, values.weights, None)
+    if len(values.y) < _LEAST_TO_COMPARE:
+        return
+    with torch.no_grad():
+        error = (posterior.leave_one_out().mean - values.y).square().mean().sqrt()
+    if not error > _SMALL_ERROR * values.y.std() > 0:
+        return
+    with quietly():
+        alone = Cholesky().fit(GPPrior(), Gaussian(), values, FitContext(Budget.of(None), columns=columns)).posterior
+    if error > _WORSE * (without := (alone.leave_one_out().mean - values.y).square().mean().sqrt()):
+        warn(
+            f"gradients disagree with y: runs that are left out are missed by {error:.3g} with them, and by "
+            f"{without:.3g} without. Check their signs, their units and the order of their columns. They must be "
+            "slopes in X as this model gets it, after any step of a pipeline.",
+            AccuracyWarning,
         )

@@ -26,7 +26,7 @@ MOST_AUTOMATIC = 48
 # "auto" stops once the other components hold this share of the squared error of those that it has; or after so many in
 # turn whose GPs predict less than that share of their scores' variance.
 _NEGLIGIBLE, _PATIENCE, _UNPREDICTABLE = 0.01, 3, 0.1
-# Up to this many rows, the scores' GPs may average over their hyperparameters.
+# Up to this many rows, "auto" lets the scores' GPs average over their hyperparameters.
 _FEW_ROWS = 50
 # Left-out components up to this multiple of their median size count as noise. Those of white noise are all below it.
 _NOISE_EDGE = 2.5
@@ -49,6 +49,7 @@ class SharedComponents(Observations):
         rank: The caller's `output_rank`.
         rows: The rows with their scores `(n, r)`, for as many components as may be fitted.
         energies: The variance of every component's scores.
+        may_average: Whether the scores' GPs may average over their hyperparameters.
         judged: For each GP that has been asked, its predictions of some rows, each left out.
     """
 
@@ -58,6 +59,7 @@ class SharedComponents(Observations):
     rank: int | str
     rows: Dataset
     energies: Tensor
+    may_average: bool
     judged: list[Predictive[Tensor]] = field(default_factory=list)
 
     option, joins_outputs, checks_intervals, shares_of_time = "output_rank", True, True, 8
@@ -82,20 +84,19 @@ class SharedComponents(Observations):
         if noise is None and not likelihoods[0].learned:
             noise = torch.stack([one.variance for one in likelihoods]).to(data.y).expand_as(data.y)
         scores, noise = replace(basis, directions=basis.directions[:most]).scores(data.y, noise)
-        return cls(columns, data, basis, rank, Dataset(data.x, scores, data.weights, noise), energies)
+        may_average = count <= _FEW_ROWS or family.hyperparameters == "averaged"
+        return cls(columns, data, basis, rank, Dataset(data.x, scores, data.weights, noise), energies, may_average)
 
     def lift(self, data: Dataset, kernel: Any, inducing_points: Tensor | None) -> Lifted:
-        count, is_learned = len(data.x), self.rows.noise is None
-        noise, n_scarce = Gaussian() if is_learned else Gaussian(0.0), count if count <= _FEW_ROWS else None
+        noise = Gaussian() if self.rows.noise is None else Gaussian(0.0)
+        n_scarce = len(data.x) if self.may_average else None
         return Lifted(self.rows, [kernel], noise, list(self.columns), inducing_points, n_scarce)
 
     def has_enough(self, fits: list[FitResult]) -> bool:
         if self.rank != "auto":
             return False
-        errors, count = self._errors(fits), len(fits)
-        return (
-            bool(self.energies[count:].sum() <= _NEGLIGIBLE * errors.sum()) or count - self._useful(fits) >= _PATIENCE
-        )
+        is_rest_negligible = self.energies[len(fits) :].sum() <= _NEGLIGIBLE * self._errors(fits).sum()
+        return bool(is_rest_negligible) or len(fits) - self._useful(fits) >= _PATIENCE
 
     @property
     def _some(self) -> slice:
@@ -158,9 +159,8 @@ class SharedComponents(Observations):
         basis = replace(self.basis, directions=self.basis.directions[:rank])
         scores, (_, y, weights, _) = self.rows.y[self._some, :rank], self.data.take(self._some)
         shares, outward = weights / weights.sum(), basis.outward
-        leverage = (
-            weights / self.data.weights.sum() * (1 + (scores.square() / self.energies[:rank]).nan_to_num().sum(1))
-        )
+        distance = (scores.square() / self.energies[:rank]).nan_to_num().sum(1)
+        leverage = (1 + distance) * weights / self.data.weights.sum()
         missed = (y - basis.center - scores @ outward) / (1 - leverage).clamp_min(0.05)[:, None]
         _, sizes, vectors = torch.linalg.svd(shares.sqrt()[:, None] * missed / basis.scale, full_matrices=False)
         live = sizes[: max(1, min(len(y) - 1, y.shape[1]) - rank)]
