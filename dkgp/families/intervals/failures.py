@@ -28,7 +28,7 @@ _BEYOND_ONE, _BEYOND_BOTH, _BEYOND_ROWS = 0.08, 0.11, 10
 # With less noise than this share of the targets' spread, it is harmless that intervals cross a limit.
 _QUIET = 0.1
 # A noise-free function leaves mostly epistemic variance, and errors that are a small share of the targets' spread.
-_SMOOTH_UNKNOWN, _SMOOTH_ERROR = 0.6, 0.4
+_SMOOTH_UNKNOWN, _SMOOTH_ERROR, _EXACT = 0.6, 0.4, 1e-4
 # At a jump or a kink the fit learns some noise, but most of its errors and scores stay very small.
 _ROUGH_UNKNOWN, _ROUGH_ERROR, _ROUGH_SCORE = 0.25, 0.07, 0.35
 # Parts are quarters and halves of the rows, in the order of a column or of the predictions.
@@ -70,6 +70,8 @@ def _interpolates(rows: Readings) -> bool:
     unknown, errors = np.median(rows.unknown), np.abs(rows.y - rows.mean) / rows.spread
     mostly_exact = np.median(errors) < _ROUGH_ERROR and np.median(np.abs(rows.scores)) < _ROUGH_SCORE
     least = _ROUGH_UNKNOWN if mostly_exact else _SMOOTH_UNKNOWN
+    if rows.share(errors**2) < _EXACT**2:  # what noise it has is only its floor
+        return True
     return bool(unknown > least and rows.share(errors**2) < _SMOOTH_ERROR**2)
 
 
