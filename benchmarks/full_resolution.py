@@ -27,11 +27,11 @@ def draw(columns: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
 
 def field(columns: int) -> dict[str, float]:
     """The default fit, beside the exact GP with the true hyperparameters on each test row's nearest 400."""
-    import dkgp
+    from dkgp import GPRegressor  # before the clock starts
 
     x, f, y, test = draw(columns)
     began = time.perf_counter()
-    model = dkgp.GPRegressor().fit(x[~test], y[~test])
+    model = GPRegressor().fit(x[~test], y[~test])
     seconds, error = time.perf_counter() - began, np.sqrt(np.mean((model.predict(x[test]) - f[test]) ** 2))
     gigabytes, windows = resident_bytes("VmHWM") / 1e9, []
     known, values = x[~test], y[~test]
@@ -44,13 +44,13 @@ def field(columns: int) -> dict[str, float]:
 
 def function(rows: int) -> dict[str, float]:
     """The default fit to 3 sin(3x₁) sin(3x₂) sin(3x₃) sin(3x₄) + cos(4x₅x₆) + x₇, with noise of 0.3."""
-    import dkgp
+    from dkgp import GPRegressor  # before the clock starts
 
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, size=(4000 + rows, 8))
     f = 3 * np.sin(3 * x[:, :4]).prod(1) + np.cos(4 * x[:, 4] * x[:, 5]) + x[:, 6]
     y, began = f + 0.3 * np.random.default_rng(1).normal(size=len(f)), time.perf_counter()
-    model = dkgp.GPRegressor().fit(x[4000:], y[4000:])
+    model = GPRegressor().fit(x[4000:], y[4000:])
     seconds, (mean, std) = time.perf_counter() - began, model.predict(x[:4000], return_std=True)
     error, coverage = np.sqrt(np.mean((mean - f[:4000]) ** 2)), np.mean(np.abs(mean - y[:4000]) < 1.959964 * std)
     return {"seconds": seconds, "gigabytes": resident_bytes("VmHWM") / 1e9, "rmse": error, "coverage": float(coverage)}

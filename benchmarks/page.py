@@ -16,6 +16,8 @@ SHARES = {
     "coverage",
     "point_coverage",
     "peer_coverage",
+    "matern_coverage",
+    "within_two_std",
     "inside",
     "check_share",
     "accuracy",

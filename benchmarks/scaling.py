@@ -18,11 +18,11 @@ def problem(rows: int, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def fit(rows: int, options: dict[str, Any]) -> dict[str, float]:
-    import dkgp
+    from dkgp import GPRegressor  # before the clock starts
 
     (x, _, y), (query, truth, _) = problem(rows, 0), problem(2000, 1)
     began = time.perf_counter()
-    model = dkgp.GPRegressor(**options).fit(x, y)
+    model = GPRegressor(**options).fit(x, y)
     seconds, error = time.perf_counter() - began, np.sqrt(np.mean((model.predict(query) - truth) ** 2))
     reported = {
         key: model.diagnostics_[key] for key in ("n_inducing", "iterations", "residual") if key in model.diagnostics_
@@ -31,14 +31,14 @@ def fit(rows: int, options: dict[str, Any]) -> dict[str, float]:
 
 
 def against_cholesky(rows: int) -> dict[str, float]:
-    import dkgp
+    from dkgp import GPRegressor  # before the clock starts
 
     warnings.simplefilter("error")
     (x, _, y), query = problem(rows, 0), problem(200, 1)[0]
-    first = dkgp.GPRegressor().fit(x[:1000], y[:1000])
+    first = GPRegressor().fit(x[:1000], y[:1000])
     same = {"kernel": first.kernel_, "noise_variance": first.noise_variance_, "optimize": False}
     got, expected = (
-        dkgp.GPRegressor(inference=name, **same).fit(x, y).posterior_(query, latent=True)
+        GPRegressor(inference=name, **same).fit(x, y).posterior_(query, latent=True)
         for name in ("iterative", "exact")
     )
     return {

@@ -73,6 +73,7 @@ def test_fixed_hyperparameters_give_scikit_learns_prediction():
     [
         {"kernel": RBF(lengthscale=2.0)},
         {"kernel": Matern(0.5, columns=[2, 0])},
+        {"kernel": Matern(np.inf)},
         {"kernel": Matern(1.5), "mean": "linear"},
         {"kernel": RationalQuadratic(), "mean": "zero"},
         {"kernel": Periodic(columns=[0, 1]) * RBF(columns=[1]) + Linear()},

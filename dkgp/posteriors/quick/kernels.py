@@ -105,12 +105,13 @@ def _stationary(
     return covariances
 
 
-def _rbf(kernel: RBF, parameters: Parameters, columns: np.ndarray) -> Covariances:
+def _rbf(kernel: RBF | Matern, parameters: Parameters, columns: np.ndarray) -> Covariances:
     return _stationary(parameters, columns, -0.5, np.exp)
 
 
 def _matern(kernel: Matern, parameters: Parameters, columns: np.ndarray) -> Covariances:
-    nu = kernel.nu
+    if math.isinf(nu := kernel.nu):
+        return _rbf(kernel, parameters, columns)
 
     def profile(squared: np.ndarray) -> np.ndarray:
         r = np.sqrt(squared)
