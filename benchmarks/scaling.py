@@ -38,8 +38,7 @@ def against_cholesky(rows: int) -> dict[str, float]:
     first = GPRegressor().fit(x[:1000], y[:1000])
     same = {"kernel": first.kernel_, "noise_variance": first.noise_variance_, "optimize": False}
     got, expected = (
-        GPRegressor(inference=name, **same).fit(x, y).posterior_(query, latent=True)
-        for name in ("iterative", "exact")
+        GPRegressor(inference=name, **same).fit(x, y).posterior_(query, latent=True) for name in ("iterative", "exact")
     )
     return {
         "mean_gap": (got.mean - expected.mean).abs().max().item() / y.std(),

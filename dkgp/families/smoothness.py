@@ -16,6 +16,8 @@ from dkgp.training.run import COMPLETE
 MOST_ROWS = 1000
 # Noise below this share of the targets' variance is next to none.
 _QUIET = 1e-3
+# Above this share, the function must also account for so much of a left-out row's variance, or no kernel can gain much.
+_SILENT, _LEAST_EPISTEMIC = 1e-7, 0.85
 # The nats that the smoother kernel must gain: in evidence, and for each row that is left out. The second is about a
 # third of the error. Below that the Matérn is kept, since its intervals are the safer.
 _MARGIN, _GAIN_EACH = 10.0, 1.1
@@ -77,8 +79,11 @@ def _is_worth_a_trial(fit: FitResult, data: Dataset, context: FitContext) -> boo
     if data.size() > MOST_ROWS or data.n_shards > 1 or context.max_iter is not None:
         return False
     _, spread, varies = location_and_scale(data.y, data.weights)
-    is_quiet = bool(varies and fit.posterior._noise.median() < _QUIET * spread**2)
-    return is_quiet and fit.history.stopped in COMPLETE and not context.budget.expired()
+    noise = fit.posterior._noise.median() / spread**2
+    if not (varies and noise < _QUIET and fit.history.stopped in COMPLETE) or context.budget.expired():
+        return False
+    left_out = fit.posterior.leave_one_out()
+    return bool(noise < _SILENT or (left_out.epistemic_variance / left_out.variance).median() > _LEAST_EPISTEMIC)
 
 
 def _with_smoothness(fit: FitResult, nu: float, multiple: float) -> FitResult:
