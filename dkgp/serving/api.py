@@ -2,8 +2,6 @@
 
 import json
 import os
-import secrets
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +19,7 @@ from dkgp.serving.columns import Inputs
 from dkgp.serving.neighbors import with_fixed_neighbors
 from dkgp.serving.probes import Probes
 from dkgp.serving.quantiles import has_search, with_fixed_searches
+from dkgp.storage.replacing import replace_file, writable
 
 
 def export(model: Any, path: str | os.PathLike[str]) -> None:
@@ -60,7 +59,7 @@ def export(model: Any, path: str | os.PathLike[str]) -> None:
     graph.onnx(), check.runtime()
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         content = _checked_file(model)
-    _replace(target, content)
+    replace_file(target, content)
 
 
 @locked
@@ -107,26 +106,7 @@ def _metadata(model: Estimator, inputs: Inputs) -> dict[str, str]:
 def _target(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be the name of a file, not a {type(path).__name__}. Pass one like 'model.onnx'.")
-    target = Path(path).expanduser().resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot export to {path}: the folder {target.parent} does not exist. Create it first.")
-    if target.is_dir():
-        raise IsADirectoryError(f"Cannot export to {path}: it is a folder. Give the name of a file.")
+    target = writable(path, "export")
     if target.suffix == ".dkgp":
         raise ValueError(f"path is {path}, which is how a saved model is named. Give it the ending '.onnx'.")
     return target
-
-
-def _replace(target: Path, content: bytes) -> None:
-    """Write under a temporary name and rename, so that a failure leaves any old file whole."""
-    temporary = target.with_name(f".dkgp-{secrets.token_hex(8)}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, temporary)
-        os.replace(temporary, target)
-    finally:
-        temporary.unlink(missing_ok=True)

@@ -3,8 +3,6 @@
 import hashlib
 import json
 import os
-import secrets
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from dkgp.exceptions import ModelFileError, TooLargeError
 from dkgp.linalg import require_memory
 from dkgp.storage import limits
 from dkgp.storage.migrations import FORMAT_VERSION, migrate
+from dkgp.storage.replacing import replace_file, writable
 
 _BLANK = "0" * 64
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit
@@ -48,22 +47,7 @@ def write(path: str | os.PathLike[str], document: Any, tensors: dict[str, Tensor
             "Use fewer candidates or evaluations, or use pickle."
         ) from None
     content = content.replace(_field(_BLANK), _field(hashlib.sha256(content).hexdigest()), 1)
-    target = Path(path).expanduser().resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save to {path}: the folder {target.parent} does not exist. Create it first.")
-    if target.is_dir():
-        raise IsADirectoryError(f"Cannot save to {path}: it is a folder. Give the name of a file.")
-    temporary = target.with_name(f".dkgp-{secrets.token_hex(8)}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, temporary)
-        os.replace(temporary, target)
-    finally:
-        temporary.unlink(missing_ok=True)
+    replace_file(writable(path, "save"), content)
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Tensor]]:
