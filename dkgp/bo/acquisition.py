@@ -66,11 +66,10 @@ class Acquisition:
 
         seen, gains, feasible = self._baseline([one for one in history if not one.failed], generator)
         ranked = gains - 1e6 * ~feasible[:, None]
-        self.incumbents, self._front = (
-            seen[ranked[:, 0].argsort(descending=True, stable=True)[:_INCUMBENTS]],
-            gains[feasible],
-        )
-        if len(aims) > 1:
+        self._front = gains[feasible]
+        if len(aims) <= 1:
+            self.incumbents = seen[ranked[:, 0].argsort(descending=True, stable=True)[:_INCUMBENTS]]
+        else:
             self.incumbents = seen[pareto_front(ranked.numpy())]
             if reference is None:
                 self._reference = self._beyond_front(gains[feasible] if feasible.any() else gains, generator)

@@ -20,9 +20,10 @@ from dkgp.gp.means import check_mean
 from dkgp.gp.structure import Structure
 from dkgp.kernels.adaptation import lengthscales
 from dkgp.kernels.operator import BACKENDS
-from dkgp.posteriors import IndependentOutputs, layers, outputs_of
+from dkgp.posteriors import outputs_of
 from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.exact import ExactPosterior
+from dkgp.posteriors.independent import with_outputs
 from dkgp.posteriors.lowered import Lowered, gps_behind
 from dkgp.predictive import Posterior
 from dkgp.solvers import SGPR, SVGP, FitResult, GPPrior, Problem, selection, sgpr, two_stage
@@ -183,9 +184,7 @@ class GP(Family):
         if not outputs or not (limit := outgrown(outputs[0].n_rows, count)):
             return posterior, diagnostics
         each = [as_neighbors(output) for output in outputs]
-        inner = each[0].posterior if len(each) == 1 else IndependentOutputs([one.posterior for one in each])
-        for layer in reversed(layers(posterior)):
-            inner = layer.around(inner)
+        inner = with_outputs(posterior, [one.posterior for one in each])
         choice = {"inference": "vecchia", "reason": f"partial_fit has taken the rows over {limit:,}"}
         kept = {key: value for key, value in diagnostics.items() if key != "residual"}
         return inner, kept | each[0].diagnostics | choice

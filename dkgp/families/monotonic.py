@@ -15,9 +15,10 @@ from dkgp.kernels.features import nearby
 from dkgp.kernels.jets import short_step
 from dkgp.kernels.summary import column_label
 from dkgp.likelihoods import Likelihood
-from dkgp.posteriors import IndependentOutputs, layers, outputs_of
+from dkgp.posteriors import outputs_of
 from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.independent import with_outputs
 from dkgp.posteriors.monotone import LEAST, Constraint, Monotone, least_variance, with_differences
 from dkgp.posteriors.process import prior_of
 from dkgp.predictive import Posterior
@@ -81,10 +82,7 @@ def renewed(posterior: Posterior, added: Tensor) -> tuple[Posterior, dict[str, A
         x = torch.cat([old.inner._processes[0].known_inputs, added])
         each[i], own = _placed(old.inner, signs, x, {column: f"encoded column {column}" for column in signs})
         found.append(own)
-    inner: Posterior = IndependentOutputs(each) if posterior.output_shape else each[0]
-    for layer in reversed(layers(posterior)):
-        inner = layer.around(inner)
-    return inner, {key: max(one[key] for one in found) for key in found[0]}
+    return with_outputs(posterior, each), {key: max(one[key] for one in found) for key in found[0]}
 
 
 @torch.no_grad()

@@ -7,19 +7,18 @@ import gpytorch
 import torch
 from torch import Tensor
 
-from dkgp.kernels.base import Hyperparameter, Kernel, Typical
+from dkgp.kernels.base import Hyperparameter, Kernel
 from dkgp.kernels.evaluation import evaluate
 from dkgp.kernels.features import Features, features
-from dkgp.kernels.lifted import Adapt, LiftedKernel, Prior
+from dkgp.kernels.lifted import SIMULATOR_NOISE, SIMULATOR_WIDTHS, Adapt, LiftedKernel, Prior
 from dkgp.kernels.summary import DataSummary
 
 # Prior standard deviations: of a factor, and of a level's offset in those of the targets.
 _FACTOR_WIDTH, _OFFSET_WIDTH = 1.0, 2.0
 # The typical variance of each part of a discrepancy, as a share of the targets'.
 _DISCREPANCY = 0.2
-# The widths of weak priors that are wider than usual. A simulator may be very smooth and all but ignore some columns,
-# and its levels may be all but proportional.
-_LOWEST_WIDTHS, _DISCREPANCY_WIDTHS = {"lengthscale": 5.0, "variance": 8.0}, {"variance": 4.0}
+# A simulator's levels may be all but proportional, so this weak prior is wider than usual.
+_DISCREPANCY_WIDTHS = {"variance": 4.0}
 # With more entries than this, it pays to evaluate a discrepancy only on the rows that see it.
 _MANY_ENTRIES = 2**13
 
@@ -66,8 +65,7 @@ class Autoregressive(LiftedKernel):
 
     offset: Tensor
     trends: Any
-    # Simulators often have no noise at all.
-    typical_noise = Typical(torch.tensor(1e-4, dtype=torch.float64), 5.0)
+    typical_noise = SIMULATOR_NOISE
 
     def __init__(self, terms: Sequence[gpytorch.kernels.Kernel], has_trends: bool, is_flat: Sequence[bool]) -> None:
         super().__init__()
@@ -113,7 +111,7 @@ class Autoregressive(LiftedKernel):
 
     def adapt_parts(self, adapt: Adapt, data: DataSummary, variance: Tensor) -> list[Prior]:
         inputs = data.select(torch.arange(data.x.shape[1] - len(self._wraps), device=data.x.device))
-        self.term_0 = adapt(self.terms[0], inputs, variance, _LOWEST_WIDTHS)
+        self.term_0 = adapt(self.terms[0], inputs, variance, SIMULATOR_WIDTHS)
         share, widths = (_DISCREPANCY, _DISCREPANCY_WIDTHS) if self.factors.requires_grad else (1.0, {})
         for name, term in zip(self._wraps[1:], self.terms[1:], strict=True):
             setattr(self, name, adapt(term, inputs, variance * share, widths))

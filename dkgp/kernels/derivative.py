@@ -6,14 +6,11 @@ import gpytorch
 import torch
 from torch import Tensor
 
-from dkgp.kernels.base import Typical
 from dkgp.kernels.features import Features, features
 from dkgp.kernels.jets import Arrows, along, has_cusp, jet, jet_by_differences, short_step, slope_variances
-from dkgp.kernels.lifted import Adapt, LiftedKernel, Prior
+from dkgp.kernels.lifted import SIMULATOR_NOISE, SIMULATOR_WIDTHS, Adapt, LiftedKernel, Prior
 from dkgp.kernels.summary import DataSummary, column_label
 
-# A simulator may be very smooth and all but ignore some columns, so these weak priors are wider than usual.
-_WIDTHS = {"lengthscale": 5.0, "variance": 8.0}
 _CHECKED_ROWS = 64
 # How far a derivative may be from a difference quotient, and the fall in correlation over that quotient's step.
 _MISMATCH, _LOSS = 0.05, 1e-6
@@ -44,8 +41,7 @@ class Derivative(LiftedKernel):
     """
 
     _wraps = "base"
-    # Simulators often have no noise at all.
-    typical_noise = Typical(torch.tensor(1e-4, dtype=torch.float64), 5.0)
+    typical_noise = SIMULATOR_NOISE
     # Set if the base's code has no second derivative, or a wrong one where points coincide, as GPyTorch's may.
     steps: Tensor | None
 
@@ -58,7 +54,7 @@ class Derivative(LiftedKernel):
         arrows, is_value = apart(data.x, self.width)
         inputs, rows = data.select(torch.arange(self.width, device=data.x.device)), is_value > 0
         inputs = replace(inputs, x=inputs.x[rows], y=inputs.y[rows], weights=inputs.weights[rows])
-        self.base = adapt(self.base, inputs, variance, _WIDTHS)
+        self.base = adapt(self.base, inputs, variance, SIMULATOR_WIDTHS)
         self._check(inputs, arrows.v.any(0).nonzero()[:, 0].tolist())
         return []
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import gpytorch
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -14,6 +15,10 @@ from dkgp.kernels.summary import DataSummary
 Adapt = Callable[[gpytorch.kernels.Kernel, DataSummary, Tensor, dict[str, float]], gpytorch.kernels.Kernel]
 # A raw parameter, and the mean and the standard deviation of its normal prior.
 Prior = tuple[Parameter, Tensor, Tensor | float]
+# A simulator may be very smooth and all but ignore some columns, so these weak priors are wider than usual. It often
+# has no noise at all.
+SIMULATOR_WIDTHS = {"lengthscale": 5.0, "variance": 8.0}
+SIMULATOR_NOISE = Typical(torch.tensor(1e-4, dtype=torch.float64), 5.0)
 
 
 class LiftedKernel(Kernel):

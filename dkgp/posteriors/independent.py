@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from dkgp.posteriors.transformed import bare
+from dkgp.posteriors.transformed import bare, layers
 from dkgp.predictive import GaussianPredictive, Posterior, Predictive, SamplePaths
 from dkgp.predictive.independent import Stacked, stack_outputs
 from dkgp.predictive.limits import for_each
@@ -52,3 +52,11 @@ class IndependentOutputs(Posterior):
 def outputs_of(posterior: Posterior) -> list[Any]:
     """Return each output's own posterior, behind any warp or calibration."""
     return list(getattr(own := bare(posterior), "outputs", [own]))
+
+
+def with_outputs(posterior: Posterior, outputs: Sequence[Posterior]) -> Posterior:
+    """Return other posteriors of the outputs, behind the same warps and calibrations."""
+    inner = outputs[0] if len(outputs) == 1 else IndependentOutputs(outputs)
+    for layer in reversed(layers(posterior)):
+        inner = layer.around(inner)
+    return inner

@@ -121,10 +121,6 @@ class Monotone(Lowered):
         return lowering(self._slack, self.correlation)
 
     @property
-    def _likelihood(self) -> Any:
-        return self.inner.mean_noise if isinstance(self.inner, AveragedPosterior) else self.inner._likelihood
-
-    @property
     def log_marginal_likelihood(self) -> Tensor:
         """The log evidence without the constraint."""
         return self.inner.log_marginal_likelihood
@@ -179,7 +175,7 @@ class Monotone(Lowered):
         f, gp = self._latent(x, joint), self.inner
         if isinstance(gp, AveragedPosterior) and not latent:
             return gp._shown(self._noisy_mixture(f, x))
-        return f if latent else self._likelihood.predictive(x, [f, *(gp._marginals(p, x) for p in gp._processes[1:])])
+        return f if latent else gp._likelihood.predictive(x, [f, *(gp._marginals(p, x) for p in gp._processes[1:])])
 
     def _noisy_mixture(self, f: GaussianPredictive, x: Tensor) -> Ensemble:
         """Add each draw of the hyperparameters' noise. Marginals also keep the spread of the draws' variances."""
@@ -195,7 +191,7 @@ class Monotone(Lowered):
 
     def _mean(self, x: Tensor) -> Tensor:
         if not self.inner._likelihood.is_centered:
-            return self._likelihood.point_prediction(self._predict(x, False, False))
+            return self.inner._likelihood.point_prediction(self._predict(x, False, False))
         return self.latent_mean(x)
 
     def latent_mean(self, x: Tensor) -> Tensor:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from dkgp.data import Dataset
-from dkgp.posteriors import IndependentOutputs, layers, outputs_of
+from dkgp.posteriors import outputs_of
 from dkgp.posteriors.gp import GPPosterior
+from dkgp.posteriors.independent import with_outputs
 from dkgp.posteriors.inducing import Inducing, choose_points
 from dkgp.posteriors.process import prior_of
 from dkgp.predictive import Posterior
@@ -24,12 +25,9 @@ def with_room(posterior: Posterior, diagnostics: dict[str, Any], count: int) -> 
     if outputs[0]._processes[0].size + count <= limit:
         return posterior, diagnostics
     each, sizes, shares = zip(*map(_on_points, outputs), strict=True)
-    inner = each[0] if len(each) == 1 else IndependentOutputs(each)
-    for layer in reversed(layers(posterior)):
-        inner = layer.around(inner)
     choice = {"inference": SVGP.name, "reason": f"partial_fit has taken the rows over {limit:,}"}
     report = {"solver": "natural gradients", "n_inducing": max(sizes), "unexplained": max(shares)}
-    return inner, diagnostics | choice | report
+    return with_outputs(posterior, each), diagnostics | choice | report
 
 
 def _on_points(dense: Any) -> tuple[GPPosterior, int, float]:

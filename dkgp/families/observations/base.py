@@ -47,14 +47,12 @@ class Observations(ABC):
         joins_outputs: Whether all outputs become one GP. Otherwise each is lifted by itself.
         inference: The solver that `"auto"` stands for, if there is no choice.
         checks_intervals: Whether it tests its own intervals, in place of the driver's check.
-        shares_of_time: Of several GPs, each may take the time that is left divided by at most this.
     """
 
     option: ClassVar[str]
     joins_outputs: ClassVar[bool] = False
     inference: ClassVar[str | None] = None
     checks_intervals: ClassVar[bool] = False
-    shares_of_time: int = 1
 
     @classmethod
     @abstractmethod

@@ -10,6 +10,9 @@ from dkgp.families.observations.base import Lifted, Observations
 from dkgp.likelihoods import Gaussian
 from dkgp.solvers import FitContext, FitResult
 
+# Of several GPs, each may take at least one in so many of the seconds left, since the later ones may not be needed.
+_MOST_SHARES = 8
+
 
 def fit(gp: Any, kind: Observations, lifted: Lifted, context: FitContext, previous: FitResult | None) -> FitResult:
     """Return the lowered fit. `gp` is the `GP` with the caller's options."""
@@ -24,7 +27,7 @@ def fit(gp: Any, kind: Observations, lifted: Lifted, context: FitContext, previo
     fits: list[FitResult] = []
     while len(fits) < count and not (fits and (kind.has_enough(fits) or context.budget.expired())):
         with context.stage(f"function {len(fits)}"):
-            share = context.share(1 / min(count - len(fits), kind.shares_of_time))
+            share = context.share(1 / min(count - len(fits), _MOST_SHARES))
             own = rows.output(len(fits))
             noise = gp.likelihood if own.noise is None else Gaussian(own.noise.mean().item())
             fits.append(_best(replace(gp, likelihood=noise), lifted, own, share, None))

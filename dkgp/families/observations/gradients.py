@@ -12,6 +12,7 @@ from dkgp._warnings import quietly, warn
 from dkgp.data import Dataset
 from dkgp.exceptions import AccuracyWarning
 from dkgp.families.observations.base import Lifted, Observations, exact_only, refuse
+from dkgp.gp.exact import exact_memory
 from dkgp.gp.means import differentiated, is_zero
 from dkgp.kernels.adaptation import lengthscales
 from dkgp.kernels.derivative import Derivative, apart
@@ -42,7 +43,6 @@ class Gradients(Observations):
         columns: The origins of the caller's columns.
         slopes: The gradients `(n, d)`, with NaN where they are unknown.
         steps: For each column, the step over which its typical slope changes the target by a standard deviation.
-        center: The centre of the targets.
         mean: The prior mean of the lifted rows.
         likelihood: The noise of the values. If it is fixed, the slopes have none.
         log_jacobian: What turns the log evidence of the lifted rows into that of the caller's.
@@ -51,7 +51,6 @@ class Gradients(Observations):
     columns: Sequence[Column]
     slopes: Tensor
     steps: Tensor
-    center: Tensor | float
     mean: Any
     likelihood: Gaussian
     log_jacobian: float
@@ -69,14 +68,16 @@ class Gradients(Observations):
         refuse(cls.option, {"correlated_outputs": family.correlated_outputs} | exact_only(family, likelihood))
         count = len(slopes) + int((seen := ~slopes.isnan()).sum())
         what = f"An exact GP on {len(slopes):,} values and {count - len(slopes):,} slopes"
-        linalg.require_memory(16 * count**2, slopes.device, what, "Pass fewer rows, or NaN for some gradients.")
+        linalg.require_memory(
+            exact_memory(count, 1), slopes.device, what, "Pass fewer rows, or NaN for some gradients."
+        )
         summary = DataSummary.of(*data[:3], columns, family.standardize, not is_zero(family.mean))
         summary, spread = with_labels(family.kernel, summary), location_and_scale(data.y, data.weights)[1]
         size = (data.weights @ slopes.nan_to_num().square() / (data.weights @ seen.double())).sqrt()
         steps = (spread / size).minimum(_LONGEST_STEP * summary.scale).where(seen.any(0), 1.0)
         mean = differentiated(family.mean, summary)
         log_jacobian = (data.weights @ (seen * steps.log()).sum(1)).item()
-        return cls(columns, slopes, steps, getattr(mean, "y_center", 0.0), mean, likelihood, log_jacobian)
+        return cls(columns, slopes, steps, mean, likelihood, log_jacobian)
 
     def lift(self, data: Dataset, kernel: Any, inducing_points: Tensor | None) -> Lifted:
         (count, width), seen = data.x.shape, ~self.slopes.isnan()
@@ -85,7 +86,7 @@ class Gradients(Observations):
         codes = torch.column_stack([which * self.steps, which.new_zeros(len(run)), which[:, seen.any(0)]])
         of_values = torch.eye(codes.shape[1]).to(codes)[width].expand(count, -1)
         x = torch.cat([torch.cat([data.x, data.x[run]]), torch.cat([of_values, codes])], 1)
-        y = torch.cat([data.y, self.center + self.slopes[seen] * self.steps[column]])
+        y = torch.cat([data.y, getattr(self.mean, "y_center", 0.0) + self.slopes[seen] * self.steps[column]])
         noise = None
         if not self.likelihood.learned:
             own = self.likelihood.variance.to(y).expand(count) if data.noise is None else data.noise

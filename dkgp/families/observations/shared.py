@@ -62,7 +62,7 @@ class SharedComponents(Observations):
     may_average: bool
     judged: list[Predictive[Tensor]] = field(default_factory=list)
 
-    option, joins_outputs, checks_intervals, shares_of_time = "output_rank", True, True, 8
+    option, joins_outputs, checks_intervals = "output_rank", True, True
 
     @classmethod
     def is_asked(cls, family: Any, n_outputs: int) -> bool:
