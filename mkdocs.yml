@@ -78,7 +78,7 @@ nav:
 hooks: [docs/hooks.py]
 extra_css: [style.css]
 exclude_docs: |
-  hooks.py
+  *.py
   __pycache__/
 validation:
   anchors: warn

@@ -2,7 +2,6 @@
 
 import contextlib
 import html
-import importlib.util
 import io
 import os
 import re
@@ -15,6 +14,7 @@ import jupytext
 import matplotlib.pyplot as plt
 from latex2mathml.converter import convert
 from mkdocs.structure.files import File, Files
+from needs import missing
 
 TUTORIALS = Path(__file__).parent.parent / "tutorials"
 FORMULA = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>', re.DOTALL)
@@ -60,9 +60,7 @@ def notebook(script: Path) -> str:
 
 def is_run(script: Path) -> bool:
     """Whether a tutorial's page has its output. The variable `TUTORIAL` may name the only one that does."""
-    if script.stem.startswith("pretrained") and importlib.util.find_spec("transformers") is None:
-        return False
-    return os.environ.get("TUTORIAL", script.stem) == script.stem
+    return not missing(script) and os.environ.get("TUTORIAL", script.stem) == script.stem
 
 
 def render(script: Path) -> dict[str, str | bytes]:

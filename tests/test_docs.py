@@ -14,6 +14,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 import dkgp
+from docs.needs import missing
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -93,8 +94,8 @@ def test_the_api_page_has_every_public_name():
 )
 def test_a_tutorial_runs_and_draws(script):
     """It runs in an empty folder, as its notebook must."""
-    if script.stem.startswith("pretrained"):
-        pytest.importorskip("transformers", reason="needs the pretrained extra, and downloads a model")
+    if reason := missing(script):
+        pytest.skip(reason)
     expect_warnings(script)
     runpy.run_path(str(script), run_name="__main__")
     assert plt.get_fignums()
