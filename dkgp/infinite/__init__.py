@@ -1,18 +1,25 @@
 """Infinitely wide networks: their NNGP kernels and NTKs, their training dynamics, and their finite counterparts."""
 
 from dkgp.infinite.activations import GELU, Abs, Activation, Erf, LeakyReLU, ReLU, SiLU, Sin, Tanh
+from dkgp.infinite.attention import Attention
+from dkgp.infinite.concat import Concat
 from dkgp.infinite.conversion import from_module
+from dkgp.infinite.dropout import Dropout
 from dkgp.infinite.dynamics import predict_trained
-from dkgp.infinite.layers import AvgPool, Conv, Dense, Flatten, GlobalAvgPool, LayerNorm
+from dkgp.infinite.layers import AvgPool, Conv, Conv1d, Dense, Flatten, GlobalAvgPool, LayerNorm
 from dkgp.infinite.network import Residual, Sequential
 
 __all__ = [
     "GELU",
     "Abs",
     "Activation",
+    "Attention",
     "AvgPool",
+    "Concat",
     "Conv",
+    "Conv1d",
     "Dense",
+    "Dropout",
     "Erf",
     "Flatten",
     "GlobalAvgPool",

@@ -29,7 +29,8 @@ class Pointwise(Layer):
             raise self.refusal(
                 place,
                 "has no Gaussian limit there, since its input is not Gaussian. Put a Dense or Conv before it, with "
-                "no other activation or Flatten in between. After a Residual, both branches must end that way.",
+                "no other activation, Dropout or Flatten in between. After a Residual, both branches must end that "
+                "way. In place of one after a Concat, end each of its branches with one.",
             )
         return signal._replace(centered=False, gaussian=False)
 

@@ -16,7 +16,7 @@ class Signal(NamedTuple):
     """What is known of a layer's units without any data, from which an architecture is checked.
 
     Attributes:
-        image: Their height and width. `()` if those are not known yet, and `None` if they are a vector.
+        image: Their height and width, or a sequence's length. `()` if that is not known yet, and `None` for a vector.
         wide: Whether there are infinitely many channels, as there are after any weights.
         centered: Whether their mean over the channels is zero.
         gaussian: Whether their law over the channels is a centred Gaussian.
@@ -33,7 +33,8 @@ class Signal(NamedTuple):
 class Covariance(NamedTuple):
     """The NNGP kernel and the NTK for a tile of input pairs, each `(h, h′, w, w′, batch, rows, columns)`.
 
-    The pairs come last, so that shifting pixels moves long runs of memory. A vector is one pixel.
+    The pairs come last, so that shifting pixels moves long runs of memory. A vector is one pixel, and a sequence
+    is an image of height 1.
 
     Attributes:
         nngp: The NNGP kernel.
@@ -73,9 +74,12 @@ class Walk:
     Attributes:
         work: The nonlinear entries of one pair so far, weighted by their cost.
         loops: Compiled forms of some layers, if the problem is large enough to repay compiling.
+        inputs: While recording, the inputs `(channels, h, 1, w, 1, batch, rows, 1)`, by which equal rows are known.
+            `None` means that all the recorded rows are distinct.
     """
 
     loops: Loops | None = None
+    inputs: Tensor | None = None
 
     def __init__(
         self, scales: Iterable[Any], tangent: bool, overwrite: bool, sides: Iterable[tuple[Tensor, Tensor]] | None
@@ -88,10 +92,15 @@ class Walk:
     def sides(self, state: Covariance, side: Callable[[Tensor], Tensor], cost: float = 1) -> tuple[Tensor, Tensor]:
         """Return `side` of the rows' variances and of the columns'. Both broadcast against the covariance."""
         self.work += cost * state.nngp.shape[:4].numel()
-        if self._sides is None:
-            self.records.append(side(state._replace(ntk=None).matched().nngp))
-        left, right = (self.records[-1],) * 2 if self._sides is None else next(self._sides)
+        left, right = self.recorded(lambda: side(state._replace(ntk=None).matched().nngp))
         return left, across(right) if state.crossed else right
+
+    def recorded(self, compute: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+        """Return the rows' record and the columns'. While recording, `compute` gives it, with the axes of a side."""
+        if self._sides is not None:
+            return next(self._sides)
+        self.records.append(compute())
+        return self.records[-1], self.records[-1]
 
 
 def across(side: Tensor) -> Tensor:
@@ -135,7 +144,11 @@ class Layer:
             width: The number of output units or channels, if it has weights.
             draw: `draw(*shape)` gives standard normal weights.
         """
-        return Finite(self)
+        return finite_type(x)(self)
+
+    def build_last(self, x: Tensor, width: int, outputs: int, draw: Draw) -> nn.Module:
+        """Build it as `build` does, but if it can, with `outputs` units or channels. Those within it have `width`."""
+        return self.build(x, width, draw)
 
     def parts(self) -> Iterator["Layer"]:
         """Yield the single layers within this one, in the order in which they are evaluated."""
@@ -155,6 +168,7 @@ class Finite(nn.Module):
 
     weight: Tensor | None
     bias: Tensor | None
+    takes_sequences = False
 
     def __init__(self, layer: Layer, weight: Tensor | None = None, bias: Tensor | None = None) -> None:
         super().__init__()
@@ -163,13 +177,28 @@ class Finite(nn.Module):
             self.register_parameter(name, None if value is None else nn.Parameter(value))
 
     def forward(self, x: Tensor) -> Tensor:
+        x = self._read(x)
+        weights = (part.to(x.dtype) for part in (self.weight, self.bias) if part is not None)
+        return self.layer.apply(x, *weights)
+
+    def _read(self, x: Any) -> Tensor:
         x = torch.as_tensor(x)
         x = x if x.is_floating_point() else x.double()
-        weights = (part.to(x.dtype) for part in (self.weight, self.bias) if part is not None)
-        return self.layer.apply(x[:, None] if x.ndim == 3 else x, *weights)
+        return x[:, None] if x.ndim == 3 and not self.takes_sequences else x
 
     def extra_repr(self) -> str:
         return repr(self.layer) + ("" if self.weight is None else f", {self.weight.shape[1]} to {len(self.weight)}")
+
+
+class Finite1d(Finite):
+    """A `Finite` for which three dimensions are `(n, channels, length)`, and not images of one channel."""
+
+    takes_sequences = True
+
+
+def finite_type(x: Tensor) -> type[Finite]:
+    """The module for a layer that is built on the batch `x`, in which images have all four dimensions."""
+    return Finite1d if x.ndim == 3 else Finite
 
 
 def keep_number(layer: Layer, name: str, sign: str = "any") -> None:

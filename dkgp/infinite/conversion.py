@@ -1,9 +1,6 @@
 """Reading the architecture of a torch network, by tracing its `forward` with `torch.fx`."""
 
-import copy
-import math
 import operator
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,52 +10,30 @@ from torch import fx, nn
 
 from dkgp.infinite import activations as act
 from dkgp.infinite import layers
-from dkgp.infinite.base import Finite, Layer
+from dkgp.infinite.attention import Attention
+from dkgp.infinite.base import Finite, Finite1d, Layer
+from dkgp.infinite.concat import Concat, FiniteConcat
+from dkgp.infinite.counterparts import DROPOUTS, FUNCTIONS, SUPPORTED, counterpart
+from dkgp.infinite.dropout import Dropout
 from dkgp.infinite.network import Residual, Sequential
 
-_WEIGHT_STD, _BIAS_STD = math.sqrt(2), 0.1
-_SMOOTH = (nn.Sigmoid, nn.ELU, nn.CELU, nn.SELU, nn.Softplus, nn.Softsign, nn.Mish, nn.Hardtanh, nn.ReLU6, nn.Hardswish)
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d)
-_SUPPORTED = (
-    "Linear, Conv2d with no groups or dilation, average pooling, Flatten, "
-    "LayerNorm, pointwise activations and sums of two branches"
+_KEEP_POSITIONS = layers.Conv, layers.AvgPool, Attention
+_SPATIAL = *_KEEP_POSITIONS, layers.Flatten, layers.GlobalAvgPool
+_USUAL_ATTENTION = (
+    "divides its scores by √d, with separate queries and keys. They stay random at any width, so its limit has no "
+    "closed form. Write the network as an infinite.Sequential with infinite.Attention, which divides by d and ties them"
 )
-
-# Functions and tensor methods by name, as the module or layer that each makes of its other arguments.
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "relu": nn.ReLU,
-    "leaky_relu": nn.LeakyReLU,
-    "gelu": nn.GELU,
-    "silu": nn.SiLU,
-    "tanh": nn.Tanh,
-    "sigmoid": nn.Sigmoid,
-    "elu": nn.ELU,
-    "selu": nn.SELU,
-    "softplus": nn.Softplus,
-    "mish": nn.Mish,
-    "abs": act.Abs,
-    "erf": act.Erf,
-    "sin": act.Sin,
-    "contiguous": nn.Identity,
-    "squeeze": nn.Identity,
-    "avg_pool2d": nn.AvgPool2d,
-    "adaptive_avg_pool2d": nn.AdaptiveAvgPool2d,
-    "flatten": lambda start_dim=0, end_dim=-1: nn.Flatten(start_dim, end_dim),
-    "dropout": lambda p=0.5, training=True, inplace=False: nn.Dropout(p).train(training),
-    "mean": lambda dim, keepdim=False: layers.GlobalAvgPool() if sorted(axis % 4 for axis in dim) == [2, 3] else None,
-    "view": lambda *shape: _reshaping(shape),
-    "reshape": lambda *shape: _reshaping(shape),
-}
 
 
 def from_module(module: nn.Module, weight_std: float | None = None, bias_std: float | None = None) -> Sequential:
     """Convert a torch network's architecture to an infinitely wide network, in the NTK parameterisation.
 
-    Its widths and weights are not read. A `LayerNorm` loses its learned scale and shift.
+    Its weights are not read, and its widths only set the shares in a concatenation. A `LayerNorm` loses its learned
+    scale and shift. Dropout is kept if the module is in training mode, and is left out after `module.eval()`.
 
     Args:
-        module: Any module that `torch.fx` can trace into linear layers, 2D convolutions, average pooling, flattening,
-            layer norm, pointwise activations, and sums of two branches.
+        module: Any module that `torch.fx` can trace into linear layers, 1D or 2D convolutions, average pooling,
+            flattening, layer norm, dropout, pointwise activations, sums of two branches, and concatenations.
         weight_std: The weight scale of every layer. `None` is √2, but a network from `net.finite` keeps its own.
         bias_std: The bias scale of every layer that has a bias. `None` is 0.1, but such a network keeps its own.
 
@@ -67,6 +42,15 @@ def from_module(module: nn.Module, weight_std: float | None = None, bias_std: fl
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, not {module!r}.")
+    net = _read(module, weight_std, bias_std)
+    try:
+        net.check()
+    except ValueError as error:
+        raise ValueError(f"{error} module was read as {net!r}.") from None
+    return net
+
+
+def _read(module: nn.Module, weight_std: float | None, bias_std: float | None) -> Sequential:
     root = nn.Sequential(module)
     try:
         graph = _Tracer().trace(root)
@@ -74,12 +58,7 @@ def from_module(module: nn.Module, weight_std: float | None = None, bias_std: fl
         raise ValueError(
             f"module, a {type(module).__name__}, cannot be traced: {error}. Write it as an infinite.Sequential."
         ) from error
-    net = _Reader(root, weight_std, bias_std).read(graph)
-    try:
-        net.check()
-    except ValueError as error:
-        raise ValueError(f"{error} module was read as {net!r}.") from None
-    return net
+    return _Reader(root, weight_std, bias_std).read(graph)
 
 
 class _Tracer(fx.Tracer):
@@ -92,12 +71,15 @@ class _Reader:
 
     def __init__(self, root: nn.Module, weight_std: float | None, bias_std: float | None) -> None:
         self.root, self.weight_std, self.bias_std = root, weight_std, bias_std
+        self._on_sequences = any(isinstance(part, nn.Conv1d | Finite1d) for part in root.modules())
         self._weights: set[int] = set()
         self._spines: dict[fx.Node, list[fx.Node]] = {}
         self._spatial: dict[fx.Node, Layer | None] = {}
 
     def read(self, graph: fx.Graph) -> Sequential:
         first, *steps, last = graph.nodes
+        if attention := next(filter(self._attends, steps), None):  # first, since transposes often come before it
+            raise self._refusal(attention, _USUAL_ATTENTION)
         for node in steps:
             with suppress(ValueError):  # in order, so that no recursion is deep; only a node that matters is refused
                 self._spine(node)
@@ -114,9 +96,9 @@ class _Reader:
         if node not in self._spines:
             if node.op == "placeholder":
                 before = []
-            elif _is_sum(node):
-                one, other = map(self._spine, node.args)  # type: ignore[arg-type]
-                before = [step for step in one if step in other]
+            elif _joined(node):
+                one, *others = map(self._spine, _joined(node))
+                before = [step for step in one if all(step in other for other in others)]
             elif node.args and isinstance(node.args[0], fx.Node):
                 before = self._spine(node.args[0])
             else:
@@ -127,12 +109,22 @@ class _Reader:
     def _between(self, start: fx.Node, end: fx.Node) -> Sequential:
         spine, found = self._spine(end), list[Layer]()
         for i in reversed(range(spine.index(start))):
-            if _is_sum(node := spine[i]):
-                branches = (self._between(spine[i + 1], branch) for branch in node.args)  # type: ignore[arg-type]
+            node = spine[i]
+            branches = [self._between(spine[i + 1], branch) for branch in _joined(node)]
+            if _is_sum(node):
                 found.append(Residual(*sorted(branches, key=lambda branch: -len(branch.layers))))
             else:
-                found.append(self._layer(node))
+                found = _then(found, self._concat(node, branches) if branches else self._layer(node))
         return Sequential(*found)
+
+    def _concat(self, node: fx.Node, branches: list[Sequential]) -> Layer:
+        axis = [*node.args[1:], *node.kwargs.values(), 0][0]
+        if axis != 1 and (axis != -1 or self._gets_positions(node)):
+            raise self._refusal(node, f"joins along axis {axis}, but only channels have a counterpart. Use dim=1")
+        if len(branches) == 1:
+            return branches[0]
+        widths = [self._width(end, node) for end in _joined(node)]
+        return Concat(*branches, widths=widths if len(set(widths)) > 1 else None)
 
     def _layer(self, node: fx.Node) -> Layer:
         module = self._module(node)
@@ -142,84 +134,88 @@ class _Reader:
                     node, "is used twice, or feeds branches that do not nest. Give each use its own layer"
                 )
             self._weights.add(id(weight))
-        if isinstance(module, _DROPOUTS) and module.training and module.p:
-            raise self._refusal(node, "is random while training. Call module.eval() first to leave it out")
+        if isinstance(module, nn.Dropout1d | nn.Dropout2d) and module.training and module.p:
+            raise self._refusal(node, "drops whole channels. Use nn.Dropout, or call module.eval() to leave it out")
+        if isinstance(module, nn.AvgPool1d | nn.AdaptiveAvgPool1d) and not self._on_sequences:
+            raise self._refusal(node, "has no counterpart unless the module takes sequences, with a Conv1d. Remove it")
+        if isinstance(module, nn.AvgPool2d | nn.AdaptiveAvgPool2d) and self._on_sequences:
+            raise self._refusal(node, "would mix the channels of a sequence. Pool along its length only")
         if (layer := self._translate(module)) is None:
             raise self._refusal(node)
         last = self._last_spatial(node)
         if isinstance(layer, layers.Conv) and isinstance(last, layers.GlobalAvgPool) and layer.kernel_size == 1:
             return layers.Dense(layer.weight_std, layer.bias_std)
-        if isinstance(module, nn.Linear | nn.LayerNorm) and isinstance(last, layers.Conv | layers.AvgPool):
-            raise self._refusal(node, "would act along an image's rows. Flatten the image first")
+        if isinstance(module, nn.Linear | nn.LayerNorm) and self._gets_positions(node):
+            raise self._refusal(
+                node, "would act along an image's rows or a sequence. Flatten the image or pool it first"
+            )
         return layer
 
     def _translate(self, module: Any) -> Layer | None:
-        match module:
-            case Layer():
-                return module
-            case Finite(layer=layers.Weighted() as layer):
-                return self._scaled(layer, module.bias is not None)
-            case Finite():
-                return module.layer
-            case nn.Linear():
-                return self._scaled(layers.Dense(_WEIGHT_STD, _BIAS_STD), module.bias is not None)
-            case nn.Conv2d(groups=1, dilation=(1, 1), padding_mode="zeros"):
-                window: tuple[Any, Any, Any] = module.kernel_size, module.stride, _padding(module)
-                return self._scaled(layers.Conv(*window, _WEIGHT_STD, _BIAS_STD), module.bias is not None)
-            case nn.AvgPool2d(ceil_mode=False, divisor_override=None):
-                if module.count_include_pad or _padding(module) == "valid":
-                    return layers.AvgPool(module.kernel_size, module.stride, _padding(module))
-            case nn.AdaptiveAvgPool2d(output_size=1 | (1, 1)):
-                return layers.GlobalAvgPool()
-            case nn.Flatten(start_dim=1, end_dim=-1):
-                return layers.Flatten()
-            case nn.LayerNorm(normalized_shape=(_,)):
-                return layers.LayerNorm(module.eps)
-            case nn.LeakyReLU():
-                return act.LeakyReLU(module.negative_slope)
-            case nn.GELU(approximate="none"):
-                return act.GELU()
-        if type(module) in (*_SMOOTH, nn.GELU):
-            function = copy.deepcopy(module)
-            function.inplace = False
-            return act.Activation(function)
-        plain: dict[type, Any] = {nn.ReLU: act.ReLU, nn.Tanh: act.Tanh, nn.SiLU: act.SiLU}
-        plain |= dict.fromkeys([nn.Identity, *_DROPOUTS], Sequential)
-        return plain[type(module)]() if type(module) in plain else None
-
-    def _scaled(self, layer: Any, biased: bool) -> Layer:
+        if isinstance(module, FiniteConcat):
+            branches = (_read(branch, self.weight_std, self.bias_std) for branch in module.branches)
+            return Concat(*branches, widths=module.layer.widths)
+        layer: Any = counterpart(module)
+        if not isinstance(layer, layers.Weighted):
+            return layer
         weight = layer.weight_std if self.weight_std is None else self.weight_std
-        bias = layer.bias_std if self.bias_std is None else self.bias_std
-        return replace(layer, weight_std=weight, bias_std=bias if biased else 0.0)
+        bias = layer.bias_std if self.bias_std is None or not layer.bias_std else self.bias_std
+        return replace(layer, weight_std=weight, bias_std=bias)  # type: ignore[type-var]
+
+    def _width(self, end: fx.Node, user: fx.Node) -> int:
+        """The channels or units at the `end` of a branch that the node `user` concatenates."""
+        module = self._module(end)
+        if isinstance(weight := getattr(module, "weight", None), torch.Tensor):
+            return len(weight)
+        if _is_cat(end):
+            return sum(self._width(part, user) for part in _joined(end))
+        layer = self._translate(module)
+        grows = isinstance(layer, layers.Flatten) and not isinstance(self._last_spatial(end), layers.GlobalAvgPool)
+        if grows or isinstance(layer, layers.Weighted | Concat) or not end.all_input_nodes:
+            raise self._refusal(
+                user,
+                "joins a branch whose width no Linear or convolution gives, such as the raw input or a flattened "
+                "image. Flatten after it, or write the network with infinite.Concat",
+            )
+        return self._width(end.all_input_nodes[0], user)
 
     def _module(self, node: fx.Node) -> Any:
         """The module that a node calls, or one that does what its function does. `None` if there is none."""
         if node.op == "call_module":
             return self.root.get_submodule(str(node.target))
         try:
-            return _FUNCTIONS[_name(node).removesuffix("_")](*node.args[1:], **node.kwargs)
+            return FUNCTIONS[_name(node).removesuffix("_")](*node.args[1:], **node.kwargs)
         except (KeyError, TypeError):
             return None
 
     def _last_spatial(self, node: fx.Node) -> Layer | None:
-        """The nearest convolution, pooling or flattening before a node, which tells whether the node gets images."""
+        """The nearest layer before a node that reads pixels or positions. It tells whether the node gets them."""
         if node not in self._spatial and node.all_input_nodes:
             layer = self._translate(self._module(before := node.all_input_nodes[0]))
-            kinds = layers.Conv | layers.AvgPool | layers.Flatten | layers.GlobalAvgPool
-            self._spatial[node] = layer if isinstance(layer, kinds) else self._last_spatial(before)
+            spatial = [part for part in layer.parts() if isinstance(part, _SPATIAL)] if layer else []
+            self._spatial[node] = spatial[-1] if spatial else self._last_spatial(before)
         return self._spatial.get(node)
+
+    def _gets_positions(self, node: fx.Node) -> bool:
+        last = self._last_spatial(node)
+        return self._on_sequences if last is None else isinstance(last, _KEEP_POSITIONS)
+
+    def _attends(self, node: fx.Node) -> bool:
+        if node.op != "call_module":
+            return _name(node) in ("scaled_dot_product_attention", "multi_head_attention_forward")
+        return any(isinstance(part, nn.MultiheadAttention) for part in self._module(node).modules())
 
     def _overwrites(self, node: fx.Node) -> bool:
         module = self._module(node)
         named = node.op != "call_module" and module is not None and _name(node).endswith("_")
-        return named or (getattr(module, "inplace", False) and not isinstance(module, _DROPOUTS))
+        return named or (getattr(module, "inplace", False) and not isinstance(module, DROPOUTS))
 
     def _refusal(self, node: fx.Node, problem: str = "") -> ValueError:
         if node.op == "call_module":
-            what = f"Layer {str(node.target).partition('.')[2] or '0'} of module, {self._module(node)!r},"
+            what = f"Layer {str(node.target).partition('.')[2] or '0'} of module, {_brief(self._module(node))},"
         else:
             what = f"The call of {_name(node)} in module's forward"
-        problem = problem or f"has no counterpart of infinite width. Remove or replace it; dkgp reads {_SUPPORTED}"
+        problem = problem or f"has no counterpart of infinite width. Remove or replace it; dkgp reads {SUPPORTED}"
         return ValueError(f"{what} {problem}.")
 
 
@@ -227,20 +223,31 @@ def _name(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target))
 
 
+def _brief(module: nn.Module) -> str:
+    return type(module).__name__ if list(module.children()) else repr(module)
+
+
 def _is_sum(node: fx.Node) -> bool:
     adds = node.op != "call_module" and node.target in (operator.add, operator.iadd, torch.add, "add")
     return adds and not node.kwargs and all(isinstance(part, fx.Node) for part in node.args)
 
 
-def _reshaping(shape: tuple[Any, ...]) -> Layer | None:
-    """`Flatten`, if the new shape is (rows, anything)."""
-    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
-    return layers.Flatten() if len(sizes) == 2 and (sizes[0] == -1 or isinstance(sizes[0], fx.Node)) else None
+def _is_cat(node: fx.Node) -> bool:
+    joins = node.target in (torch.cat, torch.concat, torch.concatenate)
+    return joins and bool(node.args) and isinstance(node.args[0], list | tuple)
 
 
-def _padding(module: Any) -> Any:
-    """torch's padding, by name where it has one. With a stride, torch's zeros lie differently from `"same"`."""
-    if module.padding in (0, (0, 0)):
-        return "valid"
-    halves = isinstance(module, nn.Conv2d) and module.stride == (1, 1) and not isinstance(module.padding, str)
-    return "same" if halves and module.kernel_size == tuple(2 * pad + 1 for pad in module.padding) else module.padding
+def _joined(node: fx.Node) -> Any:
+    """The ends of the branches that a sum or a concatenation joins. Any other node has none."""
+    return node.args if _is_sum(node) else node.args[0] if _is_cat(node) else ()
+
+
+def _then(before: list[Layer], layer: Layer) -> list[Layer]:
+    """Append a layer. An activation moves to where its input is Gaussian, if the function stays the same."""
+    last = before[-1] if before else None
+    if isinstance(last, Concat) and isinstance(layer, act.Pointwise):
+        branches = (_then(list(branch.layers), layer) for branch in last.branches)
+        return [*before[:-1], Concat(*branches, widths=last.widths)]
+    if isinstance(last, Dropout) and isinstance(layer, act.ReLU | act.LeakyReLU | act.Abs):
+        return [*_then(before[:-1], layer), last]
+    return [*before, *Sequential(layer).layers]

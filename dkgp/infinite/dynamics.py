@@ -28,9 +28,9 @@ def predict_trained(
 
     Args:
         net: The infinitely wide network.
-        x_train: The training inputs, `(n, d)` or `(n, channels, height, width)`.
+        x_train: The training inputs, `(n, d)`, `(n, channels, length)` or `(n, channels, height, width)`.
         y_train: The training targets, `(n,)` or `(n, c)`.
-        x_test: The test inputs, `(m, d)` or `(m, channels, height, width)`.
+        x_test: The m test inputs, in the same form.
         kind: `"ntk"` trains all weights. `"nngp"` trains only the last layer, which ends at the NNGP's posterior.
             `"ntkgp"` has the mean of `"ntk"`, and the covariance of a GP whose prior is the NTK.
         t: The training time, in steps. `None` is infinite. A list of times adds a first dimension to both results.

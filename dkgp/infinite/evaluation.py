@@ -76,7 +76,7 @@ class Limit:
             x1.element_size() * (pairs * (1 + self.tangent) + _TEMPORARIES * self.needs.entries + self.needs.recorded),
             x1.device,
             f"The kernel of {pairs:,} pair(s) of inputs, each with {self.needs.entries:,} pixel covariance(s),",
-            "Use fewer rows or smaller images. Pooling compares all pairs of pixels, which Flatten does not.",
+            "Use fewer rows or smaller images. Pooling compares all pairs of pixels, and so does Attention.",
         )
         scales = x1.new_tensor(self.scales) if scales is None else scales.to(x1)
         with torch.autocast(x1.device.type, enabled=False):
@@ -148,7 +148,7 @@ class Limit:
 
     def _through(self, left: Tensor, right: Tensor, walk: Walk) -> list[Tensor]:
         """Pass one tile through the network, from its rows' and columns' pixels to kernels `(batch, rows, columns)`."""
-        crossed = self.net.needs_crossed(False)
+        crossed, walk.inputs = self.net.needs_crossed(False), left
         right = across(right) if crossed else right
         products = left[0] * right[0] if len(left) == 1 else torch.einsum("c...,c...->...", left, right)
         state = self.net.propagate(Covariance(products.contiguous(), None, crossed), walk, False)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,10 @@ from torch.nn import functional
 
 from dkgp.gram.duals import reciprocal
 from dkgp.gram.maps import safe_sqrt
-from dkgp.infinite.base import Covariance, Draw, Finite, Layer, Signal, Walk, keep_number
-from dkgp.infinite.windows import Sizes, Windowed, require_image
+from dkgp.infinite.base import Covariance, Draw, Finite, Layer, Signal, Walk, finite_type, keep_number
+from dkgp.infinite.windows import Sizes, Window, Windowed, describe, require_image
+
+_LINEAR_MAPS: dict[int, Any] = {2: functional.linear, 3: functional.conv1d, 4: functional.conv2d}
 
 
 class Weighted(Layer):
@@ -29,6 +31,9 @@ class Weighted(Layer):
         keep_number(self, "weight_std", "positive")
         keep_number(self, "bias_std", "not negative")
 
+    def build_last(self, x: Tensor, width: int, outputs: int, draw: Draw) -> nn.Module:
+        return self.build(x, outputs, draw)
+
     def _mix(self, state: Covariance, walk: Walk, terms: int) -> Covariance:
         """Apply a dense layer's recursion to kernels that are sums over `terms` pixels."""
         (weight, bias), nngp, ntk = next(walk.scales), state.nngp, state.ntk
@@ -44,20 +49,20 @@ class Weighted(Layer):
             ntk = torch.addcmul(nngp, ntk, weight / terms)
         return Covariance(nngp, ntk, state.crossed)
 
-    def _module(self, draw: Draw, width: int, *inputs: int) -> Finite:
-        return Finite(self, draw(width, *inputs), draw(width) if self.bias_std else None)
+    def _module(self, x: Tensor, width: int, draw: Draw, window: list[int]) -> Finite:
+        return finite_type(x)(self, draw(width, x.shape[1], *window), draw(width) if self.bias_std else None)
 
     def _linear(self, x: Tensor, weights: tuple[Any, ...], *stride: Any) -> Tensor:
         weight, bias = weights[0], weights[1] if self.bias_std else None
         # Scaling around the map, and not its weights, keeps the structure that `EmpiricalNTK` looks for.
-        outer, linear = self.bias_std or 1.0, functional.linear if weight.ndim == 2 else functional.conv2d
+        outer, linear = self.bias_std or 1.0, _LINEAR_MAPS[weight.ndim]
         inner = self.weight_std / math.sqrt(weight.shape[1:].numel()) / outer
         return outer * linear(x * inner, weight, bias, *stride)
 
 
 @dataclass(frozen=True)
 class Dense(Weighted):
-    """A fully connected layer, `weight_std · W x / √fan_in + bias_std · b`. On images it mixes each pixel's channels.
+    """A fully connected layer, `weight_std · W x / √fan_in + bias_std · b`. It mixes the channels at each position.
 
     Args:
         weight_std: The scale of the weights. √2 keeps the variance steady through a ReLU.
@@ -77,7 +82,7 @@ class Dense(Weighted):
         return self._linear(x, weights)
 
     def build(self, x: Tensor, width: int, draw: Draw) -> nn.Module:
-        return self._module(draw, width, x.shape[1], *[1] * (x.ndim - 2))
+        return self._module(x, width, draw, [1] * (x.ndim - 2))
 
 
 @dataclass(frozen=True)
@@ -103,6 +108,12 @@ class Conv(Weighted, Windowed):
         self._keep_window()
 
     def output(self, signal: Signal, place: str) -> Signal:
+        if signal.image and len(signal.image) != self._axes:
+            raise self.refusal(
+                place,
+                f"cannot take {describe(signal.image)}. Use Conv for images (n, channels, height, width), and Conv1d "
+                "for sequences (n, channels, length), but not both.",
+            )
         return Signal(self._image_after(signal, place), True, True, True, True)
 
     def propagate(self, state: Covariance, walk: Walk, later: bool) -> Covariance:
@@ -118,12 +129,36 @@ class Conv(Weighted, Windowed):
         return self._linear(self._padded(x), weights, self.stride)
 
     def build(self, x: Tensor, width: int, draw: Draw) -> nn.Module:
-        return self._module(draw, width, x.shape[1], *(window.size for window in self.windows))
+        return self._module(x, width, draw, [window.size for window in self._along(self._axes)])
+
+
+@dataclass(frozen=True)
+class Conv1d(Conv):
+    """A one-dimensional convolution, on sequences `(n, channels, length)`. Its fan-in counts padded zeros.
+
+    Args:
+        kernel_size: The window's length.
+        stride: The window's step.
+        padding: `"same"`, which puts an odd extra zero at the end; `"valid"`; or as in torch, the zeros at each end.
+        weight_std: The scale of the weights. √2 keeps the variance steady through a ReLU.
+        bias_std: The scale of the biases. With 0 the layer has none.
+    """
+
+    kernel_size: int = 3
+    stride: int = 1
+    padding: str | int = "same"
+    _axes: ClassVar[int] = 1
+
+    @property
+    def windows(self) -> list[Window]:
+        return [Window(1, 1, 0), super().windows[1]]
 
 
 @dataclass(frozen=True)
 class AvgPool(Windowed):
     """Average pooling, in which padded zeros count. Layers before it compare every pair of pixels, which is slow.
+
+    In a network on sequences it pools along their length, and each argument is one number.
 
     Args:
         kernel_size: The window's size: one number, or `(height, width)`.
@@ -141,7 +176,14 @@ class AvgPool(Windowed):
         self._keep_window()
 
     def output(self, signal: Signal, place: str) -> Signal:
+        if len(signal.image or ()) == 1 and self.windows[0] != self.windows[1]:
+            raise self.refusal(place, "has a height and a width, but gets sequences. Give one number for each size.")
         return signal._replace(image=self._image_after(signal, place))
+
+    def on_one_row(self) -> "AvgPool":
+        """Return the layer that pools an image of height 1 as this one pools a sequence."""
+        size, stride, padding = self.windows[1]
+        return AvgPool((1, size), (1, stride), padding if padding == "same" else (0, padding))
 
     def needs_crossed(self, later: bool) -> bool:
         return True
@@ -155,12 +197,13 @@ class AvgPool(Windowed):
         return state.map(pooled)
 
     def apply(self, x: Tensor, *weights: Any) -> Tensor:
-        return functional.avg_pool2d(self._padded(x), self.kernel_size, self.stride)
+        pool: Any = functional.avg_pool1d if x.ndim == 3 else functional.avg_pool2d
+        return pool(self._padded(x), self.kernel_size, self.stride)
 
 
 @dataclass(frozen=True)
 class GlobalAvgPool(Layer):
-    """Global average pooling: the mean over all pixels. Layers before it compare every pair of pixels."""
+    """Global average pooling: the mean over all pixels or positions. Layers before it compare every pair of them."""
 
     def output(self, signal: Signal, place: str) -> Signal:
         require_image(self, signal, place)
@@ -173,16 +216,16 @@ class GlobalAvgPool(Layer):
         return state.map(_over_pixels)._replace(crossed=False)
 
     def apply(self, x: Tensor, *weights: Any) -> Tensor:
-        return x.mean((2, 3))
+        return x.flatten(2).mean(2)
 
 
 @dataclass(frozen=True)
 class Flatten(Layer):
-    """Flattens an image to a vector. Layers before it compare only pixels at the same position, which is cheap."""
+    """Flattens an image or a sequence. Layers before it compare only like positions, which is cheap."""
 
     def output(self, signal: Signal, place: str) -> Signal:
         # Pixels differ in variance, so together they are a mixture of Gaussians.
-        return signal._replace(image=None, gaussian=signal.gaussian and signal.image in (None, (1, 1)))
+        return signal._replace(image=None, gaussian=signal.gaussian and signal.image in (None, (1,), (1, 1)))
 
     def needs_crossed(self, later: bool) -> bool:
         return False

@@ -11,14 +11,17 @@ from torch import Tensor, nn
 from dkgp import linalg, networks
 from dkgp._checks import as_float64, check_count, check_finite, check_shape, looks_channels_last
 from dkgp._state import generator_or_fresh, standard_normal
+from dkgp.infinite.attention import Attention
 from dkgp.infinite.base import Covariance, Draw, Layer, Signal, Walk
 from dkgp.infinite.evaluation import Limit
-from dkgp.infinite.layers import Flatten, GlobalAvgPool, Weighted
-from dkgp.infinite.windows import Windowed
+from dkgp.infinite.layers import AvgPool, Conv, Conv1d, Flatten, GlobalAvgPool, Weighted
+from dkgp.infinite.windows import Windowed, describe
+
+_NO_OUTPUTS = "has no set number of outputs. Add a Dense after it."
 
 
 class Sequential(Layer):
-    """An infinitely wide network, or a branch of a `Residual`: layers that are applied one after another.
+    """An infinitely wide network, or a branch of one: layers that are applied one after another.
 
     Args:
         *layers: Layers of `dkgp.infinite`, in order. A `Sequential` among them is unpacked.
@@ -50,7 +53,8 @@ class Sequential(Layer):
         """Compute the NNGP kernel and the NTK of one output. Both are differentiable in the inputs.
 
         Args:
-            x1: Vectors `(n, d)` or images `(n, [channels,] height, width)`. Nothing is standardised.
+            x1: Vectors `(n, d)` or images `(n, [channels,] height, width)`. With a `Conv1d`, or with `Attention` and no
+                `Conv`, three dimensions are sequences `(n, channels, length)`. Nothing is standardised.
             x2: m more inputs of the same shape. `None` means `x1`, and halves the work.
 
         Returns:
@@ -74,9 +78,9 @@ class Sequential(Layer):
         An activation or a `LayerNorm` after the last weights acts on `n_outputs` units only, so end with a `Dense`.
 
         Args:
-            input_shape: The shape of one input: `d` or `(channels, height, width)`.
+            input_shape: The shape of one input: `d`, `(channels, length)` or `(channels, height, width)`.
             width: The units or channels of each hidden layer.
-            n_outputs: The units or channels of the last `Dense` or `Conv`.
+            n_outputs: The units or channels of the last layer that has weights.
             generator: Draws the weights. `None` gives new ones at every call, whatever torch's global seed.
 
         Returns:
@@ -85,10 +89,9 @@ class Sequential(Layer):
         """
         shape, source = check_shape("input_shape", input_shape), generator_or_fresh(generator)
         self.check(shape)
-        last = max(i for i, layer in enumerate(self.layers) if any(isinstance(p, Weighted) for p in layer.parts()))
-        widths = [check_count("width", width)] * len(self.layers)
-        widths[last] = check_count("n_outputs", n_outputs)
-        x = torch.zeros(0, *(1, *shape) if len(shape) == 2 else shape, dtype=torch.float64, device=source.device)
+        width, n_outputs = check_count("width", width), check_count("n_outputs", n_outputs)
+        shape = (1, *shape) if len(shape) == 2 and not self.takes_sequences(shape) else shape
+        x = torch.zeros(0, *shape, dtype=torch.float64, device=source.device)
         what, remedy = f"A network of width {width:,} with {n_outputs:,} output(s)", "Lower width or n_outputs."
         squares = len(self.weighted) - 3  # all but the first, its shortcut and the last
         linalg.require_memory(8 * squares * width**2, x.device, what, remedy)
@@ -97,9 +100,11 @@ class Sequential(Layer):
             linalg.require_memory(8 * math.prod(size), x.device, what, remedy)
             return standard_normal(*size, like=x, generator=source)
 
-        network, x = self._build(x, widths, draw, last)
+        if not isinstance(last := self.layers[self._last_weighted], Weighted):
+            raise last.refusal(str(self._last_weighted), _NO_OUTPUTS)
+        network, x = self._build(x, width, draw, n_outputs)
         if x.shape[1] != n_outputs:
-            raise self.layers[-1].refusal(str(len(widths) - 1), "has no set number of outputs. Add a Dense after it.")
+            raise self.layers[-1].refusal(str(len(self.layers) - 1), _NO_OUTPUTS)
         return network
 
     def check(self, shape: Sequence[int] | None = None) -> None:
@@ -109,36 +114,48 @@ class Sequential(Layer):
         image: tuple[int, ...] | None = () if self.takes_images else None
         if shape is not None:
             if len(shape) > 3:
-                raise self.layers[0].refusal("0", f"takes vectors or 2D images, not inputs of shape {tuple(shape)}.")
+                raise self.layers[0].refusal(
+                    "0", f"takes vectors, sequences or 2D images, not inputs of shape {tuple(shape)}."
+                )
             if looks_channels_last(shape) and not isinstance(self.layers[0], Flatten):
                 raise self.layers[0].refusal(
                     "0",
                     f"takes (channels, height, width), but {tuple(shape)} looks channels-last. Move that axis first.",
                 )
-            image = tuple(shape[-2:]) if len(shape) > 1 else None
+            image = tuple(shape[-1 if self.takes_sequences(shape) else -2 :]) if len(shape) > 1 else None
         if self.output(Signal(image), "").image is not None:
             raise self.layers[-1].refusal(
                 str(len(self.layers) - 1),
-                "ends the network with an image. Add a Flatten or a GlobalAvgPool, or pass inputs of shape (n, d).",
+                "ends the network with an image or a sequence. Add a Flatten or a GlobalAvgPool, or pass inputs of "
+                "shape (n, d).",
             )
 
     def limit(self, shape: Sequence[int], tangent: bool) -> Limit:
         """Return the object that computes the NNGP kernel, and with `tangent` the NTK, for inputs of this `shape`."""
         self.check(shape)
-        if len(shape) == 1 or isinstance(self.layers[0], Flatten):
+        net = self
+        if self.takes_sequences(shape):
+            net = self.replacing(lambda layer: layer.on_one_row() if isinstance(layer, AvgPool) else layer)
+            shape = shape[0], 1, shape[1]
+        elif len(shape) == 1 or isinstance(self.layers[0], Flatten):
             shape = torch.Size(shape).numel(), 1, 1
         scales = tuple((layer.weight_std**2, layer.bias_std**2) for layer in self.weighted)
-        return Limit(self, (1, *shape)[-3:], scales, tangent)
+        return Limit(net, (1, *shape)[-3:], scales, tangent)
 
     @property
     def weighted(self) -> list[Weighted]:
-        """Its `Dense` and `Conv` layers in order. A residual's main branch comes before its shortcut."""
+        """Its layers that have weights, in order. A residual's main branch comes before its shortcut."""
         return [layer for layer in self.parts() if isinstance(layer, Weighted)]
 
     @property
     def takes_images(self) -> bool:
-        """Whether any layer reads pixels."""
-        return any(isinstance(layer, Windowed | GlobalAvgPool | Flatten) for layer in self.parts())
+        """Whether any layer reads pixels, or the positions of a sequence."""
+        return any(isinstance(layer, Windowed | Attention | GlobalAvgPool | Flatten) for layer in self.parts())
+
+    def takes_sequences(self, shape: Sequence[int]) -> bool:
+        """Whether an input of this `shape` is `(channels, length)`, as opposed to an image of one channel."""
+        kinds = {kind for layer in self.parts() for kind in type(layer).__mro__}
+        return len(shape) == 2 and (Conv1d in kinds or (Attention in kinds and Conv not in kinds))
 
     def output(self, signal: Signal, place: str) -> Signal:
         for i, layer in enumerate(self.layers):
@@ -157,7 +174,7 @@ class Sequential(Layer):
         return state
 
     def build(self, x: Tensor, width: int, draw: Draw) -> nn.Module:
-        return self._build(x, [width] * len(self.layers), draw)[0]
+        return self._build(x, width, draw)[0]
 
     def parts(self) -> Iterator[Layer]:
         return (part for layer in self.layers for part in layer.parts())
@@ -172,12 +189,17 @@ class Sequential(Layer):
             needs.append(layer.needs_crossed(needs[-1]))
         return needs[::-1]
 
-    def _build(self, x: Tensor, widths: list[int], draw: Draw, last: int = -1) -> tuple[nn.Sequential, Tensor]:
-        network = nn.Sequential()
-        for i, (layer, width) in enumerate(zip(self.layers, widths, strict=True)):
-            if i == last and not isinstance(layer, Weighted):
-                raise layer.refusal(str(i), "has no set number of outputs. Add a Dense after it.")
-            x = network.append(layer.build(x, width, draw))[-1](x)
+    @property
+    def _last_weighted(self) -> int:
+        """The position of the last layer that has weights or holds some, or -1."""
+        return max((i for i, layer in enumerate(self.layers) if Sequential(layer).weighted), default=-1)
+
+    def _build(self, x: Tensor, width: int, draw: Draw, outputs: int = 0) -> tuple[nn.Sequential, Tensor]:
+        """The module, and its result for `x`. With `outputs`, its last weights give that many units."""
+        network, last = nn.Sequential(), self._last_weighted if outputs else -1
+        for i, layer in enumerate(self.layers):
+            module = layer.build_last(x, width, outputs, draw) if i == last else layer.build(x, width, draw)
+            x = network.append(module)[-1](x)
         return network, x
 
     def __eq__(self, other: object) -> bool:
@@ -211,18 +233,12 @@ class Residual(Layer):
 
     def __post_init__(self) -> None:
         for name in "main", "shortcut":
-            given = getattr(self, name)
-            layers = [] if given is None else given if isinstance(given, list | tuple) else [given]
-            object.__setattr__(self, name, Sequential(*layers))
+            object.__setattr__(self, name, as_branch(getattr(self, name)))
 
     def output(self, signal: Signal, place: str) -> Signal:
         start = signal._replace(mixed=False)
         main, other = self.main.output(start, f"{place}.main."), self.shortcut.output(start, f"{place}.shortcut.")
-        if main.image != other.image:
-            shapes = (f"{one.image[0]} × {one.image[1]} pixels" if one.image else "a vector" for one in (main, other))
-            raise self.refusal(
-                place, f"adds unlike shapes: {' and '.join(shapes)}. Give the shortcut the same strides and pooling."
-            )
+        image = common_image(self, [main, other], place, "adds")
         if not (main.wide and other.wide):
             raise self.refusal(place, "adds the raw input to an infinitely wide branch. Put a Dense or Conv before it.")
         if not ((main.mixed or other.mixed) and (main.centered or other.centered)):
@@ -230,7 +246,7 @@ class Residual(Layer):
                 place, "has correlated branches, whose kernels do not add. End the main branch with a Dense or Conv."
             )
         centered, gaussian = main.centered and other.centered, main.gaussian and other.gaussian
-        return Signal(main.image, True, centered, gaussian, signal.mixed or (main.mixed and other.mixed))
+        return Signal(image, True, centered, gaussian, signal.mixed or (main.mixed and other.mixed))
 
     def needs_crossed(self, later: bool) -> bool:
         return self.main.needs_crossed(later) or self.shortcut.needs_crossed(later)
@@ -241,7 +257,14 @@ class Residual(Layer):
         return Covariance(main.nngp + other.nngp, main.ntk + other.ntk if walk.tangent else None, main.crossed)
 
     def build(self, x: Tensor, width: int, draw: Draw) -> nn.Module:
-        return networks.Residual(self.main.build(x, width, draw), self.shortcut.build(x, width, draw))
+        branches = [self.main, self.shortcut]
+        modules, ends = map(list, zip(*(branch._build(x, width, draw) for branch in branches), strict=True))
+        if ends[0].shape != ends[1].shape:  # as after a Concat or a Flatten, which give more units than `width`
+            side = int(bool(self.shortcut.weighted) and (ends[1].shape[1] == width or not self.main.weighted))
+            modules[side], ends[side] = branches[side]._build(x, width, draw, ends[1 - side].shape[1])
+        if ends[0].shape != ends[1].shape:
+            raise ValueError(f"{self!r} adds unlike numbers of units at finite width. End a branch with a Dense.")
+        return networks.Residual(*modules)
 
     def parts(self) -> Iterator[Layer]:
         yield from self.main.parts()
@@ -249,6 +272,21 @@ class Residual(Layer):
 
     def replacing(self, change: Callable[[Layer], Layer]) -> Layer:
         return Residual(self.main.replacing(change), self.shortcut.replacing(change))
+
+
+def as_branch(given: Any) -> Sequential:
+    """A layer, a list of layers, or `None` for the identity, as a `Sequential`."""
+    return Sequential(*([] if given is None else given if isinstance(given, list | tuple) else [given]))
+
+
+def common_image(layer: Layer, ends: Sequence[Signal], place: str, verb: str) -> tuple[int, ...] | None:
+    """The height and width, or the length, of the `ends` of a layer's branches, which must agree."""
+    if len({end.image for end in ends}) > 1:
+        shapes = " and ".join(describe(end.image) for end in ends)
+        raise layer.refusal(
+            place, f"{verb} unlike shapes: {shapes}. Give the branches the same strides, padding and pooling."
+        )
+    return ends[0].image
 
 
 def as_network(net: Any) -> Sequential:
@@ -262,7 +300,7 @@ def as_network(net: Any) -> Sequential:
 
 
 def read_inputs(name: str, x: Any) -> Tensor:
-    """Check vectors or images, and return them as a tensor. float32 stays, and any other numbers become float64."""
+    """Check a network's inputs, and return them as a tensor. float32 stays, and any other numbers become float64."""
     if x is None:
         raise TypeError(f"{name} is None, but must hold inputs.")
     single = str(getattr(x, "dtype", "")).endswith("float32")

@@ -1,7 +1,7 @@
 """The sliding windows of convolution and pooling."""
 
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 from torch.nn import functional
@@ -55,6 +55,7 @@ class Windowed(Layer):
     kernel_size: Any
     stride: Any
     padding: Any
+    _axes: ClassVar[int] = 2
 
     def _keep_window(self) -> None:
         """Check the window's arguments, and store them in one form."""
@@ -63,11 +64,12 @@ class Windowed(Layer):
             if name == "padding" and isinstance(value, str):
                 check_choice(label, value := value.lower(), ["same", "valid"])
             else:
-                sizes = [value] * 2 if isinstance(value, Integral) else value
-                if not isinstance(sizes, tuple | list) or len(sizes) != 2:
-                    raise TypeError(f"{label} must be a whole number or a pair (height, width), not {value!r}.")
-                height, width = (check_count(label, size, least) for size in sizes)
-                value = height if height == width else (height, width)
+                sizes = [value] * self._axes if isinstance(value, Integral) else value
+                if not isinstance(sizes, tuple | list) or len(sizes) != self._axes:
+                    pair = " or a pair (height, width)" if self._axes == 2 else ""
+                    raise TypeError(f"{label} must be a whole number{pair}, not {value!r}.")
+                sizes = tuple(check_count(label, size, least) for size in sizes)
+                value = sizes[0] if sizes[0] == sizes[-1] else sizes
             object.__setattr__(self, name, value)
 
     @property
@@ -83,26 +85,38 @@ class Windowed(Layer):
 
     def _image_after(self, signal: Signal, place: str) -> tuple[int, ...]:
         image = require_image(self, signal, place)
-        after = tuple(window.count(length) for window, length in zip(self.windows, image, strict=False))
+        after = tuple(window.count(length) for window, length in zip(self._along(len(image)), image, strict=True))
         if after and min(after) < 1:
             raise self.refusal(
                 place,
-                f"has a window larger than the image that reaches it, {image[0]} × {image[1]}. "
+                f"has a window larger than the input that reaches it, {describe(image)}. "
                 "Use a smaller kernel_size, or padding='same'.",
             )
         return after
 
     def _padded(self, x: Tensor) -> Tensor:
-        down, across = self.windows
-        return functional.pad(x, [*across.margins(x.shape[-1]), *down.margins(x.shape[-2])])
+        axes = list(zip(self._along(x.ndim - 2), x.shape[2:], strict=True))
+        return functional.pad(x, [zeros for window, length in axes[::-1] for zeros in window.margins(length)])
+
+    def _along(self, axes: int) -> list[Window]:
+        """The windows for an image's two axes, or for a sequence's one."""
+        return self.windows[2 - axes :]
+
+
+def describe(image: tuple[int, ...] | None) -> str:
+    """A layer's input or output, in words."""
+    if not image:
+        return "a vector" if image is None else "an image or a sequence"
+    return f"{image[0]} × {image[1]} pixels" if len(image) == 2 else f"a sequence of length {image[0]}"
 
 
 def require_image(layer: Layer, signal: Signal, place: str) -> tuple[int, ...]:
-    """The height and width of a layer's input, which must have them."""
+    """The height and width of a layer's input, or its length. It must not be a vector."""
     if signal.image is None:
         raise layer.refusal(
             place,
-            "needs images but gets vectors. Put it before any Flatten or GlobalAvgPool, and pass inputs of shape "
-            "(n, channels, height, width). A kernel object takes flat rows, x.flatten(1), and needs input_shape.",
+            "needs images or sequences but gets vectors. Put it before any Flatten or GlobalAvgPool, and pass inputs "
+            "of shape (n, channels, height, width), or for Conv1d and Attention (n, channels, length): with one "
+            "channel, x[:, None]. A kernel object takes flat rows, x.flatten(1), and needs input_shape.",
         )
     return signal.image

@@ -78,21 +78,30 @@ ARCHITECTURES = {
 IMAGES = normal(3, 2, 5, 7)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_wide_finite_networks_have_these_kernels(name):
-    """Both come from plain autograd. The error allowed is four standard errors, and a little for finite width."""
-    net, generator, draws = ARCHITECTURES[name], torch.Generator().manual_seed(0), []
-    for _ in range(24):
-        outputs = net.finite((2, 5, 7), 192, 192, generator)
-        values = outputs(IMAGES)
+def finite_kernels(net, x, width, count):
+    """The NNGP kernel and the NTK of `count` finite networks, `(count, 2, n, n)`, by plain autograd."""
+    generator, draws = torch.Generator().manual_seed(0), []
+    for _ in range(count):
+        outputs = net.finite(x.shape[1:], width, width, generator)
+        values = outputs(x)
         rows = [torch.autograd.grad(v, list(outputs.parameters()), retain_graph=True) for v in values.sum(1)]
         jacobian = torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
-        draws.append(torch.stack([values.detach() @ values.detach().T, jacobian @ jacobian.T]) / 192)
-    draws, exact = torch.stack(draws), torch.stack(net.kernels(IMAGES))
+        draws.append(torch.stack([values.detach() @ values.detach().T, jacobian @ jacobian.T]) / width)
+    return torch.stack(draws)
+
+
+def check_against_finite(net, x):
+    """The error allowed is four standard errors, and a little for finite width."""
+    draws, exact = finite_kernels(net, x, 192, 24), torch.stack(net.kernels(x))
     allowed = 4 * draws.std(0) / math.sqrt(len(draws)) + 0.01 * exact.abs()
     assert ((draws.mean(0) - exact).abs() < allowed).all()
     assert (allowed < 0.25 * exact.amax((1, 2), keepdim=True)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_wide_finite_networks_have_these_kernels(name):
+    check_against_finite(ARCHITECTURES[name], IMAGES)
 
 
 @given(

@@ -1,4 +1,7 @@
-"""Values from neural-tangents 0.6.5. The file's `conventions` define the layers."""
+"""Values from neural-tangents 0.6.5. The first file's `conventions` define the layers.
+
+`benchmarks/infinite_reference.py` writes the second.
+"""
 
 import json
 from pathlib import Path
@@ -9,12 +12,18 @@ import torch
 from dkgp import infinite, kernels
 from dkgp.infinite import evaluation
 
-CASES = json.loads(Path(__file__).with_name("infinite_width.json").read_text())["cases"]
+FIRST, MORE = (
+    json.loads(Path(__file__).with_name(name).read_text())["cases"]
+    for name in ("infinite_width.json", "more_layers.json")
+)
+CASES = FIRST + MORE
 LAYERS = {name.lower(): getattr(infinite, name) for name in infinite.__all__}
 
 
 def build(layers):
     def one(layer, **options):
+        if layer == "concat":
+            return infinite.Concat(*map(build, options.pop("branches")), **options)
         if layer == "residual":
             options = {key: build(branch) for key, branch in options.items()}
         return LAYERS[layer.replace("_", "")](
@@ -26,7 +35,7 @@ def build(layers):
 
 def inputs(values):
     x = torch.tensor(values, dtype=torch.float64)
-    return x.permute(0, 3, 1, 2) if x.ndim == 4 else x
+    return x.movedim(-1, 1)
 
 
 def check(got, expected, tolerance):
