@@ -59,9 +59,9 @@ class Attention(Weighted):
         return self._mix(Covariance(state.nngp, ntk, later).map(attended), walk, 1)
 
     def build(self, x: Tensor, width: int, draw: Draw) -> nn.Module:
-        return self.build_last(x, width, width, draw)
+        return self._build_last(x, width, width, draw)
 
-    def build_last(self, x: Tensor, width: int, outputs: int, draw: Draw) -> nn.Module:
+    def _build_last(self, x: Tensor, width: int, outputs: int, draw: Draw) -> nn.Module:
         keys, values = (Dense().build(x, width, draw) for _ in range(2))
         return FiniteAttention(
             self, keys, values, Dense(self.weight_std, self.bias_std).build(values(x), outputs, draw)

@@ -146,7 +146,7 @@ class Layer:
         """
         return finite_type(x)(self)
 
-    def build_last(self, x: Tensor, width: int, outputs: int, draw: Draw) -> nn.Module:
+    def _build_last(self, x: Tensor, width: int, outputs: int, draw: Draw) -> nn.Module:
         """Build it as `build` does, but if it can, with `outputs` units or channels. Those within it have `width`."""
         return self.build(x, width, draw)
 

@@ -72,7 +72,7 @@ class Concat(Layer):
     def build(self, x: Tensor, width: int, draw: Draw) -> nn.Module:
         return FiniteConcat(self, [branch.build(x, width, draw) for branch in self.branches], x.ndim == 3)
 
-    def build_last(self, x: Tensor, width: int, outputs: int, draw: Draw) -> nn.Module:
+    def _build_last(self, x: Tensor, width: int, outputs: int, draw: Draw) -> nn.Module:
         sizes = (len(range(i, outputs, len(self.branches))) for i in range(len(self.branches)))
         modules = [branch._build(x, width, draw, size)[0] for branch, size in zip(self.branches, sizes, strict=True)]
         return FiniteConcat(self, modules, x.ndim == 3)

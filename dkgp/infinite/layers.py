@@ -31,7 +31,7 @@ class Weighted(Layer):
         keep_number(self, "weight_std", "positive")
         keep_number(self, "bias_std", "not negative")
 
-    def build_last(self, x: Tensor, width: int, outputs: int, draw: Draw) -> nn.Module:
+    def _build_last(self, x: Tensor, width: int, outputs: int, draw: Draw) -> nn.Module:
         return self.build(x, outputs, draw)
 
     def _mix(self, state: Covariance, walk: Walk, terms: int) -> Covariance:
@@ -180,7 +180,7 @@ class AvgPool(Windowed):
             raise self.refusal(place, "has a height and a width, but gets sequences. Give one number for each size.")
         return signal._replace(image=self._image_after(signal, place))
 
-    def on_one_row(self) -> "AvgPool":
+    def _on_one_row(self) -> "AvgPool":
         """Return the layer that pools an image of height 1 as this one pools a sequence."""
         size, stride, padding = self.windows[1]
         return AvgPool((1, size), (1, stride), padding if padding == "same" else (0, padding))

@@ -135,7 +135,7 @@ class Sequential(Layer):
         self.check(shape)
         net = self
         if self.takes_sequences(shape):
-            net = self.replacing(lambda layer: layer.on_one_row() if isinstance(layer, AvgPool) else layer)
+            net = self.replacing(lambda layer: layer._on_one_row() if isinstance(layer, AvgPool) else layer)
             shape = shape[0], 1, shape[1]
         elif len(shape) == 1 or isinstance(self.layers[0], Flatten):
             shape = torch.Size(shape).numel(), 1, 1
@@ -198,7 +198,7 @@ class Sequential(Layer):
         """The module, and its result for `x`. With `outputs`, its last weights give that many units."""
         network, last = nn.Sequential(), self._last_weighted if outputs else -1
         for i, layer in enumerate(self.layers):
-            module = layer.build_last(x, width, outputs, draw) if i == last else layer.build(x, width, draw)
+            module = layer._build_last(x, width, outputs, draw) if i == last else layer.build(x, width, draw)
             x = network.append(module)[-1](x)
         return network, x
 
