@@ -46,7 +46,7 @@ class Weighted(Layer):
         elif walk.overwrite:
             torch.add(nngp, ntk, alpha=weight / terms, out=ntk)
         else:
-            ntk = torch.addcmul(nngp, ntk, weight / terms)
+            ntk = torch.addcmul(nngp, ntk, torch.as_tensor(weight / terms, dtype=ntk.dtype, device=ntk.device))
         return Covariance(nngp, ntk, state.crossed)
 
     def _module(self, x: Tensor, width: int, draw: Draw, window: list[int]) -> Finite:
