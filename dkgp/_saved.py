@@ -15,7 +15,9 @@ from dkgp.data.kept import KeptRows
 from dkgp.estimators.attributes import Record, WarmState
 from dkgp.estimators.stream import Stream
 from dkgp.gp.means import DifferentiatedMean, Plane, StandardizedMean
-from dkgp.infinite.base import Finite
+from dkgp.infinite.attention import FiniteAttention
+from dkgp.infinite.base import Finite, Finite1d
+from dkgp.infinite.concat import FiniteConcat
 from dkgp.kernels.autoregressive import Autoregressive, Slopes
 from dkgp.kernels.basis import Basis
 from dkgp.kernels.coregional import Coregional
@@ -127,7 +129,10 @@ for _name, _fields in {
     "Sequential": "layers",
     "Residual": "main shortcut",
     "Dense": "weight_std bias_std",
-    "Conv": "kernel_size stride padding weight_std bias_std",
+    **dict.fromkeys(["Conv", "Conv1d"], "kernel_size stride padding weight_std bias_std"),
+    "Attention": "weight_std bias_std score_scale",
+    "Dropout": "rate",
+    "Concat": "branches widths",
     "AvgPool": "kernel_size stride padding",
     "LayerNorm": "eps",
     "LeakyReLU": "negative_slope",
@@ -172,6 +177,9 @@ register_module("Derivative", Derivative, "base width")
 register_module("Slopes", Slopes)
 register_module("Residual", Residual, "main shortcut")
 register_module("infinite.Finite", Finite, "layer weight bias")
+register_module("infinite.Finite1d", Finite1d, "layer weight bias")
+register_module("infinite.FiniteAttention", FiniteAttention, "layer keys values output")
+register_module("infinite.FiniteConcat", FiniteConcat, "layer takes_sequences", branches=lambda _: [])
 register_module("NNGP", kernels.NNGP, "input_shape columns", net=lambda kernel: kernel.architecture)
 register_module("NTK", kernels.NTK, "input_shape columns", net=lambda kernel: kernel.architecture)
 register_module("EmpiricalNTK", kernels.EmpiricalNTK, "network outputs input_shape weights columns")

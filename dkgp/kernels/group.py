@@ -13,9 +13,7 @@ from dkgp._state import standard_normal
 from dkgp.kernels.base import Hyperparameter, Kernel, Values
 from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.summary import DataSummary, position_of
-
-# The multipliers of MurmurHash3's finaliser, as signed integers.
-_MIXERS = 0xFF51AFD7ED558CCD - 2**64, 0xC4CEB9FE1A85EC53 - 2**64
+from dkgp.linalg.hashes import bits, mixed
 
 
 class Group(Kernel):
@@ -111,20 +109,10 @@ class RandomSigns:
     """Maps rows of labels `(..., k)` to `count` independent signs, the same whenever the labels are the same."""
 
     def __init__(self, count: int, like: Tensor, generator: torch.Generator) -> None:
-        self._salts = _bits(standard_normal(count, like=like, generator=generator))
+        self._salts = bits(standard_normal(count, like=like, generator=generator))
 
     def __call__(self, labels: Tensor) -> Tensor:
         key = labels.new_zeros(labels.shape[:-1], dtype=torch.long)
-        for column in _bits(labels).unbind(-1):
-            key = _mixed(key ^ column)
-        return 1 - 2 * (_mixed(key[..., None] ^ self._salts) < 0).to(labels.dtype)
-
-
-def _bits(values: Tensor) -> Tensor:
-    return (values.detach().double() + 0.0).view(torch.long)  # adding zero turns -0.0 into 0.0
-
-
-def _mixed(keys: Tensor) -> Tensor:
-    for multiplier in _MIXERS:
-        keys = (keys ^ ((keys >> 33) & (2**31 - 1))) * multiplier
-    return keys
+        for column in bits(labels).unbind(-1):
+            key = mixed(key ^ column)
+        return 1 - 2 * (mixed(key[..., None] ^ self._salts) < 0).to(labels.dtype)

@@ -84,6 +84,8 @@ class _Infinite(NetworkKernel):
     def place(self, data: DataSummary) -> None:
         self.input_shape = self.input_shape or data.image
         shape = self.shape_of(data.x.shape[1])
+        if self.architecture.takes_sequences(shape):
+            shape = shape[0], 1, shape[1]
         if self.center is None and data.standardize:
             pooled = len(shape) > 1 and shape != data.image
             center, scale = by_channel(data.x, data.weights, shape) if pooled else (data.center, data.scale)
@@ -136,13 +138,13 @@ class _Infinite(NetworkKernel):
 class NNGP(_Infinite):
     """The NNGP kernel: the covariance of an infinitely wide network with random weights (Neal 1996; Lee et al. 2018).
 
-    Used alone, it equals the first of `net.kernels`. In a model it sees standardised inputs, by column or for images by
-    channel, unless `standardize=False`. Fitting changes `weight_std`, with a value for each `Dense` and `Conv`, and
-    `bias_std`, with one for each of those that has a bias. The attribute `net` is the network with the fitted values.
+    Used alone, it equals the first of `net.kernels`. In a model it sees inputs standardised by column, or by channel
+    for images and sequences, unless `standardize=False`. Fitting changes `weight_std`, with a value for each layer with
+    weights, and `bias_std`, with one for each that has a bias. The attribute `net` is the network with those values.
 
     Args:
         net: An `infinite.Sequential`. Its scales are where fitting starts.
-        input_shape: The `(channels, height, width)` of each flat row. An estimator that is given images fills it in.
+        input_shape: Each flat row's `(channels, height, width)` or `(channels, length)`. An estimator fills it in.
         variance: The output scale. `None` is 1 alone or with `standardize=False`, and otherwise the target's variance.
         column_scales: `True` also fits a factor for each input column (ARD). Numbers are where those factors start;
             outside dkgp's models, give one for each column.
@@ -162,7 +164,7 @@ class NTK(_Infinite):
 
     Args:
         net: An `infinite.Sequential`. Its scales are where fitting starts.
-        input_shape: The `(channels, height, width)` of each flat row. An estimator that is given images fills it in.
+        input_shape: Each flat row's `(channels, height, width)` or `(channels, length)`. An estimator fills it in.
         variance: The output scale. `None` is 1 alone or with `standardize=False`, and otherwise the target's variance.
         column_scales: `True` also fits a factor for each input column (ARD). Numbers are where those factors start;
             outside dkgp's models, give one for each column.

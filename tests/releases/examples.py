@@ -89,6 +89,13 @@ def tables():
     }
 
 
+def sequences():
+    convolution, dense = infinite.Conv1d(3, 1, "same", 1.3, 0.2), infinite.Dense(1.2, 0.3)
+    branches = infinite.Concat([convolution, infinite.ReLU()], infinite.Attention(1.1, 0.2, 0.7), widths=(1, 2))
+    net = infinite.Sequential(branches, infinite.Dropout(0.1), infinite.AvgPool(2), infinite.Flatten(), dense)
+    return dkgp.GPRegressor(kernels.NTK(net), max_iter=4)
+
+
 def images():
     convolution, dense = infinite.Conv((3, 2), 1, "same", 1.3, 0.2), infinite.Dense(1.2, 0.3)
     pooled = infinite.Sequential(convolution, infinite.ReLU(), infinite.AvgPool(2), infinite.GlobalAvgPool(), dense)
@@ -159,6 +166,7 @@ def fitted():
     yield "streamed", streamed.partial_fit(FRAME[24:27], Y[24:27])
     for name, model in images().items():
         yield name, model.fit(IMAGES[:24], INK[:24])
+    yield "sequences", sequences().fit(IMAGES[:24, 0], INK[:24])
     yield "points-posterior", dkgp.GPRegressor(max_iter=2).fit(POINTS[:24], HEIGHTS[:24]).posterior_
     metric = dkgp.GPRegressor(kernels.Mahalanobis(), max_iter=2).fit(POINTS[:24], HEIGHTS[:24]).kernel_
     inner = dkgp.GPRegressor(hyperparameters="point", max_iter=2).fit(
@@ -187,7 +195,8 @@ def observe(name, model):
     if name.endswith("-posterior"):
         dist = model(POINTS[24:])
         return [dist.mean.tolist(), dist.std.tolist()], {}
-    dist = model.predict_dist((IMAGES if name.startswith("images") else POINTS if name == "geographic" else FRAME)[24:])
+    rows = IMAGES if name.startswith("images") else {"geographic": POINTS, "sequences": IMAGES[:, 0]}.get(name, FRAME)
+    dist = model.predict_dist(rows[24:])
     widths = [dkgp.metrics.interval_width(dist, 0.8, per_row=True).tolist()] if name.endswith("conformal") else []
     return [np.ravel(part).tolist() for part in (dist.mean, dist.std, *widths)], {"loss": model.history_.loss}
 

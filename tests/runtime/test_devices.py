@@ -22,6 +22,8 @@ FRAME, Y = real_table(rows=50)
 TABLE, CLASSES, IMAGES = (FRAME, Y), (FRAME, np.digitize(Y, np.quantile(Y, [0.3, 0.7]))), blots()
 FEW = {"max_iter": 3, "n_inducing": 8}
 WIDE = infinite.Sequential(infinite.Dense(1.2, 0.3), infinite.ReLU(), infinite.Dense())
+BRANCHES = infinite.Concat([infinite.Conv1d(), infinite.ReLU()], infinite.Attention())
+READER = infinite.Sequential(BRANCHES, infinite.Dropout(0.1), infinite.GlobalAvgPool(), infinite.Dense())
 RICH = (
     kernels.RBF(columns="price") * kernels.Periodic(365.0, columns="day")
     + kernels.Linear()
@@ -47,6 +49,10 @@ CASES = {
     "dense, classes": (partial(dkgp.GPClassifier, max_iter=2), CLASSES),
     "dense, student-t": (partial(dkgp.GPRegressor, likelihood="student_t", max_iter=2), TABLE),
     "infinite width": (partial(dkgp.GPRegressor, kernels.NTK(WIDE), max_iter=2), TABLE),
+    "infinite width, sequences": (
+        partial(dkgp.GPRegressor, kernels.NTK(READER), max_iter=2),
+        (IMAGES[0][:, 0], IMAGES[1]),
+    ),
     "deep, exact": (partial(dkgp.DeepKernelRegressor, max_iter=3), TABLE),
     "deep": (partial(dkgp.DeepKernelRegressor, **FEW), TABLE),
     "deep, classes of images": (partial(dkgp.DeepKernelClassifier, **FEW), (IMAGES[0], np.arange(30) % 2)),
