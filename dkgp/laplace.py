@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from dkgp._checks import as_float64, check_choice, check_count
 from dkgp._state import seeded
 from dkgp.data.stream import Data, read_inputs
 from dkgp.models.laplace import weight_subset
-from dkgp.models.laplace.heads import LIKELIHOODS, LINKS, ClassHead, Head, NoiseHead, check_outputs
+from dkgp.models.laplace.heads import LIKELIHOODS, LINKS, ClassHead, Head, NoiseHead
+from dkgp.models.laplace.labels import MultiLabelHead
 from dkgp.models.laplace.linearization import PROBES, Linearization, Runner
 from dkgp.models.laplace.posterior import LaplacePosterior
 from dkgp.models.laplace.structures import Structure
@@ -44,10 +46,13 @@ def linearize(
     which has no float64, is copied to the CPU.
 
     Args:
-        network: Gives a row of outputs for each row: values, or logits. A Hugging Face model's `logits` count.
+        network: Gives a row of outputs for each row: values, or logits. A Hugging Face model's `logits` count. For a
+            label for each token, it gives `(batch, length, classes)`.
         data: The training data, which is not standardised: `(x, y)`, or a `DataLoader` of such pairs. x may be a dict
-            of tensors, and a batch may be one dict that has `labels`.
-        likelihood: `"gaussian"`; `"categorical"`, for class indices; or `"bernoulli"`, for one logit and 0 or 1.
+            of tensors, and a batch may be one dict that has `labels`. x may also be a batch of graphs, each of which is
+            a row: PyTorch Geometric's, with its own `y`, or a dict or tuple of `x`, `edge_index` and `batch`.
+        likelihood: `"gaussian"`; `"categorical"`, for class indices; or `"bernoulli"`, for a logit for each of a row's
+            labels of 0 or 1. A token's label, or one of a row's several, is ignored if it is -100.
         weights: Which are random: `"all"`, `"last_layer"`, or names of parameters or modules. Frozen weights are
             left out, unless the whole network is frozen.
         structure: That of the GGN matrix: `"kron"` (KFAC), `"full"`, `"diag"`, `"lowrank"` or `"functional"`.
@@ -62,7 +67,7 @@ def linearize(
         n_inducing: For `"functional"`, how many random rows serve as inducing points. By default it is exact.
         inducing_points: Inputs to use in their place.
         n_directions: How many backward passes each row gets. By default one for each output, or one fewer for classes,
-            which is exact; beyond 100 outputs, 16 in random directions.
+            which is exact; beyond 100 outputs, 16 in random directions. Those of a sequence's tokens count together.
         distributed: Under `torchrun`, each rank passes its own rows, and all get the posterior of rank 0's network.
 
     Example:
@@ -94,20 +99,57 @@ def linearize(
             transport.work_on(next(network.parameters()).device)
             network.load_state_dict(ranks.agreed(network.state_dict()))
         weight_subset.check_weights(network, weights)
-        rows = Data(data, shard=True)
-        tuning.validation = None if validation_data is None else Data(validation_data, "validation_data", shard=True)
-        if tuning.validation is not None and ranks.active():
-            tuning.validation = tuning.validation.pooled()
-        runner = Runner(network, inputs.take(rows.first.x, slice(PROBES)))
-        check_outputs(likelihood, count := weight_subset.try_out(runner).shape[1])
-        head: Head = ClassHead(count, link)
-        if likelihood == "gaussian":
-            head = NoiseHead.plain(torch.ones(count, dtype=torch.float64, device=runner.device))
+        rows = Data(data, shard=True, gaps=(gaps := likelihood == "bernoulli"))
+        runner = Runner(network, inputs.examples(rows.first.x, PROBES))
+        count = weight_subset.try_out(runner).shape[1]
+        if per_token := None if likelihood == "gaussian" else _logits_per_token(runner, rows, likelihood):
+            rows, count = rows.by_token(per_token), per_token
+            runner = Runner(network, inputs.examples(rows.first.x, PROBES))
+            if inducing_points is not None:
+                tuning.structure = replace(tuning.structure, inducing=runner.every_token(read_inputs(inducing_points)))
+        if validation_data is not None:
+            held = Data(validation_data, "validation_data", True, gaps, per_token)
+            tuning.validation = held.pooled() if ranks.active() else held
+        head = _head(likelihood, count, link, runner.device)
         head.targets(rows.first.y.to(runner.device), len(rows.first.y))
         own, skipped = weight_subset.linearized(runner, weights, likelihood != "gaussian")
         if isinstance(head, NoiseHead):
             head, tuning.factor = _first_noise(own, head, rows, noise_variance)
         return tuning.posterior(own, head, rows, skipped)
+
+
+def _logits_per_token(runner: Runner, data: Data, likelihood: str) -> int | None:
+    """Return the number of logits for each token, or `None` unless the data has a label for each."""
+    if isinstance(runner.example, inputs.Packed):
+        return None
+    with torch.no_grad():
+        shape = inputs.output_of(runner.network, runner.prepared(inputs.take(runner.example, [0, 0]))).shape[1:]
+    labels = shape[:1], shape if likelihood == "bernoulli" else (*shape[:1], 1)
+    if len(shape) != 2 or data.first.y.ndim == 1 or all(batch.y[0].numel() == 1 for batch in data):
+        return None
+    if data.first.y.shape[1:] not in labels:
+        raise ValueError(
+            f"y has shape {tuple(data.first.y.shape)}, but network gives {tuple(shape)} for each row. For a label for "
+            "each token, y must be (batch, length), padded with -100, and the logits (batch, length, classes)."
+        )
+    if getattr(runner.network, "can_generate", bool)() and not runner.network.config.is_encoder_decoder:  # type: ignore[union-attr]
+        raise ValueError(
+            "network is a causal language model, whose logits are for the next token's label. Wrap it in a module "
+            "that gives the logits, and shift the labels by one place."
+        )
+    return shape[1]
+
+
+def _head(likelihood: str, count: int, link: str, device: torch.device) -> Head:
+    """Return the head for that many outputs. Gaussian noise begins at 1."""
+    if likelihood == "gaussian":
+        return NoiseHead.plain(torch.ones(count, dtype=torch.float64, device=device))
+    if likelihood == "categorical" and count == 1:
+        raise ValueError(
+            "likelihood='categorical' needs a logit for each class, but network gives one output. "
+            "If that is the log odds of two classes, pass likelihood='bernoulli'."
+        )
+    return (MultiLabelHead if likelihood == "bernoulli" and count > 1 else ClassHead)(count, link)
 
 
 def _first_noise(own: Linearization, head: NoiseHead, data: Data, given: Any) -> tuple[NoiseHead, Tensor | None]:

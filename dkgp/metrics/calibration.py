@@ -33,7 +33,7 @@ def coverage(dist: Any, y: Any, level: float = 0.95, per_row: bool = False) -> A
 
 def _inside(tensors: Any, y: Tensor, level: float) -> Tensor:
     if isinstance(tensors, ClassPredictive):
-        return tensors.class_set(level).gather(-1, y.long()[..., None])[..., 0]
+        return tensors.class_set(level).gather(-1, y.nan_to_num().long()[..., None])[..., 0]
     low, high = tensors.interval(level)
     return (low <= y) & (y <= high)
 
@@ -79,9 +79,10 @@ def calibration_curve(dist: Any, y: Any, n_bins: int = 15) -> tuple[np.ndarray, 
     """
     (tensors, y), count = with_targets(dist, y, "calibration_curve"), check_count("n_bins", n_bins)
     if isinstance(tensors, ClassPredictive):
-        confidence, guess = (to_array(part).ravel() for part in tensors.probs.max(-1))
+        seen = ~y.isnan()
+        confidence, guess = (to_array(part[seen]) for part in tensors.probs.max(-1))
         bins = np.unique(np.clip(np.ceil(confidence * float(count)), 1, float(count)), return_inverse=True)[1]
-        sizes, claimed, right = (np.bincount(bins, w) for w in (None, confidence, guess == to_array(y).ravel()))
+        sizes, claimed, right = (np.bincount(bins, w) for w in (None, confidence, guess == to_array(y[seen])))
         return claimed / sizes, right / sizes, sizes
     linalg.require_memory(
         64 * count * y[0].numel(), torch.device("cpu"), f"A curve of {count:,} levels", "Lower n_bins."

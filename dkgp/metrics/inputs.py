@@ -12,6 +12,7 @@ from dkgp._checks import as_float64
 from dkgp.predictive import ArrayPredictive, GaussianPredictive, Predictive
 from dkgp.predictive.arrays import LabelPredictive, class_indices, to_array
 from dkgp.predictive.classes import ClassPredictive
+from dkgp.predictive.labels import MultiLabelPredictive, PartlyLabelled, is_missing
 from dkgp.tables import read_targets
 from dkgp.tables.targets import read_labels
 
@@ -26,6 +27,7 @@ def tensors_of(dist: Any, metric: str, task: Task = None) -> Any:
             f"It comes first: {metric}(dist, ...)."
         )
     tensors: Any = dist.tensors if isinstance(dist, ArrayPredictive) else dist
+    tensors = tensors.as_classes if isinstance(tensors, MultiLabelPredictive) else tensors
     if task is not None and (task == "classes") != isinstance(tensors, ClassPredictive):
         kind, other = ("classifier", "crps") if task == "classes" else ("regressor", "brier_score")
         instead = "plot.calibration" if metric.startswith("plot.") else f"log_density or {other}"
@@ -53,7 +55,12 @@ def with_targets(dist: Any, y: Any, metric: str, task: Task = None) -> tuple[Any
         raise ValueError(
             f"y has shape {tuple(values.shape)}, but the predictions have {tuple(like.shape)}. Match them."
         )
-    if classes and not torch.isin(values.cpu(), torch.arange(classes)).all():
+    seen = values
+    if isinstance(tensors, PartlyLabelled):
+        seen, values = values[~is_missing(values)], values.masked_fill(is_missing(values), torch.nan)
+        if not len(seen):
+            raise ValueError(f"y has no label but -100 or NaN, so {metric} means nothing. Give at least one.")
+    if classes and not torch.isin(seen.cpu(), torch.arange(classes)).all():
         raise ValueError(f"y must hold class indices from 0 to {classes - 1}.")
     return tensors, values.to(like.device)
 

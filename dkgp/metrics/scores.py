@@ -88,7 +88,7 @@ def brier_score(dist: Any, y: Any, per_row: bool = False) -> Any:
         The mean as a float; or with `per_row` an array `(n,)`.
     """
     tensors, y = with_targets(dist, y, "brier_score", "classes")
-    truth = torch.nn.functional.one_hot(y.long(), tensors.probs.shape[-1])
+    truth = torch.nn.functional.one_hot(y.nan_to_num().long(), tensors.probs.shape[-1])
     return result((tensors.probs - truth).square().sum(-1), y, per_row)
 
 

@@ -18,6 +18,8 @@ from dkgp.networks.uses import Use, Watcher
 
 # Maps outputs `(n, c)` to the k cotangents to back-propagate: `(n, k, c)`, or `(1, k, c)` for all rows.
 Directions = Callable[[Tensor], Tensor]
+# Turns a layer's values `(its first axis, k, positions, width)` into those of the rows, `(n, k, positions, width)`.
+Regrouping = Callable[[Tensor], Tensor]
 # Fused attention has no second derivative, and no rule for `vmap`.
 _plain_attention = shared(partial(sdpa_kernel, SDPBackend.MATH))
 
@@ -25,6 +27,11 @@ _plain_attention = shared(partial(sdpa_kernel, SDPBackend.MATH))
 def every_output(outputs: Tensor) -> Tensor:
     """Return the directions that take each output by itself."""
     return torch.eye(outputs.shape[1], dtype=outputs.dtype, device=outputs.device)[None]
+
+
+def unchanged(values: Tensor) -> Tensor:
+    """Return the values of a layer whose first axis is the rows."""
+    return values
 
 
 class Jacobians:
@@ -44,11 +51,17 @@ class Jacobians:
     def __init__(self, network: nn.Module, names: Sequence[str], example: Inputs) -> None:
         self.network, weights = network, dict(network.named_parameters())
         self.weights: dict[str, Tensor] = {name: weights[name] for name in names}
-        structured = set(names)
-        for rows in 2, 3:  # a dimension that has both sizes in turn is the batch's
-            with differentiating(), Watcher(self.weights, rows) as watcher:
-                output = inputs.call(network, inputs.each(Tensor.detach, inputs.take(example, [0] * rows)))
+        structured, shares = set(names), []
+        for rows in 2, 3:  # a dimension that is in proportion to both in turn is the batch's
+            copies = inputs.each(Tensor.detach, inputs.take(example, [0] * rows))
+            with differentiating(), Watcher(self.weights, inputs.first_axis(copies)) as watcher:
+                output = inputs.call(network, copies)
             structured &= watcher.roles.keys() - watcher.others
+            shares.append(
+                {name: {len(watcher.uses[i].output) / rows for _, i in watcher.roles[name]} for name in structured}
+            )
+        structured = {name for name in structured if shares[0][name] == shares[1][name]}
+        structured = {name for name in structured if len({role for role, _ in watcher.roles[name]}) == 1}
         self.general, self.n_outputs = [name for name in names if name not in structured], output.shape[1]
         self._structured_weights = {name: self.weights[name] for name in names if name in structured}
         roles = {name: tuple(watcher.roles[name]) for name in self._structured_weights}
@@ -69,18 +82,25 @@ class Jacobians:
         self, x: Inputs, directions: Directions, groups: Sequence[slice]
     ) -> tuple[Tensor, Iterator[dict[str, Piece]]]:
         """Return the outputs, and an iterator of Jacobians for each group of the directions, from one forward pass."""
+        return self._in_groups(x, directions, groups)
+
+    def _in_groups(
+        self, x: Inputs, directions: Directions, groups: Sequence[slice], regrouping: Regrouping | None = None
+    ) -> tuple[Tensor, Iterator[dict[str, Piece]]]:
         tracked = torch.is_grad_enabled() and any(part.requires_grad for part in inputs.tensors(x))
         with differentiating(), _plain_attention():
             x = x if tracked else inputs.each(Tensor.detach, x)
             watcher, output = self._watched(x)
             seeds = directions(output.detach()).to(output).expand(len(output), -1, -1)
-            seen = self._seen(watcher, tracked)
+            regroupings = [regrouping] * len(watcher.uses) if regrouping else self._regroupings(watcher.uses, output)
+            seen = self._seen(watcher, regroupings, tracked)
 
         @differentiating()
         def pieces(group: slice) -> dict[str, Piece]:
             found = self._general(x, seeds[:, group], tracked) if self.general else {}
             with torch.set_grad_enabled(tracked):
                 pulls = _output_gradients(watcher.uses, output, seeds[:, group], tracked)
+                pulls = [regroup(pull) for regroup, pull in zip(regroupings, pulls, strict=True)]
                 for name, roles in watcher.roles.items():
                     found[name] = _piece(roles[0][0], joined([pulls[i] for _, i in roles], 2), seen.get(name))
             return {name: found[name] for name in self.weights}
@@ -90,7 +110,7 @@ class Jacobians:
 
     def _watched(self, x: Inputs) -> tuple[Watcher, Tensor]:
         """Run one recorded forward pass. Activations are copied only once the network is seen to work in place."""
-        with Watcher(self._structured_weights, inputs.count(x), self._works_in_place) as watcher:
+        with Watcher(self._structured_weights, inputs.first_axis(x), self._works_in_place) as watcher:
             output = inputs.call(self.network, x)
         if not watcher.spoiled:
             return watcher, output
@@ -98,7 +118,11 @@ class Jacobians:
         del watcher, output
         return self._watched(x)
 
-    def _seen(self, watcher: Watcher, tracked: bool) -> dict[str, Tensor]:
+    def _regroupings(self, uses: list[Use], output: Tensor) -> list[Regrouping]:
+        """How each layer's values become those of the rows."""
+        return [unchanged] * len(uses)
+
+    def _seen(self, watcher: Watcher, regroupings: list[Regrouping], tracked: bool) -> dict[str, Tensor]:
         """The layer inputs that each weight, other than a bias, has multiplied."""
         if unused := [name for name in self._structured_weights if name not in watcher.roles]:
             raise ValueError(
@@ -106,7 +130,7 @@ class Jacobians:
             )
         with torch.set_grad_enabled(tracked):
             seen = {
-                name: joined([watcher.uses[i].inputs() for _, i in roles], 1)
+                name: joined([regroupings[i](watcher.uses[i].inputs()[:, None])[:, 0] for _, i in roles], 1)
                 for name, roles in watcher.roles.items()
                 if roles[0][0] != "bias"
             }
@@ -115,11 +139,12 @@ class Jacobians:
     @_plain_attention()
     def _general(self, x: Inputs, seeds: Tensor, tracked: bool) -> dict[str, Piece]:
         def outputs(weights: dict[str, Tensor], row: Inputs, own: Tensor) -> Tensor:
-            return own @ inputs.call(network, inputs.take(row, None), weights)[0]
+            return own @ inputs.call(network, row if packed else inputs.take(row, None), weights)[0]
 
         def one_row(i: int) -> tuple[Tensor, ...]:
+            row = inputs.take(x, [i] if packed else i)
             return torch.autograd.functional.jacobian(
-                lambda *values: outputs(dict(zip(weights, values, strict=True)), inputs.take(x, i), seeds[i]),
+                lambda *values: outputs(dict(zip(weights, values, strict=True)), row, seeds[i]),
                 tuple(weights.values()),
                 create_graph=tracked,
             )
@@ -127,10 +152,10 @@ class Jacobians:
         # `functional_call` swaps a module's weights for a while, which another thread must not see.
         network = copy_of(self.network, share_tensors=True)
         weights = {name: self.weights[name].detach() for name in self.general}
-        found = None
+        found, packed = None, isinstance(x, inputs.Packed)
         # Under vmap, torch's normalisation layers have wrong second derivatives. And vmap cannot follow recurrent
-        # layers, or a branch on a value. Those cases go a row at a time.
-        if not tracked:
+        # layers, a branch on a value, or graphs. Those cases go a row at a time.
+        if not tracked and not packed:
             with suppress(RuntimeError), silenced():  # it warns of operations that have no fast rule
                 found = torch.vmap(torch.func.jacrev(outputs), (None, 0, 0))(weights, x, seeds)
         if found is None:
@@ -158,7 +183,7 @@ def _output_gradients(uses: list[Use], output: Tensor, seeds: Tensor, tracked: b
 
 def _piece(role: str, gradients: Tensor, seen: Tensor | None) -> Piece:
     """A parameter's Jacobian, from its layer's output gradients and inputs."""
-    if role == "matrix":
+    if role in ("matrix", "table"):  # that of a table is transposed, as if it were a linear layer's weight
         return Piece(gradients, seen)
     gradients = gradients if seen is None else gradients * seen[:, None]
     return Piece(gradients if gradients.shape[2] == 1 else gradients.sum(2, keepdim=True))

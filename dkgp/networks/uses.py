@@ -19,10 +19,14 @@ _NORM_ARGUMENTS: dict[Any, tuple[str, ...]] = {
     functional.group_norm: ("input", "num_groups", "weight", "bias", "eps"),
     functional.layer_norm: ("input", "normalized_shape", "weight", "bias", "eps"),
 }
+# Graph layers add their biases by hand, and multiply by their vectors of attention. Each is that argument of a layer.
+_ENTRYWISE = {Tensor.add: "bias", torch.add: "bias", Tensor.mul: "weight", torch.mul: "weight"}
+# For graphs, a table of up to this many kinds of node or edge counts as a linear map of one-hot rows.
+_MOST_CODES = 1024
 
 
 class Use(NamedTuple):
-    """One recorded call of a linear map, a convolution or a normalisation.
+    """One recorded call of a linear map, a convolution, a normalisation, an embedding or an entrywise operation.
 
     Attributes:
         output: The call's result.
@@ -38,13 +42,27 @@ class Use(NamedTuple):
         """Whether the call's result is the network's output itself."""
         return self.passed_on is output and not output._version
 
+    @property
+    def is_channels_last(self) -> bool:
+        """Whether the weights act on the last axis, so that all between that and the first are positions."""
+        return self.function is functional.linear or (
+            self.function is functional.layer_norm and len(self.arguments["normalized_shape"]) == 1
+        )
+
     def inputs(self) -> Tensor:
         """The inputs that the weight multiplied, `(n, positions, inputs)`. A convolution's are its patches."""
         if self.function in _NORM_ARGUMENTS:
             return self.by_position(self.function(**self.arguments | {"weight": None, "bias": None})[:, None])[:, 0]
         x, sizes = self.arguments["input"], self.arguments["weight"].shape[2:]
+        if self.function in _ENTRYWISE:
+            return self.by_position(x[:, None])[:, 0]
+        if self.function is functional.embedding:
+            table, blank = self.arguments["weight"], self.arguments.get("padding_idx")
+            codes = x.reshape(len(x), x.shape[1:].numel(), 1)
+            chosen = codes == torch.arange(len(table), device=x.device)
+            return (chosen if blank is None else chosen & (codes != blank % len(table))).to(table.dtype)
         if self.function is functional.linear:
-            return x.reshape(len(x), -1, x.shape[-1])
+            return x.reshape(len(x), x.shape[1:-1].numel(), x.shape[-1])
         strides, gaps, padding = (self._each(*pair) for pair in (("stride", 1), ("dilation", 1), ("padding", 0)))
         # Patches are cut from the places of one row, since gathering is much faster than copying such a view.
         places = torch.arange(1, 1 + x[0].numel(), device=x.device).view(x.shape[1:])
@@ -58,11 +76,15 @@ class Use(NamedTuple):
 
     def by_position(self, gradients: Tensor) -> Tensor:
         """Gradients `(n, c, ...)` with respect to the output, as `(n, c, positions, outputs)`."""
-        if self.function is functional.linear:
-            return gradients.reshape(*gradients.shape[:2], -1, gradients.shape[-1])
-        if self.function is functional.layer_norm:
-            return gradients.reshape(*gradients.shape[:2], -1, math.prod(self.arguments["normalized_shape"]))
-        return gradients.reshape(*gradients.shape[:3], -1).mT
+        if self.function in (functional.linear, functional.embedding):
+            width = gradients.shape[-1]
+        elif self.function is functional.layer_norm:
+            width = math.prod(self.arguments["normalized_shape"])
+        elif self.function in _ENTRYWISE:
+            width = self.arguments[_ENTRYWISE[self.function]].numel()
+        else:
+            return gradients.reshape(*gradients.shape[:3], gradients.shape[3:].numel()).mT
+        return gradients.reshape(*gradients.shape[:2], gradients.shape[2:].numel() // width, width)
 
     def _each(self, name: str, default: int) -> list[Any]:
         value = self.arguments.get(name, default)
@@ -74,15 +96,16 @@ class Watcher(TorchFunctionMode):
     """Records, while it is entered, how the named weights are used on a batch of `rows`.
 
     Args:
+        rows: The length of the first axis of the calls to record. For graphs it is `None`, and any length will do.
         copies: Whether to copy each call's input and output, in case later layers work in place.
 
     Attributes:
         uses: The calls on the batch whose Jacobians have a factored rule.
-        roles: For each weight, its role (`"matrix"`, `"factor"` or `"bias"`) and the index of each call that uses it.
+        roles: For each weight, its role (`"matrix"`, `"table"`, `"factor"` or `"bias"`) in each call, by its index.
         others: The weights that were also used in some other way.
     """
 
-    def __init__(self, weights: dict[str, Tensor], rows: int, copies: bool = True) -> None:
+    def __init__(self, weights: dict[str, Tensor], rows: int | None, copies: bool = True) -> None:
         super().__init__()
         self._names, self._rows = {id(weight): name for name, weight in weights.items()}, rows
         self.uses: list[Use] = []
@@ -106,10 +129,14 @@ class Watcher(TorchFunctionMode):
         if not seen or all(id(part) in self._names for part in _tensors([result])):  # such as reading its shape
             return result
         arguments = dict(zip(_NORM_ARGUMENTS.get(function, _MATRIX_ARGUMENTS), args, strict=False)) | (kwargs or {})
+        if self._rows is None and function in _ENTRYWISE and len(given) == len(args) == 2 and not kwargs:
+            x, weight = reversed(args) if id(args[0]) in self._names else args
+            arguments = {"input": x, _ENTRYWISE[function]: weight}
         if not self._has_rule(function, arguments):
             self.others.update(seen)
             return result
-        for key, role in ("weight", "factor" if function in _NORM_ARGUMENTS else "matrix"), ("bias", "bias"):
+        kind = "matrix" if function in _MATRICES else "table" if function is functional.embedding else "factor"
+        for key, role in ("weight", kind), ("bias", "bias"):
             if name := self._names.get(id(arguments.get(key))):
                 self.roles.setdefault(name, []).append((role, len(self.uses)))
         output = result if result.requires_grad else result.detach().requires_grad_()
@@ -136,6 +163,13 @@ class Watcher(TorchFunctionMode):
 
     def _has_rule(self, function: Callable[..., Any], arguments: dict[str, Any]) -> bool:
         x, weight = arguments.get("input"), arguments.get("weight")
+        if self._rows is None and isinstance(x, Tensor) and function in _ENTRYWISE and len(arguments) == 2:
+            own = getattr(arguments.get(_ENTRYWISE[function]), "shape", None)
+            fits = own is not None and own in (x.shape[1:], x.shape[-1:], (1, *x.shape[1:]))
+            return fits and x.ndim > 1 and id(x) not in self._names
+        if self._rows is None and function is functional.embedding and x is not None and weight is not None:
+            plain = not (arguments.get("max_norm") or arguments.get("scale_grad_by_freq") or "bias" in arguments)
+            return plain and x.ndim > 0 and len(weight) <= _MOST_CODES
         if x is None or weight is None or not (function in _NORM_ARGUMENTS or function in _MATRICES):
             return False
         if function in _NORM_ARGUMENTS:
@@ -144,7 +178,7 @@ class Watcher(TorchFunctionMode):
             plain = x.ndim >= weight.ndim == 2
         else:
             plain = x.ndim == weight.ndim and arguments.get("groups", 1) == 1
-        return plain and x.shape[0] == self._rows and id(x) not in self._names
+        return plain and self._rows in (None, x.shape[0]) and id(x) not in self._names
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:

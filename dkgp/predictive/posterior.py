@@ -12,6 +12,7 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp._checks import as_float64, check_count, check_finite, check_non_negative
 from dkgp._state import generator_or_fresh
+from dkgp.networks import inputs
 from dkgp.predictive.base import Predictive
 from dkgp.storage import Tolerance
 
@@ -119,7 +120,7 @@ class Posterior(ABC):
             expected = ", ".join(map(str, ("...", *event)))
             raise ValueError(f"y has shape {tuple(y.shape)}, but for these {count} points it must be ({expected}).")
         shape = _broadcast("y", y, (*batch, *event))
-        for part in x.values() if isinstance(x, dict) else [x]:
+        for part in inputs.tensors(x):
             check_finite("x", part)
         check_finite("y", y.nan_to_num(0, math.inf, -math.inf) if self._takes_gaps else y)
         if noise_variance is not None:

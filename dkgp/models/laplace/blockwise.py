@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -46,6 +46,19 @@ class Blockwise(Curvature):
         variances = {name: (1 / (values / factor + p)).to(linearization.precision) for (name, values), p in pairs}
         return _Rotated(self, linearization.partners if self.right else {}, variances)
 
+    def turn(self, name: str, piece: Piece) -> Piece:
+        """Return a tensor's piece in the rotated basis."""
+        inputs = None if piece.inputs is None else _turned(piece.inputs, self.right.get(name))
+        return Piece(_turned(piece.gradients, self.left.get(name)), inputs)
+
+    def turn_all(self, pieces: Pieces, partners: dict[str, str]) -> Pieces:
+        """Return all the pieces in the rotated basis. A bias that has a partner shares its gradients."""
+        turned = {name: self.turn(name, piece) for name, piece in pieces.items() if name not in partners}
+        for name, matrix in partners.items():
+            gradients = turned[matrix].gradients
+            turned[name] = Piece(gradients if gradients.shape[2] == 1 else gradients.sum(2, keepdim=True))
+        return turned
+
 
 @dataclass(frozen=True, eq=False)
 class _Rotated(Covariance):
@@ -54,10 +67,7 @@ class _Rotated(Covariance):
     variances: dict[str, Tensor]
 
     def terms(self, pieces: Pieces) -> list[Term]:
-        turned = {name: self._turn(name, piece) for name, piece in pieces.items() if name not in self.partners}
-        for name, matrix in self.partners.items():
-            gradients = turned[matrix].gradients
-            turned[name] = Piece(gradients if gradients.shape[2] == 1 else gradients.sum(2, keepdim=True))
+        turned = self.curvature.turn_all(pieces, self.partners)
         return [Term(turned[name], variances) for name, variances in self.variances.items()]
 
     def own(self, pieces: Pieces) -> Iterator[Tensor]:
@@ -65,11 +75,7 @@ class _Rotated(Covariance):
         biases = {matrix: self.variances[name] for name, matrix in self.partners.items()}
         for name, variances in self.variances.items():
             if name not in self.partners:
-                yield Term(self._turn(name, pieces[name]), variances).own(biases.get(name))
-
-    def _turn(self, name: str, piece: Piece) -> Piece:
-        inputs = None if piece.inputs is None else _turned(piece.inputs, self.curvature.right.get(name))
-        return Piece(_turned(piece.gradients, self.curvature.left.get(name)), inputs)
+                yield Term(self.curvature.turn(name, pieces[name]), variances).own(biases.get(name))
 
     def draw(self, count: int, generator: torch.Generator) -> dict[str, Tensor]:
         draws = {}
@@ -89,16 +95,17 @@ def _turned(values: Tensor, basis: Tensor | None) -> Tensor:
     return (values[:1] @ basis).expand_as(values) if is_shared(values) else linalg.times(values, basis)
 
 
-def diagonal(ggn: GGNPass) -> Blockwise:
-    """Return the exact diagonal of the GGN."""
+def diagonal(ggn: GGNPass, basis: Blockwise | None = None) -> Blockwise:
+    """Return the exact diagonal of the GGN, after the rotations of any `basis`."""
     own = ggn.linearization
     totals = own.split(torch.zeros(own.n_weights, dtype=torch.float64, device=own.device))
     for pieces, _ in ggn:
-        for name, piece in pieces.items():
+        for name, piece in (pieces if basis is None else basis.turn_all(pieces, own.partners)).items():
             totals[name] += piece.squares()
     ggn.data.reduce(*totals.values())
     shapes = {name: -1 if p.inputs is None else (-1, p.inputs.shape[-1]) for name, p in own.row.items()}
-    return Blockwise({name: total.view(shapes[name]) for name, total in totals.items()}, {}, {})
+    values = {name: total.view(shapes[name]) for name, total in totals.items()}
+    return Blockwise(values, {}, {}) if basis is None else replace(basis, values=values)
 
 
 def kfac_sides(linearization: Linearization) -> list[int]:
@@ -119,13 +126,17 @@ def kfac(ggn: GGNPass) -> Blockwise:
     values: dict[str, Tensor] = {}
     counts = dict.fromkeys(own.sizes, 0.0)
     # The general path runs the network again for each group of directions.
-    for pieces, weights in ggn.chunks("as fits" if own.general else "singly"):
+    for pieces, weights in ggn.chunks("as fits" if own.general or own.is_padded else "singly"):
         for name, piece in pieces.items():
             if piece.inputs is None and piece.size > _SMALL and name not in own.partners:
                 values[name] = values.get(name, 0) + piece.squares().double()
             elif name not in own.partners:
                 _add_moment(of_outputs, name, piece.gradients)
-            if piece.inputs is not None and weights is not None:
+            if piece.inputs is not None and weights is not None and own.is_padded:
+                used = piece.gradients.any(3).any(1)
+                _add_moment(of_inputs, name, piece.inputs[used])
+                counts[name] += max(1, int(used.sum()))
+            elif piece.inputs is not None and weights is not None:
                 plain = bool((weights == 1).all())
                 weighted = piece.inputs if plain else piece.inputs * weights.sqrt().to(piece.inputs)[:, None, None]
                 _add_moment(of_inputs, name, weighted)
@@ -142,6 +153,14 @@ def kfac(ggn: GGNPass) -> Blockwise:
         spectrum, right[name] = _eigen(of_inputs.pop(name), own.precision)
         values[name] = values[name].outer(spectrum / counts[name])
     return Blockwise({name: values[name] for name in own.sizes}, left, right)
+
+
+def corrected_kfac(ggn: GGNPass) -> Blockwise:
+    """Return KFAC's eigenvectors, with the GGN's exact diagonal in their basis (EKFAC; George et al. 2018).
+
+    KFAC takes a row's positions to be unrelated. A graph's are so alike that it would miss much of the curvature.
+    """
+    return diagonal(ggn, kfac(ggn))
 
 
 def _add_moment(totals: dict[str, Tensor], name: str, values: Tensor) -> None:

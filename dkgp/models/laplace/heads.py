@@ -1,6 +1,6 @@
 """How observations follow from a network's outputs: all that the Laplace approximation needs of a likelihood.
 
-The two heads have the same methods, and state what they are by the capability names of `dkgp.likelihoods`.
+The heads have the same methods, and state what they are by the capability names of `dkgp.likelihoods`.
 """
 
 import math
@@ -18,8 +18,10 @@ from dkgp.models.laplace.process import Points
 from dkgp.models.laplace.updates import Observed, Updated
 from dkgp.networks import inputs
 from dkgp.networks.inputs import Inputs
+from dkgp.networks.tokens import Tokens
 from dkgp.predictive import GaussianPredictive, Predictive
 from dkgp.predictive.classes import ClassPredictive
+from dkgp.predictive.labels import PartlyLabelled
 from dkgp.predictive.quadrature import sobol_normals
 
 LIKELIHOODS, LINKS = ["gaussian", "categorical", "bernoulli"], ["probit", "sample"]
@@ -66,11 +68,17 @@ class NoiseHead:
 
     is_gaussian: ClassVar[Literal[True]] = True
     is_classifier: ClassVar[Literal[False]] = False
+    has_one_label: ClassVar[bool] = False
 
     @property
     def n_outputs(self) -> int:
         """The number of outputs, c."""
         return len(self.variance)
+
+    @property
+    def rank(self) -> int:
+        """The number of rows of `ggn_roots`."""
+        return self.n_outputs
 
     @property
     def constant_variance(self) -> Tensor:
@@ -167,12 +175,18 @@ class ClassHead:
 
     is_gaussian: ClassVar[Literal[False]] = False
     is_classifier: ClassVar[Literal[True]] = True
+    has_one_label: ClassVar[bool] = True
     constant_variance: ClassVar[None] = None
 
     @property
     def n_classes(self) -> int:
         """The number of classes, which is at least 2."""
         return max(2, self.n_outputs)
+
+    @property
+    def rank(self) -> int:
+        """The number of rows of `ggn_roots`."""
+        return self.n_classes - 1
 
     def times(self, factor: Tensor | float) -> Self:
         """Return the head itself, since it has no noise to multiply."""
@@ -187,7 +201,8 @@ class ClassHead:
         if y.shape not in ((rows,), (rows, 1)):
             raise ValueError(
                 f"y has shape {tuple(y.shape)}, but must hold one class index for each of the {rows} rows. "
-                "For one-hot rows, pass y.argmax(1). A label for each token or pixel is not supported."
+                "For one-hot rows, pass y.argmax(1), and for several labels of 0 or 1, likelihood='bernoulli'. For a "
+                "label for each token or pixel, let network give (batch, length, classes), and y be (batch, length)."
             )
         return self.indices(y.reshape(rows))
 
@@ -247,14 +262,17 @@ class ClassHead:
 
     def predictive(self, logits: GaussianPredictive, process: Updated, x: Points) -> ClassPredictive:
         """Return the distribution of new labels at x, given `latent`'s there."""
-        mean, variance = self._columns(logits.mean), self._columns(logits.variance)
+        probs = self.probabilities(self._columns(logits.mean), self._columns(logits.variance), process, x)
+        kind = PartlyLabelled if isinstance(x.rows, Tokens) else ClassPredictive
+        return kind(logits, probs, lambda f: self.log_probs(self._columns(f)).exp())
+
+    def probabilities(self, mean: Tensor, variance: Tensor, process: Updated, x: Points) -> Tensor:
+        """Return the class probabilities at x, averaged over logits of these moments `(..., c)`."""
         if self.link == "probit" or not mean.numel():
             # The probit rule (MacKay 1992) takes the logits to be independent.
-            probs = self.log_probs(mean * (1 + math.pi / 8 * variance).rsqrt()).exp()
-        else:
-            blocks = variance[..., None] if self.n_outputs == 1 else process.own_covariances(x).expand(*mean.shape, -1)
-            probs = self.sampled(mean.flatten(0, -2), blocks.flatten(0, -3)).view(*mean.shape[:-1], -1)
-        return ClassPredictive(logits, probs, lambda f: self.log_probs(self._columns(f)).exp())
+            return self.log_probs(mean * (1 + math.pi / 8 * variance).rsqrt()).exp()
+        blocks = variance[..., None] if self.n_outputs == 1 else process.own_covariances(x).expand(*mean.shape, -1)
+        return self.sampled(mean.flatten(0, -2), blocks.flatten(0, -3)).view(*mean.shape[:-1], -1)
 
     def _columns(self, logits: Tensor) -> Tensor:
         return logits if self.n_outputs > 1 else logits[..., None]
@@ -265,12 +283,13 @@ class ClassHead:
             raise ValueError("noise_variance applies to Gaussian noise, not to classes. Omit it.")
         labels = self.indices(y)
         for part in linalg.blocks(x.size, _LOGITS_AT_ONCE // self.n_outputs):
-            process = process.observe_at_mode(x.take(part), partial(self._expansion, labels[..., part], weights[part]))
+            own = labels[..., part] if self.has_one_label else labels[..., part, :]
+            process = process.observe_at_mode(x.take(part), partial(self._expansion, own, weights[part]))
         return process
 
     def _expansion(self, labels: Tensor, weights: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Return S `(..., c, c)` and r `(..., c)`: the log likelihood has the Hessian −Sᵀ S, and the slope Sᵀ r."""
-        probs, root = self.log_probs(logits).exp(), weights.sqrt()[:, None]
+        probs, root = self.log_probs(logits).exp(), weights.sqrt()[..., None]
         stds, errors = self._stds(probs), (one_hot(labels, self.n_classes) - probs)[..., -self.n_outputs :]
         contrasts = 1 if self.n_outputs == 1 else torch.eye(self.n_outputs).to(probs) - probs[..., None, :]
         return stds[..., None] * contrasts * root[..., None], errors / stds * root
@@ -293,17 +312,3 @@ def _normal_draws(size: int) -> Tensor:
 
 
 Head = NoiseHead | ClassHead
-
-
-def check_outputs(likelihood: str, count: int) -> None:
-    """Refuse a number of logits that does not suit the likelihood."""
-    if likelihood == "categorical" and count == 1:
-        raise ValueError(
-            "likelihood='categorical' needs a logit for each class, but network gives one output. "
-            "If that is the log odds of two classes, pass likelihood='bernoulli'."
-        )
-    if likelihood == "bernoulli" and count > 1:
-        raise ValueError(
-            f"likelihood='bernoulli' needs one logit for each row, but network gives {count}. "
-            "If there is one for each class, pass likelihood='categorical'."
-        )

@@ -2,23 +2,24 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dkgp import linalg
-from dkgp._checks import as_float64, listing
-from dkgp.data.stream import read_inputs
+from dkgp._checks import as_float64
+from dkgp.data.stream import Batch, read_like
 from dkgp.models.laplace.evidence import Evidence, read_precisions
 from dkgp.models.laplace.heads import Head, shown
 from dkgp.models.laplace.linearization import Linearization
 from dkgp.models.laplace.process import Linearized, Points
 from dkgp.models.laplace.updates import Observed, Updated
 from dkgp.networks import inputs
+from dkgp.networks.tokens import Tokens
 from dkgp.predictive import Posterior, Predictive, SamplePaths
 from dkgp.predictive.limits import require_path_values, require_prediction
 from dkgp.storage import Tolerance
@@ -29,8 +30,9 @@ _MIXED_PROBES = 6
 class LaplacePosterior(Posterior):
     """The posterior of a linearised network. Its latent mean is the network's output, until `condition_on` moves it.
 
-    `dkgp.linearize` builds it. x may also be a dict of tensors, if the data was. Sequences and images may differ in
-    size from the data's.
+    `dkgp.linearize` builds it. x may also be a dict of tensors or a batch of graphs, if the data was. Sequences and
+    images may differ in size from the data's. With a label for each token, the points are the tokens, and the sequences
+    are a leading dimension.
 
     Args:
         linearization: The network, and the subset of its weights that is random.
@@ -66,7 +68,8 @@ class LaplacePosterior(Posterior):
         self._linearization, self.prior_precision, self._factor = own, prior_precision, factor
         self._head = head.times(factor.detach())
         self.input_shape, self.device = inputs.tensors(own.example)[0].shape[1:], own.device
-        single = own.n_outputs == 1 or head.is_classifier
+        single = own.n_outputs == 1 or head.has_one_label
+        self._takes_gaps = head.is_classifier and not single
         self.output_shape = torch.Size([] if single else [own.n_outputs])
         self._functions = own.n_outputs if single else 1
         with torch.no_grad():
@@ -117,17 +120,34 @@ class LaplacePosterior(Posterior):
         curvature = self._evidence.curvature
         return 1 - curvature.missed / (curvature.missed + curvature.trace()) if curvature.missed else 1.0
 
+    def condition_on(self, x: Any, y: Any, noise_variance: Any = None, *, weights: Any = None) -> Self:
+        """Condition the linear model on k more rows, with the same prior. The network is not trained.
+
+        Args:
+            x: The rows' inputs, `(..., k, *input_shape)`; or a dict or graphs, as the data was.
+            y: Their targets or class indices, `(..., k)` or `(..., k, c)`; or a label for each token, `(k, length)`.
+            noise_variance: Their Gaussian noise variances, which broadcast against y. By default the model's own.
+            weights: Positive multipliers `(k,)` of their log likelihoods.
+
+        Returns:
+            A new posterior, whose `batch_shape` includes the leading dimensions of x and y.
+        """
+        if isinstance(example := self._linearization.example, Tokens):
+            x, y = read_like(x, example.sequences), as_float64("y", y, self.device)
+            weights = None if weights is None else as_float64("weights", weights, self.device)
+            if weights is not None and weights.shape != y.shape[:1]:
+                raise ValueError(f"weights has shape {tuple(weights.shape)}. Give one number for each sequence.")
+            x, y, weights, _ = Batch(x, y, weights).by_token(example.width)
+            y = y if self.output_shape else y.squeeze(tuple(range(1, y.ndim)))
+        return super().condition_on(x, y, noise_variance, weights=weights)
+
     def _points(self, x: Any) -> Any:
         example = self._linearization.example
-        if isinstance(example, dict):
-            found = read_inputs(x) if isinstance(x, Mapping) else None
-            if not isinstance(found, dict) or not found.keys() >= example.keys():
-                raise ValueError(
-                    f"x must be a dict of tensors with the keys {listing(list(example))}, as the data was."
-                )
-            if len({part.shape[:1] for part in found.values()}) > 1:
-                raise ValueError(f"x has shapes {inputs.shape(found)}. Give each tensor the same number of rows.")
-            return found
+        if isinstance(example, Tokens) and not isinstance(x, Tokens):
+            tokens = self._linearization.every_token(sequences := read_like(x, example.sequences))
+            return Points(tokens, (inputs.count(sequences),), tokens.length)
+        if not isinstance(example, Tensor):
+            return read_like(x, example)
         x, rank = self._tensor(x), len(self.input_shape)
         elastic = (rank > 1 or self._linearization.takes_tokens) and self._linearization.center is None
         if elastic and x.ndim == rank + 1 and x.shape[1:] != self.input_shape:
@@ -143,8 +163,8 @@ class LaplacePosterior(Posterior):
         return x.to(self.device) if isinstance(x, Tensor) else super()._tensor(x)  # images widen a chunk at a time
 
     def _flat(self, x: Any) -> Points:
-        if isinstance(x, dict):
-            return Points(x, (), inputs.count(x))
+        if not isinstance(x, Tensor):
+            return x if isinstance(x, Points) else Points(x, (), inputs.count(x))
         *batch, size = x.shape[: (split := x.ndim - len(self.input_shape))]
         return Points(x.reshape(math.prod(batch) * size, *x.shape[split:]), tuple(batch), size)
 
@@ -171,7 +191,10 @@ class LaplacePosterior(Posterior):
 
     def _predict(self, x: Any, joint: bool, latent: bool) -> Predictive[Tensor]:
         points, head = self._flat(x), self._head
-        outputs, sampled = self._linearization.n_outputs, head.is_classifier and head.link == "sample"
+        outputs, sampled = (
+            self._linearization.n_outputs,
+            head.is_classifier and head.has_one_label and head.link == "sample",
+        )
         require_prediction(self._count(x), outputs * (4 + 2 * outputs * sampled), self.device)
         function = head.latent(*self._moments(points, joint))
         return function if latent else head.predictive(function, self._process, points)
@@ -209,6 +232,11 @@ class LaplacePosterior(Posterior):
             "skipped": self.skipped,
             "steps": self._process.steps,
         }
+
+    @property
+    def _given_modules(self) -> dict[str, nn.Module]:
+        """The caller's network, in which `dkgp.save` looks for frozen weights."""
+        return {"network": self._linearization.thawed()} if self._linearization.frozen else {}
 
     def _probe_inputs(self) -> Any:
         """The saved rows, and mixtures that take each entry from one of them, so that any codes stay valid."""

@@ -62,8 +62,17 @@ class Structure:
             given = self.inducing
             points = [batch.x for batch in ggn.data.sample(given)] if isinstance(given, int) else [given]
             return name, subspace.inducing(ggn, points)  # type: ignore[arg-type]
-        builders = {"full": full, "kron": blockwise.kfac, "diag": blockwise.diagonal}
+        builders = {
+            "full": full,
+            "kron": blockwise.corrected_kfac if ggn.linearization.is_padded else blockwise.kfac,
+            "diag": blockwise.diagonal,
+        }
         return name, builders.get(name, subspace.functional)(ggn)
+
+    def exact(self, ggn: GGNPass) -> Curvature | None:
+        """Return the GGN in an exact structure, if one is cheap."""
+        name = ggn.data.collect(self._best(ggn))[0]
+        return Structure(name).build(ggn)[1] if name in ("full", "functional") else None
 
     def _points(self, ggn: GGNPass) -> int | None:
         """The number of inducing points, unless all the rows serve."""
@@ -75,7 +84,7 @@ class Structure:
         own = ggn.linearization
         if name == "functional":
             points = self._points(ggn)
-            rows, count = (ggn.data.n_rows, ggn.directions) if points is None else (points, own.n_outputs)
+            rows, count = (ggn.n_rows, ggn.directions) if points is None else (points, own.n_outputs)
             return 8 * (_COPIES * (rows * count) ** 2 + 2 * rows * subspace.held_for_each_row(own, count))
         sides = blockwise.kfac_sides(own) if name == "kron" else [0]
         squares = sum(side**2 for side in sides) + _COPIES * max(sides, default=0) ** 2
@@ -86,7 +95,7 @@ class Structure:
         """Choose an exact structure if one is cheap, then KFAC, then the diagonal."""
         if self.inducing is not None:
             return "functional"
-        own, rows = ggn.linearization, ggn.data.n_rows
+        own, rows = ggn.linearization, ggn.n_rows
         side, apart = rows * ggn.directions, all(piece.positions == 1 for piece in own.row.values())
         costs = {
             "full": (own.n_weights, (rows if apart else side) * own.n_weights**2),

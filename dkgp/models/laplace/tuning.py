@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,7 +18,6 @@ from dkgp.models.laplace.heads import Head, Misfit, NoiseHead
 from dkgp.models.laplace.linearization import Linearization
 from dkgp.models.laplace.posterior import LaplacePosterior
 from dkgp.models.laplace.structures import Structure
-from dkgp.models.laplace.terms import Curvature
 
 # Beyond this many outputs, the default is a few random directions for each row.
 _MOST_EXACT_OUTPUTS, _RANDOM_DIRECTIONS = 100, 16
@@ -62,7 +61,10 @@ class Tuning:
         few = Data(iter(data.sample(_GUARDING_ROWS))) if data.n_shards > 1 else data
         with torch.no_grad():
             name, curvature = self.structure.build(ggn)
-        posterior = data.once(lambda: self._tuned(ggn, name, curvature, given, few, skipped))
+        norms = torch.stack([weight.double().square().sum() for weight in own.weights.values()])
+        evidence = Evidence(curvature, ggn.misfit, norms, norms.new_tensor(list(own.sizes.values())))
+        guide = self._guide(ggn, name, evidence, given)
+        posterior = data.once(lambda: self._tuned(ggn, name, evidence, guide, given, few, skipped))
         if curvature.missed:
             ratio = posterior._factor * posterior.prior_precision.mean()
             _warn_if_wide(posterior, curvature.missed / ratio.item() / data.n_rows / own.n_outputs)
@@ -73,17 +75,37 @@ class Tuning:
         self.structure.require_room(self._ggn_pass(own, head, data))
 
     def _ggn_pass(self, own: Linearization, head: Head, data: Data) -> GGNPass:
-        usual = own.n_outputs if own.n_outputs <= _MOST_EXACT_OUTPUTS else _RANDOM_DIRECTIONS
-        return GGNPass(own, head, data, self.directions or usual)
+        exact = math.ceil(head.rank * data.n_rows / data.n_sequences) if own.mixes_tokens else own.n_outputs
+        directions = self.directions or (exact if exact <= _MOST_EXACT_OUTPUTS else _RANDOM_DIRECTIONS)
+        return GGNPass(own, head, data, directions, by_sequence=own.mixes_tokens and directions < exact)
+
+    def _guide(self, ggn: GGNPass, name: str, evidence: Evidence, given: Tensor | None) -> Evidence:
+        """Return the evidence by which to tune: for few graphs, the exact one where that of blocks inflates the noise.
+
+        Each block counts what the data determines for itself, so together they can count more weights than rows.
+        """
+        at_risk = ggn.linearization.is_padded and ggn.head.is_gaussian and self.factor is None
+        if not at_risk or name not in ("kron", "diag"):
+            return evidence
+        if not ggn.data.once(lambda: _is_inflated(evidence.maximum(given, None, False)[1], ggn.misfit)):
+            return evidence
+        with torch.no_grad():
+            exact = Structure("auto").exact(ggn)
+        return evidence if exact is None else replace(evidence, curvature=exact)
 
     def _tuned(
-        self, ggn: GGNPass, name: str, curvature: Curvature, given: Tensor | None, data: Data, skipped: list[str]
+        self,
+        ggn: GGNPass,
+        name: str,
+        evidence: Evidence,
+        guide: Evidence,
+        given: Tensor | None,
+        data: Data,
+        skipped: list[str],
     ) -> LaplacePosterior:
         own, head = ggn.linearization, ggn.head
-        norms = torch.stack([weight.double().square().sum() for weight in own.weights.values()])
-        evidence = Evidence(curvature, ggn.misfit, norms, norms.new_tensor(list(own.sizes.values())))
-        fixed = norms.new_ones(()) if head.is_classifier else self.factor
-        precisions, factor = evidence.maximum(given, fixed, self._asks("per_tensor"))
+        fixed = evidence.norms.new_ones(()) if head.is_classifier else self.factor
+        precisions, factor = guide.maximum(given, fixed, self._asks("per_tensor"))
 
         def make(precisions: Tensor, factor: Tensor) -> LaplacePosterior:
             return LaplacePosterior(own, head, evidence, precisions, factor, name, skipped)
@@ -93,7 +115,7 @@ class Tuning:
         posterior = make(precisions, factor)
         if head.is_classifier and given is None and self.validation is None:
             posterior = self._guarded(posterior, make, data)
-        if fixed is None and self.validation is None and factor * ggn.misfit.count > 2 * ggn.misfit.squares:
+        if fixed is None and self.validation is None and _is_inflated(factor, ggn.misfit):
             _warn_if_noisy(posterior, data.first.y)
         return posterior
 
@@ -107,11 +129,13 @@ class Tuning:
         assert head.is_classifier
         most = _GUARDING_ROWS if guards else min(_CHECKED_ROWS, 8 + data.n_rows // 16)
         batches = data.sample(most)
-        labels = torch.cat([head.targets(batch.y, len(batch.y)) for batch in batches]).to(own.device)[:, None]
-        plain = head.log_probs(torch.cat([own.outputs(batch.x) for batch in batches])).gather(1, labels)
+        labels = [head.targets(batch.y, len(batch.y)).to(own.device) for batch in batches]
+        logits, pooled = torch.cat([own.outputs(batch.x) for batch in batches]), torch.cat(labels)
+        plain = head.misfit(logits, pooled, batches[0], logits.new_ones(len(logits))).constant
 
         def loses(one: LaplacePosterior) -> float:
-            return (plain - torch.cat([one(batch.x).probs for batch in batches]).gather(1, labels).log()).mean().item()
+            kept = sum(head.score(one(batch.x), y).constant for batch, y in zip(batches, labels, strict=True))
+            return (plain - kept) / max(1, int((pooled >= 0).sum()))
 
         loss, first, factor = loses(posterior), posterior.prior_precision, posterior._factor
         if not guards and loss > _WARNING_LOSS:
@@ -152,6 +176,11 @@ class Tuning:
         if (bend := 2 * here - below - above) > 0:
             score(best + max(-0.5, min(0.5, (above - below) / (2 * bend))))
         return max(found.values(), key=lambda entry: entry[0])[1]
+
+
+def _is_inflated(factor: Tensor, misfit: Misfit) -> bool:
+    """Return whether the noise variance is over twice the mean squared error on the data."""
+    return bool(factor * misfit.count > 2 * misfit.squares)
 
 
 def _held_out(posterior: LaplacePosterior, data: Data, rescale: bool) -> tuple[float, float]:

@@ -13,11 +13,12 @@ from dkgp._warnings import warn
 from dkgp.exceptions import AccuracyWarning
 from dkgp.models.laplace.linearization import Linearization, Runner
 from dkgp.networks import inputs
+from dkgp.networks.packed import jacobians_for
 from dkgp.networks.uses import Watcher
 
 # A larger tensor with no fast rule would cost more for each row than the rest of the network.
 _LARGEST_GENERAL = 2**18
-_RESHAPES = ("Squeeze", "Unsqueeze", "View", "UnsafeView", "Reshape", "Clone", "Select", "Slice")
+_RESHAPES = ("Squeeze", "Unsqueeze", "View", "UnsafeView", "Reshape", "Clone", "Select", "Slice", "IndexBackward")
 
 
 def own_copy(network: Any, device: torch.device | None = None, dtype: torch.dtype | None = None) -> nn.Module:
@@ -82,7 +83,7 @@ def linearized(runner: Runner, weights: Any, classes: bool) -> tuple[Linearizati
     if classes:
         _warn_of_probabilities(runner, names)
     network.requires_grad_(False)
-    general = networks.Jacobians(network, names, runner.prepared(runner.example)).general
+    general = jacobians_for(network, names, runner.prepared(runner.example)).general
     skipped = [] if chosen else [name for name in general if network.get_parameter(name).numel() > _LARGEST_GENERAL]
     if skipped == names:
         skipped = []
@@ -93,13 +94,15 @@ def linearized(runner: Runner, weights: Any, classes: bool) -> tuple[Linearizati
             AccuracyWarning,
         )
     kept = [name for name in names if name not in skipped]
+    for name in free or names:  # the linearisation notes which are frozen
+        network.get_parameter(name).requires_grad_()
     return Linearization(network, kept, runner.example, runner.center, runner.scale), skipped
 
 
 def _last_layer(runner: Runner) -> list[str]:
     """Name the weights of each matrix that feeds the output and no other matrix. A network may have several heads."""
     with differentiating():
-        with Watcher(dict(runner.network.named_parameters()), inputs.count(runner.example)) as watcher:
+        with Watcher(dict(runner.network.named_parameters()), inputs.first_axis(runner.example)) as watcher:
             output = runner.run(runner.example)
         places = sorted({i for roles in watcher.roles.values() for role, i in roles if role == "matrix"})
         uses = [watcher.uses[i] for i in places]
