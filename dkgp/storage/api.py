@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from dkgp._checks import listing, trusting
+from dkgp._checks import check_choice, listing, trusting
 from dkgp._state import lock_of, seeded
 from dkgp._warnings import warn
 from dkgp.exceptions import ModelFileError, TooLargeError
-from dkgp.storage import file, limits
+from dkgp.storage import file, frozen, limits
 from dkgp.storage.reader import Reader
 from dkgp.storage.registry import BY_CLASS
 from dkgp.storage.writer import Writer
@@ -20,7 +20,7 @@ _ALTERED = "It is not as dkgp wrote it. Restore it from a copy"
 _CHANGED = "Check that your own classes and modules are as they were when it was saved"
 
 
-def save(model: Any, path: str | os.PathLike[str]) -> None:
+def save(model: Any, path: str | os.PathLike[str], *, include_frozen: bool = True) -> None:
     """Write an estimator, a posterior or an optimiser to one file. If that fails, any earlier file stays whole.
 
     The file holds the training rows, since a GP predicts from them. dkgp's classes, the usual ones of GPyTorch and
@@ -30,10 +30,12 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     Args:
         model: The estimator (fitted or not), posterior or `bo.Optimizer`.
         path: The file to write, in a folder that exists. An existing file is replaced.
+        include_frozen: `False` leaves out the frozen weights of your network, such as the base under LoRA adapters.
+            `load` then needs `network=`, and checks that its frozen weights are the same.
 
     Raises:
         TypeError: The model holds a value that a file cannot, such as a lambda.
-        ValueError: The model is beyond the limits of the format.
+        ValueError: The model is beyond the limits of the format, or has no frozen weights to leave out.
     """
     if not _is_model(type(model)):
         swapped = isinstance(model, str | os.PathLike)
@@ -42,8 +44,9 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         raise TypeError(f"model must be a dkgp estimator, posterior or optimiser, not a {type(model).__name__}.{hint}")
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a file name, not a {type(path).__name__}.")
+    check_choice("include_frozen", include_frozen, [True, False])
     with lock_of(model):  # held while writing too, so that an older state never replaces a newer one
-        writer = Writer()
+        writer = Writer([] if include_frozen else frozen.bases_of(model))
         with torch.no_grad():
             document = writer.encode(model, [])
         if writer.foreign:
@@ -62,14 +65,16 @@ def load(path: str | os.PathLike[str], **supplied: Any) -> Any:
         path: The file.
         **supplied: Objects of your own unregistered classes, by their parameter's path: `kernel=MyKernel()`,
             `likelihood=MyLikelihood()`, `inference=MySolver()`, or `kernel__network=MyNet()`, which `network=`
-            abbreviates. They are copied, and the copies of modules get their weights from the file.
+            abbreviates. They are copied, and the copies of modules get their weights from the file, except for any
+            frozen ones that it leaves out.
 
     Returns:
         The estimator, posterior or optimiser that was saved.
 
     Raises:
         ModelFileError: The file is truncated, altered, not dkgp's, from a newer format, or too large for this
-            machine; or a class of yours is neither imported nor supplied, or does not reproduce the saved predictions.
+            machine; or a class of yours is neither imported nor supplied, or does not reproduce the saved predictions;
+            or a network's frozen weights are not those that the file leaves out.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a file name, not a {type(path).__name__}.")

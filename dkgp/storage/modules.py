@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dkgp.exceptions import ModelFileError
+from dkgp.storage import frozen
 from dkgp.storage.registry import BY_CLASS, BY_NAME
 from dkgp.storage.third_party import FUNCTIONS
 
@@ -94,7 +95,9 @@ def set_tensor(module: nn.Module, name: str, value: Tensor) -> None:
         module.register_buffer(name, value)
 
 
-def find_supplied(path: list[str], supplied: dict[str, Any], class_name: str, is_module: bool) -> tuple[str, Any]:
+def find_supplied(
+    path: list[str], supplied: dict[str, Any], class_name: str, is_module: bool, lacks_frozen: bool
+) -> tuple[str, Any]:
     """Return the keyword of `load` that holds the object at a path, and that object.
 
     The keyword may be the whole path, its ending (`network` for `kernel__network`), or its beginning.
@@ -114,6 +117,11 @@ def find_supplied(path: list[str], supplied: dict[str, Any], class_name: str, is
                     f"{key}= must be a torch module like the one that was saved, with a {class_name} at "
                     f"{'__'.join(path)}, but it is {supplied[key]!r}. Pass an instance of it."
                 ) from None
+    if lacks_frozen:
+        raise ModelFileError(
+            f"This model was saved without the frozen weights of its {class_name}. Supply one that has them, and it "
+            f"will get the others from the file: dkgp.load(path, {'__'.join(path)}=...)."
+        )
     raise ModelFileError(
         f"This model holds a {class_name} with code that a file cannot hold. Supply one like it, and it will get "
         f"any weights from the file: dkgp.load(path, {'__'.join(path)}={class_name}(...))."
@@ -130,10 +138,13 @@ def _wrapped_as_fitted(module: nn.Module, tensors: dict[str, Tensor]) -> nn.Modu
     return module
 
 
-def refill(template: nn.Module, tensors: dict[str, Tensor], training: bool, key: str) -> nn.Module:
-    """Return a copy of the caller's module with the saved tensors in it."""
+def refill(
+    template: nn.Module, tensors: dict[str, Tensor], training: bool, key: str, left_out: dict[str, list[Any]] | None
+) -> nn.Module:
+    """Return a copy of the caller's module with the saved tensors in it. It keeps its own for those `left_out`."""
     module = _wrapped_as_fitted(copy.deepcopy(template), tensors).train(training)
     present = all_tensors(module)
+    tensors = tensors | frozen.checked(present, left_out or {}, key)
     for name in sorted(present.keys() | tensors.keys()):
         parent, _, leaf = name.rpartition(".")
         try:

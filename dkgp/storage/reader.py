@@ -96,14 +96,16 @@ class Reader:
     def _given(self, node: dict[str, Any]) -> tuple[str, Any]:
         """Return the keyword of `load` that serves a node, and its object."""
         is_module = node["type"] == "supplied module"
-        key, given = modules.find_supplied(node["path"], self.supplied, node["class"], is_module)
+        key, given = modules.find_supplied(node["path"], self.supplied, node["class"], is_module, "frozen" in node)
         self.used.add(key)
         self.has_own_code |= is_module
         return key, given
 
     def _supplied(self, node: dict[str, Any]) -> nn.Module:
         key, template = self._given(node)
-        return modules.refill(template, self.decode(node["tensors"]), node["training"], key)
+        return modules.refill(
+            template, self.decode(node["tensors"]), node["training"], key, self.decode(node.get("frozen"))
+        )
 
     def _module(self, node: dict[str, Any]) -> nn.Module:
         cls, arguments = self._fields(node)

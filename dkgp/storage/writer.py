@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import gpytorch
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dkgp.storage import modules, values
+from dkgp.storage import frozen, modules, values
 from dkgp.storage.registry import BY_CLASS
 from dkgp.storage.third_party import FUNCTIONS
 
@@ -18,12 +19,16 @@ from dkgp.storage.third_party import FUNCTIONS
 class Writer:
     """Encodes objects as nodes. A node is a JSON scalar, a list, or a JSON object whose `type` says what it is.
 
+    Args:
+        bases: Frozen weights to leave out of every network that has them.
+
     Attributes:
         tensors: The tensors that the nodes refer to, by key.
         foreign: The class names of the modules and other objects that `load` must be given again, by parameter path.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, bases: Sequence[frozen.Base] = ()) -> None:
+        self._bases = bases
         self.tensors: dict[str, Tensor] = {}
         self.foreign: dict[str, str] = {}
         self._seen: list[nn.Module] = []
@@ -94,9 +99,14 @@ class Writer:
                 return {"type": "same module", "number": number}
         node: dict[str, Any] = {"number": len(self._seen), "training": module.training}
         self._seen.append(module)
-        if not modules.can_rebuild(module):
-            self.foreign["__".join(path)] = name = type(module).__name__
-            tensors = self.encode(modules.all_tensors(module), path)
+        left_out = frozen.records(module, self._bases) if self._bases else {}
+        if left_out or not modules.can_rebuild(module):
+            name = type(module).__name__
+            if left_out:  # the caller knows that `load` will need it
+                node["frozen"] = self.encode(left_out, path)
+            else:
+                self.foreign["__".join(path)] = name
+            tensors = self.encode({k: v for k, v in modules.all_tensors(module).items() if k not in left_out}, path)
             return node | {"type": "supplied module", "class": name, "path": path, "tensors": tensors}
         entry, wrapped = BY_CLASS[type(module)], getattr(module, "_wraps", [])
         wrapped = [wrapped] if isinstance(wrapped, str) else wrapped
