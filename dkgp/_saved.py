@@ -193,12 +193,15 @@ def _other_families() -> None:
     from dkgp.models.laplace.evidence import Evidence
     from dkgp.models.laplace.full import Full
     from dkgp.models.laplace.heads import ClassHead, Misfit, NoiseHead
+    from dkgp.models.laplace.labels import MultiLabelHead
     from dkgp.models.laplace.linearization import Linearization
     from dkgp.models.laplace.subspace import Subspace
     from dkgp.models.machines.kernel import InducingFeatures, LowRankPlusDiagonal, MachineKernel, Stage
     from dkgp.models.processes.draws import FixedLayer, HiddenDraws, ProcessKernel
     from dkgp.models.processes.posterior import InducingDraws, ProcessPosterior, RowPrior
     from dkgp.models.tabular.spread import Modulated, Spread, VaryingNoise
+    from dkgp.networks.graphs import Graphs
+    from dkgp.networks.tokens import Tokens
 
     _register_estimators("AutoGP", "DeepKernel", "DeepKernelProcess", "DeepKernelMachine", "Laplace")
     register_object("ProcessPosterior", ProcessPosterior, "probe", arguments="draws given evidence added")
@@ -213,6 +216,9 @@ def _other_families() -> None:
     register_object("laplace.Linearization", Linearization, "network names example center scale")
     register_object("laplace.NoiseHead", NoiseHead, "level scale variance gaps ratios")
     register_object("laplace.ClassHead", ClassHead, "n_outputs link")
+    register_object("laplace.MultiLabelHead", MultiLabelHead, "n_outputs link")
+    register_object("laplace.Graphs", Graphs, "parts levels sizes order")
+    register_object("laplace.Tokens", Tokens, "sequences owners places length width")
     register_object("laplace.Evidence", Evidence, "curvature misfit norms sizes")
     register_object("laplace.Misfit", Misfit, "constant count squares")
     register_object("laplace.Blockwise", Blockwise, "values left right")

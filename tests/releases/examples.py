@@ -176,6 +176,10 @@ def fitted():
         "coordinates-posterior",
         OnCoordinates(inner.posterior_, metric.requires_grad_(False), torch.tensor(POINTS[:4])),
     )
+    tags = HEIGHTS[:24, None] > np.array([0.0, 0.5, 1.0])
+    yield "tags-posterior", dkgp.linearize(small_network(), (POINTS[:24], tags), "bernoulli", prior_precision=1.0)
+    words = POINTS[:24].reshape(6, 4, 2), tags.sum(1).clip(0, 2).reshape(6, 4)
+    yield "tokens-posterior", dkgp.linearize(small_network(), words, "categorical", prior_precision=1.0)
     yield "optimizer", optimizer()
     yield "campaign", campaign()
 
@@ -193,7 +197,7 @@ def observe(name, model):
             "problem": repr((model.space, model.rules, model.directions)),
         }
     if name.endswith("-posterior"):
-        dist = model(POINTS[24:])
+        dist = model(POINTS[None, 24:] if name.startswith("tokens") else POINTS[24:])
         return [dist.mean.tolist(), dist.std.tolist()], {}
     rows = IMAGES if name.startswith("images") else {"geographic": POINTS, "sequences": IMAGES[:, 0]}.get(name, FRAME)
     dist = model.predict_dist(rows[24:])

@@ -17,6 +17,7 @@ import dkgp
 from dkgp import kernels, models
 from dkgp.runtime import ranks
 from dkgp.solvers import sgpr, svgp
+from tests.models.laplace import test_graphs, test_labels
 from tests.problems import base, points, real_table, small_network
 
 RANK = int(os.environ.get("RANK", 0))
@@ -96,6 +97,16 @@ def linearized(distributed, structure, classes=False, share=0.3, **options):
     data = tuple(part(distributed, x, y, share=share))
     post = dkgp.linearize(small_network(), data, likelihood, structure=structure, distributed=distributed, **options)
     return {"std": post(X_TEST[:20], latent=True).std.numpy(), "evidence": post.log_marginal_likelihood.item()}
+
+
+def linearized_batches(distributed, tokens, share):
+    if tokens:
+        network, batches, query = test_labels.tagger(), test_labels.BATCHES, test_labels.NEW
+    else:
+        network, batches, query = test_graphs.made(test_graphs.Rich), test_graphs.BATCHES, test_graphs.QUERY
+    (own,), likelihood = part(distributed, batches, share=share), "categorical" if tokens else "gaussian"
+    post = dkgp.linearize(network, own, likelihood, validation_data=query, distributed=distributed)
+    return {"std": post(query, latent=True).std.numpy(), "evidence": post.log_marginal_likelihood.item()}
 
 
 def gradients(distributed, family, share=0.3):
@@ -195,6 +206,8 @@ EQUAL = {
         partial(linearized, structure="kron", validation_data=(X_TEST[:9], np.tile(Y_TEST[:9, None], 3))),
         1e-6,
     ),
+    "Laplace on graphs": (partial(linearized_batches, tokens=False, share=0.5), 1e-5),
+    "Laplace on tokens, an empty shard": (partial(linearized_batches, tokens=True, share=1.0), 1e-5),
     "gradients, with an empty shard": (partial(gradients, family="variational", share=0.0), 1e-8),
 }
 for _name in "full", "kron", "diag", "lowrank", "functional":

@@ -15,7 +15,8 @@ import torch
 import dkgp
 from dkgp import infinite, kernels
 from dkgp.training.adam import Descent
-from tests.problems import base, blots, points, real_table
+from tests.models.laplace import test_graphs, test_labels
+from tests.problems import base, blots, points, real_table, small_network
 from tests.runtime.pretend_gpu import pretend_gpu
 
 FRAME, Y = real_table(rows=50)
@@ -109,6 +110,24 @@ def compare_with_the_cpu(name, setting, path):
 @pytest.mark.parametrize("name", CASES)
 def test_no_tensor_is_made_on_the_wrong_device(name, tmp_path):
     assert max(compare_with_the_cpu(name, pretend_gpu(), tmp_path / "model")) < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["graphs", "tags", "tokens", "the last layer on tokens"])
+def test_linearize_makes_no_tensor_on_the_wrong_device(name):
+    network, data, options = test_graphs.made(test_graphs.Rich), test_graphs.BATCHES, {}
+    x, y = test_graphs.QUERY, test_graphs.QUERY.y
+    if name == "tags":
+        network, options = small_network(), {"likelihood": "bernoulli"}
+        x, y = data = test_labels.X, test_labels.TAGS
+    elif name != "graphs":
+        network, data, x, y = test_labels.tagger(), test_labels.BATCHES, test_labels.NEW, test_labels.NEW["labels"]
+        options = {"likelihood": "categorical", "weights": ["mix", "head"] if name == "tokens" else "last_layer"}
+    expected = dkgp.linearize(network, data, **options).condition_on(x, y)(x)
+    with pretend_gpu():
+        found = dkgp.linearize(network.to("cuda"), data, **options).condition_on(x, y)(x)
+        assert found.std.device.type == "cuda"
+        assert dkgp.metrics.log_density(found, y) == pytest.approx(dkgp.metrics.log_density(expected, y))
 
 
 @NO_GPU
