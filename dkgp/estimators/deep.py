@@ -13,7 +13,17 @@ from dkgp.families import DeepKernelLearning, Verbose
 from dkgp.likelihoods import Likelihood
 
 
-class DeepKernelRegressor(Regressor):
+class _NamedInputs:
+    """An estimator whose X may be a dict of its network's inputs."""
+
+    network: torch.nn.Module | None
+
+    @property
+    def _takes_named_inputs(self) -> bool:
+        return self.network is not None
+
+
+class DeepKernelRegressor(_NamedInputs, Regressor):
     """A network and a GP on its features, trained together, with error bars set by rows that the network never saw.
 
     If those rows do not show the network to beat a plain GP, the result is that plain GP. Several outputs each have
@@ -21,7 +31,8 @@ class DeepKernelRegressor(Regressor):
 
     Args:
         network: Any module from a batch of rows to their features. It is copied. By default a residual MLP for a table,
-            and a small residual CNN for images `(n, channels, height, width)`.
+            and a small residual CNN for images `(n, channels, height, width)`. A Hugging Face model takes its
+            tokenizer's dict as X, padded to any length, and its last hidden states are averaged over each row's tokens.
         kernel: The base kernel on the features; Matérn-5/2 by default.
         likelihood: `"gaussian"`; `"student_t"` for outliers; `"heteroscedastic"` for noise that varies with x;
             `"poisson"` or `"negative_binomial"` for counts; `"binomial"` for successes; `"beta"` for shares; `"gamma"`
@@ -29,12 +40,15 @@ class DeepKernelRegressor(Regressor):
         inference: `"exact"` or `"variational"`. `"auto"` is exact for Gaussian noise and up to 2,000 rows.
         n_inducing: How many points variational training learns; 128 by default. The posterior has two or three times as
             many, or by default more where that is cheap.
-        batch_size: The rows in a step: 128 for images, 256 for tables, and 512 for over some 4,500 rows.
-        learning_rate: AdamW's largest step size: 0.004, or 0.001 for a partly frozen network or a warm start.
+        batch_size: The rows in a step: 128 for images, 256 for tables, and 512 for over some 4,500 rows; 32 for a
+            pretrained Hugging Face model.
+        learning_rate: AdamW's largest step size: 0.004, or 0.001 for a partly frozen network or a warm start;
+            0.0001 for a pretrained Hugging Face model's own weights.
         warp: For skewed positive targets, model their logarithm (`"log"`), or a `"learned"` compromise between that and
             no warp. Predictions come back in the caller's units; the kernel and the noise are on the warped scale.
         standardize: Whether the network sees standardised inputs. One with frozen weights never does.
-        max_iter: The most training steps. By default 80 to 100 epochs for tables and 12 for images, within limits.
+        max_iter: The most training steps. By default 80 to 100 epochs for tables, 12 for images and 4 for a pretrained
+            Hugging Face model, within limits.
         max_time: A budget in seconds for the whole fit, which the schedule fills unless it stops early.
         warm_start: Go on training the last fit's network.
         device: A torch device. The CPU by default.
@@ -98,19 +112,23 @@ class DeepKernelRegressor(Regressor):
         self._store(locals())
 
 
-class DeepKernelClassifier(Classifier):
+class DeepKernelClassifier(_NamedInputs, Classifier):
     """A network and a GP classifier on its features, trained together, and calibrated on rows that it never saw.
 
     Args:
         network: Any module from a batch of rows to their features. It is copied. By default a residual MLP for a table,
-            and a small residual CNN for images `(n, channels, height, width)`.
+            and a small residual CNN for images `(n, channels, height, width)`. A Hugging Face model takes its
+            tokenizer's dict as X, padded to any length, and its last hidden states are averaged over each row's tokens.
         kernel: The base kernel on the features; Matérn-5/2 by default.
         inference: `"variational"`, which is also what `"auto"` chooses.
         n_inducing: How many points training learns; 128 by default. The posterior has twice as many.
-        batch_size: The rows in a step: 128 for images, 256 for tables, and 512 for over some 4,500 rows.
-        learning_rate: AdamW's largest step size: 0.004, or 0.001 for a partly frozen network or a warm start.
+        batch_size: The rows in a step: 128 for images, 256 for tables, and 512 for over some 4,500 rows; 32 for a
+            pretrained Hugging Face model.
+        learning_rate: AdamW's largest step size: 0.004, or 0.001 for a partly frozen network or a warm start;
+            0.0001 for a pretrained Hugging Face model's own weights.
         standardize: Whether the network sees standardised inputs. One with frozen weights never does.
-        max_iter: The most training steps. By default 80 to 100 epochs for tables and 12 for images, within limits.
+        max_iter: The most training steps. By default 80 to 100 epochs for tables, 12 for images and 4 for a pretrained
+            Hugging Face model, within limits.
         max_time: A budget in seconds for the whole fit, which the schedule fills unless it stops early.
         warm_start: Go on training the last fit's network.
         device: A torch device. The CPU by default.

@@ -17,11 +17,12 @@ from dkgp.predictive import Posterior
 from dkgp.runtime import ranks
 from dkgp.storage import digest
 from dkgp.tables import Encoder, Table, read_noise, read_weights
-from dkgp.tables.images import ImageEncoder, Images, read_inputs
+from dkgp.tables.images import ImageEncoder, Images, Inputs, read_inputs
+from dkgp.tables.named import Named, NamedEncoder
 from dkgp.tables.shards import common_encoder
 from dkgp.tables.targets import check_indexes
 
-AnyEncoder = Encoder | ImageEncoder
+AnyEncoder = Encoder | ImageEncoder | NamedEncoder
 # A rank with fewer rows borrows this many, so that no family has to think of an empty batch or split.
 _LEAST_ROWS = 32
 
@@ -32,7 +33,7 @@ class Given(NamedTuple):
     `noise` holds the rows' known noise variances; or, as integers, their censoring codes.
     """
 
-    table: Table | Images
+    table: Inputs
     y: Tensor
     weights: Tensor
     noise: Tensor | None
@@ -47,6 +48,11 @@ class Given(NamedTuple):
 def _read_own(estimator: Any, X: Any, y: Any, sample_weight: Any, noise_variance: Any, targets: Any) -> Given:
     table = read_inputs(X)
     shape = table.shape
+    if isinstance(table, Named) and not getattr(estimator, "_takes_named_inputs", False):
+        raise TypeError(
+            "X is a dict of a network's inputs, which only DeepKernelRegressor and DeepKernelClassifier take, with "
+            "network= set. Otherwise pass a data frame, an array or a tensor, such as a column of embeddings."
+        )
     if table.rows == 0:
         raise ValueError(f"X has no rows: 0 sample(s) (shape={shape}) while a minimum of 1 is required.")
     if 0 in shape:
@@ -119,6 +125,8 @@ def encoder_for(given: Given | None, example: Given, flat: bool, kernel: Any = N
     """Return the encoder that all ranks agree on. `flat` says whether images become rows; `kernel` names groups."""
     if isinstance(example.table, Images):
         return ImageEncoder(example.table.shape[1:], flat)
+    if isinstance(example.table, Named):
+        return example.table.form
     if not ranks.active():
         return Encoder.fit(example.table, example.weights.numpy(), kernel)
     table: Any = given and given.table

@@ -12,6 +12,7 @@ from dkgp.predictive.arrays import to_array
 from dkgp.tables import Encoder
 from dkgp.tables.fields import Quantity
 from dkgp.tables.images import read_inputs
+from dkgp.tables.named import NamedEncoder
 
 
 class Slopes:
@@ -20,8 +21,8 @@ class Slopes:
     def predict_gradient(self: Any, X: Any, return_std: bool = False) -> Any:
         """Return the slope of `predict` in each column of X; for a classifier, that of `predict_proba`.
 
-        Slopes are in the caller's units, and per day for dates and durations. They are NaN for a category, a group's
-        labels, a fidelity and a column that was empty in training, and wherever a cell is missing.
+        Slopes are in the caller's units, and per day for dates and durations. They are NaN for a category, a column of
+        vectors, a group's labels, a fidelity and a column that was empty in training, and wherever a cell is missing.
 
         Args:
             X: m rows with the training columns, or images. Named columns may come in any order.
@@ -34,6 +35,11 @@ class Slopes:
         """
         check_choice("return_std", return_std, [True, False])
         self._require_fit()
+        if isinstance(self._encoder, NamedEncoder):
+            raise ValueError(
+                "predict_gradient needs a table or images, but the model was fitted with a dict of inputs. For inputs "
+                "that are not tokens, differentiate posterior_ at encode(X)."
+            )
         encoder, rows = self._encoder, read_inputs(X)
         posterior, x = self._posterior_and_inputs(rows if isinstance(encoder, Encoder) else X)
         if isinstance(encoder, Encoder):

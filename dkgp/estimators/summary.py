@@ -14,7 +14,9 @@ from dkgp.estimators import effects
 from dkgp.posteriors import Warped, layers, outputs_of
 from dkgp.posteriors.stack import Stack
 from dkgp.tables import Encoder
-from dkgp.tables.fields import Category, Quantity
+from dkgp.tables.fields import Category, Quantity, Vector
+from dkgp.tables.images import ImageEncoder
+from dkgp.tables.named import NamedEncoder
 
 _MOST_COLUMNS, _MOST_OUTPUTS, _MOST_VALUES, _WIDTH = 20, 4, 12, 110
 # The overview has these already.
@@ -102,7 +104,9 @@ def _overview(model: Any) -> list[list[str]]:
     if hasattr(model, "classes_"):
         rows["classes"] = listing(getattr(model, "class_order_", model.classes_).tolist(), 12)
         rows["cut points"] = getattr(model, "cut_points_", None)
-    if not isinstance(model._encoder, Encoder):
+    if isinstance(model._encoder, NamedEncoder):
+        rows["inputs"] = model._encoder
+    if isinstance(model._encoder, ImageEncoder):
         rows["shape of a row"] = " × ".join(map(str, model._encoder.shape))
     if "inference" in report:
         rows["inference"] = report["inference"] + (f", because {report['reason']}" if "reason" in report else "")
@@ -184,8 +188,10 @@ def _columns(model: Any) -> list[list[str]]:
         unit = " days" if isinstance(field, Quantity) and field.kind != "number" else ""
         kind = f"{len(field.levels)} levels" if isinstance(field, Category) else getattr(field, "kind", "empty")
         row = [origins[index].name or f"x{position}", kind + (", with gaps" if getattr(field, "has_gaps", 0) else "")]
-        row.append(_brief(spreads[index]) + unit if spreads and isinstance(field, Quantity) else "")
         spread = 1.0 if isinstance(field, Category) else spreads and spreads[index]  # levels lie as far apart as that
+        if spreads and isinstance(field, Vector):
+            spread = np.hypot.reduce(spreads[index : index + len(field.fill)])
+        row.append(_brief(spread) + unit if spreads and isinstance(field, Quantity | Vector) else "")
         ratio = np.zeros(1) if scales is None or not spreads else spread / np.abs(scales[:, index])
         if scales is not None:
             row += [_brief(np.abs(scales[:, index])) + unit, _brief(ratio.round(2)) if spreads else ""]

@@ -10,7 +10,7 @@ from dkgp._checks import check_auto, check_choice
 from dkgp._warnings import warn
 from dkgp.data import Dataset
 from dkgp.exceptions import AccuracyWarning
-from dkgp.families import averaging, monotonic, smoothness
+from dkgp.families import averaging, monotonic, smoothness, vectors
 from dkgp.families.base import Family, Output, form
 from dkgp.families.mean_error import with_mean_error
 from dkgp.families.observations import Lifted, Observations, fitting, kind_for
@@ -51,6 +51,7 @@ class GP(Family):
         solver: The one that `with_solver` has selected.
         reason: Why it did so.
         outputs_left: Of several outputs, how many are still to be fitted, with this one.
+        has_vector_terms: Whether the kernel is the default for columns of vectors.
     """
 
     mean: Any = "constant"
@@ -67,6 +68,7 @@ class GP(Family):
     solver: Any = None
     reason: str = ""
     outputs_left: int = 0
+    has_vector_terms: bool = False
 
     def check(self) -> None:
         super().check()
@@ -104,7 +106,10 @@ class GP(Family):
             slopes = [None] * count if self.gradients is None else self.gradients.unbind(-1)
             own = [replace(self, gradients=one) for one in slopes]
             return [_Observing.over(kind, own[i], part.data, [each[i]], context) for i, part in enumerate(parts)]
-        common = replace(self, likelihood=each[0]).with_solver(data, context, count)
+        common = replace(self, likelihood=each[0])
+        if self.kernel is None and (terms := vectors.default_kernel(context.columns)) is not None:
+            common = replace(common, kernel=terms, has_vector_terms=True)
+        common = common.with_solver(data, context, count)
         return [
             part._replace(family=replace(common, likelihood=each[i], outputs_left=(count - i) * (count > 1)))
             for i, part in enumerate(parts)
@@ -130,7 +135,8 @@ class GP(Family):
         if not self.likelihood.is_classifier:
             result = with_mean_error(result, data, context, self.optimize)
             result = averaging.averaged(self, result, data, context)
-        if (scales := lengthscales(result.kernel, data.x.shape[1])) is not None:
+        scales_of = vectors.leading_lengthscales if self.has_vector_terms else lengthscales
+        if (scales := scales_of(result.kernel, data.x.shape[1])) is not None:
             result.attributes["lengthscales_"] = scales
         return monotonic.constrained(result, self.monotonic, data, context) if self.monotonic else result
 

@@ -37,9 +37,10 @@ from dkgp.kernels.lifted import LiftedKernel
 from dkgp.kernels.network import NetworkKernel
 from dkgp.kernels.periodic import with_periods_of
 from dkgp.kernels.standardized import Standardized
-from dkgp.kernels.summary import DataSummary
+from dkgp.kernels.summary import DataSummary, vector_blocks
 from dkgp.kernels.sums import Sum, is_sum
 from dkgp.kernels.tabular import Tabular
+from dkgp.kernels.tanimoto import Tanimoto, check_counts
 from dkgp.storage.modules import all_tensors
 
 # The kernels whose parts `evaluate` reaches by itself.
@@ -286,6 +287,8 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
         data = data.select(kernel.column_index)
     elif not groups_in(kernel):
         kernel.column_index, data = _without_labels(kernel, data)
+    if isinstance(kernel, Tanimoto):
+        check_counts(data.x)
     if isinstance(kernel, DotProduct | NetworkKernel):
         kernel.place(data)
     if isinstance(kernel, DeepKernel):
@@ -310,18 +313,13 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
         raw, center = getattr(kernel, f"raw_{name}"), typical.value.log()
         if kernel.declared[name].per_column and raw.shape[-1] == 1:
             center = center[..., data.varies if data.varies.any() else slice(None)].mean(-1)
-        if center.numel() != raw.numel():
+        if center.numel() != getattr(kernel, name).numel():
             continue  # the kernel reports its wrong number of values when it is evaluated
-        center = center.reshape(raw.shape)
-        if name == "lengthscale" and not given:
-            kernel.column_groups = _level_groups(data)
+        center = center.reshape(getattr(kernel, name).shape)
+        if name == kernel._tied_name and not given:
+            _tie(kernel, data)
         if typical.width is not None and is_logarithm(kernel, name) and f"{name}_prior" not in kernel._priors:
-            groups = kernel.column_groups if name == "lengthscale" and raw.numel() > 1 else None
-            # A group's entries are one parameter, so together they get one prior's weight.
-            width = typical.width if groups is None else typical.width * groups.bincount()[groups].to(raw).sqrt()
-            if name == "lengthscale" and _measures_distance(kernel):
-                width = _narrowed(width, raw, data)
-            hints.priors.append(WeakPrior(raw, center, width))
+            hints.priors.append(_weak_prior(kernel, name, center, typical.width, data))
         if name == "lengthscale" and _measures_distance(kernel):
             # Equal terms that started alike would stay alike, so each later one starts shorter.
             twins = sum(
@@ -333,10 +331,25 @@ def _adapt_own(kernel: Kernel, data: DataSummary, variance: Tensor, hints: Hints
                 hints.lengthscales[-1].restart(1)
 
 
-def _narrowed(width: float | Tensor, raw: Tensor, data: DataSummary) -> float | Tensor:
+def _weak_prior(kernel: Kernel, name: str, center: Tensor, usual: float, data: DataSummary) -> WeakPrior:
+    """The prior on a parameter, from its `center` in each column and its usual width."""
+    raw = getattr(kernel, f"raw_{name}")
+    groups = kernel.column_groups if name == kernel._tied_name and raw.numel() > 1 else None
+    is_compact = groups is not None and kernel._is_compact
+    width: float | Tensor = usual
+    if groups is not None and not is_compact:  # a group's values are one parameter, so they get one prior's weight
+        width = usual * groups.bincount()[groups].to(raw).sqrt()
+    if name == "lengthscale" and _measures_distance(kernel):
+        width = _narrowed(width, center, data)
+    if is_compact:
+        center, width = kernel._compacted(center), kernel._compacted(width) if isinstance(width, Tensor) else width
+    return WeakPrior(raw, center, width)
+
+
+def _narrowed(width: float | Tensor, center: Tensor, data: DataSummary) -> float | Tensor:
     """The width of a lengthscale's prior, which is less in a monotone column: such a function cannot wiggle."""
     shares = [_MONOTONE_SHARE if column.is_monotone else 1.0 for column in data.columns]
-    return width * raw.new_tensor(shares) if min(shares) < 1 and raw.numel() == len(shares) else width
+    return width * center.new_tensor(shares) if min(shares) < 1 and center.numel() == len(shares) else width
 
 
 def _read_typical(kernel: Kernel, name: str, pair: Any, data: DataSummary) -> Typical:
@@ -370,11 +383,17 @@ def _first_features(kernel: DeepKernel, x: Tensor) -> Tensor:
         ) from error
 
 
-def _level_groups(data: DataSummary) -> Tensor | None:
-    """A group index for each column, under which a category's one-hot columns share a lengthscale; or `None`."""
+def _tie(kernel: Kernel, data: DataSummary) -> None:
+    """Have a vector's entries share the kernel's value for each column, and a category's levels a lengthscale."""
+    name, raw = kernel._tied_name, getattr(kernel, f"raw_{kernel._tied_name}")
+    kinds = ("entry", "level") if name == "lengthscale" else ("entry",)
     first: dict[int, int] = {}
-    groups = [first.setdefault(c.position, i) if c.kind == "level" else i for i, c in enumerate(data.columns)]
-    return torch.tensor(groups, device=data.x.device) if len(set(groups)) < len(groups) else None
+    groups = [first.setdefault(c.position, i) if c.kind in kinds else i for i, c in enumerate(data.columns)]
+    index = torch.tensor(groups, device=data.x.device)
+    kernel.column_groups = index if len(set(groups)) < len(groups) else None
+    if kernel.column_groups is not None and vector_blocks(data.columns) and raw.numel() == len(groups):
+        kernel.column_groups = index.unique(return_inverse=True)[1]
+        raw.data = kernel._compacted(raw.data)
 
 
 def _measures_distance(part: torch.nn.Module) -> bool:
@@ -394,6 +413,7 @@ def _start(kernel: Kernel, name: str, typical: Typical, data: DataSummary) -> No
     if kernel.is_unset(name):
         # Pixels are too many, and too alike, to have a lengthscale each.
         shared = name == "lengthscale" and (data.image or data.isotropic)
+        shared = shared or (name == kernel._tied_name and data.is_one_vector)
         start = typical.value.log().mean().exp() if shared else typical.value
         if f"{name}_prior" in kernel._priors:
             start = _likely(kernel._priors[f"{name}_prior"][0], start)
@@ -405,6 +425,8 @@ def _start(kernel: Kernel, name: str, typical: Typical, data: DataSummary) -> No
         spread = given[..., [positions.index(column.position) for column in data.columns]]
         gaps = torch.tensor([column.kind == "gap" for column in data.columns], device=given.device)
         setattr(kernel, name, kernel.within(name, torch.where(gaps, typical.value, spread)))
+        if name == kernel._tied_name and vector_blocks(data.columns):
+            _tie(kernel, data)
 
 
 def _likely(prior: gpytorch.priors.Prior, value: Tensor) -> Tensor:

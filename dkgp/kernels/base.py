@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 import math
 import sys
 from collections.abc import Iterable, Sequence
@@ -25,6 +26,8 @@ Values = float | Sequence[float] | Tensor | None
 # Standard deviations of the weak priors, in natural-log units.
 LENGTHSCALE_WIDTH = 1.7
 VARIANCE_WIDTH = 2.5
+# In a repr, more equal values than this, as a vector's entries have, are shown once with their count.
+_LONGEST_RUN = 8
 
 
 class Typical(NamedTuple):
@@ -56,7 +59,7 @@ class Hyperparameter:
         if kernel is None:
             return self  # type: ignore[return-value]
         raw = getattr(kernel, self.raw)
-        raw = kernel.tied(raw) if self.name == "lengthscale" else raw
+        raw = kernel.tied(raw) if self.name == kernel._tied_name else raw
         return kernel._constraints[f"{self.raw}_constraint"].transform(raw)
 
     def __set__(self, kernel: "Kernel", value: Values) -> None:
@@ -70,7 +73,10 @@ class Hyperparameter:
             raise ValueError(f"{label} is {value}, outside its constraint {constraint}. Change one of them.")
         if values.numel() == 1 and raw.ndim == values.ndim:
             values = values.expand_as(raw)
-        raw.data = constraint.inverse_transform(values).clone()
+        values = constraint.inverse_transform(values)
+        if self.name == kernel._tied_name and kernel._is_compact and values.shape != raw.shape:
+            values = kernel._compacted(values)
+        raw.data = values.clone()
         kernel.unset = [name for name in kernel.unset if name != self.name]
 
     def shaped(self, values: Tensor, kernel: "Kernel", label: str) -> Tensor:
@@ -122,7 +128,8 @@ class Kernel(gpytorch.kernels.Kernel):
 
     Args:
         columns: The columns that the kernel reads, by name or by position in the caller's table. All of them by
-            default, but those of a `Group`. A categorical column stands for all of its levels.
+            default, but those of a `Group`. A categorical column stands for all of its levels, and a column of vectors
+            for all of its entries.
         fixed: The names of parameters that fitting must not change, such as `"period"`.
         **options: The value of each declared parameter; and `<parameter>_prior` and `<parameter>_constraint`, as in
             GPyTorch, in the caller's units. Either of those replaces dkgp's weak prior on that parameter.
@@ -149,8 +156,12 @@ class Kernel(gpytorch.kernels.Kernel):
     _takes_saved_shapes = True
     # Whether zeroing all other columns gives a kernel of one column, as GPyTorch's `last_dim_is_batch` needs.
     _has_column_terms = True
+    # The parameter whose value each of `column_groups` shares.
+    _tied_name = "lengthscale"
     column_index: Tensor | None
-    # A group index for each column. A category's one-hot columns form a group, which shares a lengthscale.
+    # A group index for each column. A category's one-hot columns form a group, and so do a vector's entries.
+    # Where there are vectors, the raw parameter is *compact*: it has a value for each group, and not for each column.
+    # Hundreds of copies of one value would slow a fit down, and outweigh the other columns in a shared prior.
     column_groups: Tensor | None
 
     def __init__(self, columns: Columns = None, *, fixed: str | Sequence[str] = (), **options: Any) -> None:
@@ -199,10 +210,30 @@ class Kernel(gpytorch.kernels.Kernel):
         return inside(self._constraints[f"raw_{name}_constraint"], value)
 
     def tied(self, values: Tensor) -> Tensor:
-        """Replace `values` `(..., d)` by their mean within each category's one-hot columns."""
-        if (groups := self.column_groups) is None or values.shape[-1:] != groups.shape:
+        """Turn raw `values` into one for each column, `(..., d)`, which a category or a vector has in common."""
+        if (groups := self.column_groups) is not None and self._is_compact:
+            return values[..., groups]
+        if groups is None or values.shape[-1:] != groups.shape:
             return values
         return (torch.zeros_like(values).index_add(-1, groups, values / groups.bincount()[groups]))[..., groups]
+
+    @property
+    def _is_compact(self) -> bool:
+        groups = self.column_groups
+        return groups is not None and 1 < self._parameters[f"raw_{self._tied_name}"].shape[-1] < len(groups)
+
+    def _by_raw_value(self, slopes: Tensor) -> Tensor:
+        """Turn derivatives in each column's value, `(..., d)`, into those in the raw values. It transposes `tied`."""
+        return _group_sums(slopes, self.column_groups) if self._is_compact else self.tied(slopes)
+
+    def _compacted(self, values: Tensor) -> Tensor:
+        """Average a value for each column, `(..., d)`, within each group."""
+        if (groups := self.column_groups) is None or values.shape[-1:] != groups.shape:
+            raise ValueError(
+                f"{type(self).__name__}'s {self._tied_name} was given {values.shape[-1]} values, which do not suit the "
+                "columns that it was fitted to. Give one value or one for each, or use a new kernel."
+            )
+        return _group_sums(values, groups) / groups.bincount()
 
     def is_unset(self, name: str) -> bool:
         """Whether the parameter `name` was left as `None`, and has been neither assigned nor trained since."""
@@ -271,7 +302,8 @@ class Kernel(gpytorch.kernels.Kernel):
                 "Fit it to a data frame and call the model's kernel_, or give columns by position."
             )
         for name, declaration in self.declared.items():
-            raw = self._parameters[f"raw_{name}"]
+            is_compact = name == self._tied_name and self._is_compact
+            raw: Any = self.column_groups if is_compact else self._parameters[f"raw_{name}"]
             if declaration.per_column and raw.shape[-1] not in (1, x.shape[-1]):
                 raise ValueError(
                     f"{owner}'s {name} has {raw.shape[-1]} values, but the kernel reads {x.shape[-1]} "
@@ -355,6 +387,10 @@ class Kernel(gpytorch.kernels.Kernel):
         return f"{type(self).__name__}({self.extra_repr()})"
 
 
+def _group_sums(values: Tensor, groups: Any) -> Tensor:
+    return values.new_zeros(*values.shape[:-1], int(groups.max()) + 1).index_add(-1, groups, values)
+
+
 def _offer_to_botorch() -> None:
     """Tell BoTorch how to draw paths with these kernels, once the caller has imported its models."""
     if sys.modules.get("botorch.models") is not None and "dkgp.kernels.pathwise" not in sys.modules:
@@ -375,7 +411,9 @@ def _brief(kernel: Kernel, name: str) -> str:
     if kernel.is_unset(name):
         return "None"
     numbers = [f"{number:.4g}" for number in getattr(kernel, name).flatten().tolist()]
-    return numbers[0] if len(numbers) == 1 else f"[{', '.join(numbers)}]"
+    runs = [(number, len(list(run))) for number, run in itertools.groupby(numbers)]
+    shown = (f"{number} × {count}" if count > _LONGEST_RUN else ", ".join([number] * count) for number, count in runs)
+    return numbers[0] if len(numbers) == 1 else f"[{', '.join(shown)}]"
 
 
 def centered(x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dkgp.kernels.seasons import seasons_in
-from dkgp.kernels.summary import DataSummary, location_and_scale
+from dkgp.kernels.summary import DataSummary, location_and_scale, vector_blocks
 
 # In standard deviations. Further values count as this far, which keeps every feature finite.
 _FARTHEST = 1e6
@@ -31,7 +31,8 @@ class Basis(gpytorch.Module):
     right, so its sign changes nothing.
 
     Attributes:
-        groups: The group `(q,)` of each straight feature. A category's levels form one, as do a season's harmonics.
+        groups: The group `(q,)` of each straight feature. A category's levels form one, as do a vector's entries and
+            a season's harmonics.
         has_ramps: Which straight features `(q,)` have ramps.
         owners: The straight feature `(p,)` of each ramp.
         masses: Each ramp's share `(p,)` of its column's rows, scaled so that ramps of these variances add up to 1.
@@ -76,6 +77,8 @@ class Basis(gpytorch.Module):
         has_many = is_number & data.varies & ((x > low) & (x < high)).any(0)
         sign = torch.where(_skewness((x - data.center) / data.scale, shares) < -1e-6, -1.0, 1.0)
         self.origin, self.unit = low.where(sign > 0, high), sign * data.scale.where(has_many, (high - low) / 2**0.5)
+        for block in vector_blocks(data.columns):
+            self.origin[block], self.unit[block] = data.center[block], data.scale[block]
         self.unit = self.unit.where(~is_level, 1.0).where(data.varies, math.inf)
         self.knees = torch.full_like(low, math.inf)
         if log_skewed and has_many.any():

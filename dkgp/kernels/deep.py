@@ -11,6 +11,7 @@ from dkgp import networks
 from dkgp.kernels.base import Columns, Kernel
 from dkgp.kernels.embedded import Embedded
 from dkgp.kernels.evaluation import evaluate
+from dkgp.networks.pooled import Pooled
 
 # Standardised inputs are clamped to this size, which keeps the network's outputs finite.
 _INPUT_LIMIT = 1e6
@@ -76,6 +77,8 @@ class DeepKernel(Kernel):
         if self.center is not None and self.scale is not None:
             rows = ((rows - self.center) / self.scale).clamp(-_INPUT_LIMIT, _INPUT_LIMIT)
         rows = rows if self.input_shape is None else rows.unflatten(1, self.input_shape)
+        if isinstance(self.network, Pooled):  # it gives each of its inputs a dtype of its own
+            return rows
         if self.takes_tokens is None:
             self._row_precision = networks.mixed_row_precision(self.network, rows.shape[1:])
             self.takes_tokens = self._row_precision is None and networks.needs_tokens(self.network, rows.shape[1:])

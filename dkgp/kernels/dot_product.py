@@ -11,7 +11,7 @@ from torch import Tensor
 from dkgp import gram
 from dkgp._checks import as_float64, check_finite
 from dkgp.kernels.base import LENGTHSCALE_WIDTH, VARIANCE_WIDTH, Columns, Hyperparameter, Kernel, Typical, Values
-from dkgp.kernels.summary import DataSummary
+from dkgp.kernels.summary import DataSummary, vector_blocks
 
 
 class DotProduct(Kernel):
@@ -33,7 +33,10 @@ class DotProduct(Kernel):
 
     def reach(self, data: DataSummary) -> Tensor:
         """Compute the root mean square `(d,)` of each column of `data` about the kernel's origin."""
-        return torch.hypot(data.scale, data.center if self.center is None else data.center - self.center)
+        offsets = (data.center if self.center is None else data.center - self.center).clone()
+        for block in vector_blocks(data.columns):
+            offsets[block] = offsets[block].norm()
+        return torch.hypot(data.scale, offsets)
 
     def select(self, x: Tensor) -> Tensor:
         x = super().select(x)
@@ -53,6 +56,7 @@ class Linear(DotProduct):
     """
 
     variance = Hyperparameter(per_column=True)
+    _tied_name = "variance"
 
     def __init__(
         self, variance: Values = None, columns: Columns = None, *, center: Values = None, **options: Any

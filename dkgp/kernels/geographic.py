@@ -120,8 +120,9 @@ def places(kernel: Geographic, data: DataSummary) -> DataSummary:
     own = [data.columns[i] for i in kernel.column_index.tolist()]
     for role, key, column in ("latitude", kernel.latitude, own[0]), ("longitude", kernel.longitude, own[-1]):
         kinds = {other.kind for other in data.columns if other.position == column.position}
-        if "level" in kinds:
-            raise ValueError(f"Geographic's {role}, column {key!r}, is categorical. Convert it to decimal degrees.")
+        if kinds & {"level", "entry"}:
+            problem = "is categorical" if "level" in kinds else "holds vectors"
+            raise ValueError(f"Geographic's {role}, column {key!r}, {problem}. Convert it to decimal degrees.")
         if "gap" in kinds:
             raise ValueError(
                 f"Geographic's {role}, column {key!r}, has missing values, and a mean is no place to put those rows. "

@@ -80,12 +80,16 @@ def label_positions(kernel: Any, names: dict[str, int], count: int) -> set[int]:
     labels: set[int] = set()
     others: set[int] = set()
     for part in _readers(kernel):
-        keys = part.columns or []
-        if not names and part.column_index is not None and any(isinstance(key, str) for key in keys):
-            keys = part.column_index.tolist()  # a fitted kernel on the encoded tensor
-        found = {position_of(key, names, count, type(part).__name__) for key in keys}
-        (labels if isinstance(part, Group) else others).update(found)
+        (labels if isinstance(part, Group) else others).update(positions_read(part, names, count))
     return labels - others
+
+
+def positions_read(kernel: Kernel, names: dict[str, int], count: int) -> set[int]:
+    """The positions, among `count` columns with these names, of those that a kernel lists in its `columns`."""
+    keys = kernel.columns or []
+    if not names and kernel.column_index is not None and any(isinstance(key, str) for key in keys):
+        keys = kernel.column_index.tolist()  # a fitted kernel on the encoded tensor
+    return {position_of(key, names, count, type(kernel).__name__) for key in keys}
 
 
 def with_labels(kernel: Any, data: DataSummary) -> DataSummary:

@@ -16,17 +16,19 @@ class Column:
     """Where one column of an input tensor came from.
 
     Attributes:
-        position: The index of the caller's column. A categorical one gives a column for each level.
+        position: The index of the caller's column. A category gives a column for each level, and a column of vectors
+            one for each entry.
         name: The caller's name for it, if the table had names.
-        kind: A number, the indicator of a level, the indicator of a missing number, or the code of a group's label.
-        image: The shape of the image that it is a pixel of, if it is one.
+        kind: A number, the indicator of a level, the indicator of a missing cell, the code of a group's label, an
+            entry of a vector, or one of a network's named inputs that holds integers.
+        image: The shape of the image that it is a pixel of, if it is one. Of a named input, its shape at one position.
         is_date: Whether it is a date, as a number of days.
         is_monotone: Whether the function is known to be monotone in it.
     """
 
     position: int
     name: str | None = None
-    kind: Literal["number", "level", "gap", "group"] = "number"
+    kind: Literal["number", "level", "gap", "group", "entry", "token"] = "number"
     image: tuple[int, ...] | None = None
     is_date: bool = False
     is_monotone: bool = False
@@ -73,6 +75,15 @@ def by_channel(x: Tensor, weights: Tensor, shape: tuple[int, ...]) -> tuple[Tens
     return center.repeat_interleave(pixels), scale.repeat_interleave(pixels)
 
 
+def vector_blocks(columns: Sequence[Column]) -> list[list[int]]:
+    """The tensor columns of each of the caller's columns of vectors."""
+    found: dict[int, list[int]] = {}
+    for i, column in enumerate(columns):
+        if column.kind == "entry":
+            found.setdefault(column.position, []).append(i)
+    return list(found.values())
+
+
 @dataclass(frozen=True, eq=False)
 class DataSummary:
     """Training rows with their locations and scales, in the caller's units.
@@ -85,6 +96,7 @@ class DataSummary:
         center: Column means `(d,)`.
         scale: Column standard deviations `(d,)`; 1 for indicators. For images, both are by channel. It is infinite for
             a group's codes, so that whatever standardises the columns, such as a linear mean, sees only zeros there.
+            A vector's entries all have the root of their total variance, so that together they weigh as one column.
         varies: Which columns are not constant, `(d,)`.
         standardize: Whether things without units see standardised data.
         intercept: Whether the model has a mean that can absorb a shift of the origin.
@@ -121,7 +133,10 @@ class DataSummary:
         center, scale, varies = location_and_scale(x, weights)
         if columns and columns[0].image:
             center, scale = by_channel(x, weights, columns[0].image)
-        is_number = torch.tensor([column.kind == "number" for column in columns], device=x.device)
+        for block in vector_blocks(columns):
+            live = scale[block][varies[block]]
+            scale[block] = live.max() * (live / live.max()).norm() if len(live) else scale[block].max()
+        is_number = torch.tensor([column.kind in ("number", "entry") for column in columns], device=x.device)
         is_group = torch.tensor([column.kind == "group" for column in columns], device=x.device)
         scale = torch.where(is_number, scale, 1.0).masked_fill(is_group, torch.inf)
         return cls(x, y, weights, columns, center, scale, varies, standardize, intercept)
@@ -131,6 +146,11 @@ class DataSummary:
         """The shape of one image, if the columns make up whole images; otherwise `None`."""
         shape = self.columns[0].image
         return shape if shape and math.prod(shape) == len(self.columns) else None
+
+    @property
+    def is_one_vector(self) -> bool:
+        """Whether the columns are the entries of one vector."""
+        return [len(block) for block in vector_blocks(self.columns)] == [len(self.columns)]
 
     @property
     def dimension(self) -> int:
@@ -144,6 +164,8 @@ class DataSummary:
         if not self.heavy_tails or self.image:
             return self.scale
         kurtosis = (self.weights / self.weights.sum()) @ ((self.x - self.center) / self.scale) ** 4
+        for block in vector_blocks(self.columns):
+            kurtosis[block] = 3.0
         return self.scale * (kurtosis / 3).clamp_min(1) ** 0.25
 
     def select(self, index: Tensor) -> Self:

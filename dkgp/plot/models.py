@@ -30,7 +30,7 @@ def fitted(model: Any, X: Any) -> tuple[Any, Any]:
 def columns_of(model: Any, X: Any) -> list[Variable]:
     """Return the columns of the table X, as the estimator `model` reads them."""
     if not isinstance(model._encoder, Encoder):
-        raise TypeError("This plot goes by columns, but model was fitted to images. Use plot.calibration.")
+        raise TypeError("This plot goes by columns, but model was fitted to images or a dict. Use plot.calibration.")
     if not (table := read_table(X)).rows:
         raise ValueError("X has no rows. Give some, to show the columns' ranges.")
     found = variables(model._encoder, table, type(model).__name__)
@@ -49,7 +49,7 @@ def held(model: Any, every: list[Variable], at: Any) -> list[Variable]:
     if isinstance(at, Mapping):
         table = table_of(center)
         for key, value in at.items():
-            table.columns[position("at", key, names)] = read_table(np.array([[value]], dtype=object), "at").columns[0]
+            table.columns[position("at", key, names)] = read_table(np.fromiter([value], object)[None], "at").columns[0]
         at = table
     return center if at is None else columns_of(model, at)
 

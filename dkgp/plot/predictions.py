@@ -11,6 +11,7 @@ from dkgp.metrics.inputs import with_targets
 from dkgp.plot import canvas
 from dkgp.plot.models import Output, columns_of, fitted, held, position
 from dkgp.predictive.arrays import to_array
+from dkgp.tables.fields import Vector
 from dkgp.tables.variables import Variable, table_of
 
 _MOST_PANELS, _MOST_BARS = 12, 20
@@ -38,7 +39,7 @@ def fit(
         The axes.
     """
     (model, X), level = fitted(model, X), check_level(level)
-    if model.n_features_in_ > 1 or not hasattr(model._encoder, "fields"):
+    if model.n_features_in_ > 1 or isinstance(getattr(model._encoder, "fields", [None])[0], Vector | None):
         return _against_targets(model, X, y, level, Output(model, output), ax)
     (column,), shown = columns_of(model, X), Output(model, output)
     targets = None if y is None or hasattr(model, "classes_") else shown.targets(model.predict_dist(X), y, "plot.fit")
@@ -102,10 +103,10 @@ def slices(
     Args:
         model: A fitted estimator.
         X: Rows that give the columns' ranges.
-        columns: The columns to vary, by name or position. By default all but an exposure or a fidelity, or the twelve
-            most relevant.
+        columns: The columns to vary, by name or position. By default all but vectors, an exposure or a fidelity, or the
+            twelve most relevant.
         at: Where the others are held: a table of one row, or a dict with some of them. By default at their medians and
-            commonest levels, and at the highest fidelity.
+            commonest levels, the most central vector, and the highest fidelity.
         level: The probability that a band holds a new observation.
         output: Which output to show, by name or position, if there are several.
         ax: Matplotlib axes, one for each panel. By default a new figure's.
@@ -124,6 +125,7 @@ def slices(
         chosen = list(range(len(every)))
     if columns is None:  # an exposure's straight line, or another fidelity's offset, would flatten all the others
         chosen = [index for index in chosen if not (every[index].is_exposure or every[index].fidelities)] or chosen
+        chosen = [index for index in chosen if not every[index].is_vector] or chosen
     axes = canvas.panels(ax, len(chosen), share=True)
     for panel, index in zip(axes, chosen, strict=True):
         column = every[index]
@@ -168,7 +170,7 @@ def _changes(model: Any, every: list[Variable], shown: Output) -> np.ndarray:
     every, classes = [one.holding(one.cells.values[rows]) for one in every], hasattr(model, "classes_")
 
     def predicted(shuffled: Variable | None) -> np.ndarray:
-        table = table_of([one.holding(np.roll(one.cells.values, 1)) if one is shuffled else one for one in every])
+        table = table_of([one.holding(np.roll(one.cells.values, 1, 0)) if one is shuffled else one for one in every])
         with quietly():
             return model.predict_proba(table) if classes else shown.of(model.predict(table))
 

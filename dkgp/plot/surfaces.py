@@ -143,7 +143,7 @@ class Plane(NamedTuple):
 def varied(center: list[Variable], values: dict[int, np.ndarray]) -> list[Variable]:
     """Return columns with equally many `values` at some positions, and the rest at their first value in `center`."""
     count = len(next(iter(values.values())))
-    return [one.holding(values.get(j, np.repeat(one.cells.values[:1], count))) for j, one in enumerate(center)]
+    return [one.holding(values.get(j, np.repeat(one.cells.values[:1], count, 0))) for j, one in enumerate(center)]
 
 
 def has_range(column: Variable) -> bool:
@@ -154,7 +154,7 @@ def has_range(column: Variable) -> bool:
 def _pair(model: Any, every: list[Variable], columns: Sequence[Any] | None) -> list[int]:
     names = [one.name for one in every]
     if columns is None:
-        pair = _map_columns(model, every) or [j for j, one in enumerate(every) if not one.fidelities]
+        pair = _map_columns(model, every) or [j for j, one in enumerate(every) if not (one.fidelities or one.is_vector)]
     else:
         pair = [position("columns", key, names) for key in ([columns] if isinstance(columns, str | int) else columns)]
     if len(pair) != 2 or pair[0] == pair[1]:

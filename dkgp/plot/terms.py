@@ -49,9 +49,10 @@ def components(model: Any, X: Any, column: Any = None, *, level: float = 0.95, o
         )
     every, (index, scale) = columns_of(model, X), _output(model, output)
     names, kernel = [one.name for one in every], model.kernel_
+    chosen = None if column is None else [position("column", column, names)]
+    axial = [j for j, one in enumerate(every) if not one.is_vector] or [0]
     if hasattr(model, "members_"):
-        shown = range(len(every)) if column is None else [position("column", column, names)]
-        return _own_effects(model, every, list(shown), level, index, scale, ax)
+        return _own_effects(model, every, chosen or axial, level, index, scale, ax)
     kernel = kernel[index] if isinstance(kernel, list) else kernel
     kernel = kernel.base if hasattr(model, "output_correlation_") else kernel
     terms, origins = named_terms(kernel), [one.position for one in model._encoder.layout()[1]]
@@ -73,9 +74,9 @@ def components(model: Any, X: Any, column: Any = None, *, level: float = 0.95, o
     def spread(name: str, j: int) -> float:
         return float(np.ptp(own(along(j, every[j].grid(50))[name].mean)))
 
-    chosen = None if column is None else [position("column", column, names)]
     anywhere, middle = [j for j, one in enumerate(every) if not one.fidelities], predicted(center)
-    reads = {name: chosen or (_read_by(terms[name], origins) if name in terms else anywhere) for name in middle}
+    reads = {name: _read_by(terms[name], origins) if name in terms else anywhere for name in middle}
+    reads = {name: chosen or [j for j in columns if j in axial] for name, columns in reads.items()}
     reads[MEAN] = [j for j in reads[MEAN] if spread(MEAN, j) > 1e-9 * np.abs(middle[MEAN].mean).max()]
     reads = {name: columns for name, columns in reads.items() if columns}
     stacked = len({j for columns in reads.values() for j in columns}) == 1

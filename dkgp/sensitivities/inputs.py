@@ -156,6 +156,8 @@ def _matched(given: list[str] | None, width: int, model: Model) -> list[int]:
 def _codes(cells: Cells) -> np.ndarray:
     """Number a column's distinct values from 0, in order. Missing cells count as one value."""
     values = np.array(list(map(str, cells.values))) if cells.values.dtype == object else cells.values
+    if cells.kind == "vector":  # ordered by the first entry that differs
+        return np.unique(np.nan_to_num(values, nan=np.inf), axis=0, return_inverse=True)[1].ravel()
     return np.unique(values, return_inverse=True)[1]
 
 

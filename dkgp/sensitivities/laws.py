@@ -12,7 +12,7 @@ from dkgp._checks import listing, suggestion
 from dkgp._warnings import quietly, warn
 from dkgp.exceptions import DataWarning
 from dkgp.tables.cells import split_columns
-from dkgp.tables.fields import Category, Quantity
+from dkgp.tables.fields import Category, Quantity, Vector
 from dkgp.tables.labels import Labels
 
 # A range of dates or durations has this many evenly spaced values.
@@ -46,6 +46,8 @@ def law_of(label: str, given: Any, field: Any, only: str | None) -> Law:
         field: What a dkgp model took the column for, or `None`.
         only: What the column is, if its numbers can take only separate values: a fidelity, say.
     """
+    if isinstance(field, Vector):
+        raise ValueError(f"{label} is a column of vectors, which has no range. Pass rows of the table as inputs.")
     only = "a category" if isinstance(field, Category | Labels) else only
     inverse = getattr(given, "ppf", None) or getattr(given, "icdf", None)
     if inverse is not None:

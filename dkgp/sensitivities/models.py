@@ -18,6 +18,7 @@ from dkgp.metrics.inputs import last_step
 from dkgp.posteriors.response import response_paths
 from dkgp.predictive.arrays import to_array
 from dkgp.tables import Encoder
+from dkgp.tables.named import NamedEncoder
 
 # Maps a table of m rows to the values `(n, m, c)` of n functions.
 OfTable = Callable[[Any], np.ndarray]
@@ -43,6 +44,8 @@ class Model:
         last, is_direct = _final(model)
         self.inner = last if isinstance(last, Estimator) else None
         encoder = last._encoder if self.inner is not None and is_direct else None
+        if isinstance(encoder, NamedEncoder):
+            raise TypeError("sensitivity goes by columns, but model was fitted with a dict. Fit one to a table.")
         if encoder is not None and not isinstance(encoder, Encoder):
             raise TypeError(
                 "sensitivity goes by columns, but model was fitted to images. Use model.predict_gradient(X) for the "

@@ -26,9 +26,9 @@ def export(model: Any, path: str | os.PathLike[str]) -> None:
     """Write a fitted model as an ONNX file, which predicts from raw columns with no need of torch or dkgp.
 
     The file's input is `X` if the model was fitted to an array of numbers. Otherwise each column is an input `(n,)`
-    under its own name: text for a category, and float64 for the rest. Its outputs are a regressor's `mean` and `std`,
-    or a classifier's `probabilities`. It is run in onnxruntime and compared with the model before it replaces any
-    older file. This needs the extra `onnx`.
+    under its own name: text for a category, and float64 for the rest, with vectors as `(n, length)`. Its outputs are
+    a regressor's `mean` and `std`, or a classifier's `probabilities`. It is run in onnxruntime and compared with the
+    model before it replaces any older file. This needs the extra `onnx`.
 
     Args:
         model: A fitted estimator. It is left unchanged.

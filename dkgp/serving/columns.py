@@ -15,9 +15,10 @@ from dkgp.serving.graph import BOOL, DOUBLE, STRING, Graph
 from dkgp.serving.refusals import parts_of, refusal
 from dkgp.tables import Encoder
 from dkgp.tables.cells import Cells
-from dkgp.tables.fields import Category, Empty
+from dkgp.tables.fields import Category, Counts, Empty, Vector
 from dkgp.tables.images import ImageEncoder
 from dkgp.tables.labels import Labels, codes
+from dkgp.tables.named import NamedEncoder
 
 ROWS = "n"
 # What onnxruntime's Python binding makes of None, NaN and pandas' NA in an array of objects.
@@ -40,8 +41,13 @@ class Inputs:
     required: frozenset[int]
 
     @classmethod
-    def of(cls, encoder: Encoder | ImageEncoder, posterior: Posterior) -> "Inputs":
+    def of(cls, encoder: Encoder | ImageEncoder | NamedEncoder, posterior: Posterior) -> "Inputs":
         """Describe a model's inputs, or refuse those that a file cannot read."""
+        if isinstance(encoder, NamedEncoder):
+            raise refusal(
+                "it takes a dict of inputs of any length",
+                "Export the network by itself, and a GPRegressor or GPClassifier that is fitted to its embeddings.",
+            )
         scheme, (labels, origins) = scheme_behind(posterior), encoder.layout()
         groups = [i for i, origin in enumerate(origins) if origin.kind == "group"]
         for part in parts_of(posterior) if groups else ():
@@ -60,8 +66,8 @@ class Inputs:
         if isinstance(encoder, ImageEncoder):
             return None
         if encoder.names is None:
-            has_text = any(isinstance(field, Category) for field in encoder.fields)
-            return [f"x{i}" for i in range(encoder.n_features)] if has_text else None
+            is_mixed = any(isinstance(field, Category | Vector) for field in encoder.fields)
+            return [f"x{i}" for i in range(encoder.n_features)] if is_mixed else None
         names = list(encoder.names)
         for i in range(len(names)):
             while names[i] in (*_TAKEN, *names[:i]) or (names[i] != encoder.names[i] and names[i] in encoder.names):
@@ -90,10 +96,11 @@ class Inputs:
             clean = g("Where", bad, 0.0, images)
             return g("Flatten", clean) if encoder.flat else clean, _any(g, g("Flatten", g.cast(bad)))
         fields, names = encoder.fields, self.names
-        numeric = [i for i, field in enumerate(fields) if not isinstance(field, Category)]
-        kinds = [STRING if isinstance(field, Category) else DOUBLE for field in fields]
-        ports = [g.input(kind, [ROWS], name) for name, kind in zip(names or (), kinds, strict=False)]
+        numeric = [i for i, field in enumerate(fields) if not isinstance(field, Category | Vector)]
+        ports = [_port(g, name, field) for name, field in zip(names or (), fields, strict=False)]
         pieces = {i: _indicators(g, field, ports[i]) for i, field in enumerate(fields) if isinstance(field, Category)}
+        vectors = {i: _vector(g, field, ports[i]) for i, field in enumerate(fields) if isinstance(field, Vector)}
+        pieces |= {i: entries for i, (entries, _, _) in vectors.items()}
         if names is None:
             numbers = g.input(DOUBLE, [ROWS, len(fields)], "X")
         elif numeric:
@@ -102,9 +109,11 @@ class Inputs:
             numbers = g("Slice", pieces[0], [0], [0], [1])
         filled, missing, refused = self._numbers(g, numbers, {i: fields[i] for i in numeric})
         # The position in the table of each column of the pieces, with the indicators of gaps last.
-        origins = numeric + [i for i in pieces for _ in fields[i].levels]  # type: ignore[union-attr]
-        gaps = [len(origins) + j for j, i in enumerate(numeric) if getattr(fields[i], "has_gaps", False)]
-        order = np.argsort(origins, kind="stable").tolist() + gaps
+        origins = numeric + [i for i in pieces for _ in range(encoder._widths()[i])]
+        flags = sorted((i, len(origins) + j) for j, i in enumerate([*numeric, *vectors]))
+        order = np.argsort(origins, kind="stable").tolist() + [j for i, j in flags if getattr(fields[i], "has_gaps", 0)]
+        for _, absent, bad in vectors.values():
+            missing, refused = g("Concat", missing, absent, axis=1), g("Or", refused, bad)
         return g("Gather", g("Concat", filled, *pieces.values(), missing, axis=1), order, axis=1), refused
 
     def _numbers(self, g: Graph, numbers: str, fields: dict[int, Any]) -> tuple[str, str, str]:
@@ -118,8 +127,24 @@ class Inputs:
         missing, infinite = g("IsNaN", numbers), g("IsInf", numbers)
         absent = g("And", missing, row((i in self.required for i in fields), bool))
         refused = g("Or", absent, g("And", infinite, ~ignored))
+        if (counts := row((isinstance(field, Counts) for field in fields.values()), bool)).any():
+            refused = g("Or", refused, g("And", g("Less", numbers, 0.0), counts))
         filled = g("Where", g("Or", g("Or", missing, infinite), ignored), fills, numbers)
         return filled, g.cast(missing), _any(g, g.cast(refused))
+
+
+def _port(g: Graph, name: str, field: Any) -> str:
+    shape: list[int | str] = [ROWS, len(field.fill)] if isinstance(field, Vector) else [ROWS]
+    return g.input(STRING if isinstance(field, Category) else DOUBLE, shape, name)
+
+
+def _vector(g: Graph, field: Vector, entries: str) -> tuple[str, str, str]:
+    """Return a column of vectors with its gaps filled, where those gaps are `(n, 1)`, and the rows that are refused."""
+    is_nan = g("IsNaN", entries)
+    missing, bad = g("Not", _any(g, g.cast(g("Not", is_nan)))), g("Or", is_nan, g("IsInf", entries))
+    bad = g("Or", bad, g("Less", entries, 0.0)) if field.is_counts else bad
+    refused = g("And", _any(g, g.cast(bad)), g("Not", missing))
+    return g("Where", bad, np.array([field.fill]), entries), g("Unsqueeze", g.cast(missing), [1]), refused
 
 
 def _any(g: Graph, flags: str) -> str:
@@ -130,6 +155,8 @@ def _any(g: Graph, flags: str) -> str:
 def _described(field: Any) -> dict[str, Any]:
     if isinstance(field, Category):
         return {"kind": "category", "levels": field.levels}
+    if isinstance(field, Vector):
+        return {"kind": "vector", "length": len(field.fill)}
     return {"kind": "group" if isinstance(field, Labels) else "ignored" if isinstance(field, Empty) else field.kind}
 
 

@@ -9,16 +9,19 @@ from torch import Tensor
 from dkgp.serving.columns import LARGEST_LABEL, Inputs, spellings
 from dkgp.tables import Encoder
 from dkgp.tables.cells import Cells, Table
-from dkgp.tables.fields import Category, Quantity
+from dkgp.tables.fields import Category, Quantity, Vector
 from dkgp.tables.labels import Labels
 
 _MIXED_ROWS, _FAR_ROWS, _SPELLINGS = 80, 8, 24
 # How far a row may be moved, in ranges of its columns.
 _REACHES = 0.5, 3.0, 30.0
+_KINDS: dict[type, str] = {Category: "category", Vector: "vector"}
 
 
 class Probes:
     """Makes rows as a matrix of numbers, in which a category's cell is a position among its `labels`.
+
+    A vector has a column for each entry.
 
     Args:
         inputs: The file's inputs.
@@ -28,13 +31,18 @@ class Probes:
     def __init__(self, inputs: Inputs, known: Tensor) -> None:
         self._inputs, self._random = inputs, np.random.default_rng(0)
         self._known, self._labels = known.detach().cpu().double().flatten(1).numpy(), {}
+        # The matrix's column for each of the caller's, or its columns for a vector.
+        self._places: list[Any] = []
         if isinstance(encoder := inputs.encoder, Encoder):
             origins = np.array([-1 if one.kind == "gap" else one.position for one in encoder.layout()[1]])
             own = [self._known[:, origins == i] for i in range(encoder.n_features)]
+            end = 0
             for i, field in enumerate(encoder.fields):
+                start, end = end, end + (len(field.fill) if isinstance(field, Vector) else 1)
+                self._places.append(slice(start, end) if isinstance(field, Vector) else start)
                 if isinstance(field, Category):
                     others = [*spellings(field)[:_SPELLINGS], f" {field.levels[0]} ", None, "a level that is new"]
-                    self._labels[i] = np.array(list(dict.fromkeys([*field.levels, *others])), dtype=object)
+                    self._labels[start] = np.array(list(dict.fromkeys([*field.levels, *others])), dtype=object)
                     own[i] = own[i].argmax(1)
                 elif isinstance(field, Labels):  # a hash is not a label
                     own[i] = np.where(np.abs(own[i]) < LARGEST_LABEL, own[i], 0)
@@ -42,7 +50,7 @@ class Probes:
 
     def groups(self) -> Iterator[np.ndarray]:
         """Yield sets of rows. The first is from within the data. A model may refuse some others, as for their range."""
-        known, required = self._known, self._inputs.required
+        known, required = self._known, [self._places[i] for i in self._inputs.required]
         yield known
         mixed = self._mixed(max([_MIXED_ROWS, *map(len, self._labels.values())]))
         for i, labels in self._labels.items():
@@ -57,10 +65,13 @@ class Probes:
         if isinstance(self._inputs.encoder, Encoder) and numbers:
             gaps = self._mixed(min(len(numbers), _MIXED_ROWS) + 1)
             gaps[np.arange(len(numbers)) % (len(gaps) - 1), numbers] = gaps[-1, numbers] = np.nan
+            for place in filter(lambda place: isinstance(place, slice), self._places):
+                gaps[np.isnan(gaps[:, place.start]), place] = np.nan  # a vector is missing as a whole, or not at all
+                gaps[~np.isnan(gaps[:, place.start]), place] = known[0, place]
             yield gaps
         if required:
             scaled = self._mixed(_FAR_ROWS)
-            scaled[:, list(required)] *= self._random.integers(2, 30, (_FAR_ROWS, 1))
+            scaled[:, required] *= self._random.integers(2, 30, (_FAR_ROWS, 1))
             yield scaled
 
     def _mixed(self, count: int) -> np.ndarray:
@@ -69,7 +80,8 @@ class Probes:
         return np.take_along_axis(self._known, picks, 0)
 
     def _column(self, rows: np.ndarray, i: int) -> np.ndarray:
-        return self._labels[i][rows[:, i].astype(int)] if i in self._labels else rows[:, i].copy()
+        values, labels = rows[:, (place := self._places[i])], self._labels
+        return labels[place][values.astype(int)] if isinstance(place, int) and place in labels else values.copy()
 
     def for_model(self, rows: np.ndarray) -> Any:
         """Return rows as the estimator takes them."""
@@ -77,7 +89,7 @@ class Probes:
             return rows.reshape(-1, *encoder.shape)
         columns = []
         for i, field in enumerate(encoder.fields):
-            kind: Any = field.kind if isinstance(field, Quantity) else "category" if i in self._labels else "number"
+            kind: Any = field.kind if isinstance(field, Quantity) else _KINDS.get(type(field), "number")
             columns.append(Cells(f"Column {i}", kind, self._column(rows, i), getattr(field, "zoned", False)))
         return Table(columns, len(rows), encoder.names)
 

@@ -16,8 +16,9 @@ from narwhals.exceptions import DuplicateError
 from dkgp._warnings import warn
 from dkgp.exceptions import DataWarning
 from dkgp.linalg import require_memory
+from dkgp.tables.vectors import is_vector, stacked
 
-Kind = Literal["number", "date", "duration", "category", "mixed"]
+Kind = Literal["number", "date", "duration", "category", "mixed", "vector"]
 
 _DAY = np.timedelta64(1, "D")
 _EPOCH = np.datetime64("1970-01-01")
@@ -30,7 +31,8 @@ class Cells:
     Attributes:
         label: How messages refer to it.
         kind: Numbers, dates and durations are float64, with NaN where missing; the last two are in days,
-            and dates count from 1970. The other kinds hold Python objects, with `None` where missing.
+            and dates count from 1970. Vectors are float64 too, `(n, length)`, and all NaN where missing. The other
+            kinds hold Python objects, with `None` where missing.
         values: One for each row.
         zoned: Whether dates came with a time zone, and so are in UTC.
         spacing: The relative spacing of the numbers' original type, if that was coarser than float64.
@@ -49,7 +51,7 @@ class Cells:
         """Which rows have no value."""
         if self.values.dtype == object:
             return np.array([value is None for value in self.values], dtype=bool)
-        return np.isnan(self.values)
+        return gaps_in(self.values)
 
     def take(self, mask: np.ndarray) -> Self:
         """The rows where the mask is true."""
@@ -59,6 +61,8 @@ class Cells:
         """The cells as Python objects, with `None` where missing, and whole numbers exact."""
         if self.values.dtype == object:
             return list(self.values)
+        if self.kind == "vector":
+            raise TypeError(f"{self.label} holds vectors, where single values are needed. Name another column.")
         epoch = dt.datetime(1970, 1, 1, tzinfo=dt.UTC if self.zoned else None)
         forms: dict[str, Any] = {"number": float, "duration": dt.timedelta, "date": lambda n: epoch + dt.timedelta(n)}
         cells = [None if value != value else forms[self.kind](value) for value in self.values.tolist()]
@@ -95,6 +99,11 @@ class Table:
         if mask.all():
             return self
         return replace(self, columns=[cells.take(mask) for cells in self.columns], rows=int(mask.sum()))
+
+
+def gaps_in(values: np.ndarray) -> np.ndarray:
+    """Which rows of a column of numbers `(n,)`, or of vectors `(n, length)`, are missing."""
+    return np.isnan(values) if values.ndim == 1 else np.isnan(values).all(1)
 
 
 def composed(label: Any) -> Any:
@@ -177,12 +186,19 @@ def as_array(data: Any, argument: str) -> tuple[np.ndarray, float]:
     if isinstance(data, np.ma.MaskedArray):
         data = np.where(np.ma.getmaskarray(data), None, data.data.astype(object))  # type: ignore[call-overload]
     try:
+        if isinstance(data, list | tuple) and any(map(mixes_cells, data[:1])):
+            return np.stack([np.fromiter(row, dtype=object) for row in data]), 0.0
         array = _with_text(data) if isinstance(data, list | tuple) and _has_text(data) else np.asarray(data)
     except ValueError as error:
         raise ValueError(f"{argument}'s rows have unequal lengths. Give each the same columns. {error}") from None
     if array.dtype.kind in "US" and not isinstance(data, np.ndarray):
         array = np.asarray(data, dtype=object)  # or numbers beside text would turn into text
     return array, 0.0
+
+
+def mixes_cells(row: Any) -> bool:
+    """Whether a row of a nested list has vectors beside single values."""
+    return isinstance(row, list | tuple) and len(set(map(is_vector, row))) > 1
 
 
 def _has_text(rows: Any) -> bool:
@@ -204,10 +220,18 @@ def _from_series(series: Any, label: str) -> Cells:
         return replace(_from_array(naive.to_numpy(), label), zoned=zoned)
     if (dtype.is_numeric() and not _is_beyond_numpy(series)) or dtype in (nw.Boolean, nw.Date, nw.Duration):
         return _from_array(series.to_numpy(), label)
+    if dtype in (nw.Array, nw.List):  # as Python's lists, they would take four times the memory
+        return _from_array(_arrays(series), label)
     values = np.fromiter(series.to_list(), dtype=object, count=len(series))
     if dtype in (nw.Categorical, nw.Enum):
         return Cells(label, "category", np.fromiter(map(_or_none, values), dtype=object, count=len(values)))
     return _from_array(values, label)
+
+
+def _arrays(series: Any) -> np.ndarray:
+    """A column of a list or array type as objects: an array for each row, or `None`."""
+    pairs = zip(series.to_numpy(), series.is_null().to_numpy(), strict=True)
+    return np.fromiter((None if is_null else cell for cell, is_null in pairs), dtype=object, count=len(series))
 
 
 def _is_beyond_numpy(series: Any) -> bool:
@@ -229,6 +253,10 @@ def _from_array(values: np.ndarray, label: str, spacing: float = 0.0) -> Cells:
         return Cells(label, "date", days_since_epoch(values))
     if kind == "m":
         return Cells(label, "duration", values / _DAY)
+    first: Any = next((cell for cell in values if not _is_absent(cell)), None)
+    if is_vector(first):
+        require_room(8 * len(values) * len(first), f"{label}, as float64,", "Pass fewer rows, or shorter vectors.")
+        return Cells(label, "vector", stacked(values, [i for i, c in enumerate(values) if not _is_absent(c)], label))
     cells = [_plain(value, label, row) for row, value in enumerate(values)]
     present = [cell for cell in cells if cell is not None]
     if all(isinstance(cell, Real) for cell in present):
@@ -252,6 +280,10 @@ def _or_none(value: Any) -> Any:
     return None if type(value).__name__ == "NAType" or value != value else value
 
 
+def _is_absent(cell: Any) -> bool:
+    return not is_vector(cell) and _or_none(cell) is None
+
+
 def _plain(value: Any, label: str, row: int) -> Any:
     """A cell as `None`, a number, text, a datetime or a timedelta."""
     if isinstance(value, np.datetime64 | np.timedelta64):
@@ -266,7 +298,9 @@ def _plain(value: Any, label: str, row: int) -> Any:
         return str(value)
     if hasattr(value, "to_timestamp"):  # a pandas Period
         value = value.to_timestamp()
-    if not isinstance(value, np.ndarray) and _or_none(value) is None:
+    if is_vector(value):
+        raise TypeError(f"{label} holds single values, but row {row} has a vector. Make all of its cells alike.")
+    if _or_none(value) is None:
         return None
     if isinstance(value, Decimal):
         return float(value)
@@ -276,5 +310,5 @@ def _plain(value: Any, label: str, row: int) -> Any:
         return dt.datetime.combine(value, dt.time())
     raise TypeError(
         f"{label} holds a {type(value).__name__} in row {row}, but each cell of this argument must be "
-        "a string, a number, a date or a boolean. Convert or drop the column."
+        "a string, a number, a date, a boolean, or a list or array of numbers. Convert or drop the column."
     )

@@ -12,9 +12,10 @@ from dkgp._warnings import warn
 from dkgp.exceptions import DataWarning
 from dkgp.kernels.group import label_positions
 from dkgp.kernels.summary import Column
-from dkgp.tables.cells import Cells, Table, composed, require_room
-from dkgp.tables.fields import Category, Field, Quantity, infer
-from dkgp.tables.images import Images
+from dkgp.kernels.tanimoto import count_positions
+from dkgp.tables.cells import Cells, Table, composed, gaps_in, require_room
+from dkgp.tables.fields import Category, Field, Quantity, Vector, infer
+from dkgp.tables.images import Images, Inputs
 from dkgp.tables.labels import Labels, codes
 
 # How many copies of the encoded table a fit holds at its peak, and how many a prediction does.
@@ -35,16 +36,16 @@ class Encoder:
 
     @classmethod
     def fit(cls, table: Table, weights: np.ndarray, kernel: Any = None) -> Self:
-        """Learn each column's kind, levels and fill value from the training rows. A `kernel` says which are groups'."""
+        """Learn each column's kind, levels and fill from the training rows. A `kernel` names groups and counts."""
         names = None if table.names is None else [str(name) for name in table.names]
-        groups = label_positions(kernel, {name: i for i, name in enumerate(names or ())}, len(table.columns))
-        fields = []
+        outline = {name: i for i, name in enumerate(names or ())}, len(table.columns)
+        groups, counts, fields = label_positions(kernel, *outline), count_positions(kernel, *outline), []
         for position, cells in enumerate(table.columns):
-            found = Labels.of(cells) if position in groups else infer(cells)
-            if isinstance(found, Quantity):
+            found = Labels.of(cells) if position in groups else infer(cells, position in counts)
+            if isinstance(found, Quantity | Vector):
                 values = found.read(cells)
-                present = ~np.isnan(values)
-                fill = float(np.average(values[present], weights=weights[present]))
+                present = ~gaps_in(values)
+                fill = np.average(values[present], 0, weights[present]).tolist()
                 found = replace(found, fill=fill, has_gaps=not present.all())
             fields.append(found)
         encoder = cls(fields, names)
@@ -65,32 +66,36 @@ class Encoder:
             if isinstance(found, Category):
                 levels = ("(missing)" if level is None else level for level in found.levels)
                 main += [(f"{stem}={level}", Column(position, name, "level")) for level in levels]
+            elif isinstance(found, Vector):
+                main += [(f"{stem}[{i}]", Column(position, name, "entry")) for i in range(len(found.fill))]
             else:
                 column = Column(position, name, "group" if isinstance(found, Labels) else "number")
                 main.append((stem, replace(column, is_date=isinstance(found, Quantity) and found.kind == "date")))
-            if isinstance(found, Quantity) and found.has_gaps:
+            if isinstance(found, Quantity | Vector) and found.has_gaps:
                 gaps.append((f"{stem}=(missing)", Column(position, name, "gap")))
         return [label for label, _ in main + gaps], [column for _, column in main + gaps]
 
-    def transform(self, table: Table | Images, owner: str) -> Tensor:
+    def transform(self, table: Inputs, owner: str) -> Tensor:
         """The tensor `(n, d)` of a table with the training columns. `owner` is named in messages."""
-        if isinstance(table, Images):
-            raise ValueError(f"X has shape {table.shape}, but {owner} was fitted with a 2D table. Pass one like it.")
+        if not isinstance(table, Table):
+            problem = f"has shape {table.shape}" if isinstance(table, Images) else "is a dict"
+            raise ValueError(f"X {problem}, but {owner} was fitted with a 2D table. Pass one like it.")
         columns, widths = self._match(table, owner), self._widths()
         self._require_room(columns, _COPIES_TO_PREDICT, "Encoding")
         starts = np.cumsum([0, *widths])
         encoded, gap = np.zeros((table.rows, self._width())), starts[-1]
-        for found, cells, start in zip(self.fields, columns, starts[:-1], strict=True):
+        for found, cells, start, stop in zip(self.fields, columns, starts[:-1], starts[1:], strict=True):
             if isinstance(found, Labels):
                 encoded[:, start] = codes(cells)
                 continue
             cells.check_rounding()
             if isinstance(found, Category):
-                found.write(cells, encoded[:, start : start + len(found.levels)])
-            elif isinstance(found, Quantity):
+                found.write(cells, encoded[:, start:stop])
+            elif isinstance(found, Quantity | Vector):
                 values = found.read(cells)
-                missing = np.isnan(values)
-                encoded[:, start] = np.where(missing, found.fill, values)
+                missing = gaps_in(values)
+                encoded[:, start:stop] = values.reshape(table.rows, stop - start)
+                encoded[missing, start:stop] = found.fill
                 if found.has_gaps:
                     encoded[:, gap], gap = missing, gap + 1
                 elif missing.any():
@@ -102,16 +107,21 @@ class Encoder:
         return torch.from_numpy(encoded)
 
     def _widths(self) -> list[int]:
-        return [len(found.levels) if isinstance(found, Category) else 1 for found in self.fields]
+        return [
+            len(found.levels) if isinstance(found, Category) else len(found.fill) if isinstance(found, Vector) else 1
+            for found in self.fields
+        ]
 
     def _width(self) -> int:
-        return sum(self._widths()) + sum(isinstance(found, Quantity) and found.has_gaps for found in self.fields)
+        return sum(self._widths()) + sum(getattr(found, "has_gaps", False) for found in self.fields)
 
     def _require_room(self, columns: list[Cells], copies: int, action: str) -> None:
         """Refuse a table whose tensor would not fit, and name the category that is to blame, if one is."""
         levels, widest = max(zip(self._widths(), columns, strict=True), key=lambda pair: pair[0])
         rows, remedy = len(widest.values), "Pass fewer rows or columns."
-        if levels > 1 and 2 * levels >= self._width() / sum(width > 1 for width in self._widths()):
+        if widest.kind == "vector":
+            remedy = f"{widest.label} has vectors of {levels:,} entries. Pass fewer rows, or shorter vectors."
+        elif levels > 1 and 2 * levels >= self._width() / sum(width > 1 for width in self._widths()):
             remedy = (
                 f"{widest.label} has {levels:,} levels, and each is a column. Drop it, merge its rarer levels, "
                 "describe them by a few numbers, or pass fewer rows."

@@ -1,4 +1,4 @@
-"""Inferring a column's type (quantity, category or empty), and encoding it as numbers."""
+"""Inferring a column's type (quantity, category, vector or empty), and encoding it as numbers."""
 
 import math
 import re
@@ -13,6 +13,7 @@ import numpy as np
 from dkgp._checks import listing
 from dkgp._warnings import warn
 from dkgp.exceptions import DataWarning
+from dkgp.kernels.tanimoto import NOT_NEGATIVE
 from dkgp.tables import text
 from dkgp.tables.cells import Cells, composed
 
@@ -75,6 +76,60 @@ class Quantity:
 
 
 @dataclass(frozen=True)
+class Counts(Quantity):
+    """A column of numbers that a Tanimoto kernel reads."""
+
+    def read(self, cells: Cells) -> np.ndarray:
+        return _not_negative(super().read(cells), cells.label)
+
+
+def _not_negative(values: np.ndarray, label: str) -> np.ndarray:
+    if (values < 0).any():
+        first = tuple(np.argwhere(values < 0)[0])
+        raise ValueError(f"{label} has {values[first]:.3g} in row {first[0]}, but {NOT_NEGATIVE}")
+    return values
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A column of vectors. Each entry has a column of its own, and together they share one scale.
+
+    Attributes:
+        fill: What replaces a missing vector: the mean of the training rows.
+        has_gaps: Whether training rows had missing vectors, so that an indicator column marks them.
+        is_counts: Whether a Tanimoto kernel reads it.
+    """
+
+    fill: list[float]
+    has_gaps: bool = False
+    is_counts: bool = False
+
+    @property
+    def kind(self) -> str:
+        """What a summary calls the column."""
+        return f"vectors of {len(self.fill):,}"
+
+    def read(self, cells: Cells) -> np.ndarray:
+        """The column as float64 `(n, length)`, with a row of NaN where it is missing."""
+        values, missing = cells.values, cells.missing
+        if missing.all():
+            return np.full((len(values), len(self.fill)), math.nan)
+        if cells.kind != "vector":
+            raise TypeError(f"{cells.label} must hold {self.kind} numbers, as in training, not single values.")
+        if values.shape[1] != len(self.fill):
+            raise ValueError(
+                f"{cells.label} holds vectors of {values.shape[1]:,} entries, but of {len(self.fill):,} in training. "
+                "Compute them in the same way."
+            )
+        if (bad := ~np.isfinite(values).all(1) & ~missing).any():
+            raise ValueError(
+                f"{cells.label} has a vector with NaN or infinity among its entries, first in row {bad.argmax()}. "
+                "Correct those entries, or give None for the whole vector."
+            )
+        return _not_negative(values, cells.label) if self.is_counts else values
+
+
+@dataclass(frozen=True)
 class Category:
     """A column of labels. Each level has an indicator column, and `None` is the level of a missing cell."""
 
@@ -82,6 +137,8 @@ class Category:
 
     def positions(self, cells: Cells) -> np.ndarray:
         """The position of each row's label among the levels, or the number of levels if it is unseen."""
+        if cells.kind == "vector":
+            raise TypeError(f"{cells.label} must hold labels, as in training, not vectors. Convert the column.")
         place = {level: i for i, level in enumerate(self.levels)}
         place = {composed(level): i for level, i in place.items()} | place
         loose = [_loosely(level) for level in self.levels]
@@ -113,7 +170,7 @@ class Empty:
     """A column that had no values in training, and so is ignored."""
 
 
-Field = Quantity | Category | Empty
+Field = Quantity | Vector | Category | Empty
 
 
 def level_of(cell: Any) -> str | None:
@@ -132,16 +189,18 @@ def _loosely(label: str | None) -> str | Decimal | None:
     return Decimal(label) if re.fullmatch(r"[-+]?\d++\.?\d*", label) else composed(label).casefold()
 
 
-def infer(cells: Cells) -> Field:
-    """Decide what a training column is, or refuse it by name."""
+def infer(cells: Cells, is_counts: bool = False) -> Field:
+    """Decide what a training column is, or refuse it by name. `is_counts` says that a Tanimoto kernel reads it."""
     if cells.missing.all():
         warn(f"{cells.label} has no values, so it is ignored.", DataWarning)
         return Empty()
     if cells.kind == "category":
         return _category(cells, declared=True)
+    if cells.kind == "vector":
+        return Vector([0.0] * cells.values.shape[1], is_counts=is_counts)
     if cells.kind != "mixed":
         check_precision(cells)
-        return Quantity(cells.kind, list(_NOTATIONS[cells.kind]), cells.zoned)
+        return (Counts if is_counts else Quantity)(cells.kind, list(_NOTATIONS[cells.kind]), cells.zoned)
     if reading := text.interpret(cells):
         return Quantity(reading.kind, reading.notations, reading.kind == "date" and text.has_zone(cells))
     different = text.distinct(cells)

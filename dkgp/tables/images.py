@@ -9,7 +9,8 @@ from torch import Tensor
 
 from dkgp._checks import check_finite, looks_channels_last
 from dkgp.kernels.summary import Column
-from dkgp.tables.cells import Table, as_array, require_room, split_columns
+from dkgp.tables.cells import Table, as_array, mixes_cells, require_room, split_columns
+from dkgp.tables.named import Named, is_named, read_named
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +35,16 @@ class Images:
         return self if mask.all() else type(self)(self.values[torch.from_numpy(mask)])
 
 
-def read_inputs(data: Any) -> Table | Images:
-    """Images if the data has three dimensions or more, and otherwise a table."""
+Inputs = Table | Images | Named
+
+
+def read_inputs(data: Any) -> Inputs:
+    """Named inputs if the data is a dict of them, images if it has three dimensions or more, and otherwise a table."""
+    if isinstance(data, Named) or is_named(data):
+        return data if isinstance(data, Named) else read_named(data)
     first = data[0] if isinstance(data, list | tuple) and data else None
     nested = isinstance(first, list | tuple) and first and isinstance(first[0], list | tuple | np.ndarray)
+    nested = nested and not mixes_cells(first)
     if not (getattr(data, "ndim", 0) > 2 or getattr(first, "ndim", 0) > 1 or nested):
         return split_columns(data)
     array = as_array(data, "X")[0]
@@ -79,7 +86,7 @@ class ImageEncoder:
         labels = [f"pixel {list(index)}" for index in np.ndindex(self.shape)] if self.flat else []
         return labels, [Column(i, image=self.shape) for i in range(len(labels))]
 
-    def transform(self, images: Table | Images, owner: str) -> Tensor:
+    def transform(self, images: Inputs, owner: str) -> Tensor:
         """The tensor `(n, *shape)`, or its flat form. `owner` is named in messages."""
         if not isinstance(images, Images) or images.shape[1:] != self.shape:
             raise ValueError(

@@ -9,13 +9,16 @@ import torch
 
 from dkgp.tables.cells import Cells, Table
 from dkgp.tables.fields import level_of
-from dkgp.tables.images import Images
+from dkgp.tables.images import Images, Inputs
+from dkgp.tables.named import Named, joined_named, read_named
 
 
-def joined(pieces: Sequence[Any]) -> Table | Images:
+def joined(pieces: Sequence[Any]) -> Inputs:
     """Return a copy of the rows of tables whose columns are in the same order, or of images. The first names them."""
     if isinstance(pieces[0], Images):
         return Images(torch.cat([piece.values for piece in pieces]))
+    if isinstance(pieces[0], Named):
+        return joined_named(pieces)
     columns = [_column(parts) for parts in zip(*(piece.columns for piece in pieces), strict=True)]
     return Table(columns, sum(piece.rows for piece in pieces), pieces[0].names)
 
@@ -25,13 +28,20 @@ def _column(parts: Sequence[Cells]) -> Cells:
     telling = [part for part in parts if not part.missing.all()] or parts[:1]
     first, kinds = telling[0], {part.kind for part in telling}
     if len(kinds) == 1 and first.values.dtype != object:
-        values = [part.values if part.kind == first.kind else np.full(len(part.values), np.nan) for part in parts]
         spacing = max(part.spacing for part in telling)
-        return replace(first, values=np.concatenate(values), spacing=spacing, digits=joined_digits(parts))
+        return replace(first, values=joined_values(parts, telling), spacing=spacing, digits=joined_digits(parts))
     cells = [cell for part in parts for cell in part.objects()]
     if "category" in kinds:
         return Cells(first.label, "category", np.fromiter(map(level_of, cells), dtype=object, count=len(cells)))
     return Cells(first.label, "mixed", np.fromiter(cells, dtype=object, count=len(cells)))
+
+
+def joined_values(parts: Sequence[Cells], telling: Sequence[Cells]) -> np.ndarray:
+    """Return the numbers or vectors of a column's pieces together. All but the `telling` pieces are missing."""
+    if len(shapes := {part.values.shape[1:] for part in telling}) > 1:
+        raise ValueError(f"{parts[0].label} holds vectors of unequal lengths. Give every row the same length.")
+    (shape,) = shapes
+    return np.concatenate([p.values if p in telling else np.full((len(p.values), *shape), np.nan) for p in parts])
 
 
 def joined_digits(parts: Sequence[Cells]) -> np.ndarray | None:
@@ -41,10 +51,12 @@ def joined_digits(parts: Sequence[Cells]) -> np.ndarray | None:
     return np.concatenate([np.full(len(part.values), None) if part.digits is None else part.digits for part in parts])
 
 
-def to_state(table: Table | Images) -> Any:
+def to_state(table: Inputs) -> Any:
     """Return a table as plain values and tensors, for a file."""
     if isinstance(table, Images):
         return table.values
+    if isinstance(table, Named):
+        return table.as_dict()
 
     def column(cells: Cells) -> list[Any]:
         values = list(cells.values) if cells.values.dtype == object else torch.from_numpy(cells.values)
@@ -54,10 +66,12 @@ def to_state(table: Table | Images) -> Any:
     return [table.names, *map(column, table.columns)]
 
 
-def from_state(state: Any) -> Table | Images:
+def from_state(state: Any) -> Inputs:
     """Return the table that `to_state` was given."""
     if isinstance(state, torch.Tensor):
         return Images(state)
+    if isinstance(state, dict):
+        return read_named(state)
     columns = []
     for label, kind, saved, zoned, spacing, *digits in state[1:]:
         values = np.fromiter(saved, dtype=object, count=len(saved)) if isinstance(saved, list) else saved.numpy()

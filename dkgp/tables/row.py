@@ -14,7 +14,7 @@ import torch
 
 from dkgp.tables.cells import Cells, days_since_epoch
 from dkgp.tables.encoder import Encoder
-from dkgp.tables.fields import Category, Empty, Quantity, level_of
+from dkgp.tables.fields import Category, Counts, Empty, Quantity, Vector, level_of
 
 _FLOATS = frozenset({float, np.float64})
 _PLAIN = _FLOATS | {int, bool, str, type(None)}
@@ -23,13 +23,13 @@ _EXACT = 2**53
 
 
 def encode_row(encoder: Any, data: Any) -> np.ndarray | None:
-    """Return the encoded table `(1, d)` if `data` is one row of numbers, dates and labels, and otherwise `None`."""
+    """Return the encoded table `(1, d)` if `data` is one row of numbers, dates, vectors and labels, or else `None`."""
     if type(encoder) is not Encoder or (cells := _in_training_order(encoder, data)) is None:
         return None
     values: list[float] = []
     gaps: list[float] = []
     for field, cell in zip(encoder.fields, cells, strict=True):
-        if type(field) is Quantity:
+        if type(field) is Quantity or (type(field) is Counts and _is_number(cell) and cell >= 0):
             is_usual = type(cell) is float and field.kind == "number"
             if math.isfinite(value := cell if is_usual else _quantity(field, cell)):
                 values.append(value)
@@ -42,6 +42,9 @@ def encode_row(encoder: Any, data: Any) -> np.ndarray | None:
                 return None
         elif type(field) is Category and (indicators := _indicators(field, cell)):
             values += indicators
+        elif type(field) is Vector and (entries := _entries(field, cell)):
+            values += entries
+            gaps += [0.0] * field.has_gaps
         elif type(field) is Empty and type(cell) in _PLAIN:
             values.append(0.0)
         else:
@@ -66,6 +69,15 @@ def _quantity(field: Quantity, cell: Any) -> float:
     if type(cell) not in (dt.date, dt.datetime):
         return math.inf
     return days_since_epoch(np.datetime64(cell.astimezone(dt.UTC).replace(tzinfo=None) if field.zoned else cell)).item()
+
+
+def _entries(field: Vector, cell: Any) -> list[float] | None:
+    """Return a vector's entries, if it is an array or a list of the right number of usable ones."""
+    if type(cell) is list and all(map(_is_number, cell)):
+        cell = np.array(cell)
+    if type(cell) is not np.ndarray or cell.shape != (len(field.fill),) or cell.dtype.kind not in "biuf":
+        return None
+    return cell.tolist() if np.isfinite(cell).all() and not (field.is_counts and cell.min() < 0) else None
 
 
 def _indicators(field: Category, cell: Any) -> list[float] | None:

@@ -28,6 +28,7 @@ from dkgp.models.deep.model import default_base
 from dkgp.models.deep.posterior import DeepPosterior, embed
 from dkgp.models.limits import require_batch, require_inducing_head
 from dkgp.networks.inputs import require_finite
+from dkgp.networks.pooled import Pooled, unwrapped
 from dkgp.runtime import Budget
 from dkgp.solvers import FitResult, selection, svgp
 from dkgp.training import FitContext
@@ -77,7 +78,9 @@ class DeepKernelLearning(Family):
         sample, features = parts[0].data.sample(), None
         table = DataSummary.of(*sample[:3], context.columns) if data.x.ndim == 2 else None
         view = starting_network(self.network, self.kernel, sample.x, table, self.standardize, context)
-        sketch = None if view.takes_tokens else mixing.sketch_of(tuple(data.x.shape[1:]))
+        sketch = (
+            None if view.takes_tokens or isinstance(view.network, Pooled) else mixing.sketch_of(tuple(data.x.shape[1:]))
+        )
         if backbone.is_frozen(view.network):
             features = _embedded(view, sketch, data).x
             parts = [p._replace(data=data.output(i)) for i, p in enumerate(parts)]
@@ -96,7 +99,7 @@ class DeepKernelLearning(Family):
             view, network, result = self._fit_trained(data, context, previous)
         posterior = DeepPosterior(view, self.sketch, result.posterior, data.x[:_PROBES])
         kernel = result.kernel.on_inputs(view, self.sketch)
-        return replace(result, posterior=posterior, kernel=kernel, attributes={"network_": network})
+        return replace(result, posterior=posterior, kernel=kernel, attributes={"network_": unwrapped(network)})
 
     def _fit_trained(
         self, data: Dataset, context: FitContext, previous: FitResult | None
@@ -105,7 +108,8 @@ class DeepKernelLearning(Family):
         view, seen = copy.deepcopy(self.view), None
         if previous := resumable(previous, data, None):
             view, seen = copy.deepcopy(previous.posterior._kernel), previous.seen
-            view.network = copy.deepcopy(previous.attributes["network_"])
+            owner = view.network if isinstance(view.network, Pooled) else view
+            owner.network = copy.deepcopy(previous.attributes["network_"])
         asked = None if self.n_inducing == "auto" else "inducing points were asked for"
         exact, reason = selection.is_exact(self.inference, self.likelihood, data, _MOST_EXACT_ROWS, asked)
         learned = None if exact else int(unless_auto(self.n_inducing, _LEARNED_POINTS))
@@ -184,8 +188,7 @@ class DeepKernelLearning(Family):
         """Fit an ordinary GP to features that never saw the targets, and so cannot overfit."""
         self.likelihood.check(data.y)
         sample, width = data.sample(), data.x.shape[1]
-        blank = data.x.new_zeros(1, *self.view.input_shape)
-        split = 0 if self.sketch is None else embed(self.sketch, None, blank).shape[1]
+        split = embed(self.sketch, None, data.x.new_zeros(1, *self.view.input_shape)).shape[1] if self.sketch else 0
         size = function_size(self.likelihood, sample.y, sample.weights, sample.noise)
         guard = mixing.guard(sample.x[:, :split], self.table, size**2) if split else None
         kernel = Mix(self.kernel or default_base(sample.x[:, split:]), guard, 1.0).on_columns(split, width)

@@ -1,5 +1,6 @@
 """The network that deep kernel learning starts from: a checked copy of the caller's, or a default one."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gpytorch
@@ -10,10 +11,11 @@ from dkgp import kernels
 from dkgp._state import seeded
 from dkgp.kernels import DeepKernel
 from dkgp.kernels.stationary import is_radial
-from dkgp.kernels.summary import DataSummary
+from dkgp.kernels.summary import Column, DataSummary
 from dkgp.models import residual_cnn, residual_mlp
 from dkgp.models.deep import backbone
 from dkgp.networks import copy_of
+from dkgp.networks.pooled import TOKENS, Pooled
 from dkgp.training import FitContext
 
 # Features for a base kernel whose cost and difficulty grow with its columns, such as a spectral mixture.
@@ -37,10 +39,24 @@ def starting_network(
         network = _default_network(x, base) if given is None else copy_of(given)
         coarse = any(p.dtype in (torch.float16, torch.bfloat16) for p in network.parameters())
         precision = context.dtype or (torch.float32 if coarse else None)
-        kernel = DeepKernel(network.to(context.device, precision), kernels.RBF(), input_shape=x.shape[1:])
-        backbone.place(kernel, x, table, standardize)
+        network, shape = _pooled(network.to(context.device, precision), x, context.columns)
+        kernel = DeepKernel(network, kernels.RBF(), input_shape=shape)
+        if not isinstance(network, Pooled):
+            backbone.place(kernel, x, table, standardize)
         backbone.try_out(kernel, x)
     return kernel
+
+
+def _pooled(network: nn.Module, x: Tensor, columns: Sequence[Column]) -> tuple[nn.Module, Sequence[int]]:
+    """Wrap a network that takes named inputs, and return it with the shape of a row. A dict's may have any length."""
+    if x.ndim > 2 and columns:
+        names, shapes = [str(one.name) for one in columns], [one.image or () for one in columns]
+        return Pooled(network, names, shapes, [one.kind == "token" for one in columns]), (-1, x.shape[2])
+    if isinstance(name := getattr(network, "main_input_name", None), str):  # a Hugging Face model, and its one input
+        if name == TOKENS and (x.ndim > 2 or (x != x.round()).any()):
+            raise ValueError("network takes tokens, but X is no matrix of whole numbers. Pass its tokenizer's result.")
+        return Pooled(network, [name], [x.shape[2:]], [name == TOKENS]), x.shape[1:]
+    return network, x.shape[1:]
 
 
 def _default_network(x: Tensor, base: gpytorch.kernels.Kernel | None) -> nn.Module:

@@ -16,11 +16,14 @@ from dkgp.families.base import Family
 from dkgp.kernels import DeepKernel
 from dkgp.models import DeepKernelGP
 from dkgp.models.deep import backbone
+from dkgp.networks.pooled import is_pretrained, unwrapped
 from dkgp.training import FitContext, History
 
 # Early steps move the features further than a kernel with a short or wavy reach can follow. So the default kernel
 # shapes them for this share of the training, before the caller's takes over.
 _SHAPING_SHARE = 0.6
+# A pretrained model needs few epochs, and the usual steps would undo what it knows.
+_FINE_TUNING, _PRETRAINED_RATE = schedule.Schedule(32, 4, 60, 20_000), 1e-4
 
 
 def train_network(
@@ -38,16 +41,21 @@ def train_network(
         warm: Whether the network comes from an earlier fit.
     """
     total, held, (network, prepare) = data.size(), context.validation, _trainable_part(view, data)
-    defaults, data = schedule.for_network(table, total), data._replace(x=prepare(data.x))
+    tunes, data = is_pretrained(view.network), data._replace(x=prepare(data.x))
+    defaults = _FINE_TUNING if tunes else schedule.for_network(table, total)
     size, sample = min(total, unless_auto(options.batch_size, defaults.batch_size)), data.sample()
     steps = defaults.steps(total, size * data.n_shards, context.budget, warm)
-    rate = unless_auto(options.learning_rate, schedule.network_rate(view.network, warm))
+    usual = schedule.network_rate(view.network, warm or tunes)
+    has_adapters = hasattr(unwrapped(view.network), "peft_config")
+    rate = unless_auto(options.learning_rate, _PRETRAINED_RATE if tunes and not has_adapters else usual)
+    pace = max(1.0, usual / rate) if tunes else 1.0  # the GP is not pretrained, so its steps stay as large
 
     def start(base: Any) -> DeepKernelGP:
         with seeded(context.seed, [network, base]):
             parts: dict[str, Any] = {"kernel": base, "likelihood": options.likelihood, "n_inducing": points}
             model = DeepKernelGP.for_data(network, *sample, **parts, n_rows=total)
         model.rotate = table and size >= schedule.LARGE_TABLES.batch_size
+        model.head_pace *= pace
         return model
 
     model, history = start(options.kernel), History()

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from dkgp import linalg
+from dkgp._checks import listing
 from dkgp.kernels import DeepKernel
 from dkgp.kernels.summary import DataSummary
 from dkgp.networks.inputs import refuse_casts_to_half, require_finite, require_steady
+from dkgp.networks.pooled import Pooled
 
 _NUMBERS_AT_ONCE, _MOST_ROWS = 2**17, 2048
 _SCALING_ROWS = 4096
@@ -66,6 +68,11 @@ def try_out(kernel: DeepKernel, x: Tensor) -> None:
         output = kernel.network.eval()(inputs)
     except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
         refuse_casts_to_half(error)
+        if isinstance(kernel.network, Pooled):
+            raise ValueError(
+                f"network gives no features for X's {listing(kernel.network.names)}: {error}. Use the model's own "
+                "tokenizer or processor, with truncation=True; or wrap it in a module that returns the features."
+            ) from error
         raise ValueError(
             f"network cannot take X's rows, which have shape {shape[1:]} once encoded{_first_layer(kernel.network)}. "
             f"Change its input size, or reshape X. On a batch of shape {shape} it raised: {error}"

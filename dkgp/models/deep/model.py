@@ -20,8 +20,6 @@ from dkgp.models.deep.heads import ExactHead, InducingHead, Moments
 from dkgp.networks.inputs import require_finite
 
 _WEIGHT_DECAY = 0.05
-# The GP's few parameters have far to go, so they take larger steps than the network's weights.
-_HEAD_PACE = 2.5
 _FIRST_NOISE, _LEAST_NOISE = 0.1, 1e-6
 _SAMPLE_ROWS = 512
 
@@ -72,10 +70,12 @@ class DeepKernelGP(nn.Module):
     Attributes:
         rotate: Whether to train with SOAP, which is Adam in the eigenbases of the network's matrices. That takes
             fewer, dearer steps.
+        head_pace: How many times larger the GP's steps are than the network's. Its few parameters have far to go.
     """
 
     warm_up = 50
     rotate = False
+    head_pace = 2.5
     sizes: Tensor
 
     def __init__(
@@ -168,7 +168,7 @@ class DeepKernelGP(nn.Module):
         own = [self.shifts, *self.head.parameters(), *self.likelihood.parameters()]
         return [
             {"params": list(self.network.parameters()), "weight_decay": _WEIGHT_DECAY, "rotate": self.rotate},
-            {"params": own, "pace": _HEAD_PACE},
+            {"params": own, "pace": self.head_pace},
         ]
 
     def loss(self, x: Tensor, y: Tensor, weights: Tensor | None = None, noise_variance: Tensor | None = None) -> Tensor:

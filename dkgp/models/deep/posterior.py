@@ -35,7 +35,7 @@ class DeepPosterior(Transformed):
     def __init__(self, kernel: DeepKernel, sketch: DeepKernel | None, inner: Posterior, probes: Tensor) -> None:
         super().__init__(inner)
         self._kernel, self._sketch = copy.deepcopy(kernel).eval().requires_grad_(False), sketch
-        self._probes, self.input_shape = probes.clone(), probes.shape[1:]
+        self._probes, self.input_shape = probes.clone(), torch.Size(kernel.input_shape or probes.shape[1:])
 
     def _tensor(self, x: Any) -> Tensor:
         return x.to(self.device) if isinstance(x, Tensor) else super()._tensor(x)  # images widen a chunk at a time
@@ -44,7 +44,7 @@ class DeepPosterior(Transformed):
         points = x.shape[: -len(self.input_shape)]
         if not points.numel():
             return x.new_zeros(*points, *self.inner.input_shape, dtype=torch.float64)
-        z = embed(self._kernel, self._sketch, x.reshape(-1, *self.input_shape))
+        z = embed(self._kernel, self._sketch, x.flatten(0, len(points) - 1))
         require_finite(z)
         return z.unflatten(0, points)
 

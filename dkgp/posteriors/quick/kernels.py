@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dkgp import gram
-from dkgp.kernels import RBF, Linear, Matern, Periodic, RationalQuadratic
+from dkgp.kernels import RBF, Linear, Matern, Periodic, RationalQuadratic, Tanimoto
 from dkgp.kernels.evaluation import COMBINATIONS
 from dkgp.posteriors.quick.base import Unsupported, view
 from dkgp.posteriors.sampled import SampledPriors
@@ -154,6 +154,17 @@ def _linear(kernel: Linear, parameters: Parameters, columns: np.ndarray) -> Cova
     return covariances
 
 
+def _tanimoto(kernel: Tanimoto, parameters: Parameters, columns: np.ndarray) -> Covariances:
+    squares, variances = (columns * columns).sum(0), parameters("variance")
+
+    def covariances(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        shared, total = x.dot(columns), squares + x.dot(x)
+        both_zero = total == 0
+        return variances * ((shared + both_zero) / (total - shared + both_zero)), variances[:, 0]
+
+    return covariances
+
+
 # By exact class, since a subclass may compute anything.
 _BUILDERS: dict[type, Callable[[Any, Parameters, np.ndarray], Covariances]] = {
     RBF: _rbf,
@@ -161,4 +172,5 @@ _BUILDERS: dict[type, Callable[[Any, Parameters, np.ndarray], Covariances]] = {
     RationalQuadratic: _rational_quadratic,
     Periodic: _periodic,
     Linear: _linear,
+    Tanimoto: _tanimoto,
 }
