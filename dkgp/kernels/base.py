@@ -220,7 +220,7 @@ class Kernel(gpytorch.kernels.Kernel):
     @property
     def _is_compact(self) -> bool:
         groups = self.column_groups
-        return groups is not None and 1 < self._parameters[f"raw_{self._tied_name}"].shape[-1] < len(groups)
+        return groups is not None and 1 < self._parameters[f"raw_{self._tied_name}"].numel() < len(groups)
 
     def _by_raw_value(self, slopes: Tensor) -> Tensor:
         """Turn derivatives in each column's value, `(..., d)`, into those in the raw values. It transposes `tied`."""

@@ -69,7 +69,15 @@ class Pooled(gpytorch.Module):
 
     def _features(self, given: dict[str, Tensor]) -> Tensor:
         body = _body(self.network)
-        output = body(**given) if _takes_keywords(body, given) else body(given)
+        try:
+            output = body(**given) if _takes_keywords(body, given) else body(given)
+        except (RuntimeError, IndexError) as error:
+            most = getattr(getattr(body, "config", None), "max_position_embeddings", math.inf)
+            if TOKENS not in given or (length := given[TOKENS].shape[1]) <= most:
+                raise
+            raise ValueError(
+                f"X has a row of {length:,} tokens, but network takes {most:,}. Tokenize with truncation=True."
+            ) from error
         if isinstance(output, Mapping):
             if (name := next((name for name in _RESULTS if output.get(name) is not None), None)) is None:
                 raise TypeError(f"its result has {listing(list(output))}, and none of {listing(_RESULTS)}")

@@ -255,7 +255,8 @@ def _from_array(values: np.ndarray, label: str, spacing: float = 0.0) -> Cells:
         return Cells(label, "duration", values / _DAY)
     first: Any = next((cell for cell in values if not _is_absent(cell)), None)
     if is_vector(first):
-        require_room(8 * len(values) * len(first), f"{label}, as float64,", "Pass fewer rows, or shorter vectors.")
+        length = first.shape[-1] if hasattr(first, "shape") else len(first)
+        require_room(8 * len(values) * length, f"{label}, as float64,", "Pass fewer rows, or shorter vectors.")
         return Cells(label, "vector", stacked(values, [i for i, c in enumerate(values) if not _is_absent(c)], label))
     cells = [_plain(value, label, row) for row, value in enumerate(values)]
     present = [cell for cell in cells if cell is not None]

@@ -97,7 +97,7 @@ def read_named(data: Mapping[str, Any]) -> Named:
         raise ValueError(
             f"X's inputs have the shapes { ({key: tuple(part.shape) for key, part in parts.items()}) }, but all must "
             "start with the same (rows, length). Tokenize a list of texts, even for one, and drop any other entries, "
-            "such as labels."
+            "such as labels. If X is a table, pass a data frame."
         )
     form = NamedEncoder(
         list(parts),

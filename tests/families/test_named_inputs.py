@@ -163,6 +163,13 @@ def test_a_matrix_of_tokens_is_masked_by_the_models_padding_token():
 
 
 @pytest.mark.slow
+def test_a_text_beyond_the_models_positions_is_named():
+    model = dkgp.DeepKernelRegressor(hugging_face("bert").requires_grad_(False)).fit(padded(TEXTS, 600), Y)
+    with pytest.raises(ValueError, match="a row of 600 tokens, but network takes 512"):
+        model.predict(padded([[3] * 600]))
+
+
+@pytest.mark.slow
 def test_a_vision_model_takes_its_processors_dict():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}

@@ -26,6 +26,8 @@ KERNELS = {
     "mixture": lambda: kernels.SpectralMixture(2, [[0.3, 0.1], [0.9, 0.5]], [0.1, 0.2], [1, 3], 2.0),
     "linear": lambda: kernels.Linear(SCALES),
     "arccosine": lambda: kernels.ArcCosine(SCALES, 2.0),
+    # These tests' points have either sign, and counts cannot.
+    "tanimoto": lambda: kernels.DeepKernel(torch.nn.Softplus(), kernels.Tanimoto(variance=2.0)),
     "deep": lambda: kernels.DeepKernel(small_network(), kernels.Matern(1.5)),
 }
 every_kernel = pytest.mark.parametrize("name", KERNELS)

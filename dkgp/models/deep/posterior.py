@@ -35,7 +35,9 @@ class DeepPosterior(Transformed):
     def __init__(self, kernel: DeepKernel, sketch: DeepKernel | None, inner: Posterior, probes: Tensor) -> None:
         super().__init__(inner)
         self._kernel, self._sketch = copy.deepcopy(kernel).eval().requires_grad_(False), sketch
-        self._probes, self.input_shape = probes.clone(), torch.Size(kernel.input_shape or probes.shape[1:])
+        self._probes, self.input_shape = probes.clone(), probes.shape[1:]
+        if kernel.input_shape and kernel.input_shape[0] == -1:  # rows of any length
+            self.input_shape = torch.Size(kernel.input_shape)
 
     def _tensor(self, x: Any) -> Tensor:
         return x.to(self.device) if isinstance(x, Tensor) else super()._tensor(x)  # images widen a chunk at a time
