@@ -17,7 +17,6 @@ import inspect
 
 import matplotlib.pyplot as plt
 import numpy as np
-import torch
 from sklearn.model_selection import train_test_split
 from transformers import AutoModel, AutoTokenizer
 
@@ -39,35 +38,24 @@ labelled = {
 print(len(labelled), "sentences")
 
 # %% [markdown]
-# A network takes one tensor and gives one, so a small wrapper builds the attention mask
-# and averages over the tokens. Its weights are frozen, so dkgp computes each sentence's
-# features once. Tokens are never scaled.
+# The model and its tokenizer's results go in as they are. A sentence's features are the
+# mean of its tokens' last hidden states, whatever it is padded to. The weights are
+# frozen, so dkgp computes those features once.
 
 # %%
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 tokenizer = AutoTokenizer.from_pretrained(NAME)
+encoder = AutoModel.from_pretrained(NAME).requires_grad_(False)
 
 
 def tokens(sentences):
-    options = {"padding": "max_length", "max_length": 24, "truncation": True}
-    return tokenizer(list(sentences), return_tensors="np", **options).input_ids
+    return tokenizer(sentences, padding=True, return_tensors="pt")
 
 
-class Encoder(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.model = AutoModel.from_pretrained(NAME).requires_grad_(False)
-
-    def forward(self, ids):
-        mask = ids != tokenizer.pad_token_id
-        states = self.model(ids, attention_mask=mask).last_hidden_state
-        return torch.nn.functional.normalize((states * mask[..., None]).sum(1))
-
-
-topics = list(labelled.values())
-X, X_test, y, y_test = train_test_split(tokens(labelled), topics, random_state=0)
-model = dkgp.DeepKernelClassifier(Encoder()).fit(X, y)
-print(f"accuracy on held-out docstrings: {model.score(X_test, y_test):.0%}")
+sentences, topics = list(labelled), list(labelled.values())
+train, test, y, y_test = train_test_split(sentences, topics, random_state=0)
+model = dkgp.DeepKernelClassifier(encoder).fit(tokens(train), y)
+print(f"accuracy on held-out docstrings: {model.score(tokens(test), y_test):.0%}")
 
 # %%
 questions = [
@@ -91,5 +79,5 @@ plt.show()
 
 # %% [markdown]
 # Questions about Python get a clear answer, and the others do not. To fine-tune, leave
-# the last layers unfrozen: dkgp then holds rows out, as it does for any network that it
-# trains.
+# some or all of the weights unfrozen: dkgp then holds rows out, as it does for any
+# network that it trains.
