@@ -36,6 +36,8 @@ class DeepPosterior(Transformed):
         super().__init__(inner)
         self._kernel, self._sketch = copy.deepcopy(kernel).eval().requires_grad_(False), sketch
         self._probes, self.input_shape = probes.clone(), probes.shape[1:]
+        if kernel.input_shape and kernel.input_shape[0] == -1:  # rows of any length
+            self.input_shape = torch.Size(kernel.input_shape)
 
     def _tensor(self, x: Any) -> Tensor:
         return x.to(self.device) if isinstance(x, Tensor) else super()._tensor(x)  # images widen a chunk at a time
@@ -44,7 +46,7 @@ class DeepPosterior(Transformed):
         points = x.shape[: -len(self.input_shape)]
         if not points.numel():
             return x.new_zeros(*points, *self.inner.input_shape, dtype=torch.float64)
-        z = embed(self._kernel, self._sketch, x.reshape(-1, *self.input_shape))
+        z = embed(self._kernel, self._sketch, x.flatten(0, len(points) - 1))
         require_finite(z)
         return z.unflatten(0, points)
 
