@@ -29,6 +29,7 @@ nav:
           - Gram matrices that learn: tutorials/kernel_machines.md
       - Start from a trained network:
           - Error bars for a trained network: tutorials/laplace.md
+          - Molecules: tutorials/molecules.md
           - A pretrained network: tutorials/pretrained.md
           - Error bars for a fine-tuned model: tutorials/pretrained_laplace.md
       - Simulate and serve:

@@ -28,6 +28,7 @@ from dkgp.likelihoods.exposed import Exposed
 from dkgp.models import ExactPosterior
 from dkgp.models.deep.posterior import DeepPosterior
 from dkgp.networks import Residual
+from dkgp.networks.pooled import Pooled
 from dkgp.posteriors.asinh import AsinhWarped
 from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.class_weights import ClassWeighted
@@ -53,6 +54,7 @@ from dkgp.storage.registry import register_module, register_object
 from dkgp.tables import Encoder, fields
 from dkgp.tables.images import ImageEncoder
 from dkgp.tables.labels import Labels
+from dkgp.tables.named import NamedEncoder
 from dkgp.training import History
 
 
@@ -119,7 +121,10 @@ register_object("Effects", Effects, "parent x y noise inducing")
 
 register_object("Encoder", Encoder, "fields names")
 register_object("ImageEncoder", ImageEncoder, "shape flat")
+register_object("NamedEncoder", NamedEncoder, "keys shapes are_whole")
 register_object("Quantity", fields.Quantity, "kind notations zoned fill has_gaps")
+register_object("Counts", fields.Counts, "kind notations zoned fill has_gaps")
+register_object("Vector", fields.Vector, "fill has_gaps is_counts")
 register_object("Category", fields.Category, "levels")
 register_object("Labels", Labels, "count")
 register_object("Empty", fields.Empty, "")
@@ -152,6 +157,7 @@ register_module("Geographic", kernels.Geographic, "base latitude longitude")
 register_module("Group", kernels.Group, "columns")
 register_module("Sum", kernels.Sum, "names")
 register_module("Linear", kernels.Linear, "columns")
+register_module("Tanimoto", kernels.Tanimoto, "columns")
 register_module("Basis", Basis)
 register_module("Additive", kernels.Additive, "columns n_pieces log_skewed")
 register_module("WarpedKernel", kernels.Warped, "base columns n_pieces log_skewed")
@@ -176,6 +182,7 @@ register_module("Autoregressive", Autoregressive, "is_flat")
 register_module("Derivative", Derivative, "base width")
 register_module("Slopes", Slopes)
 register_module("Residual", Residual, "main shortcut")
+register_module("Pooled", Pooled, "network names shapes are_whole")
 register_module("infinite.Finite", Finite, "layer weight bias")
 register_module("infinite.Finite1d", Finite1d, "layer weight bias")
 register_module("infinite.FiniteAttention", FiniteAttention, "layer keys values output")

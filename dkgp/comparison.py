@@ -20,6 +20,7 @@ from dkgp._state import seed_from
 from dkgp.metrics.inputs import predictive_of
 from dkgp.tables import read_table, read_targets
 from dkgp.tables.images import read_inputs
+from dkgp.tables.named import Named
 from dkgp.tables.targets import check_indexes
 from dkgp.training.run import Verbose, check_budget, progress_bar
 
@@ -83,7 +84,8 @@ def compare(
     check_budget(None, max_time, verbose)
     check_level(level)
     data_frame([], "compare")  # a missing library must not cost the results
-    inputs = read_inputs(X)
+    if isinstance(inputs := read_inputs(X), Named):
+        raise TypeError("X is a dict, whose rows compare cannot split. Pass its matrix of input_ids, or embeddings.")
     check_indexes(X, y=y, groups=groups)
     if (rows := len(y) if hasattr(y, "__len__") else 0) != inputs.rows:
         raise ValueError(f"X has {inputs.rows} rows, but y has {rows}. Give a target for each row.")

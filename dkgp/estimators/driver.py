@@ -129,5 +129,5 @@ def _earlier(estimator: Any, data: Dataset, encoder: Any) -> dict[str, Any] | No
     if not (estimator.warm_start and estimator.__sklearn_is_fitted__()):
         return None
     posterior = estimator.posterior_
-    before = estimator.encoded_columns_, posterior.input_shape, posterior.output_shape.numel()
-    return dict(vars(estimator)) if before == (encoder.layout()[0], data.x.shape[1:], data.y.shape[1]) else None
+    same = (estimator.encoded_columns_, posterior.output_shape.numel()) == (encoder.layout()[0], data.y.shape[1])
+    return dict(vars(estimator)) if same and posterior._takes_shape(data.x.shape[1:]) else None

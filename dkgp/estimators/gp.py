@@ -30,7 +30,7 @@ class GPRegressor(Regressor, Additive):
     Args:
         kernel: One of `dkgp.kernels` or of GPyTorch's, or any sum or product of them. It is copied. By default
             Matérn-5/2 with ARD; on large data, held-out rows may choose a rougher Matérn, and with no noise the
-            evidence may choose `nu=inf`.
+            evidence may choose `nu=inf`. With columns of vectors beside others it is a sum of such terms.
         mean: `"constant"`, `"zero"`, `"linear"` or a GPyTorch mean. Predictions allow for the error of a constant or
             linear one.
         likelihood: `"gaussian"`; `"student_t"` for outliers; `"heteroscedastic"` for noise that varies with x;
@@ -85,7 +85,7 @@ class GPRegressor(Regressor, Additive):
             Changing it changes no prediction until the next warm-started fit. Like the lengthscales and the evidence,
             it is that of the most probable hyperparameters, even where predictions average over them.
         lengthscales_ (ndarray): One for each of `encoded_columns_`, `(d,)` or `(c, d)`, and infinite for a column that
-            the kernel ignores. Only a kernel that is a single function of distance has them.
+            the kernel ignores. Only the default kernel, or one that is a single function of distance, has them.
         noise_variance_ (float): That of a new observation; `(c,)` for several outputs. Only where it is constant. Where
             the fit averages over the hyperparameters, it is their mean. With a `fidelity`, it is the highest level's.
         log_marginal_likelihood_value_ (float): The log evidence or its lower bound, summed over rows and outputs.

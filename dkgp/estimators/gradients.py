@@ -41,8 +41,9 @@ def read_gradients(gradients: Any, X: Any, weights: Any, rows: Any, encoder: Any
         if (own := given[:, position]).isnan().all() or isinstance(field, Empty):
             continue
         if not isinstance(field, Quantity):
+            kind = "a column of vectors" if cells.kind == "vector" else "a category"
             raise ValueError(
-                f"gradients has values for {cells.label}, which is a category, and so has no slope. Give NaN there, or "
+                f"gradients has values for {cells.label}, which is {kind}, and so has no slope. Give NaN there, or "
                 "pass a frame or a dict without that column."
             )
         index = next(i for i, one in enumerate(origins) if one.position == position)

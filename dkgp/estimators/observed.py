@@ -18,7 +18,7 @@ from dkgp.posteriors.recorded import check_exposure, recorded_layer
 from dkgp.predictive import Posterior
 from dkgp.tables import Encoder, Table
 from dkgp.tables.cells import read_table
-from dkgp.tables.fields import Empty, Quantity
+from dkgp.tables.fields import Empty, Quantity, Vector
 
 _CODES = "0 where y is exact, +1 where the truth is above y, and -1 where it is below"
 _CONTENTS = {
@@ -125,6 +125,7 @@ def _named_column(option: str, key: Any, encoder: Any) -> tuple[int | None, str]
     if option == "monotonic":
         if not isinstance(field, Quantity):
             kind = "empty" if isinstance(field, Empty) else "a category, whose levels have no order"
+            kind = "a column of vectors" if isinstance(field, Vector) else kind
             raise ValueError(f"monotonic names {label}, which is {kind}. Give it numbers, or leave it out.")
     elif isinstance(field, Empty) or getattr(field, "has_gaps", False):
         raise ValueError(f"The {option}, {label}, is missing (NaN) in some rows. Fill or drop them.")

@@ -13,7 +13,7 @@ from dkgp.data.kept import joined_noise
 from dkgp.estimators.reading import AnyEncoder, Given
 from dkgp.posteriors.recorded import is_censoring
 from dkgp.tables import Encoder, Table, joining
-from dkgp.tables.fields import Category, Quantity
+from dkgp.tables.fields import Category, Quantity, Vector
 from dkgp.tables.labels import Labels
 
 # A scheduled fit follows when the rows exceed those of the last by this factor. One on so many rows is the last.
@@ -84,6 +84,8 @@ class Stream:
             if isinstance(field, Quantity):
                 values = field.read(cells)
                 found = (np.isnan(values).any() and not field.has_gaps) or _begins_to_vary(field.read(before), values)
+            elif isinstance(field, Vector):
+                found = bool(cells.missing.any()) and not field.has_gaps
             elif isinstance(field, Category):
                 found = (field.positions(cells) == len(field.levels)).any()
             else:  # a new group needs no new fit

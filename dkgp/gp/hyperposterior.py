@@ -98,7 +98,7 @@ class Hyperposterior:
         groups, x = torch.arange(raw.numel(), device=raw.device), self.rows.x
         live = torch.ones_like(groups, dtype=torch.bool)
         if isinstance(owner, Kernel) and raw is owner._parameters.get("raw_lengthscale") and raw.numel() > 1:
-            groups = groups if owner.column_groups is None else owner.column_groups
+            groups = groups if owner.column_groups is None or owner._is_compact else owner.column_groups
             columns = x if owner.column_index is None else x[:, owner.column_index % x.shape[1]]
             if columns.shape[1] == raw.numel():
                 live = location_and_scale(columns, torch.ones_like(x[:, 0]))[2]

@@ -114,7 +114,7 @@ class ExactObjective(Objective):
         term, known = evidence.term, {}
         if isinstance(term, RadialTerm) and (kernel := term.kernel) is self.model.kernel:
             if is_logarithm(kernel, "lengthscale") and kernel.raw_lengthscale.requires_grad:
-                by_column = kernel.tied(term.lengthscale_responses(evidence.alpha).T).T
+                by_column = kernel._by_raw_value(term.lengthscale_responses(evidence.alpha).T).T
                 known[kernel.raw_lengthscale] = by_column.sum_to_size(kernel.raw_lengthscale.numel(), len(term.z))
             if is_logarithm(kernel, "variance"):
                 known[kernel.raw_variance] = (evidence.residual - evidence.added * evidence.alpha)[None]

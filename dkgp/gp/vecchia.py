@@ -64,8 +64,8 @@ class _RadialBatch:
             if parameter is kernel.raw_variance:
                 slope, response = by_variance, self._value @ vector
             else:
-                slope = kernel.tied(by_column).sum_to_size(parameter.numel())
-                response = kernel.tied(by_row).sum_to_size(*z.shape[:2], parameter.numel())
+                slope = kernel._by_raw_value(by_column).sum_to_size(parameter.numel())
+                response = kernel._by_raw_value(by_row).sum_to_size(*z.shape[:2], parameter.numel())
             slopes.append(kernel.variance * slope.view_as(parameter))
             responses.append(response)
         return slopes, kernel.variance * torch.cat(responses, -1)

@@ -14,6 +14,7 @@ from dkgp.kernels.periodic import Periodic, SpectralMixture
 from dkgp.kernels.stationary import RBF, Matern, RationalQuadratic
 from dkgp.kernels.sums import Sum
 from dkgp.kernels.tabular import Additive
+from dkgp.kernels.tanimoto import Tanimoto
 
 lazy(__name__)
 
@@ -37,6 +38,7 @@ __all__ = [
     "RationalQuadratic",
     "SpectralMixture",
     "Sum",
+    "Tanimoto",
     "Thresholds",
     "Warped",
     "matrix_free",

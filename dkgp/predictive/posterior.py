@@ -44,7 +44,7 @@ class Posterior(ABC):
     keeps one as `posterior_`.
 
     Attributes:
-        input_shape: The shape of one input point.
+        input_shape: The shape of one input point. A size of -1, the length of a row of tokens, is free.
         output_shape: The shape of one target: `()` for one output or a class label, and `(c,)` for c outputs.
         batch_shape: The leading dimensions that `condition_on` has added.
         device: The device of its tensors.
@@ -211,7 +211,7 @@ class Posterior(ABC):
     def _points(self, x: Any) -> Tensor:
         x = self._tensor(x)
         rank = len(self.input_shape)
-        if x.ndim <= rank or x.shape[-rank:] != self.input_shape:
+        if x.ndim <= rank or not self._takes_shape(x.shape[-rank:]):
             expected = ", ".join(map(str, ("...", "m", *self.input_shape)))
             raise ValueError(
                 f"x has shape {tuple(x.shape)}, but must be ({expected}) for m points. "
@@ -219,6 +219,10 @@ class Posterior(ABC):
             )
         _broadcast("x", x, (*self.batch_shape, *x.shape[-rank - 1 :]))
         return x
+
+    def _takes_shape(self, shape: torch.Size) -> bool:
+        """Whether one point may have this shape."""
+        return shape == self.input_shape or (self.input_shape[0] == -1 and shape[1:] == self.input_shape[1:])
 
     def _batch_and_count(self, x: Tensor) -> tuple[torch.Size, int]:
         *batch, count = x.shape[: -len(self.input_shape)]

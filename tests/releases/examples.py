@@ -14,6 +14,11 @@ FRAME, Y = real_table(rows=30)
 IMAGES, INK = blots()
 SITE, HIGH, PAIR = FRAME.site.to_numpy(), np.median(Y) < Y, np.column_stack([Y, Y**2])
 POINTS, HEIGHTS = base(rows=30)[:2]
+VECTORS = FRAME[["day"]].assign(count=np.arange(30) % 4, bits=list(np.sin(np.outer(Y, range(1, 7))) > 0))
+STATES = {
+    "last_hidden_state": IMAGES[:, 0],
+    "attention_mask": np.arange(IMAGES.shape[2]) < 2 + np.arange(30)[:, None] % 3,
+}
 
 
 def tables():
@@ -164,6 +169,10 @@ def fitted():
     )
     streamed = dkgp.GPRegressor(max_iter=2).partial_fit(FRAME[:24], Y[:24])
     yield "streamed", streamed.partial_fit(FRAME[24:27], Y[24:27])
+    counts = kernels.Tanimoto(["count", "bits"]) + kernels.Matern()
+    yield "vectors", dkgp.GPRegressor(counts, hyperparameters="point", max_iter=2).fit(VECTORS[:24], Y[:24])
+    states = {name: part[:24] for name, part in STATES.items()}
+    yield "named-inputs", dkgp.DeepKernelRegressor(nn.Identity(), max_iter=2).fit(states, INK[:24])
     for name, model in images().items():
         yield name, model.fit(IMAGES[:24], INK[:24])
     yield "sequences", sequences().fit(IMAGES[:24, 0], INK[:24])
@@ -199,8 +208,9 @@ def observe(name, model):
     if name.endswith("-posterior"):
         dist = model(POINTS[None, 24:] if name.startswith("tokens") else POINTS[24:])
         return [dist.mean.tolist(), dist.std.tolist()], {}
-    rows = IMAGES if name.startswith("images") else {"geographic": POINTS, "sequences": IMAGES[:, 0]}.get(name, FRAME)
-    dist = model.predict_dist(rows[24:])
+    own = {"geographic": POINTS, "vectors": VECTORS, "sequences": IMAGES[:, 0]}
+    rows = (IMAGES if name.startswith("images") else own.get(name, FRAME))[24:]
+    dist = model.predict_dist({key: part[24:] for key, part in STATES.items()} if name == "named-inputs" else rows)
     widths = [dkgp.metrics.interval_width(dist, 0.8, per_row=True).tolist()] if name.endswith("conformal") else []
     return [np.ravel(part).tolist() for part in (dist.mean, dist.std, *widths)], {"loss": model.history_.loss}
 

@@ -30,6 +30,7 @@ RICH = (
     + kernels.Linear()
     + kernels.SpectralMixture(2, columns="day")
 )
+VECTORS = FRAME.assign(counts=list(np.random.default_rng(0).poisson(1, (len(Y), 6)))), Y
 CASES = {
     "exact": (partial(dkgp.GPRegressor, max_iter=3), TABLE),
     "exact, many kernels": (partial(dkgp.GPRegressor, RICH, mean="linear", max_iter=1), TABLE),
@@ -37,6 +38,8 @@ CASES = {
     "output_rank": (partial(dkgp.GPRegressor, output_rank=2, max_iter=1), (FRAME, np.column_stack([Y, Y**2, Y**3]))),
     "monotonic": (partial(dkgp.GPRegressor, monotonic={"day": 1}, max_iter=3, hyperparameters="point"), TABLE),
     "gradients": (partial(dkgp.GPRegressor, max_iter=1), TABLE),
+    "vectors": (partial(dkgp.GPRegressor, max_iter=1, hyperparameters="point"), VECTORS),
+    "tanimoto": (partial(dkgp.GPRegressor, kernels.Tanimoto("counts"), max_iter=1), VECTORS),
     "sparse": (partial(dkgp.GPRegressor, **FEW), TABLE),
     "vecchia": (partial(dkgp.GPRegressor, RICH, n_neighbors=4, n_inducing=5, max_iter=1), TABLE),
     "vecchia, classes": (partial(dkgp.GPClassifier, n_neighbors=4, max_iter=3), CLASSES),

@@ -49,7 +49,9 @@ class Laplace(LaplaceOptions):
         return [self.n_classes, repr(self.network), bool(self.standardize)]
 
     def outputs(self, data: Dataset, context: FitContext) -> list[Output]:
-        if self.prefit and (odd := next((column for column in context.columns if column.kind != "number"), None)):
+        if self.prefit and (
+            odd := next((column for column in context.columns if column.kind in ("level", "gap")), None)
+        ):
             raise ValueError(
                 f"Column {odd.position if odd.name is None else odd.name!r} of X has "
                 f"{'missing cells' if odd.kind == 'gap' else 'categories'}, but a prefit network gets X as it is. "

@@ -57,7 +57,7 @@ class NetworkFit:
     def run(self) -> FitResult:
         """Train on most rows. The others stop the training, and tune the prior and the noise."""
         own, data, context, runner = self.options, self.data, self.context, self._runner()
-        added = any(column.kind != "number" for column in context.columns)
+        added = any(column.kind in ("level", "gap") for column in context.columns)
         note = " X's categories and missing cells have each added a column." if added else ""
         head = self._head(weight_subset.try_out(runner, note).shape[1])
         if own.prefit:
