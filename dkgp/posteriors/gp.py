@@ -235,6 +235,10 @@ class GPPosterior(Posterior):
         known = self._processes[0].known_inputs
         return torch.cat([known[:2], nearby(known, 6, 0.0, torch.Generator().manual_seed(0))])
 
+    def _probe(self, x: Tensor) -> Predictive[Tensor]:
+        """On a process's hidden layer, the noise still reads the table's flags of missing cells, which `x` may lack."""
+        return self(x, latent=any(column >= x.shape[-1] for column in getattr(self._likelihood, "gaps", ())))
+
     def _probe_scale(self, saved: dict[str, Any]) -> Tensor:
         """Return the range of the targets, plus a little of the prior's spread, from which variances are subtracted."""
         process = self._processes[0]

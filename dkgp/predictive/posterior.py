@@ -169,9 +169,13 @@ class Posterior(ABC):
     def _probe_inputs(self) -> Tensor:
         """Return a few points whose predictions would reveal a wrong kernel or network after loading."""
 
+    def _probe(self, x: Tensor) -> Predictive[Tensor]:
+        """Return the predictions that a file keeps, and that `load` compares."""
+        return self(x)
+
     def _to_state(self) -> dict[str, Any]:
         x = self._probe_inputs()
-        probe = self(x)
+        probe = self._probe(x)
         return {"arguments": self._arguments(), "probe": {"x": x, "mean": probe.mean, "std": probe.std}}
 
     @classmethod
@@ -185,7 +189,7 @@ class Posterior(ABC):
 
     def _misfit(self, saved: dict[str, Any], tolerance: Tolerance) -> float:
         """Return the largest difference from the saved means and standard deviations, in units of the tolerance."""
-        now = self(saved["x"])
+        now = self._probe(saved["x"])
         found, wanted = torch.stack([now.mean, now.std]), torch.stack([saved["mean"], saved["std"]])
         if found.shape != wanted.shape:
             return math.inf

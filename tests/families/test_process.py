@@ -308,3 +308,11 @@ def test_standardize_says_that_it_has_no_effect(estimator):
     with pytest.warns(FutureWarning, match="standardize=False has no effect.*lengthscale"):
         raw = estimator(standardize=False, **options).fit(x, y)
     np.testing.assert_array_equal(raw.predict_dist(x).mean, estimator(**options).fit(x, y).predict_dist(x).mean)
+
+
+def test_a_wide_table_with_a_missing_cell_is_saved(tmp_path):
+    x = np.random.default_rng(0).normal(size=(20, 60))
+    y, x[3, 50] = x[:, 0].copy(), np.nan
+    model = dkgp.DeepKernelProcessRegressor(max_iter=2, n_inducing=6, n_draws=2).fit(x, y)
+    dkgp.save(model, tmp_path / "model")
+    np.testing.assert_allclose(dkgp.load(tmp_path / "model").predict(x, True), model.predict(x, True))
