@@ -13,6 +13,7 @@ from dkgp.estimators.base import Estimator
 from dkgp.estimators.classifier import Classifier
 from dkgp.estimators.regressor import Regressor
 from dkgp.families import Machine, Verbose, machine
+from dkgp.graphs import Graph
 
 
 class _MachineEstimator(Estimator):
@@ -21,7 +22,7 @@ class _MachineEstimator(Estimator):
     def gram_matrices(self, X: Any) -> np.ndarray:
         """Return each hidden Gram matrix at the m rows of `X`: `(layers, m, m)`, after an axis of any several outputs.
 
-        For the resnet it is the inducing points' low-rank term, for the mean over an image's locations.
+        Except for a dense machine it is the inducing points' low-rank term; for an image, that of its locations' mean.
         """
         x = self.encode(X)
         return per_output(machine.gram_matrices(self.model_ if isinstance(self.model_, list) else [self.model_], x))
@@ -33,30 +34,34 @@ class DeepKernelMachineRegressor(Regressor, _MachineEstimator):
     Its error bars are set by rows that the machine never saw. Several outputs each have their own machine.
 
     Args:
-        depth: For `"dense"`, the number of layers with the output layer. For `"resnet"`, the number of stages.
+        depth: For `"dense"`, the number of layers with the output layer. Otherwise the number of stages.
         n_inducing: For `"dense"`, the most inducing points; 128 by default. For `"resnet"`, one number for each stage,
-            or the first stage's, which later stages double; 16 by default.
+            or the first stage's, which later stages double; 16 by default. For `"graph"`, one number; by default 16,
+            or twice the classes if that is more.
         regularization: How strongly each Gram matrix is held to its kernel: one number, or one for each hidden layer or
             stage. `float("inf")` gives the NNGP. `"auto"` is a small one, with early stopping on held-out rows; a dense
-            machine that does not beat its NNGP on them gives way to that.
-        architecture: `"dense"`, or `"resnet"` for images.
+            or graph machine that does not beat its NNGP on them gives way to that.
+        architecture: `"dense"`; `"resnet"` for images; or `"graph"`, for which X is node numbers `(m, 1)`.
+        graph: The `dkgp.Graph` of `architecture="graph"`.
         kernel: One with a Gram form, for every layer, in the units of the Gram matrices. By default `"dense"` has RBF
-            kernels and a Matérn-5/2 output, and `"resnet"` has `NormalizedGaussian`.
-        blocks: The residual blocks in each stage. 3 gives the shape of ResNet-20.
+            kernels and a Matérn-5/2 output, `"resnet"` has `NormalizedGaussian`, and `"graph"` has `ArcCosine`.
+        blocks: The blocks in each stage, each of two convolutions. 3 gives the shape of ResNet-20.
         augment: Train the resnet on images that are shifted (`"crop"`), mirrored (`"flip"`), or both (`True`).
         stochastic: Stochastic kernel regularisation; see `models.GramLayer`.
         divergence: `"exact"`, or `"taylor"` for the second-order form of the regulariser.
         inducing_points: Rows like those of X, where a dense machine's inducing points start.
-        batch_size: The rows in a step: 512 for `"dense"` and 64 for `"resnet"`.
-        learning_rate: Adam's largest step size: 0.03 for `"dense"` and 0.02 for `"resnet"`; a third if warm.
+        batch_size: The rows in a step: 512 for `"dense"`, 64 for `"resnet"`, and all for `"graph"`.
+        learning_rate: Adam's largest step size: 0.03 for `"dense"`, 0.02 for `"resnet"` and 0.08 for `"graph"`; a third
+            if warm.
         warp: For skewed positive targets, model their logarithm (`"log"`), or a `"learned"` compromise between that and
             no warp. Predictions come back in the caller's units; the kernel and the noise are on the warped scale.
-        standardize: Whether the machine sees standardised columns or channels.
-        max_iter: The most training steps. By default 80 epochs for `"dense"` and 10 for `"resnet"`, within limits.
+        standardize: Whether the machine sees standardised columns, channels or node features.
+        max_iter: The most training steps. By default 80 epochs for `"dense"` and 10 for `"resnet"`, within limits;
+            and 300 steps for `"graph"`.
         max_time: A budget in seconds for the whole fit, which the schedule fills unless it stops early.
         warm_start: Go on training the last fit's machine, if enough rows are new to it.
         device: A torch device. The CPU by default.
-        dtype: The precision of the data blocks in training: by default float64, and float32 for the resnet.
+        dtype: The precision of the data blocks in training: by default float64 for `"dense"`, and otherwise float32.
         random_state: Seeds the starting values, the held-out rows and the minibatches. `None` is seed 0, so fits
             repeat.
         verbose: Show a progress bar. `"auto"` shows one for long work at a terminal or in a notebook.
@@ -94,6 +99,7 @@ class DeepKernelMachineRegressor(Regressor, _MachineEstimator):
         n_inducing: int | Sequence[int] | str = "auto",
         regularization: float | Sequence[float] | str = "auto",
         architecture: str = "dense",
+        graph: Graph | None = None,
         kernel: gpytorch.kernels.Kernel | None = None,
         blocks: int = 1,
         augment: bool | str = False,
@@ -121,28 +127,32 @@ class DeepKernelMachineClassifier(Classifier, _MachineEstimator):
     """A deep kernel machine with a logit for each class, or one for two classes, calibrated on rows it never saw.
 
     Args:
-        depth: For `"dense"`, the number of layers with the output layer. For `"resnet"`, the number of stages.
+        depth: For `"dense"`, the number of layers with the output layer. Otherwise the number of stages.
         n_inducing: For `"dense"`, the most inducing points; 128 by default. For `"resnet"`, one number for each stage,
-            or the first stage's, which later stages double; 16 by default.
+            or the first stage's, which later stages double; 16 by default. For `"graph"`, one number; by default 16,
+            or twice the classes if that is more.
         regularization: How strongly each Gram matrix is held to its kernel: one number, or one for each hidden layer or
             stage. `float("inf")` gives the NNGP. `"auto"` is a small one, with early stopping on held-out rows; a dense
-            machine that does not beat its NNGP on them gives way to that.
-        architecture: `"dense"`, or `"resnet"` for images.
+            or graph machine that does not beat its NNGP on them gives way to that.
+        architecture: `"dense"`; `"resnet"` for images; or `"graph"`, for which X is node numbers `(m, 1)`.
+        graph: The `dkgp.Graph` of `architecture="graph"`.
         kernel: One with a Gram form, for every layer, in the units of the Gram matrices. By default `"dense"` has RBF
-            kernels and a Matérn-5/2 output, and `"resnet"` has `NormalizedGaussian`.
-        blocks: The residual blocks in each stage. 3 gives the shape of ResNet-20.
+            kernels and a Matérn-5/2 output, `"resnet"` has `NormalizedGaussian`, and `"graph"` has `ArcCosine`.
+        blocks: The blocks in each stage, each of two convolutions. 3 gives the shape of ResNet-20.
         augment: Train the resnet on images that are shifted (`"crop"`), mirrored (`"flip"`), or both (`True`).
         stochastic: Stochastic kernel regularisation; see `models.GramLayer`.
         divergence: `"exact"`, or `"taylor"` for the second-order form of the regulariser.
         inducing_points: Rows like those of X, where a dense machine's inducing points start.
-        batch_size: The rows in a step: 512 for `"dense"` and 64 for `"resnet"`.
-        learning_rate: Adam's largest step size: 0.03 for `"dense"` and 0.02 for `"resnet"`; a third if warm.
-        standardize: Whether the machine sees standardised columns or channels.
-        max_iter: The most training steps. By default 80 epochs for `"dense"` and 10 for `"resnet"`, within limits.
+        batch_size: The rows in a step: 512 for `"dense"`, 64 for `"resnet"`, and all for `"graph"`.
+        learning_rate: Adam's largest step size: 0.03 for `"dense"`, 0.02 for `"resnet"` and 0.08 for `"graph"`; a third
+            if warm.
+        standardize: Whether the machine sees standardised columns, channels or node features.
+        max_iter: The most training steps. By default 80 epochs for `"dense"` and 10 for `"resnet"`, within limits;
+            and 300 steps for `"graph"`.
         max_time: A budget in seconds for the whole fit, which the schedule fills unless it stops early.
         warm_start: Go on training the last fit's machine, if enough rows are new to it.
         device: A torch device. The CPU by default.
-        dtype: The precision of the data blocks in training: by default float64, and float32 for the resnet.
+        dtype: The precision of the data blocks in training: by default float64 for `"dense"`, and otherwise float32.
         random_state: Seeds the starting values, the held-out rows and the minibatches. `None` is seed 0, so fits
             repeat.
         verbose: Show a progress bar. `"auto"` shows one for long work at a terminal or in a notebook.
@@ -182,6 +192,7 @@ class DeepKernelMachineClassifier(Classifier, _MachineEstimator):
         n_inducing: int | Sequence[int] | str = "auto",
         regularization: float | Sequence[float] | str = "auto",
         architecture: str = "dense",
+        graph: Graph | None = None,
         kernel: gpytorch.kernels.Kernel | None = None,
         blocks: int = 1,
         augment: bool | str = False,

@@ -17,20 +17,30 @@ from dkgp.data import Dataset, holdout
 from dkgp.exceptions import AccuracyWarning
 from dkgp.families.base import Family, form, resumable
 from dkgp.families.schedule import Schedule
+from dkgp.graphs import check_graph
 from dkgp.kernels.gram_form import layer_kernel
 from dkgp.kernels.summary import location_and_scale
 from dkgp.models import DeepKernelMachine
-from dkgp.models.limits import require_dense_machine, require_resnet_machine
+from dkgp.models.limits import require_dense_machine, require_graph_machine, require_resnet_machine
 from dkgp.models.machines import architectures
 from dkgp.models.machines.final import MOST_EXACT_ROWS, FinalGP
 from dkgp.models.machines.layers import DIVERGENCES, check_regularization
+from dkgp.models.machines.limit import LimitGP
 from dkgp.models.machines.model import AUGMENTATIONS
 from dkgp.solvers import FitResult, svgp
+from dkgp.solvers.nodes import check_nodes
 from dkgp.training import FitContext, History
 
-_SCHEDULES = {"dense": Schedule(512, 80, 1000, 8000), "resnet": Schedule(64, 10, 400, 20_000)}
-_REGULARIZATIONS, _RATES = {"dense": 1.0, "resnet": 0.01}, {"dense": 0.03, "resnet": 0.02}
-_DENSE_POINTS, _FIRST_STAGE_POINTS = 128, 16
+AnyGP = FinalGP | LimitGP
+
+_SCHEDULES = {
+    "dense": Schedule(512, 80, 1000, 8000),
+    "resnet": Schedule(64, 10, 400, 20_000),
+    "graph": Schedule(2**20, 300, 300, 300),  # a step visits every node, however small its batch
+}
+_REGULARIZATIONS = {"dense": 1.0, "resnet": 0.01, "graph": 1.0}
+_RATES = {"dense": 0.03, "resnet": 0.02, "graph": 0.08}
+_DENSE_POINTS, _FIRST_STAGE_POINTS, _GRAPH_POINTS = 128, 16, 16
 _START_SHARE, _FINAL_SHARE, _HURRIED_FINAL_SHARE = 0.1, 0.3, 0.75
 _SOAP_ROWS = 600
 # A machine whose training rows' misfit stays above this share of its start's may have collapsed. It has, if it is
@@ -51,6 +61,7 @@ class Machine(Family):
     augment: Any
     stochastic: bool
     divergence: str
+    graph: Any = None
 
     def check(self) -> None:
         super().check()
@@ -60,17 +71,24 @@ class Machine(Family):
         check_choice("augment", self.augment, AUGMENTATIONS)
         check_count("blocks", self.blocks)
         require_dense_machine(check_count("depth", self.depth), 0, 0, torch.device("cpu"))
-        if self._dense and self.augment:
+        if self._on_graph and self.graph is None:
+            raise ValueError("architecture='graph' needs a graph. Pass graph=dkgp.Graph(edges, features).")
+        if self.graph is not None and check_graph(self.graph) and not self._on_graph:
+            raise ValueError(f"graph is given, but architecture is {self.architecture!r}. Pass architecture='graph'.")
+        if not self._resnet and self.augment:
             raise ValueError("augment applies to images under architecture='resnet'. Leave it as False.")
         if not self._dense and self.inducing_points is not None:
-            raise ValueError(
-                "inducing_points applies to architecture='dense'. The resnet cuts its own from the images."
+            source = (
+                "graph machine takes its own from the nodes"
+                if self._on_graph
+                else "resnet cuts its own from the images"
             )
+            raise ValueError(f"inducing_points applies to architecture='dense'. The {source}.")
         if self._auto:
             check_auto(self, "regularization")
         for weight in self._regularizations():
             check_regularization(weight)
-        if self._dense or isinstance(self.n_inducing, str):
+        if not self._resnet or isinstance(self.n_inducing, str):
             check_auto(self, "n_inducing")
         else:
             for size in _per_layer("n_inducing", self.n_inducing, self.depth, "stages"):
@@ -80,7 +98,11 @@ class Machine(Family):
 
     @property
     def flattens_images(self) -> bool:
-        return self._dense
+        return not self._resnet
+
+    @property
+    def reads_nodes(self) -> bool:
+        return self._on_graph
 
     @property
     def skips_unchanged_refit(self) -> bool:
@@ -89,11 +111,14 @@ class Machine(Family):
     def structure(self) -> list[Any]:
         layers = self.architecture, self.depth, self.blocks, self.n_inducing, self.regularization, self.divergence
         plain = [np.asarray(value).tolist() for value in (*layers, self.stochastic, self.standardize)]
-        return [form(self.likelihood), plain, form(self.kernel)]
+        return [form(self.likelihood), plain, form(self.kernel), *[repr(self.graph)] * self._on_graph]
 
     def _prepared(self, rows: Dataset) -> Dataset:
         if self._dense:
             return rows.oriented()
+        if self._on_graph:
+            self.graph._nodes(rows.x)
+            return rows
         architectures.check_images(rows.x.shape[1:], self.depth)
         return rows
 
@@ -101,10 +126,10 @@ class Machine(Family):
         """Train on most rows. The others set the confidence, and under `"auto"` decide what to keep."""
         previous = resumable(previous, data, context.validation)
         weights = [float(weight) for weight in self._regularizations()]
-        at_limit, seen = self._dense and all(map(math.isinf, weights)), previous.seen if previous else None
+        at_limit, seen = self._has_limit and all(map(math.isinf, weights)), previous.seen if previous else None
         split = holdout.split(data, self.likelihood, context.seed, seen, context.validation is None and not at_limit)
         held, sample = context.validation or split.validation(data), data.sample()
-        count, most = int(data.total(len(split.training))[0]), _FIRST_ROWS if self._dense else _FIRST_IMAGES
+        count, most = int(data.total(len(split.training))[0]), _FIRST_IMAGES if self._resnet else _FIRST_ROWS
         self._require_room(data.x, len(split.training))
         first, history = data.take(split.training[:most]).sample(most).tensors, History()
 
@@ -125,28 +150,51 @@ class Machine(Family):
                 rows = data.take(split.training) if len(split.held) else data
                 history = self._train(model, rows, len(data.x), replace(context, validation=held), bool(previous))
 
-        final = FinalGP(model, data, context)
+        final = FinalGP(model, data, context) if trains or previous else self._untrained(model, data, context)
         diagnostics: dict[str, Any] = {"held_out_rows": len(held.x) if held else 0}
         if held and trains:
-            contest = self._auto and self._dense and not previous
+            contest = self._auto and self._has_limit and not previous
             doubted = contest or data.collect(not model.validation_loss(*first) < _PROGRESS * before)[0]
-            rival, validation = FinalGP(start, data, context) if doubted else None, context.validation or split.held
+            rival = (self._untrained if contest else FinalGP)(start, data, context) if doubted else None
+            validation = context.validation or split.held
             final, scores = _calibrated(final, rival, contest, split.training, validation, held)
             diagnostics["held_out_log_likelihood"] = (held.weights / held.weights.sum() @ scores).item()
         (posterior, evidence, accuracy), moved = final.solve(), bool(previous) or (trains and final.model is model)
         diagnostics |= {
             "inference": "exact" if final.exact else "variational",
-            "regularization": weights if moved or not self._dense else [math.inf] * len(weights),
+            "regularization": weights if moved or not self._has_limit else [math.inf] * len(weights),
             "n_inducing": model.output.n_inducing,
             "jitter": accuracy["jitter"],
             "recoveries": history.recoveries,
         }
+        if isinstance(final, LimitGP):
+            diagnostics |= accuracy | check_nodes(final.kernel)
         result = FitResult(posterior, evidence, diagnostics, final.kernel, final.likelihood, history)
         return replace(result, attributes={"model_": final.model.eval()}, seen=split.seen if moved else None)
 
     @property
     def _dense(self) -> bool:
         return self.architecture == "dense"
+
+    @property
+    def _resnet(self) -> bool:
+        return self.architecture == "resnet"
+
+    @property
+    def _on_graph(self) -> bool:
+        return self.architecture == "graph"
+
+    @property
+    def _has_limit(self) -> bool:
+        """Whether the NNGP is at hand without training."""
+        return self._dense or (self._on_graph and self.kernel is None)
+
+    def _untrained(self, model: DeepKernelMachine, data: Dataset, context: FitContext) -> AnyGP:
+        """Return the GP of a machine that has not been trained, which is its NNGP if that is at hand."""
+        if not (self._on_graph and self._has_limit):
+            return FinalGP(model, data, context)
+        kernel = architectures.graph_limit(self.graph, self.depth * self.blocks)
+        return LimitGP(model, kernel, self.likelihood, data, context)
 
     @property
     def _auto(self) -> bool:
@@ -160,11 +208,17 @@ class Machine(Family):
         first = unless_auto(self.n_inducing, _FIRST_STAGE_POINTS)
         return list(map(int, first if hasattr(first, "__len__") else [first * 2**stage for stage in range(self.depth)]))
 
+    def _graph_points(self) -> int:
+        return int(unless_auto(self.n_inducing, max(_GRAPH_POINTS, 2 * self.likelihood.n_latent)))
+
     def _batch_size(self, rows: int) -> int:
         return min(rows, unless_auto(self.batch_size, _SCHEDULES[self.architecture].batch_size))
 
     def _require_room(self, x: Tensor, rows: int) -> None:
-        if not self._dense:
+        if self._on_graph:
+            points, layers = self._graph_points(), architectures.CONVOLUTIONS * self.depth * self.blocks
+            require_graph_machine(layers, points, self.graph.n_nodes, x.device)
+        elif self._resnet:
             points = self._stage_sizes()[-1]
             require_resnet_machine(self._stage_sizes(), self.blocks, x.shape, self._batch_size(rows), x.device)
         else:
@@ -178,15 +232,18 @@ class Machine(Family):
         if not location_and_scale(rows.y, rows.weights)[2]:
             return False  # a constant target would only shrink every interval to nothing
         if at_limit:  # under an exact GP, the start is already the best NNGP
-            return not self.likelihood.is_gaussian or len(rows.x) > MOST_EXACT_ROWS
-        if not has_validation and not (self._auto and self._dense):
+            return self._dense and (not self.likelihood.is_gaussian or len(rows.x) > MOST_EXACT_ROWS)
+        if not has_validation and not (self._auto and self._has_limit):
             warn(f"{len(rows.x)} row(s) are too few to check a machine's error bars. Add rows.", AccuracyWarning)
             return True
         return has_validation
 
     def _new(self, weights: list[float], rows: Dataset, context: FitContext) -> DeepKernelMachine:
         gram, given = {"divergence": self.divergence, "stochastic": self.stochastic}, (rows, self.likelihood, weights)
-        if not self._dense:
+        if self._on_graph:
+            shape = self.graph, self._graph_points(), self.blocks
+            return architectures.on_graph(*given, *shape, self.kernel, self.standardize, gram)
+        if self._resnet:
             return architectures.resnet(*given, self._stage_sizes(), self.blocks, self.kernel, self.standardize, gram)
         points = unless_auto(self.n_inducing, _DENSE_POINTS)
         points = int(points) if self.inducing_points is None else self.inducing_points
@@ -222,7 +279,7 @@ class Machine(Family):
     def _reserve(self, whole: float, left: float) -> float:
         """Return the seconds to keep for the final GP, of those `left`, if a run on all rows takes `whole`."""
         # It costs about this many such runs: in a hurry, and at ease.
-        least, runs = (1.3, 1.3) if not self._dense else (1.5, 12) if self.likelihood.is_gaussian else (4, 60)
+        least, runs = (1.3, 1.3) if self._resnet else (1.5, 12) if self.likelihood.is_gaussian else (4, 60)
         hurried = min(0.3 + least * whole, _HURRIED_FINAL_SHARE * left)
         return max(hurried, min(0.3 + runs * whole, _FINAL_SHARE * left))
 
@@ -235,8 +292,8 @@ def gram_matrices(models: list[DeepKernelMachine], x: Tensor) -> list[Tensor]:
 
 
 def _calibrated(
-    final: FinalGP, rival: FinalGP | None, contest: bool, training: Tensor, validation: Dataset | Tensor, held: Dataset
-) -> tuple[FinalGP, Tensor]:
+    final: AnyGP, rival: AnyGP | None, contest: bool, training: Tensor, validation: Dataset | Tensor, held: Dataset
+) -> tuple[AnyGP, Tensor]:
     """Return the machine's calibrated GP, or else its start's, and the log densities of the held-out rows.
 
     In a `contest` the machine must beat its start, the NNGP, by a standard error. Otherwise it must not have collapsed.

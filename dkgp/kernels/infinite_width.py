@@ -8,12 +8,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from dkgp.infinite import Activation, Sequential
+from dkgp._checks import check_auto, unless_auto
+from dkgp.graphs import Graph, NodeMatrix, check_graph
+from dkgp.infinite import Activation, Sequential, nodes
+from dkgp.infinite.aggregate import require_no_graph
 from dkgp.infinite.evaluation import Limit
 from dkgp.infinite.layers import Weighted
 from dkgp.infinite.network import as_network
 from dkgp.kernels.base import LENGTHSCALE_WIDTH, VARIANCE_WIDTH, Columns, Hyperparameter, Kernel, Typical, Values
 from dkgp.kernels.network import NetworkKernel
+from dkgp.kernels.nodes import MayReadNodes
 from dkgp.kernels.summary import DataSummary, by_channel
 
 # Widths of the weak priors around the network's own scales, in natural-log units.
@@ -35,25 +39,32 @@ def _scales(net: Sequential) -> dict[str, list[float]]:
     return {"weight_std": [layer.weight_std for layer in net.weighted], "bias_std": biases}
 
 
-class _Infinite(NetworkKernel):
+class _Infinite(NetworkKernel, MayReadNodes):
     weight_std = _PerLayer()
     bias_std = _PerLayer()
     column_scales = Hyperparameter(per_column=True)
     center: Tensor | None
     scale: Tensor | None
+    # Whether a model has had the graph's features standardised.
+    standardized: Tensor
     _tangent: ClassVar[bool]
+    # The kernel between the graph's nodes, after what it depends on.
+    _kept: tuple[Any, NodeMatrix | None] = None, None
 
     def __init__(
         self,
         net: Sequential,
         input_shape: Sequence[int] | None = None,
         *,
+        graph: Graph | None = None,
+        n_inducing: int | str = "auto",
         variance: Values = None,
         column_scales: bool | Values = False,
         columns: Columns = None,
         **options: Any,
     ) -> None:
-        self.architecture = as_network(net)
+        self.architecture, self.graph, self.n_inducing = as_network(net), graph, n_inducing
+        self._check_graph(input_shape is not None, column_scales is not False)
         scales = {name: values for name, values in _scales(self.architecture).items() if values}
         if "bias_std" not in scales:
             others = {name: one for name, one in self.declared.items() if name != "bias_std"}
@@ -67,6 +78,25 @@ class _Infinite(NetworkKernel):
         self._limits: dict[tuple[int, ...], Limit] = {}
         if self.input_shape is not None:
             self._limit(self.input_shape)
+        if graph is not None:
+            self.register_buffer("standardized", torch.tensor(False))
+            for scale in self.inner_parameters():  # a change in one would need another pass over the whole graph
+                scale.requires_grad_(False)
+
+    def _check_graph(self, has_shape: bool, has_column_scales: bool) -> None:
+        check_auto(self, "n_inducing")
+        if self.graph is None:
+            require_no_graph(self.architecture)
+            if self.n_inducing != "auto":
+                raise ValueError(
+                    "n_inducing counts a graph's inducing nodes. Pass graph= too, or give it to the model."
+                )
+            return
+        check_graph(self.graph)
+        if has_shape or self.architecture.takes_images:
+            raise ValueError("With a graph, each node is a vector. Drop input_shape, and net's layers for images.")
+        if has_column_scales:
+            raise ValueError("column_scales cannot be used with a graph. Scale the Graph's features instead.")
 
     @property
     def net(self) -> Sequential:
@@ -82,6 +112,10 @@ class _Infinite(NetworkKernel):
         return self.architecture.replacing(rescaled)
 
     def place(self, data: DataSummary) -> None:
+        if self.graph is not None:
+            self.check_column(data)
+            self.standardized = self.standardized | data.standardize
+            return
         self.input_shape = self.input_shape or data.image
         shape = self.shape_of(data.x.shape[1])
         if self.center is None and data.standardize:
@@ -97,7 +131,21 @@ class _Infinite(NetworkKernel):
         }
 
     def cost(self, shape: tuple[int, ...]) -> float:
-        return self._limit(shape).needs.work
+        return self._limit(shape).needs.work if self.graph is None else 0.0  # on a graph, an entry is looked up
+
+    def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
+        return super().covariance(x1, x2, diag) if self.graph is None else self.between_nodes(x1, x2, diag)
+
+    def node_matrix(self) -> NodeMatrix:
+        assert self.graph is not None
+        standardize, device = bool(self.standardized), self.standardized.device
+        key, (known, matrix) = (self._variances().tolist(), self.n_inducing, standardize, device), self._kept
+        if matrix is None or key != known:
+            count = self.graph.n_nodes
+            points = min(count, unless_auto(self.n_inducing, nodes.default_points(count, self._tangent)))
+            matrix = nodes.between_nodes(self.net, self.graph, self._tangent, points, standardize, device)
+            self._kept = key, matrix
+        return matrix
 
     def identity(self) -> Iterator[str | Tensor]:
         yield from (*super().identity(), repr(self.architecture))
@@ -110,7 +158,8 @@ class _Infinite(NetworkKernel):
 
     def extra_repr(self) -> str:
         layers = " ".join(type(layer).__name__ for layer in self.architecture.parts())
-        return f"<{layers}>, {super().extra_repr()}"
+        where = "" if self.graph is None else f" on {self.graph!r}"
+        return f"<{layers}>{where}, {super().extra_repr()}"
 
     def _limit(self, shape: tuple[int, ...]) -> Limit:
         if shape not in self._limits:
@@ -143,6 +192,10 @@ class NNGP(_Infinite):
     Args:
         net: An `infinite.Sequential`. Its scales are where fitting starts.
         input_shape: The `(channels, height, width)` of each flat row. An estimator that is given images fills it in.
+        graph: A `dkgp.Graph`, for a `net` with `Aggregate` layers. The kernel then reads one column of node numbers,
+            and the network sees those nodes' features. Fitting changes only `variance`.
+        n_inducing: With a graph, the number of inducing nodes in a Nyström approximation; that of all its nodes is
+            exact. `"auto"` is exact up to 5,000 nodes, and then takes 1,024, or fewer on a very large graph.
         variance: The output scale. `None` is 1 alone or with `standardize=False`, and otherwise the target's variance.
         column_scales: `True` also fits a factor for each input column (ARD). Numbers are where those factors start;
             outside dkgp's models, give one for each column.
@@ -163,6 +216,10 @@ class NTK(_Infinite):
     Args:
         net: An `infinite.Sequential`. Its scales are where fitting starts.
         input_shape: The `(channels, height, width)` of each flat row. An estimator that is given images fills it in.
+        graph: A `dkgp.Graph`, for a `net` with `Aggregate` layers. The kernel then reads one column of node numbers,
+            and the network sees those nodes' features. Fitting changes only `variance`.
+        n_inducing: With a graph, the number of inducing nodes in a Nyström approximation; that of all its nodes is
+            exact. `"auto"` is exact up to 5,000 nodes, and then takes 1,024, or fewer on a very large graph.
         variance: The output scale. `None` is 1 alone or with `standardize=False`, and otherwise the target's variance.
         column_scales: `True` also fits a factor for each input column (ARD). Numbers are where those factors start;
             outside dkgp's models, give one for each column.

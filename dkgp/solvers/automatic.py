@@ -8,6 +8,7 @@ import torch
 from dkgp import linalg
 from dkgp.data import Dataset
 from dkgp.gp.exact import exact_memory
+from dkgp.kernels.nodes import node_kernels
 from dkgp.likelihoods import Beliefs, Likelihood
 from dkgp.posteriors.exact import ExactPosterior
 from dkgp.posteriors.inducing import ROWS_AT_ONCE
@@ -115,8 +116,11 @@ class Automatic(Vecchia):
         return data.once(rival)
 
 
-def outgrown(rows: int, added: int) -> int | None:
-    """Return the limit on an exact GP that so many added rows would pass, if any."""
+def outgrown(exact: ExactPosterior, added: int) -> int | None:
+    """Return the limit on an exact GP that so many added rows would pass, if any. Node numbers have no neighbours."""
+    if node_kernels(prior_of(exact._processes[0]).kernel):
+        return None
+    rows = exact.n_rows
     limit = sgpr.MOST_POINTS if rows <= sgpr.MOST_POINTS else _MOST_EXACT
     return limit if rows + added > limit else None
 

@@ -19,6 +19,7 @@ from dkgp.kernels.evaluation import diagonal
 from dkgp.likelihoods import Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.likelihoods.classes import Classes
+from dkgp.likelihoods.compressed import CompressedSoftmax
 from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.inducing import ROWS_AT_ONCE, Inducing, add_outer, choose_points, factor_at, project, root_of
 from dkgp.posteriors.process import Prior
@@ -30,12 +31,21 @@ _MOST_POINTS, _FEWEST_POINTS = 1536, 32
 _TRAINING_SHARE = 0.3
 # The noise variances that are tried, as shares of the prior variance.
 _NOISES = [10 ** (step / 2) for step in range(-14, 3)]
+_POWERS = 1.0, 0.75, 0.5
 _VALIDATION_ROWS = 4096
 
 
 @dataclass(frozen=True)
 class LabelRegression(SVGP):
-    """SVGP's hyperparameters, with a posterior from regression on the labels."""
+    """SVGP's hyperparameters, with a posterior from regression on the labels.
+
+    Args:
+        compress: Whether the rows that are left out also choose the power of a `CompressedSoftmax`.
+    """
+
+    compress: bool = False
+
+    name = SVGP.name
 
     def fit(self, prior: GPPrior, likelihood: Likelihood, data: Dataset, context: FitContext) -> FitResult:
         data = data.canonical()
@@ -46,8 +56,19 @@ class LabelRegression(SVGP):
                 inducing = int(0.95 * inducing)
             inducing = min(inducing, self.max_inducing or inducing)
         means, classes = list(model.latents[0].means), cast(Classes, model.likelihood)
+        if self.compress and classes.n_latent > 1:
+            classes = CompressedSoftmax(classes.n_classes).to(data.x.device)
         solution = regress_labels(model.kernel, means, classes, data, inducing, context.generator())
         return FitResult(*solution, model.kernel, classes, history)
+
+
+def _choose_power(likelihood: CompressedSoftmax, levels: Tensor, left_out: Beliefs, weights: Tensor) -> None:
+    def score(power: float) -> float:
+        likelihood.power.fill_(power)
+        return likelihood.best_size(levels, left_out, weights, [0.0])[0]
+
+    likelihood.levels.copy_(levels)
+    likelihood.power.fill_(max(_POWERS, key=score))
 
 
 def require_labels(rows: int, classes: int, device: torch.device) -> None:
@@ -102,6 +123,8 @@ def regress_labels(
         change, variance = (fit - leverage * own) / (1 - leverage), noise * reach[:, None] / (1 - leverage)
         trials.append((noise, Beliefs(left.y, change, (variance + missed[:, None]).expand_as(change))))
     noise, left_out = max(trials, key=lambda trial: likelihood.best_size(levels, trial[1], left.weights, [0.0])[0])
+    if isinstance(likelihood, CompressedSoftmax):
+        _choose_power(likelihood, levels, left_out, left.weights)
     _, size, spread = likelihood.best_size(levels, left_out, left.weights)
     likelihood.spread.fill_(spread)
 

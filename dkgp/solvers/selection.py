@@ -9,7 +9,8 @@ from dkgp.data import Dataset
 from dkgp.gp.exact import MEMORY_REMEDY
 from dkgp.kernels import DeepKernel
 from dkgp.kernels.network import NetworkKernel
-from dkgp.likelihoods import Likelihood
+from dkgp.kernels.nodes import node_kernels
+from dkgp.likelihoods import Bernoulli, Likelihood, Softmax
 from dkgp.solvers import dense, sgpr, two_stage
 from dkgp.solvers.automatic import Automatic
 from dkgp.solvers.base import Cost, Problem, Solver, gaussian
@@ -17,6 +18,7 @@ from dkgp.solvers.cg import CG
 from dkgp.solvers.cholesky import Cholesky
 from dkgp.solvers.grouped import for_groups
 from dkgp.solvers.mixed import Mixed
+from dkgp.solvers.nodes import for_labelled_nodes
 from dkgp.solvers.svgp import SVGP
 from dkgp.solvers.vecchia import Vecchia
 from dkgp.training import FitContext
@@ -61,6 +63,8 @@ def select(
     reason, inducing = "it was asked for", "n_inducing" in asked or "inducing_points" in asked
     if inference == "auto" and "n_neighbors" in asked:
         inference, reason = "vecchia", "neighbours were asked for"
+    elif inference == "auto" and node_kernels(kernel) and isinstance(problem.likelihood, Bernoulli | Softmax):
+        inference, reason = for_labelled_nodes(kernel), "the rows are a graph's nodes, with classes"
     elif inference == "auto" and (found := for_groups(problem, kernel, asked)):
         inference, reason = found
     elif inference == "auto" and not inducing and _needs_trials(problem, kernel, context):
@@ -76,6 +80,10 @@ def select(
     elif inference == "auto":
         inference, reason = context.decide("solver", lambda: _automatic(problem, kernel, inducing, context))
     solver = _named(inference) if isinstance(inference, str) else inference
+    if isinstance(solver, Vecchia) and node_kernels(kernel):
+        raise ValueError(
+            "inference='vecchia' needs distances, which node numbers lack. Use 'auto', without n_neighbors."
+        )
     if (cost := solver.cost(problem)) is None:
         gaussian(solver, problem.likelihood)
         raise ValueError(f"inference={solver!r} cannot serve {problem.n_rows:,} rows of this kind. Use 'auto'.")
@@ -94,11 +102,12 @@ def _needs_trials(problem: Problem, kernel: Any, context: FitContext) -> bool:
         return False
     if problem.n_shards > 1 and problem.n_rows * width > _MOST_GATHERED:
         return False
-    return not _is_costly(kernel, context)
+    return not _is_costly(kernel, context) and not node_kernels(kernel)
 
 
 def _is_costly(kernel: Any, context: FitContext) -> bool:
-    has_network = kernel is not None and any(isinstance(part, DeepKernel | NetworkKernel) for part in kernel.modules())
+    parts = set(() if kernel is None else kernel.modules()).difference(node_kernels(kernel))
+    has_network = any(isinstance(part, DeepKernel | NetworkKernel) for part in parts)
     return has_network or bool(two_stage.expensive_parts(kernel, context))
 
 

@@ -33,7 +33,7 @@ _SUBSET_WORK = 2.5e-4
 _FEWEST_ROWS = 24
 _SUBSET_SHARE = 0.3
 # With a handful of parameters, Adam can take few and large steps.
-_SCHEDULE = 40, 0.2
+SCHEDULE = 40, 0.2
 
 
 def expensive_parts(kernel: Any, context: FitContext) -> dict[Any, float]:
@@ -80,7 +80,7 @@ class TwoStage(Solver):
         for name in names:
             first.kernel.get_parameter(name).requires_grad_(False)
         rest = replace(context, max_iter=context.max_iter and context.max_iter - len(first.history))
-        fit = solver.with_options(schedule=_SCHEDULE).fit(replace(prior, kernel=first.kernel), likelihood, data, rest)
+        fit = solver.with_options(schedule=SCHEDULE).fit(replace(prior, kernel=first.kernel), likelihood, data, rest)
         for name in names:
             fit.kernel.get_parameter(name).requires_grad_(True)
         history, size = History(), min(size, len(data.x))
@@ -98,7 +98,7 @@ class TwoStage(Solver):
         some = data.take(torch.randperm(len(data.x), generator=context.generator())[:size])
         context = replace(context.share(_SUBSET_SHARE), max_iter=context.max_iter and context.max_iter // 2)
         adam = {name: getattr(self.inner, name, "auto") for name in ("batch_size", "learning_rate")}
-        variational = SVGP(max_inducing=max(_FEWEST_ROWS, size // 2), schedule=_SCHEDULE).with_options(**adam)
+        variational = SVGP(max_inducing=max(_FEWEST_ROWS, size // 2), schedule=SCHEDULE).with_options(**adam)
         with quietly():  # only its scales are kept, and the fit on all rows speaks for itself
             return (Cholesky() if likelihood.is_gaussian else variational).fit(prior, likelihood, some, context)
 

@@ -1,4 +1,4 @@
-"""The two standard machines, built to suit data."""
+"""The standard machines, built to suit data."""
 
 import copy
 import math
@@ -9,14 +9,16 @@ import gpytorch
 import torch
 from torch import Tensor
 
-from dkgp import kernels
+from dkgp import infinite, kernels
 from dkgp.data import Dataset
 from dkgp.gp.start import function_size, variational_gp
+from dkgp.graphs import Graph
 from dkgp.kernels.gram_form import layer_kernel, leaves
 from dkgp.kernels.summary import Column, DataSummary, location_and_scale
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.models.machines.convolution import ConvLayer, PatchLayer, PoolLayer
-from dkgp.models.machines.kernel import LimitKernel
+from dkgp.models.machines.graph import GraphConvLayer, NodeLayer
+from dkgp.models.machines.kernel import Inputs, LimitKernel
 from dkgp.models.machines.layers import GramLayer, KernelLayer, MachineLayer, NormLayer, SkipLayer
 from dkgp.models.machines.model import DeepKernelMachine
 from dkgp.models.machines.output import FreeOutputLayer
@@ -27,6 +29,8 @@ from dkgp.models.processes.start import coarse_to_fine
 # Without a bias, an angular kernel's functions could only grow in proportion to the input (Milsom et al. 2023).
 _BIAS = 0.1
 _SAMPLED_IMAGES = 512
+# The graph convolutions in a block, which are as many as a resnet's.
+CONVOLUTIONS = 2
 # A stronger regularisation holds a Gram matrix too near its kernel for decorrelated features to be a good start.
 _WEAK = 1.0
 
@@ -118,7 +122,13 @@ def resnet(
     # One bias is enough to keep the function from only scaling with the image, and it is cheapest at the end.
     last = nonlinearity if kernel else kernels.NormalizedGaussian(bias=1.0).requires_grad_(False)
     layers += [KernelLayer(last), PoolLayer(), gram(before, regularizations[-1])]
+    return _under_linear_output(_patches(rows.x, sizes[0], standardize), layers, before, rows, likelihood)
 
+
+def _under_linear_output(
+    inputs: Inputs, layers: list[MachineLayer], size: int, rows: Dataset, likelihood: Likelihood
+) -> DeepKernelMachine:
+    """Build the machine whose functions are linear in the last layer's features, at its `size` inducing points."""
     scale = function_size(likelihood, rows.y, rows.weights)
     if likelihood.is_classifier:
         level = likelihood.base_rates(rows.y, rows.weights)
@@ -126,8 +136,7 @@ def resnet(
         level = location_and_scale(rows.y, rows.weights)[0]
         if likelihood.is_gaussian and likelihood.is_learned:
             likelihood = Gaussian(0.3 * scale**2, learned=True, floor=1e-8 * scale**2)
-    output = FreeOutputLayer(before, likelihood.n_latent, kernels.Linear(), level, 2 * scale)
-    inputs = _patches(rows.x, sizes[0], standardize)
+    output = FreeOutputLayer(size, likelihood.n_latent, kernels.Linear(), level, 2 * scale)
     return DeepKernelMachine(inputs, layers, output, copy.deepcopy(likelihood), n_rows=len(rows.x)).to(rows.x.device)
 
 
@@ -142,3 +151,41 @@ def _patches(images: Tensor, count: int, standardize: bool) -> PatchLayer:
     picks = torch.multinomial(windows.var((2, 3)).sum(1) + 1e-9 * spread.square().sum(), count, replacement=True)
     patches = windows[picks] + 0.3 * spread[:, None, None] * torch.randn_like(windows[picks])
     return PatchLayer(patches, *((center, spread) if standardize else ()))
+
+
+def on_graph(
+    rows: Dataset,
+    likelihood: Likelihood,
+    regularizations: Sequence[float],
+    graph: Graph,
+    size: int,
+    blocks: int,
+    kernel: gpytorch.kernels.Kernel | None,
+    standardize: bool,
+    gram_options: dict[str, Any],
+) -> DeepKernelMachine:
+    """Build stages of graph convolutions on `size` inducing points, with a regularisation for each stage."""
+
+    def nonlinearity(bias: float) -> KernelLayer:
+        return KernelLayer(_own_copy(kernel) if kernel else kernels.ArcCosine(bias=bias).requires_grad_(False))
+
+    def gram(weight: float) -> GramLayer:
+        return GramLayer(size, weight, normalize=True, **gram_options)
+
+    layers: list[MachineLayer] = [nonlinearity(_BIAS)]
+    for weight in regularizations:
+        for _ in range(CONVOLUTIONS * blocks):
+            layers += [GraphConvLayer(graph, size), gram(weight), nonlinearity(0.0)]
+    layers.append(gram(regularizations[-1]))
+    # Nodes often have equal features, and noise tells their inducing points apart.
+    points = graph._inputs(standardize, torch.device("cpu"))[torch.randint(graph.n_nodes, (size,))]
+    points += 0.3 * (points.square().mean().sqrt() or 1.0) * torch.randn_like(points)
+    return _under_linear_output(NodeLayer(graph, points, standardize), layers, size, rows, likelihood)
+
+
+def graph_limit(graph: Graph, blocks: int) -> kernels.NNGP:
+    """Return the NNGP kernel of `on_graph`'s default layers, with that many blocks in all, up to a factor."""
+    convolution = infinite.Residual([infinite.Aggregate(), infinite.Dense()], infinite.Dense())
+    hidden = [convolution, infinite.ReLU()] * (CONVOLUTIONS * blocks)
+    first = infinite.Dense(bias_std=math.sqrt(_BIAS))
+    return kernels.NNGP(infinite.Sequential(first, infinite.ReLU(), *hidden, infinite.Dense()), graph=graph)

@@ -13,8 +13,8 @@ from dkgp.gp.means import constant
 from dkgp.kernels import DeepKernel
 from dkgp.likelihoods.base import Beliefs
 from dkgp.models.deep.posterior import DeepPosterior, embed
+from dkgp.models.machines.graph import NodeFeatures
 from dkgp.models.machines.kernel import InducingFeatures
-from dkgp.models.processes.layers import jittered
 from dkgp.solvers import SVGP, Cholesky, GPPrior, Solution, selection, svgp
 from dkgp.training import FitContext
 
@@ -47,9 +47,8 @@ class FinalGP:
         self.exact = dense and selection.is_exact("auto", self.likelihood, rows, MOST_EXACT_ROWS)[0]
         if not dense:
             network = self.kernel.network
-            assert isinstance(network, InducingFeatures)
-            lower = torch.linalg.cholesky(jittered(network.blocks(self._probes)))
-            self._points = torch.nn.functional.pad(lower, (0, 1))
+            assert isinstance(network, InducingFeatures | NodeFeatures)
+            self._points = torch.nn.functional.pad(network.lower(self._probes), (0, 1))
         elif not self.exact:
             self._points = self.kernel.inputs.points
 

@@ -10,14 +10,20 @@ from torch import Tensor, nn
 
 from dkgp import gram, linalg
 from dkgp._state import standard_normal
+from dkgp.graphs import LowRank
 from dkgp.kernels.base import LENGTHSCALE_WIDTH, Hyperparameter, Kernel, Typical
+from dkgp.kernels.deep import DeepKernel
 from dkgp.kernels.evaluation import diagonal
 from dkgp.kernels.features import Features, nystrom
 from dkgp.kernels.gram_form import of_gram, on_blocks
+from dkgp.kernels.nodes import MayReadNodes
 from dkgp.kernels.summary import DataSummary
 from dkgp.models.machines.convolution import PatchLayer
+from dkgp.models.machines.graph import NodeFeatures, NodeLayer
 from dkgp.models.machines.layers import MachineLayer, run
 from dkgp.models.processes.layers import JITTER, InputLayer, jittered, waves
+
+Inputs = InputLayer | PatchLayer | NodeLayer
 
 _WAVES = 512
 # Two images count as one if their features differ by less than this, which is far above rounding error.
@@ -132,11 +138,7 @@ class InducingFeatures(nn.Module):
     """A machine as a network. It gives each input the whitened row L⁻¹ k of the output kernel, and then √s."""
 
     def __init__(
-        self,
-        inputs: InputLayer | PatchLayer,
-        layers: Sequence[MachineLayer],
-        kernel: gpytorch.kernels.Kernel,
-        dtype: torch.dtype,
+        self, inputs: Inputs, layers: Sequence[MachineLayer], kernel: gpytorch.kernels.Kernel, dtype: torch.dtype
     ) -> None:
         super().__init__()
         self.inputs, self.layers, self.kernel, self.precision = inputs, nn.ModuleList(layers), kernel, dtype
@@ -145,6 +147,10 @@ class InducingFeatures(nn.Module):
         """Return the output kernel's blocks at the inputs."""
         return on_blocks(self.kernel, run(self.layers, first_blocks(self.inputs, x, self.precision))[0])
 
+    def lower(self, x: Tensor) -> Tensor:
+        """Return L, given any inputs."""
+        return torch.linalg.cholesky(jittered(self.blocks(x)))
+
     def forward(self, x: Tensor) -> Tensor:
         blocks = self.blocks(x)
         rows = linalg.Factor(linalg.cholesky(jittered(blocks))[0]).solve(blocks.ti.double().T).T
@@ -152,8 +158,10 @@ class InducingFeatures(nn.Module):
         return torch.column_stack([rows, missed.sqrt()])
 
 
-def first_blocks(inputs: InputLayer | PatchLayer, x: Tensor, dtype: torch.dtype) -> gram.Blocks:
-    """Return the Gram blocks of raw inputs, with the data's in that precision."""
+def first_blocks(inputs: Inputs, x: Tensor, dtype: torch.dtype) -> gram.Blocks:
+    """Return the Gram blocks of raw inputs, or on a graph of all its nodes, with the data's in that precision."""
+    if isinstance(inputs, NodeLayer):
+        return inputs(dtype)
     if isinstance(inputs, PatchLayer):
         return inputs(x, dtype)
     features = inputs(x.to(inputs.unit))
@@ -183,3 +191,17 @@ class LowRankPlusDiagonal(Kernel):
         frequencies = standard_normal(x.shape[-1] - 1, _WAVES, like=x, generator=generator) / _SAME
         size = math.sqrt(self.variance.item())
         return Features(lambda q: size * torch.cat([q[..., :-1], q[..., -1:] * waves(q[..., :-1], frequencies)], -1))
+
+
+class GraphMachineKernel(DeepKernel, MayReadNodes):
+    """A graph machine's kernel on node numbers: its `network`'s features, under a `LowRankPlusDiagonal` `base`."""
+
+    network: NodeFeatures
+    takes_tokens = False
+
+    def __init__(self, network: NodeFeatures, base: LowRankPlusDiagonal) -> None:
+        super().__init__(network, base)
+        self.graph = network.graph
+
+    def node_matrix(self) -> LowRank:
+        return LowRank(self.network.table[:, :-1], self.network.table[:, -1].square())

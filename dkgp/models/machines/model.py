@@ -20,7 +20,16 @@ from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.models.machines.convolution import ConvLayer, PatchLayer, augmented
 from dkgp.models.machines.final import FinalGP
-from dkgp.models.machines.kernel import InducingFeatures, LowRankPlusDiagonal, MachineKernel, Stage, first_blocks
+from dkgp.models.machines.graph import GraphConvLayer, NodeFeatures, NodeLayer
+from dkgp.models.machines.kernel import (
+    GraphMachineKernel,
+    Inputs,
+    InducingFeatures,
+    LowRankPlusDiagonal,
+    MachineKernel,
+    Stage,
+    first_blocks,
+)
 from dkgp.models.machines.layers import (
     GramLayer,
     KernelLayer,
@@ -79,7 +88,7 @@ class DeepKernelMachine(nn.Module):
 
     def __init__(
         self,
-        inputs: InputLayer | PatchLayer,
+        inputs: Inputs,
         layers: Sequence[MachineLayer],
         output: Output,
         likelihood: Likelihood | None = None,
@@ -91,7 +100,7 @@ class DeepKernelMachine(nn.Module):
     ) -> None:
         super().__init__()
         likelihood = likelihood or Gaussian()
-        if not isinstance(inputs, InputLayer | PatchLayer):
+        if not isinstance(inputs, Inputs):
             raise TypeError(f"inputs must be an InputLayer or a PatchLayer, not {inputs!r}.")
         if not isinstance(output, Output):
             raise TypeError(f"output must be an OutputLayer or a FreeOutputLayer, not {output!r}.")
@@ -110,7 +119,7 @@ class DeepKernelMachine(nn.Module):
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Return the parameters by step size, for `dkgp.train`."""
         factors = [layer.raw_factor for layer in self.modules() if isinstance(layer, GramLayer)]
-        mixers = [layer.mixing for layer in self.modules() if isinstance(layer, ConvLayer)]
+        mixers = [layer.mixing for layer in self.modules() if isinstance(layer, ConvLayer | GraphConvLayer)]
         groups: list[dict[str, Any]] = [{"params": factors + mixers, "rotate": self.rotate}]
         if isinstance(inputs := self.inputs, InputLayer):
             groups[0]["pace"] = pace = min(1.0, max(_SLOWEST, self.n_rows / _MANY_ROWS))
@@ -122,6 +131,8 @@ class DeepKernelMachine(nn.Module):
     def forward(self, x: Tensor) -> tuple[Blocks, Tensor | float]:
         """Return the last hidden layer's blocks at inputs `x`, and the sum of the layers' penalties."""
         blocks, penalty = run(self.layers, first_blocks(self.inputs, x, self.precision))
+        if isinstance(self.inputs, NodeLayer):
+            blocks = self.inputs.pick(blocks, x)
         if blocks.ti.ndim != 2:
             raise ValueError("layers leave a value for each location of an image. End them with a PoolLayer.")
         check_points(self.output, self.output.n_inducing, blocks)
@@ -199,7 +210,10 @@ class DeepKernelMachine(nn.Module):
             assert isinstance(own.inputs, InputLayer)
             return MachineKernel(own.inputs, stages, size)
         network = InducingFeatures(own.inputs, list(own.layers), own.output.kernel, self.precision).eval()  # type: ignore[arg-type]
-        kernel = DeepKernel(network, LowRankPlusDiagonal(size).to(x.device), input_shape=x.shape[1:])
+        base = LowRankPlusDiagonal(size).to(x.device)
+        if isinstance(own.inputs, NodeLayer):  # one pass serves every node
+            return GraphMachineKernel(NodeFeatures(own.inputs.graph, network(x), network.lower(x)), base)
+        kernel = DeepKernel(network, base, input_shape=x.shape[1:])
         kernel.takes_tokens = False
         return kernel
 
@@ -209,7 +223,7 @@ class DeepKernelMachine(nn.Module):
         plain = all(
             type(k) is KernelLayer and type(g) is GramLayer and g.norm is None and not g.decorrelate for k, g in pairs
         )
-        if not plain or len(layers) % 2 or isinstance(self.inputs, PatchLayer):
+        if not plain or len(layers) % 2 or not isinstance(self.inputs, InputLayer):
             return None
         blocks, stages = first_blocks(self.inputs, x[:1], self.precision), []
         for first, second in pairs:
@@ -236,7 +250,7 @@ class DeepKernelMachine(nn.Module):
         found: dict[nn.Module, list[Tensor]] = {layer: [] for layer in own.modules() if isinstance(layer, GramLayer)}
 
         def keep(layer: nn.Module, _: Any, result: tuple[Blocks, Any]) -> None:
-            ii, ti, _ = result[0]
+            ii, ti, _ = own.inputs.pick(result[0], x[part]) if isinstance(own.inputs, NodeLayer) else result[0]
             pooled = ti.double().reshape(len(ti), -1, len(ii)).mean(1)
             found[layer].append(linalg.Factor(linalg.cholesky(ii)[0]).solve(pooled.T).T)
 
