@@ -97,10 +97,6 @@ def _whitened(tile: Tensor, points: int) -> Tensor:
     return torch.linalg.solve_triangular(linalg.cholesky(inducing)[0], tile[:-points].T, upper=False).T
 
 
-def _scales(net: Sequential) -> list[tuple[float, float]]:
-    return [(layer.weight_std**2, layer.bias_std**2) for layer in net.weighted]
-
-
 class _Alone(GraphWalk):
     """The pass of each row paired with itself. What follows an `Aggregate` must be told, as far as it is `known`.
 
@@ -108,8 +104,8 @@ class _Alone(GraphWalk):
         before: The variances that reach each `Aggregate`.
     """
 
-    def __init__(self, net: Sequential, tangent: bool, known: list[list[Tensor]]) -> None:
-        super().__init__(_scales(net), tangent, False, None)
+    def __init__(self, scales: Tensor, tangent: bool, known: list[list[Tensor]]) -> None:
+        super().__init__(scales, tangent, False, None)
         self._known = iter(known)
         self.before: list[list[Tensor]] = []
 
@@ -123,7 +119,9 @@ class _Pairs(GraphWalk):
     """The pass of the tile. Variances depend on its aggregations, so their cheap pass is repeated as those are made."""
 
     def __init__(self, net: Sequential, graph: Graph, tangent: bool, squares: Tensor, chosen: Tensor | None) -> None:
-        super().__init__(_scales(net), tangent, True, [])
+        scales = [(layer.weight_std**2, layer.bias_std**2) for layer in net.weighted]
+        super().__init__(scales, tangent, True, [])
+        self._scales = squares.new_tensor(scales)
         self._net, self._adjacency, self._squares, self._chosen = net, graph._adjacency, squares, chosen
         self._points, self._count = len(squares if chosen is None else chosen), itertools.count()
         self._after: list[list[Tensor]] = []
@@ -132,7 +130,7 @@ class _Pairs(GraphWalk):
 
     def alone(self) -> tuple[Covariance, _Alone]:
         """Return the rows' variances and their pass, which is right as far as the tile has come."""
-        walk = _Alone(self._net, self.tangent, self._after)
+        walk = _Alone(self._scales, self.tangent, self._after)
         return self._net.propagate(_state([self._squares[:, None]]), walk, False), walk
 
     def sides(self, state: Covariance, side: Callable[[Tensor], Tensor], cost: float = 1) -> tuple[Tensor, Tensor]:

@@ -136,14 +136,18 @@ class _Infinite(NetworkKernel, MayReadNodes):
     def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
         return super().covariance(x1, x2, diag) if self.graph is None else self.between_nodes(x1, x2, diag)
 
+    @property
+    def rank(self) -> int:
+        assert self.graph is not None
+        count = self.graph.n_nodes
+        return min(count, int(unless_auto(self.n_inducing, nodes.default_points(count, self._tangent))))
+
     def node_matrix(self) -> NodeMatrix:
         assert self.graph is not None
         standardize, device = bool(self.standardized), self.standardized.device
-        key, (known, matrix) = (self._variances().tolist(), self.n_inducing, standardize, device), self._kept
+        key, (known, matrix) = (self._variances().tolist(), self.rank, standardize, device), self._kept
         if matrix is None or key != known:
-            count = self.graph.n_nodes
-            points = min(count, unless_auto(self.n_inducing, nodes.default_points(count, self._tangent)))
-            matrix = nodes.between_nodes(self.net, self.graph, self._tangent, points, standardize, device)
+            matrix = nodes.between_nodes(self.net, self.graph, self._tangent, self.rank, standardize, device)
             self._kept = key, matrix
         return matrix
 

@@ -16,6 +16,11 @@ class MayReadNodes(Kernel):
     graph: Graph | None = None
     _has_column_terms = False
 
+    @property
+    def rank(self) -> int:
+        """The rank of that matrix, less any diagonal term: the number of its inducing nodes, or else of all."""
+        raise NotImplementedError
+
     def node_matrix(self) -> NodeMatrix:
         """Return the kernel between all the graph's nodes, without its variance."""
         raise NotImplementedError

@@ -6,12 +6,14 @@ from dkgp._warnings import warn
 from dkgp.exceptions import AccuracyWarning
 from dkgp.graphs import LowRank
 from dkgp.kernels.nodes import node_kernels
-from dkgp.solvers import two_stage
+from dkgp.solvers import sgpr, two_stage
 from dkgp.solvers.base import Solver
 from dkgp.solvers.labels import LabelRegression
 
 # Inducing nodes are too few if they leave this share of the prior variance unexplained.
-_POOR_COVERAGE = 0.5
+_POOR_COVERAGE = 0.25
+# A solver's inducing points for each dimension of a kernel's low-rank term, and the fewest that are worth a limit.
+_POINTS_EACH, _FEW_POINTS = 1.5, 512
 
 
 def for_labelled_nodes(kernel: Any) -> Solver:
@@ -21,6 +23,13 @@ def for_labelled_nodes(kernel: Any) -> Solver:
     """
     steps, rate = two_stage.SCHEDULE
     return LabelRegression(schedule=(0 if node_kernels(kernel) == [kernel] else steps, rate), compress=True)
+
+
+def within_rank(solver: Solver, kernel: Any) -> Solver:
+    """Return a solver that chooses no more inducing points than a kernel on nodes, and on nothing else, can use."""
+    if node_kernels(kernel) != [kernel]:
+        return solver
+    return sgpr.capped(solver, max(_FEW_POINTS, int(_POINTS_EACH * kernel.rank)))
 
 
 def check_nodes(kernel: Any) -> dict[str, Any]:

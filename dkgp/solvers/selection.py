@@ -18,7 +18,7 @@ from dkgp.solvers.cg import CG
 from dkgp.solvers.cholesky import Cholesky
 from dkgp.solvers.grouped import for_groups
 from dkgp.solvers.mixed import Mixed
-from dkgp.solvers.nodes import for_labelled_nodes
+from dkgp.solvers.nodes import for_labelled_nodes, within_rank
 from dkgp.solvers.svgp import SVGP
 from dkgp.solvers.vecchia import Vecchia
 from dkgp.training import FitContext
@@ -92,7 +92,7 @@ def select(
     what = f"{'An exact GP' if isinstance(solver, Cholesky) else solver.name} on {problem.n_rows:,} rows"
     remedy = dense.MEMORY_REMEDY if isinstance(solver, dense.VGP) else MEMORY_REMEDY
     linalg.require_memory(cost.memory, context.device, what, remedy)
-    return solver, reason
+    return within_rank(solver, kernel), reason
 
 
 def _needs_trials(problem: Problem, kernel: Any, context: FitContext) -> bool:

@@ -203,5 +203,9 @@ class GraphMachineKernel(DeepKernel, MayReadNodes):
         super().__init__(network, base)
         self.graph = network.graph
 
+    @property
+    def rank(self) -> int:
+        return len(self.network.factor)
+
     def node_matrix(self) -> LowRank:
         return LowRank(self.network.table[:, :-1], self.network.table[:, -1].square())
