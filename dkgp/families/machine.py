@@ -23,6 +23,7 @@ from dkgp.kernels.summary import location_and_scale
 from dkgp.models import DeepKernelMachine
 from dkgp.models.limits import require_dense_machine, require_graph_machine, require_resnet_machine
 from dkgp.models.machines import architectures
+from dkgp.models.machines.contest import AnyGP, calibrated
 from dkgp.models.machines.final import MOST_EXACT_ROWS, FinalGP
 from dkgp.models.machines.layers import DIVERGENCES, check_regularization
 from dkgp.models.machines.limit import LimitGP
@@ -30,8 +31,6 @@ from dkgp.models.machines.model import AUGMENTATIONS
 from dkgp.solvers import FitResult, svgp
 from dkgp.solvers.nodes import check_nodes
 from dkgp.training import FitContext, History
-
-AnyGP = FinalGP | LimitGP
 
 _SCHEDULES = {
     "dense": Schedule(512, 80, 1000, 8000),
@@ -43,9 +42,8 @@ _RATES = {"dense": 0.03, "resnet": 0.02, "graph": 0.08}
 _DENSE_POINTS, _FIRST_STAGE_POINTS, _GRAPH_POINTS = 128, 16, 16
 _START_SHARE, _FINAL_SHARE, _HURRIED_FINAL_SHARE = 0.1, 0.3, 0.75
 _SOAP_ROWS = 600
-# A machine whose training rows' misfit stays above this share of its start's may have collapsed. It has, if it is
-# then worse than its start on held-out rows by this many nats a row and this many standard errors.
-_PROGRESS, _COLLAPSE_NATS, _COLLAPSE_ERRORS = 0.9, 0.1, 2.0
+# A machine whose training rows' misfit stays above this share of its start's may have collapsed.
+_PROGRESS = 0.9
 # The batch that fits the output layer before training.
 _FIRST_ROWS, _FIRST_IMAGES = 2048, 256
 
@@ -71,19 +69,16 @@ class Machine(Family):
         check_choice("augment", self.augment, AUGMENTATIONS)
         check_count("blocks", self.blocks)
         require_dense_machine(check_count("depth", self.depth), 0, 0, torch.device("cpu"))
-        if self._on_graph and self.graph is None:
-            raise ValueError("architecture='graph' needs a graph. Pass graph=dkgp.Graph(edges, features).")
-        if self.graph is not None and check_graph(self.graph) and not self._on_graph:
+        if self._on_graph:
+            check_graph(self.graph)
+        elif self.graph is not None:
             raise ValueError(f"graph is given, but architecture is {self.architecture!r}. Pass architecture='graph'.")
         if not self._resnet and self.augment:
             raise ValueError("augment applies to images under architecture='resnet'. Leave it as False.")
         if not self._dense and self.inducing_points is not None:
-            source = (
-                "graph machine takes its own from the nodes"
-                if self._on_graph
-                else "resnet cuts its own from the images"
+            raise ValueError(
+                "inducing_points applies to architecture='dense'. The others take their own from the data."
             )
-            raise ValueError(f"inducing_points applies to architecture='dense'. The {source}.")
         if self._auto:
             check_auto(self, "regularization")
         for weight in self._regularizations():
@@ -157,7 +152,7 @@ class Machine(Family):
             doubted = contest or data.collect(not model.validation_loss(*first) < _PROGRESS * before)[0]
             rival = (self._untrained if contest else FinalGP)(start, data, context) if doubted else None
             validation = context.validation or split.held
-            final, scores = _calibrated(final, rival, contest, split.training, validation, held)
+            final, scores = calibrated(final, rival, contest, split.training, validation, held)
             diagnostics["held_out_log_likelihood"] = (held.weights / held.weights.sum() @ scores).item()
         (posterior, evidence, accuracy), moved = final.solve(), bool(previous) or (trains and final.model is model)
         diagnostics |= {
@@ -289,30 +284,6 @@ def gram_matrices(models: list[DeepKernelMachine], x: Tensor) -> list[Tensor]:
     size = 8 * len(x) ** 2 * (4 + len(models[0].layers) * (3 + len(models)))
     linalg.require_memory(size, x.device, f"Gram matrices of {len(x):,} rows", "Ask for fewer rows.")
     return [model.gram_matrices(x) for model in models]
-
-
-def _calibrated(
-    final: AnyGP, rival: AnyGP | None, contest: bool, training: Tensor, validation: Dataset | Tensor, held: Dataset
-) -> tuple[AnyGP, Tensor]:
-    """Return the machine's calibrated GP, or else its start's, and the log densities of the held-out rows.
-
-    In a `contest` the machine must beat its start, the NNGP, by a standard error. Otherwise it must not have collapsed.
-    """
-    scores, shares = final.calibrate(training, validation), held.weights / held.weights.sum()
-    if rival is None:
-        return final, scores
-    # An NNGP's own evidence sets its confidence better than these few rows could, so a copy is scored.
-    gains = scores - (others := (copy.deepcopy(rival) if contest else rival).calibrate(training, validation))
-    gain, error = shares @ gains, (shares.square() @ (gains - shares @ gains).square()).sqrt()
-    if held.collect(bool(gain > (error if contest else -_COLLAPSE_NATS - _COLLAPSE_ERRORS * error)))[0]:
-        return final, scores
-    if not contest:
-        warn(
-            f"Training left the machine {-gain:.2f} nats a row worse than its start on held-out rows, so the start "
-            "is kept. Lower learning_rate, or train for longer.",
-            AccuracyWarning,
-        )
-    return rival, others
 
 
 def _per_layer(name: str, value: Any, count: int, what: str) -> list[Any]:

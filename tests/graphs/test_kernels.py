@@ -94,7 +94,8 @@ def test_batches_diagonals_and_repeats_agree_with_the_matrix(count):
 
 def test_the_kept_matrix_follows_the_scales_and_is_not_pickled():
     before = matrix(kernel := kernels.NNGP(GCN, graph=communities()[0]))
-    assert len(data := pickle.dumps(kernel)) < before.nbytes / 2
+    data = pickle.dumps(kernel)
+    assert len(data) < before.nbytes / 2
     np.testing.assert_allclose(matrix(pickle.loads(data)), before)
     np.testing.assert_allclose(matrix(kernel.set_params(weight_std=[2.0, 1.0])), 4 * before)
 

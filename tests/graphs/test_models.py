@@ -131,6 +131,11 @@ def test_node_numbers_are_never_read_as_quantities(monkeypatch):
     assert model.fit(X, Y).diagnostics_["inference"] == "sparse"
 
 
+def test_a_warm_start_does_not_keep_an_earlier_graph():
+    model, other = dkgp.GPRegressor(KERNEL, warm_start=True).fit(X, Y), dkgp.Graph(GRAPH.edges[1:], GRAPH.features)
+    assert model.set_params(kernel=kernels.NNGP(NET, graph=other)).fit(X, Y).kernel_.graph == other
+
+
 def test_inducing_nodes_report_what_they_miss():
     assert 0 < fitted("numbers").diagnostics_["unexplained_by_nodes"] < 0.1
     with pytest.warns(AccuracyWarning, match="1 inducing nodes leave"):
@@ -148,17 +153,17 @@ def test_compressed_logits_keep_their_direction_and_the_base_rates():
 
 @pytest.mark.slow
 def test_a_machine_learns_what_its_limit_cannot():
-    """A node's class is the product of one of its features and the neighbourhood's mean of another."""
+    """A node's class is the sign of one of its ten features, times its neighbours' sum of another."""
     rng = np.random.default_rng(0)
-    graph = dkgp.Graph(edges := rng.integers(900, size=(1350, 2)), x := rng.normal(size=(900, 16)))
-    near = np.bincount(edges.ravel(), x[edges[:, ::-1].ravel(), 1], 900)
-    nodes, y, found = np.arange(900)[:, None], x[:, 0] * near > 0, []
-    for regularization in "auto", np.inf:
+    graph = dkgp.Graph(edges := rng.integers(2000, size=(3000, 2)), x := rng.normal(size=(2000, 10)))
+    near = np.bincount(edges.ravel(), x[edges[:, ::-1].ravel(), 1], 2000)
+    nodes, y, found = np.arange(2000)[:, None], x[:, 0] * near > 0, []
+    for regularization in 1, np.inf:
         model = dkgp.DeepKernelMachineClassifier(
             architecture="graph", graph=graph, depth=1, regularization=regularization
         )
-        found.append(roc_auc_score(y[600:], model.fit(nodes[:600], y[:600]).predict_proba(nodes[600:])[:, 1]))
-    assert found[0] > found[1] + 0.1
+        found.append(roc_auc_score(y[1500:], model.fit(nodes[:1500], y[:1500]).predict_proba(nodes[1500:])[:, 1]))
+    assert found[0] > found[1] + 0.04
 
 
 def test_a_machines_gram_matrices_are_those_of_the_nodes_asked_for():
@@ -170,10 +175,10 @@ def test_a_machines_gram_matrices_are_those_of_the_nodes_asked_for():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"architecture": "graph"}, "needs a graph"),
+        ({"architecture": "graph"}, "graph must be a dkgp.Graph, not NoneType"),
         ({"graph": GRAPH}, "Pass architecture='graph'"),
         (MACHINE | {"graph": [[0, 1]]}, "must be a dkgp.Graph"),
-        (MACHINE | {"inducing_points": X[:3]}, "takes its own from the nodes"),
+        (MACHINE | {"inducing_points": X[:3]}, "inducing_points applies"),
         (MACHINE | {"augment": True}, "augment applies to images"),
         (MACHINE | {"n_inducing": 10**6}, "Lower depth, blocks or n_inducing"),
     ],

@@ -31,6 +31,7 @@ _BIAS = 0.1
 _SAMPLED_IMAGES = 512
 # The graph convolutions in a block, which are as many as a resnet's.
 CONVOLUTIONS = 2
+_POWER_STEPS = 4
 # A stronger regularisation holds a Gram matrix too near its kernel for decorrelated features to be a good start.
 _WEAK = 1.0
 
@@ -177,10 +178,23 @@ def on_graph(
         for _ in range(CONVOLUTIONS * blocks):
             layers += [GraphConvLayer(graph, size), gram(weight), nonlinearity(0.0)]
     layers.append(gram(regularizations[-1]))
-    # Nodes often have equal features, and noise tells their inducing points apart.
-    points = graph._inputs(standardize, torch.device("cpu"))[torch.randint(graph.n_nodes, (size,))]
+    inputs = NodeLayer(graph, _inducing_features(graph, size, standardize), standardize)
+    return _under_linear_output(inputs, layers, size, rows, likelihood)
+
+
+def _inducing_features(graph: Graph, count: int, standardize: bool) -> Tensor:
+    """Random nodes' features, each with a little noise, since many are equal.
+
+    So few points see little of wide features, so they are turned into the span of the neighbourhoods' main directions.
+    """
+    x = graph._inputs(standardize, torch.device("cpu"))
+    points = x[torch.randint(len(x), (count,))]
     points += 0.3 * (points.square().mean().sqrt() or 1.0) * torch.randn_like(points)
-    return _under_linear_output(NodeLayer(graph, points, standardize), layers, size, rows, likelihood)
+    basis = points.T
+    for _ in range(_POWER_STEPS):
+        basis = torch.linalg.qr(x.T @ graph._adjacency.times(graph._adjacency.times(x @ basis)))[0]
+    turned = points @ basis @ basis.T
+    return turned * (points.norm() / turned.norm())
 
 
 def graph_limit(graph: Graph, blocks: int) -> kernels.NNGP:

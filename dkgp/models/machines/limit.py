@@ -1,7 +1,7 @@
 """The GP that a graph machine becomes under infinite regularisation. It can stand in for that machine's `FinalGP`."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import gpytorch
 import torch
@@ -36,9 +36,14 @@ class LimitGP:
         """Fit some rows, and give the log densities of others, by index or as rows. The GP calibrates itself."""
         held = self._rows.take(validation).gather() if isinstance(validation, Tensor) else validation
         with self._context.stage("trial of the limit"):
-            posterior = self._fit(self._rows.take(own), self._context.share(_TRIAL_SHARE)).posterior
+            # While the trial lives, `solve` shares its matrix between the nodes.
+            self._trial = self._fit(self._rows.take(own), self._context.share(_TRIAL_SHARE))
         with torch.no_grad():
-            return posterior(held.x).log_prob(held.y)
+            return self._trial.posterior(held.x).log_prob(held.y)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        """Return itself, since a trial changes nothing that `solve` gives."""
+        return self
 
     def solve(self) -> Solution:
         """Fit all the rows."""

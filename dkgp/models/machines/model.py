@@ -23,8 +23,8 @@ from dkgp.models.machines.final import FinalGP
 from dkgp.models.machines.graph import GraphConvLayer, NodeFeatures, NodeLayer
 from dkgp.models.machines.kernel import (
     GraphMachineKernel,
-    Inputs,
     InducingFeatures,
+    Inputs,
     LowRankPlusDiagonal,
     MachineKernel,
     Stage,
@@ -51,6 +51,8 @@ _AT_ONCE = 2**16
 _NATURAL_SHARE = 0.2
 # With fewer rows than this, the many parameters of a dense machine slow down, so that the few of its columns lead.
 _MANY_ROWS, _SLOWEST, _COLUMN_PACE = 8000, 0.1, 6.0
+# With fewer rows than this for each feature, a graph machine slows down, or it would learn them by heart.
+_ROWS_PER_FEATURE = 20
 
 
 class DeepKernelMachine(nn.Module):
@@ -125,6 +127,10 @@ class DeepKernelMachine(nn.Module):
             groups[0]["pace"] = pace = min(1.0, max(_SLOWEST, self.n_rows / _MANY_ROWS))
             groups.append({"params": [inputs.raw_points], "pace": pace * inputs.spacing})
             groups.append({"params": [inputs.raw_lengthscale], "pace": _COLUMN_PACE})
+        if isinstance(inputs, NodeLayer):
+            pace = min(1.0, self.n_rows / (_ROWS_PER_FEATURE * inputs.raw_points.shape[1]))
+            groups[0]["pace"] = max(_SLOWEST, pace)
+            groups.append({"params": [inputs.raw_points], "pace": pace})
         placed = {parameter for group in groups for parameter in group["params"]}
         return [*groups, {"params": [parameter for parameter in self.parameters() if parameter not in placed]}]
 
