@@ -113,7 +113,7 @@ class _Infinite(NetworkKernel, MayReadNodes):
 
     def place(self, data: DataSummary) -> None:
         if self.graph is not None:
-            self.check_column(data)
+            self._check_column(data)
             self.standardized = self.standardized | data.standardize
             return
         self.input_shape = self.input_shape or data.image
@@ -134,7 +134,7 @@ class _Infinite(NetworkKernel, MayReadNodes):
         return self._limit(shape).needs.work if self.graph is None else 0.0  # on a graph, an entry is looked up
 
     def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
-        return super().covariance(x1, x2, diag) if self.graph is None else self.between_nodes(x1, x2, diag)
+        return super().covariance(x1, x2, diag) if self.graph is None else self._looked_up(x1, x2, diag)
 
     @property
     def rank(self) -> int:

@@ -30,7 +30,7 @@ class MayReadNodes(Kernel):
         assert self.graph is not None
         return self.graph._nodes(x)
 
-    def check_column(self, data: DataSummary) -> None:
+    def _check_column(self, data: DataSummary) -> None:
         """Refuse training `data` whose column a table's encoder has recoded, or which names no node."""
         if any(column.kind != "number" or column.is_date for column in data.columns):
             raise ValueError(
@@ -39,7 +39,7 @@ class MayReadNodes(Kernel):
             )
         self.nodes(data.x)
 
-    def between_nodes(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
+    def _looked_up(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
         """Look up `covariance`, with its arguments `x1`, `x2` and `diag`."""
         first, second = self.nodes(x1), self.nodes(x2)
         return self.variance * self.node_matrix().between(first, second, diag)
