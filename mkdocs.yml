@@ -27,6 +27,7 @@ nav:
           - A function with a jump: tutorials/deep_processes.md
           - Networks of infinite width: tutorials/infinite_width.md
           - Gram matrices that learn: tutorials/kernel_machines.md
+          - A citation graph: tutorials/citation_graph.md
       - Start from a trained network:
           - Error bars for a trained network: tutorials/laplace.md
           - Molecules: tutorials/molecules.md
@@ -55,6 +56,7 @@ nav:
       - Networks of infinite width: infinite-width.md
       - Deep kernel processes: processes.md
       - Deep kernel machines: machines.md
+      - Graphs: graphs.md
       - Linearised Laplace: laplace.md
   - Using them:
       - Tables: tables.md

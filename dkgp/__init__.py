@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         LaplaceRegressor,
     )
     from dkgp.estimators.calibration import calibrate, conformalize
+    from dkgp.graphs import Graph
     from dkgp.laplace import linearize
     from dkgp.predictive import Posterior, Predictive
     from dkgp.sensitivities import sensitivity
@@ -43,6 +44,7 @@ _lazy(
             "GPClassifier GPRegressor LaplaceClassifier LaplaceRegressor"
         ),
         "estimators.calibration": "calibrate conformalize",
+        "graphs": "Graph",
         "laplace": "linearize",
         "predictive": "Posterior Predictive",
         "sensitivities": "sensitivity",
@@ -64,6 +66,7 @@ __all__ = [
     "DeepKernelRegressor",
     "GPClassifier",
     "GPRegressor",
+    "Graph",
     "LaplaceClassifier",
     "LaplaceRegressor",
     "Posterior",

@@ -15,6 +15,7 @@ from dkgp.data.kept import KeptRows
 from dkgp.estimators.attributes import Record, WarmState
 from dkgp.estimators.stream import Stream
 from dkgp.gp.means import DifferentiatedMean, Plane, StandardizedMean
+from dkgp.graphs import Graph
 from dkgp.infinite.attention import FiniteAttention
 from dkgp.infinite.base import Finite, Finite1d
 from dkgp.infinite.concat import FiniteConcat
@@ -24,6 +25,7 @@ from dkgp.kernels.coregional import Coregional
 from dkgp.kernels.derivative import Derivative
 from dkgp.kernels.standardized import Standardized
 from dkgp.likelihoods.censored import Censored
+from dkgp.likelihoods.compressed import CompressedSoftmax
 from dkgp.likelihoods.exposed import Exposed
 from dkgp.models import ExactPosterior
 from dkgp.models.deep.posterior import DeepPosterior
@@ -130,7 +132,7 @@ register_object("Labels", Labels, "count")
 register_object("Empty", fields.Empty, "")
 
 for _name, _fields in {
-    **dict.fromkeys(["GlobalAvgPool", "Flatten", "ReLU", "Abs", "Erf", "GELU"], ""),
+    **dict.fromkeys(["Aggregate", "GlobalAvgPool", "Flatten", "ReLU", "Abs", "Erf", "GELU"], ""),
     "Sequential": "layers",
     "Residual": "main shortcut",
     "Dense": "weight_std bias_std",
@@ -177,6 +179,7 @@ register_module("Censored", Censored, "likelihood")
 register_module("Bernoulli", likelihoods.Bernoulli)
 register_module("Ordinal", likelihoods.Ordinal, "order")
 register_module("Softmax", likelihoods.Softmax, "n_classes")
+register_module("CompressedSoftmax", CompressedSoftmax, "n_classes")
 register_module("Coregional", Coregional, "base n_outputs")
 register_module("Autoregressive", Autoregressive, "is_flat")
 register_module("Derivative", Derivative, "base width")
@@ -187,8 +190,9 @@ register_module("infinite.Finite", Finite, "layer weight bias")
 register_module("infinite.Finite1d", Finite1d, "layer weight bias")
 register_module("infinite.FiniteAttention", FiniteAttention, "layer keys values output")
 register_module("infinite.FiniteConcat", FiniteConcat, "layer takes_sequences", branches=lambda _: [])
-register_module("NNGP", kernels.NNGP, "input_shape columns", net=lambda kernel: kernel.architecture)
-register_module("NTK", kernels.NTK, "input_shape columns", net=lambda kernel: kernel.architecture)
+register_object("Graph", Graph, "edges features")
+register_module("NNGP", kernels.NNGP, "input_shape columns graph n_inducing", net=lambda kernel: kernel.architecture)
+register_module("NTK", kernels.NTK, "input_shape columns graph n_inducing", net=lambda kernel: kernel.architecture)
 register_module("EmpiricalNTK", kernels.EmpiricalNTK, "network outputs input_shape weights columns")
 register_module("NormalizedGaussian", kernels.NormalizedGaussian, "columns bias")
 
@@ -203,7 +207,14 @@ def _other_families() -> None:
     from dkgp.models.laplace.labels import MultiLabelHead
     from dkgp.models.laplace.linearization import Linearization
     from dkgp.models.laplace.subspace import Subspace
-    from dkgp.models.machines.kernel import InducingFeatures, LowRankPlusDiagonal, MachineKernel, Stage
+    from dkgp.models.machines.graph import GraphConvLayer, NodeFeatures, NodeLayer
+    from dkgp.models.machines.kernel import (
+        GraphMachineKernel,
+        InducingFeatures,
+        LowRankPlusDiagonal,
+        MachineKernel,
+        Stage,
+    )
     from dkgp.models.processes.draws import FixedLayer, HiddenDraws, ProcessKernel
     from dkgp.models.processes.posterior import InducingDraws, ProcessPosterior, RowPrior
     from dkgp.models.tabular.spread import Modulated, Spread, VaryingNoise
@@ -274,6 +285,10 @@ def _other_families() -> None:
         dtype=lambda network: network.precision,
     )
     register_module("LowRankPlusDiagonal", LowRankPlusDiagonal)
+    register_module("NodeLayer", NodeLayer, "graph standardize", points=lambda layer: layer.raw_points)
+    register_module("GraphConvLayer", GraphConvLayer, "graph n_inducing")
+    register_module("NodeFeatures", NodeFeatures, "graph table factor")
+    register_module("GraphMachineKernel", GraphMachineKernel, "network base")
 
 
 @cache

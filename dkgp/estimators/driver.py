@@ -78,7 +78,8 @@ def _fit_rows(
     estimator: Any, family: Family, data: Dataset, encoder: Any, context: FitContext, scheme: Scheme
 ) -> dict[str, Any]:
     """Fit encoded rows, behind any warp of their targets. Of several ranks' results, rank 0's is the one to keep."""
-    data, is_regression = copies.snapped(data), estimator._targets_attribute != "classes_"
+    data = data if family.reads_nodes else copies.snapped(data)
+    is_regression = estimator._targets_attribute != "classes_"
     earlier, held_out = _earlier(estimator, data, encoder), context.validation
     family = scheme.family(family, encoder.layout()[1])
     scheme.check_some_exact(data)

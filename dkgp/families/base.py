@@ -14,6 +14,7 @@ from dkgp.data import Dataset, holdout
 from dkgp.families.added import Addition
 from dkgp.kernels import Sum
 from dkgp.kernels.group import groups_in
+from dkgp.kernels.nodes import node_kernels
 from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.records import Wrapper
 from dkgp.predictive import Posterior
@@ -76,6 +77,11 @@ class Family(ABC):
     def flattens_images(self) -> bool:
         """Whether images come as flat rows, as kernels take them."""
         return True
+
+    @property
+    def reads_nodes(self) -> bool:
+        """Whether the rows name a graph's nodes, so that close numbers are not alike."""
+        return bool(node_kernels(self.kernel))
 
     @property
     def skips_unchanged_refit(self) -> bool:
@@ -186,4 +192,5 @@ def form(part: Any) -> Any:
         name: [type(p).__name__, getattr(p, "nu", None), getattr(p, "columns", None)] for name, p in pieces.items()
     }
     forms |= {f"{name}.names": list(p.names) for name, p in pieces.items() if isinstance(p, Sum)}
+    forms |= {f"{name}.graph": [repr(p.graph), p.rank] for name, p in pieces.items() if p in node_kernels(part)}
     return forms | {f"{name}.net": [repr(p.architecture)] for name, p in pieces.items() if hasattr(p, "architecture")}

@@ -20,6 +20,7 @@ from dkgp.gp.means import check_mean
 from dkgp.gp.structure import Structure
 from dkgp.kernels.adaptation import lengthscales
 from dkgp.kernels.operator import BACKENDS
+from dkgp.likelihoods import Heteroscedastic, resolve
 from dkgp.posteriors import outputs_of
 from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.exact import ExactPosterior
@@ -30,6 +31,7 @@ from dkgp.solvers import SGPR, SVGP, FitResult, GPPrior, Problem, selection, sgp
 from dkgp.solvers.automatic import Automatic, as_neighbors, outgrown
 from dkgp.solvers.check import BEFORE_CHECK, is_unchecked, left_in_residuals
 from dkgp.solvers.grouped import check_groups
+from dkgp.solvers.nodes import check_nodes
 from dkgp.solvers.outgrown import with_room
 from dkgp.training import FitContext
 
@@ -80,6 +82,12 @@ class GP(Family):
         check_choice("hyperparameters", self.hyperparameters, averaging.CHOICES)
         for name in "optimize", "correlated_outputs":
             check_choice(name, getattr(self, name), [True, False])
+        if self.reads_nodes:  # each of these would read the nodes' numbers as quantities
+            uses = {"mean='linear'": self.mean == "linear", "monotonic": bool(self.monotonic)}
+            refuse(
+                "A kernel on a graph",
+                uses | {"likelihood='heteroscedastic'": isinstance(resolve(self.likelihood), Heteroscedastic)},
+            )
         if self.output_rank is not None:
             if isinstance(self.output_rank, float) and self.output_rank < 1:
                 raise ValueError(f"output_rank counts components, and cannot be {self.output_rank}. Pass 'auto'.")
@@ -127,7 +135,7 @@ class GP(Family):
     def fit(self, data: Dataset, context: FitContext, previous: FitResult | None) -> FitResult:
         averaging.check(self, data)
         context = monotonic.with_marked_columns(context, self.monotonic) if self.monotonic else context
-        checks = not two_stage.expensive_parts(self.kernel, context)
+        checks = not (two_stage.expensive_parts(self.kernel, context) or self.reads_nodes)
         after = checks and isinstance(self.solver, SGPR | SVGP) and data.size() > sgpr.MOST_POINTS
         result = smoothness.solved(self, data, context.share(BEFORE_CHECK) if after else context, previous)
         if checks:
@@ -167,6 +175,7 @@ class GP(Family):
             message = "The hyperparameters had not settled at the default limit on steps. Pass a larger max_iter."
             warn(message, ConvergenceWarning)
         choice = {"inference": self.solver.name, "reason": self.reason}
+        result.diagnostics.update(check_nodes(result.kernel))
         check_groups(result.kernel, choice | result.diagnostics, data.sample().x)
         return replace(
             result, diagnostics=choice | result.diagnostics | ({} if isinstance(solver, Automatic) else choice)
@@ -187,7 +196,7 @@ class GP(Family):
         if inference == "auto" and diagnostics.get("inference") == "dense":
             return with_room(posterior, diagnostics, count)
         outputs = exact_outputs(posterior, diagnostics) if inference == "auto" else []
-        if not outputs or not (limit := outgrown(outputs[0].n_rows, count)):
+        if not outputs or not (limit := outgrown(outputs[0], count)):
             return posterior, diagnostics
         each = [as_neighbors(output) for output in outputs]
         inner = with_outputs(posterior, [one.posterior for one in each])

@@ -1,6 +1,7 @@
 """Infinitely wide networks: their NNGP kernels and NTKs, their training dynamics, and their finite counterparts."""
 
 from dkgp.infinite.activations import GELU, Abs, Activation, Erf, LeakyReLU, ReLU, SiLU, Sin, Tanh
+from dkgp.infinite.aggregate import Aggregate
 from dkgp.infinite.attention import Attention
 from dkgp.infinite.concat import Concat
 from dkgp.infinite.conversion import from_module
@@ -13,6 +14,7 @@ __all__ = [
     "GELU",
     "Abs",
     "Activation",
+    "Aggregate",
     "Attention",
     "AvgPool",
     "Concat",

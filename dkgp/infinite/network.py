@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dkgp import linalg, networks
 from dkgp._checks import as_float64, check_count, check_finite, check_shape, looks_channels_last
 from dkgp._state import generator_or_fresh, standard_normal
+from dkgp.infinite.aggregate import on_graph
 from dkgp.infinite.attention import Attention
 from dkgp.infinite.base import Covariance, Draw, Layer, Signal, Walk
 from dkgp.infinite.evaluation import Limit
@@ -71,7 +72,13 @@ class Sequential(Layer):
         return nngp[0], ntk[0]
 
     def finite(
-        self, input_shape: Sequence[int] | int, width: int, n_outputs: int = 1, generator: torch.Generator | None = None
+        self,
+        input_shape: Sequence[int] | int,
+        width: int,
+        n_outputs: int = 1,
+        generator: torch.Generator | None = None,
+        *,
+        graph: Any = None,
     ) -> nn.Sequential:
         """Draw a finite torch network, whose kernels tend to this network's as its width grows.
 
@@ -82,11 +89,14 @@ class Sequential(Layer):
             width: The units or channels of each hidden layer.
             n_outputs: The units or channels of the last layer that has weights.
             generator: Draws the weights. `None` gives new ones at every call, whatever torch's global seed.
+            graph: The `dkgp.Graph` of any `Aggregate`. The module then takes the features of all its nodes at once.
 
         Returns:
             A module from n inputs to outputs `(n, n_outputs)`. Its parameters are standard normal and float64, and it
                 computes in the precision of its inputs.
         """
+        if graph is not None:
+            return on_graph(self, graph).finite(input_shape, width, n_outputs, generator)
         shape, source = check_shape("input_shape", input_shape), generator_or_fresh(generator)
         self.check(shape)
         width, n_outputs = check_count("width", width), check_count("n_outputs", n_outputs)

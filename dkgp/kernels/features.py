@@ -18,6 +18,7 @@ from dkgp.kernels.evaluation import cross
 from dkgp.kernels.geographic import Geographic, on_earth
 from dkgp.kernels.group import RandomSigns, factors_of
 from dkgp.kernels.landmarks import choose_landmarks
+from dkgp.kernels.nodes import MayReadNodes
 from dkgp.kernels.spectra import COUNT, Spectrum, product, spectrum
 from dkgp.kernels.standardized import Standardized
 from dkgp.kernels.sums import is_plain_sum
@@ -88,6 +89,8 @@ def _features(
         return _per_output(kernel, x, generator)
     if (own := getattr(kernel, "random_features", None)) is not None:
         return own(x, generator)
+    if isinstance(kernel, MayReadNodes) and kernel.graph is not None:
+        return _of_nodes(kernel, x, generator, count)
     if type(kernel) is Additive:
         return Features(lambda q: kernel.features(kernel.select(q)))
     if type(kernel) is Linear:
@@ -120,6 +123,18 @@ def _of_groups(
         return (base.map(query) * size**0.5).tile(repeats) * signs(labels)
 
     return Features(signed, base.local)
+
+
+def _of_nodes(kernel: MayReadNodes, x: Tensor, generator: torch.Generator, count: int) -> Features:
+    """Features of a kernel between a graph's nodes: its factor, and each node's own signs for what that misses."""
+    matrix, signs = kernel.node_matrix().low_rank(), RandomSigns(count, x, generator)
+
+    def looked_up(query: Tensor) -> Tensor:
+        nodes = kernel.nodes(numbers := kernel.select(query))
+        private = (matrix.missed[nodes, None] / count).sqrt() * signs(numbers)
+        return torch.cat([matrix.factor[nodes], private], -1) * kernel.variance.sqrt()
+
+    return Features(looked_up)
 
 
 def _of_product_on_map(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dkgp.kernels.base import Kernel
 from dkgp.kernels.evaluation import evaluate
+from dkgp.kernels.nodes import at_nodes
 from dkgp.kernels.stationary import Matern
 from dkgp.kernels.summary import DataSummary
 
@@ -140,8 +141,8 @@ def places(kernel: Geographic, data: DataSummary) -> DataSummary:
 
 
 def on_earth(kernel: gpytorch.kernels.Kernel, x: Tensor) -> Tensor:
-    """Made-up inputs x `(n, d)`, with any latitudes that the kernel reads brought back within the poles."""
-    x = x.clone()
+    """Made-up inputs x `(n, d)`, with any latitudes that the kernel reads within the poles, and any nodes whole."""
+    x = at_nodes(kernel, x).clone()
     for column in _latitudes(kernel, torch.arange(x.shape[-1], device=x.device)):
         x[:, column] = x[:, column].clamp(-90, 90)
     return x

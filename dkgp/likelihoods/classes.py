@@ -213,12 +213,12 @@ class Softmax(Classes):
         return one_hot(beliefs.y.long(), self.n_classes) - probs.mean(-2), (probs * (1 - probs)).mean(-2)
 
     def _rough(self, mean: Tensor, variance: Tensor) -> Tensor:
-        return self._logits(mean, variance, 2 * FITTING_DRAWS).softmax(-1).mean(-2)
+        return self.link(self._logits(mean, variance, 2 * FITTING_DRAWS)).mean(-2)
 
     def probabilities(self, mean: Tensor, variance: Tensor) -> Tensor:
         means, variances = mean.flatten(0, -2), variance.flatten(0, -2)
         parts = linalg.blocks(len(means), 2**20 // math.prod(self.draws.shape))
-        probs = (self._logits(means[part], variances[part], _PREDICTING_DRAWS).softmax(-1).mean(-2) for part in parts)
+        probs = (self.link(self._logits(means[part], variances[part], _PREDICTING_DRAWS)).mean(-2) for part in parts)
         return linalg.in_rows(probs, len(means)).view_as(mean)
 
     def link(self, logits: Tensor) -> Tensor:

@@ -70,6 +70,13 @@ def require_resnet_machine(
     linalg.require_memory(2 * blocks * sum(stages), device, what, remedy)
 
 
+def require_graph_machine(layers: int, points: int, nodes: int, device: torch.device) -> None:
+    """Refuse a graph machine whose training step cannot fit. Every node takes part in it."""
+    what = f"A machine with {layers:,} graph convolutions and n_inducing={points:,}, on {nodes:,} nodes,"
+    size = layers * (_LAYER + 24 * points * (4 * points + nodes))
+    linalg.require_memory(size, device, what, "Lower depth, blocks or n_inducing.")
+
+
 def require_inducing_head(functions: int, points: int | None, rows: int, device: torch.device) -> None:
     """Refuse the GP on a network's features, if its step on that many rows cannot fit. `None` points is exact."""
     size = 40 * rows**2 if points is None else 8 * (2 + functions) * points**2 + 24 * points * rows

@@ -7,7 +7,7 @@ as the files of its version did, and never imports a class.
 from collections.abc import Callable, Iterator
 from typing import Any
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 
 def nodes(document: Any, *class_names: str) -> Iterator[dict[str, Any]]:
@@ -151,6 +151,7 @@ MIGRATIONS: dict[int, list[Callable[[Any], None]]] = {
         _name_candidates_columns,
         _drop_failure_model,
     ],
+    6: [_add(name, graph=None, n_inducing="auto") for name in ("NNGP", "NTK")],
 }
 
 

@@ -8,6 +8,7 @@ from torch import nn
 import dkgp
 from dkgp import infinite, kernels
 from dkgp.posteriors.stack import OnCoordinates
+from tests.graphs.problems import communities
 from tests.problems import base, blots, real_table, small_network
 
 FRAME, Y = real_table(rows=30)
@@ -19,6 +20,7 @@ STATES = {
     "last_hidden_state": IMAGES[:, 0],
     "attention_mask": np.arange(IMAGES.shape[2]) < 2 + np.arange(30)[:, None] % 3,
 }
+(GRAPH, TOPICS), NODES = communities(30), np.arange(30)[:, None]
 
 
 def tables():
@@ -113,6 +115,16 @@ def images():
     }
 
 
+def graphs():
+    net = infinite.Sequential(infinite.Dense(1.2, 0.3), infinite.ReLU(), infinite.Aggregate(), infinite.Dense())
+    options = {"architecture": "graph", "graph": GRAPH, "depth": 1, "n_inducing": 3, "max_iter": 2}
+    return {
+        "graph-classes": dkgp.GPClassifier(kernels.NNGP(net, graph=GRAPH)),
+        "graph-inducing": dkgp.GPRegressor(kernels.NTK(net, graph=GRAPH, n_inducing=20), max_iter=2),
+        "graph-machine": dkgp.DeepKernelMachineClassifier(regularization=1, **options),
+    }
+
+
 def optimizer():
     rate, layers = dkgp.bo.Real(1e-5, 1, log=True), dkgp.bo.Integer(1, 8)
     space = {"x": (-5, 10), "solvent": ["a", "b", None], "rate": rate, "layers": layers}
@@ -176,6 +188,8 @@ def fitted():
     for name, model in images().items():
         yield name, model.fit(IMAGES[:24], INK[:24])
     yield "sequences", sequences().fit(IMAGES[:24, 0], INK[:24])
+    for name, model in graphs().items():
+        yield name, model.fit(NODES[:24], TOPICS[:24])
     yield "points-posterior", dkgp.GPRegressor(max_iter=2).fit(POINTS[:24], HEIGHTS[:24]).posterior_
     metric = dkgp.GPRegressor(kernels.Mahalanobis(), max_iter=2).fit(POINTS[:24], HEIGHTS[:24]).kernel_
     inner = dkgp.GPRegressor(hyperparameters="point", max_iter=2).fit(
@@ -208,8 +222,8 @@ def observe(name, model):
     if name.endswith("-posterior"):
         dist = model(POINTS[None, 24:] if name.startswith("tokens") else POINTS[24:])
         return [dist.mean.tolist(), dist.std.tolist()], {}
-    own = {"geographic": POINTS, "vectors": VECTORS, "sequences": IMAGES[:, 0]}
-    rows = (IMAGES if name.startswith("images") else own.get(name, FRAME))[24:]
+    own = {"images": IMAGES, "geographic": POINTS, "vectors": VECTORS, "sequences": IMAGES[:, 0], "graph": NODES}
+    rows = own.get(name.partition("-")[0], FRAME)[24:]
     dist = model.predict_dist({key: part[24:] for key, part in STATES.items()} if name == "named-inputs" else rows)
     widths = [dkgp.metrics.interval_width(dist, 0.8, per_row=True).tolist()] if name.endswith("conformal") else []
     return [np.ravel(part).tolist() for part in (dist.mean, dist.std, *widths)], {"loss": model.history_.loss}

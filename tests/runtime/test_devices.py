@@ -15,6 +15,7 @@ import torch
 import dkgp
 from dkgp import infinite, kernels
 from dkgp.training.adam import Descent
+from tests.graphs.problems import communities
 from tests.models.laplace import test_graphs, test_labels
 from tests.problems import base, blots, points, real_table, small_network
 from tests.runtime.pretend_gpu import pretend_gpu
@@ -25,6 +26,8 @@ FEW = {"max_iter": 3, "n_inducing": 8}
 WIDE = infinite.Sequential(infinite.Dense(1.2, 0.3), infinite.ReLU(), infinite.Dense())
 BRANCHES = infinite.Concat([infinite.Conv1d(), infinite.ReLU()], infinite.Attention())
 READER = infinite.Sequential(BRANCHES, infinite.Dropout(0.1), infinite.GlobalAvgPool(), infinite.Dense())
+GRAPH, TOPICS = communities(45)
+NODES, GCN = (np.arange(45)[:, None], TOPICS), infinite.Sequential(WIDE, infinite.Aggregate())
 RICH = (
     kernels.RBF(columns="price") * kernels.Periodic(365.0, columns="day")
     + kernels.Linear()
@@ -70,6 +73,12 @@ CASES = {
     "machine, images": (
         partial(dkgp.DeepKernelMachineRegressor, architecture="resnet", depth=2, augment=True, **FEW),
         IMAGES,
+    ),
+    "graph": (partial(dkgp.GPClassifier, kernels.NTK(GCN, graph=GRAPH)), NODES),
+    "graph, inducing nodes": (partial(dkgp.GPRegressor, kernels.NNGP(GCN, graph=GRAPH, n_inducing=20)), NODES),
+    "machine, graph": (
+        partial(dkgp.DeepKernelMachineClassifier, architecture="graph", graph=GRAPH, depth=1, **FEW),
+        NODES,
     ),
     "laplace": (partial(dkgp.LaplaceRegressor, max_iter=3), TABLE),
     "laplace, kron": (partial(dkgp.LaplaceClassifier, structure="kron", max_iter=3), CLASSES),

@@ -20,7 +20,16 @@ from dkgp.likelihoods import Gaussian, Likelihood
 from dkgp.likelihoods.base import Beliefs
 from dkgp.models.machines.convolution import ConvLayer, PatchLayer, augmented
 from dkgp.models.machines.final import FinalGP
-from dkgp.models.machines.kernel import InducingFeatures, LowRankPlusDiagonal, MachineKernel, Stage, first_blocks
+from dkgp.models.machines.graph import GraphConvLayer, NodeFeatures, NodeLayer
+from dkgp.models.machines.kernel import (
+    GraphMachineKernel,
+    InducingFeatures,
+    Inputs,
+    LowRankPlusDiagonal,
+    MachineKernel,
+    Stage,
+    first_blocks,
+)
 from dkgp.models.machines.layers import (
     GramLayer,
     KernelLayer,
@@ -42,6 +51,8 @@ _AT_ONCE = 2**16
 _NATURAL_SHARE = 0.2
 # With fewer rows than this, the many parameters of a dense machine slow down, so that the few of its columns lead.
 _MANY_ROWS, _SLOWEST, _COLUMN_PACE = 8000, 0.1, 6.0
+# With fewer rows than this for each feature, a graph machine slows down, or it would learn them by heart.
+_ROWS_PER_FEATURE = 20
 
 
 class DeepKernelMachine(nn.Module):
@@ -79,7 +90,7 @@ class DeepKernelMachine(nn.Module):
 
     def __init__(
         self,
-        inputs: InputLayer | PatchLayer,
+        inputs: Inputs,
         layers: Sequence[MachineLayer],
         output: Output,
         likelihood: Likelihood | None = None,
@@ -91,7 +102,7 @@ class DeepKernelMachine(nn.Module):
     ) -> None:
         super().__init__()
         likelihood = likelihood or Gaussian()
-        if not isinstance(inputs, InputLayer | PatchLayer):
+        if not isinstance(inputs, Inputs):
             raise TypeError(f"inputs must be an InputLayer or a PatchLayer, not {inputs!r}.")
         if not isinstance(output, Output):
             raise TypeError(f"output must be an OutputLayer or a FreeOutputLayer, not {output!r}.")
@@ -110,18 +121,24 @@ class DeepKernelMachine(nn.Module):
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Return the parameters by step size, for `dkgp.train`."""
         factors = [layer.raw_factor for layer in self.modules() if isinstance(layer, GramLayer)]
-        mixers = [layer.mixing for layer in self.modules() if isinstance(layer, ConvLayer)]
+        mixers = [layer.mixing for layer in self.modules() if isinstance(layer, ConvLayer | GraphConvLayer)]
         groups: list[dict[str, Any]] = [{"params": factors + mixers, "rotate": self.rotate}]
         if isinstance(inputs := self.inputs, InputLayer):
             groups[0]["pace"] = pace = min(1.0, max(_SLOWEST, self.n_rows / _MANY_ROWS))
             groups.append({"params": [inputs.raw_points], "pace": pace * inputs.spacing})
             groups.append({"params": [inputs.raw_lengthscale], "pace": _COLUMN_PACE})
+        if isinstance(inputs, NodeLayer):
+            pace = min(1.0, self.n_rows / (_ROWS_PER_FEATURE * inputs.raw_points.shape[1]))
+            groups[0]["pace"] = max(_SLOWEST, pace)
+            groups.append({"params": [inputs.raw_points], "pace": pace})
         placed = {parameter for group in groups for parameter in group["params"]}
         return [*groups, {"params": [parameter for parameter in self.parameters() if parameter not in placed]}]
 
     def forward(self, x: Tensor) -> tuple[Blocks, Tensor | float]:
         """Return the last hidden layer's blocks at inputs `x`, and the sum of the layers' penalties."""
         blocks, penalty = run(self.layers, first_blocks(self.inputs, x, self.precision))
+        if isinstance(self.inputs, NodeLayer):
+            blocks = self.inputs.pick(blocks, x)
         if blocks.ti.ndim != 2:
             raise ValueError("layers leave a value for each location of an image. End them with a PoolLayer.")
         check_points(self.output, self.output.n_inducing, blocks)
@@ -199,7 +216,10 @@ class DeepKernelMachine(nn.Module):
             assert isinstance(own.inputs, InputLayer)
             return MachineKernel(own.inputs, stages, size)
         network = InducingFeatures(own.inputs, list(own.layers), own.output.kernel, self.precision).eval()  # type: ignore[arg-type]
-        kernel = DeepKernel(network, LowRankPlusDiagonal(size).to(x.device), input_shape=x.shape[1:])
+        base = LowRankPlusDiagonal(size).to(x.device)
+        if isinstance(own.inputs, NodeLayer):  # one pass serves every node
+            return GraphMachineKernel(NodeFeatures(own.inputs.graph, network(x), network.lower(x)), base)
+        kernel = DeepKernel(network, base, input_shape=x.shape[1:])
         kernel.takes_tokens = False
         return kernel
 
@@ -209,7 +229,7 @@ class DeepKernelMachine(nn.Module):
         plain = all(
             type(k) is KernelLayer and type(g) is GramLayer and g.norm is None and not g.decorrelate for k, g in pairs
         )
-        if not plain or len(layers) % 2 or isinstance(self.inputs, PatchLayer):
+        if not plain or len(layers) % 2 or not isinstance(self.inputs, InputLayer):
             return None
         blocks, stages = first_blocks(self.inputs, x[:1], self.precision), []
         for first, second in pairs:
@@ -236,7 +256,7 @@ class DeepKernelMachine(nn.Module):
         found: dict[nn.Module, list[Tensor]] = {layer: [] for layer in own.modules() if isinstance(layer, GramLayer)}
 
         def keep(layer: nn.Module, _: Any, result: tuple[Blocks, Any]) -> None:
-            ii, ti, _ = result[0]
+            ii, ti, _ = own.inputs.pick(result[0], x[part]) if isinstance(own.inputs, NodeLayer) else result[0]
             pooled = ti.double().reshape(len(ti), -1, len(ii)).mean(1)
             found[layer].append(linalg.Factor(linalg.cholesky(ii)[0]).solve(pooled.T).T)
 
