@@ -84,6 +84,9 @@ class Acquisition:
     def _baseline(self, good: list[Evaluation], generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         """The codes of the results to improve on, their gains, and which of them meet the constraints."""
         region, points = self._region, [one.point for one in good]
+        if not good:  # a pretrained surrogate's predictions across the region stand in
+            seen = region.sample(_REFERENCE_POINTS, generator)
+            return seen, *self._gains(seen)
         seen, is_inside = region.space.codes(points), region.nearly_contains(points)
         if not is_inside.any():  # they are of other tasks or settings, so their predictions for these stand in
             seen, kept = region.repaired(seen)
@@ -112,7 +115,7 @@ class Acquisition:
 
     def is_safe(self, codes: Tensor) -> Tensor:
         """Which points the failure model expects, by a margin, to succeed, and whose nearest result did."""
-        if self._failures is None:
+        if self._failures is None or not len(self._labelled[1]):
             return torch.ones(len(codes), dtype=torch.bool)
         to_failure, to_success = (self._region.space.distances_to_nearest(codes, one) for one in self._labelled)
         return (self._failures.mean(codes) > self._safe) & (to_success < to_failure)

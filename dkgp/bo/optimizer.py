@@ -14,7 +14,7 @@ from dkgp._checks import as_float64, check_count, check_finite, listing
 from dkgp._extras import data_frame, require
 from dkgp._state import locked, seed_from
 from dkgp._warnings import quietly, silenced
-from dkgp.bo import pools, sheets
+from dkgp.bo import pools, pretrained, sheets
 from dkgp.bo.evaluations import Evaluation, Named, by_name, joined, read_evaluations
 from dkgp.bo.goals import Direction, gains, pareto_front, read_directions
 from dkgp.bo.pending import match_pending
@@ -23,7 +23,8 @@ from dkgp.bo.points import as_records, carried_over, read_fixed, read_points
 from dkgp.bo.region import Region, require_points
 from dkgp.bo.rules import Rule
 from dkgp.bo.space import Point, Space
-from dkgp.bo.surrogates import Beliefs, Surrogates, learn
+from dkgp.bo.surrogates import Beliefs, Surrogates, is_informed, learn
+from dkgp.estimators.pretrained import PretrainedRegressor
 from dkgp.estimators.regressor import Regressor
 from dkgp.tables.files import read_csv
 
@@ -38,7 +39,8 @@ class Optimizer:
             holds only numbers; see also `Real`, `Integer`, `Categorical`, `Task` and `Fidelity`. `None` takes the range
             of `candidates`.
         surrogate: Any dkgp regressor. Each objective and constraint gets a copy, which sees the dimensions as named
-            columns. By default a Matérn GP that is averaged over its hyperparameters, and warps its outcomes.
+            columns. By default a Matérn GP that is averaged over its hyperparameters, and warps its outcomes. One
+            from `dkgp.pretrain` needs a dimension for each column of its tasks.
         directions: `"minimize"`, `"maximize"` or a `Target`; a list with one for each objective; or a dict of them by
             the objectives' names.
         n_constraints: How many outcome constraints each evaluation reports. They are met at or below 0.
@@ -47,7 +49,7 @@ class Optimizer:
         random_state: A seed. `None` takes a fresh one.
         n_initial: The size of the initial design, which comes before the surrogate is used. By default twice the
             dimensions, from 5 to 20, without a task, a fidelity or a category that has descriptors. Results that are
-            told count towards it.
+            told count towards it. With a pretrained surrogate and one objective, the default is 0.
         reference_point: For several objectives, the hypervolume's reference point: the worst value of each that is
             still of interest. By default a little beyond the Pareto front that the surrogates expect.
         rules: A list of `Linear`, `Forbid`, `AtMost` and `OnlyIf` rules, which every suggestion obeys.
@@ -88,7 +90,7 @@ class Optimizer:
         if self._pool is not None:
             self._pool.warn_of_near_misses()
         counted = sum(not getattr(one, "descriptors", None) for one in self._space.kinds) - len(self._space.targets)
-        usual = min(20, max(5, 2 * counted))
+        usual = 0 if is_informed(self.surrogate, self.directions) else min(20, max(5, 2 * counted))
         self.n_initial = usual if n_initial is None else check_count("n_initial", n_initial, least=0)
         self.reference_point = None if reference_point is None else self._read_reference(reference_point)
         self._seed, self._asked = seed_from("random_state", random_state) % 2**62, 0
@@ -344,7 +346,9 @@ class Optimizer:
 
     @property
     def _can_learn(self) -> bool:
-        """Whether some objective has two measurements, and the results differ. Until then a surrogate is of no use."""
+        """Whether some objective has two measurements, and the results differ. Until then most surrogates are no use."""
+        if is_informed(self.surrogate, self.directions):
+            return True
         table = np.array([one.outcomes for one in self._history if not one.failed]).reshape(
             -1, len(self._sheet.outcomes)
         )
@@ -357,6 +361,8 @@ class Optimizer:
         """The space and its pool, unless they leave nothing to suggest."""
         if shared := [name for name in self._names or () if name in space.dimensions]:
             raise ValueError(f"{listing(shared)} names both a dimension and an objective. Rename one.")
+        if isinstance(self.surrogate, PretrainedRegressor):
+            pretrained.check(self.surrogate, space)
         pool = None if candidates is None else pools.Pool(space, candidates, strict)
         require_points(Region(space), pool.numbers if pool else None, "in this space")
         return space, pool
@@ -379,13 +385,14 @@ class Optimizer:
 
     def _beliefs(self) -> Beliefs:
         if self._latest is None or self._latest[0] != len(self._history):
-            found = learn(self.surrogate, self._start, self._space, self._history, self.directions, self._seed)
+            state = self._start, self._space, self._history, self.directions, self._seed, self.n_constraints
+            found = learn(self.surrogate, *state)
             self._latest = len(self._history), found
         return self._latest[1]
 
     def _predict(self, points: list[Point]) -> np.ndarray:
         """The means and the standard deviations `(2, n, outcomes)`."""
-        if sum(not one.failed for one in self._history) < 2:
+        if sum(not one.failed for one in self._history) < 2 and not is_informed(self.surrogate, self.directions):
             raise ValueError("The surrogate needs at least two evaluations that succeeded. Tell more results first.")
         codes, unknown = self._space.codes(points), np.full((2, len(points)), np.nan)
         with torch.inference_mode(False), torch.no_grad(), quietly():

@@ -113,10 +113,14 @@ class Real:
         """The same for one `value`."""
         return self.codes([value]).item()
 
+    def unclamped(self, codes: Tensor) -> Tensor:
+        """Map `codes` to numbers differentiably, whether or not they lie in the range."""
+        first, last = self.span
+        return self._unscaled(first * (1 - codes) + last * codes)
+
     def numbers(self, codes: Tensor) -> Tensor:
         """Map `codes` to numbers in the range, which need not be on its grid. The bounds and zero come out exactly."""
-        first, last = self.span
-        found = self._unscaled(first * (1 - codes) + last * codes).clamp(self.low, self.high)
+        found = self.unclamped(codes).clamp(self.low, self.high)
         if self.low < 0 <= self.high:
             found = found.masked_fill(found.abs() < 1e-15 * (self.high - self.low), 0)
         return found.masked_fill(codes <= 0, self.low).masked_fill(codes >= 1, self.high)

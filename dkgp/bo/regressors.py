@@ -11,10 +11,12 @@ from torch import Tensor
 
 from dkgp import kernels, linalg
 from dkgp._checks import trusting
+from dkgp.bo import pretrained
 from dkgp.bo.beliefs import BELIEVED_NOISE, LEAST_VARIANCE, Belief, Outcome
-from dkgp.bo.goals import SIGNS, Target
+from dkgp.bo.goals import SIGNS, Direction, Target
 from dkgp.bo.levels import Fidelity, Levels
 from dkgp.bo.space import Space
+from dkgp.estimators.pretrained import PretrainedRegressor
 from dkgp.kernels.base import Typical
 from dkgp.kernels.summary import DataSummary, location_and_scale
 from dkgp.likelihoods import resolve
@@ -43,7 +45,18 @@ def fitted(template: Any, earlier: Any, space: Space, outcome: Outcome, seed: in
         varies = len(counts) == space.kinds[space.fidelity].size and counts.min() >= _LEAST_OF_LEVEL
         model.set_params(fidelity=space.names[space.fidelity] if varies else None)
     noise = None if outcome.noise is None else outcome.noise.numpy()
-    return model.fit(table(space, outcome.codes), outcome.values.numpy(), noise_variance=noise)
+    return model.fit(_rows(model, space, outcome.codes), outcome.values.numpy(), noise_variance=noise)
+
+
+def before_any_result(template: PretrainedRegressor, space: Space, direction: Direction) -> Belief:
+    """Return what a pretrained regressor believes of an objective that has no measurement yet."""
+    middle = space.spread(torch.full((1, len(space.kinds)), 0.5, dtype=torch.float64))
+    model = template._before_any_row(rows := _rows(template, space, middle))
+    return RegressorBelief(model, space, Outcome(middle, torch.from_numpy(model.predict(rows)), None, direction))
+
+
+def _rows(model: Any, space: Space, codes: Tensor) -> Table:
+    return pretrained.table(model, space, codes) if isinstance(model, PretrainedRegressor) else table(space, codes)
 
 
 def _new(template: Any, outcome: Outcome, seed: int) -> Any:
@@ -93,11 +106,13 @@ class RegressorBelief(Belief):
     """A fitted regressor's latent function, as the one Gaussian process with its mean and covariance."""
 
     def __init__(self, model: Any, space: Space, outcome: Outcome) -> None:
-        self._model, self._space, self._inputs = model, space, encoding(model, space)
+        self._model, self._space, has_prior = model, space, isinstance(model, PretrainedRegressor)
+        self._inputs = (pretrained.encoding if has_prior else encoding)(model, space)
         self._is_centered = resolve(getattr(model, "likelihood", "gaussian")).is_centered
         x = self._inputs(outcome.codes)
         values = outcome.values if self._is_centered else model.posterior_(x, latent=True).mean.cpu()
-        center, scale, _ = location_and_scale(values, torch.ones_like(values))
+        center, scale, varies = location_and_scale(values, torch.ones_like(values))
+        scale = values.new_tensor(model.prior.learned.scale) if has_prior and not varies else scale
         sign = -1 if isinstance(outcome.direction, Target) else SIGNS[outcome.direction]
         self._center, self._scale = center.item(), sign * scale.item()
         self._known, self._values, self.noise = x[:0], values[:0], 0.0
@@ -146,5 +161,5 @@ class RegressorBelief(Belief):
 
     def predict(self, codes: Tensor) -> np.ndarray:
         """Under a link, the prediction is that of the target's mean."""
-        found = self._model.predict_dist(table(self._space, codes), latent=self._is_centered)
+        found = self._model.predict_dist(_rows(self._model, self._space, codes), latent=self._is_centered)
         return np.stack([found.mean, found.std if self._is_centered else np.sqrt(found.epistemic_variance)])

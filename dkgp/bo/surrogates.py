@@ -14,6 +14,7 @@ from dkgp.bo.evaluations import Evaluation
 from dkgp.bo.goals import Direction, Target
 from dkgp.bo.model import SearchGP
 from dkgp.bo.space import Space
+from dkgp.estimators.pretrained import PretrainedRegressor
 
 # A refit is a cold start once the rows have grown by this factor. Warm starts would otherwise keep what a few rows
 # chose, such as a poor optimum or a handful of inducing points.
@@ -40,7 +41,7 @@ class Beliefs(NamedTuple):
     """All that a search has learned.
 
     Attributes:
-        outcomes: One for each objective and constraint, or `None` for one with fewer than two measurements.
+        outcomes: One for each objective and constraint, or `None` for one with too few measurements.
         failures: A regression on +1 where an evaluation failed and −1 elsewhere, if any did.
         failed: The codes of the points that have only ever failed.
         succeeded: The codes of the other results.
@@ -54,6 +55,11 @@ class Beliefs(NamedTuple):
     surrogates: Surrogates
 
 
+def is_informed(template: Any, directions: Sequence[Direction]) -> bool:
+    """Whether the surrogate knows the objective before any result. Of several, a pretrained one could be about any."""
+    return isinstance(template, PretrainedRegressor) and len(directions) == 1
+
+
 def learn(
     template: Any,
     start: Surrogates,
@@ -61,11 +67,12 @@ def learn(
     history: Sequence[Evaluation],
     directions: list[Direction],
     seed: int,
+    n_constraints: int = 0,
 ) -> Beliefs:
     """Fit the default surrogate, or copies of the `template`, to a history of which `start` has seen the beginning."""
-    codes, succeeded = space.codes([one.point for one in history]), torch.tensor([not one.failed for one in history])
-    good = [one for one in history if not one.failed]
-    outcomes = _outcomes(codes[succeeded], good, directions)
+    codes, good = space.codes([one.point for one in history]), [one for one in history if not one.failed]
+    succeeded, informed = torch.tensor([not one.failed for one in history]).bool(), is_informed(template, directions)
+    outcomes = _outcomes(codes[succeeded], good, directions, n_constraints, informed)
     with quietly():  # a search always starts with too few rows, so warnings of that would mean nothing
         if template is not None and start.count != len(history):
             warm = len(good) < _GROWTH * start.afresh
@@ -73,11 +80,13 @@ def learn(
             models = [one and regressors.fitted(template, earlier, space, one, seed) for earlier, one in pairs]
             start = Surrogates(models, len(history), start.afresh if warm else len(good))
         found: list[Belief | None]
-        if start.count == len(history):
+        if history and start.count == len(history):
             pairs = zip(start.models, outcomes, strict=True)
             found = [one and regressors.RegressorBelief(model, space, one) for model, one in pairs]
         else:
             found, start = [one and SearchGP(space, one, seed + len(history)) for one in outcomes], Surrogates()
+        if informed and found[0] is None:
+            found[0] = regressors.before_any_result(template, space, directions[0])
     failed, failures = codes[~succeeded], None
     if len(failed := failed[~space.has_match(failed, codes[succeeded])]):
         labels = torch.cat([torch.ones_like(failed[:, 0]), -torch.ones(len(good), dtype=torch.float64)])
@@ -86,11 +95,15 @@ def learn(
     return Beliefs(found, failures, failed, codes[succeeded], start)
 
 
-def _outcomes(codes: Tensor, good: list[Evaluation], directions: list[Direction]) -> list[Outcome | None]:
+def _outcomes(
+    codes: Tensor, good: list[Evaluation], directions: list[Direction], n_constraints: int, informed: bool
+) -> list[Outcome | None]:
+    if not good:
+        return [None] * (len(directions) + n_constraints)
     found: list[Outcome | None] = []
     for i, values in enumerate(torch.tensor([one.outcomes for one in good], dtype=torch.float64).T):
         measured = ~values.isnan()
-        if measured.sum() < 2:
+        if measured.sum() < (1 if informed and not i else 2):
             found.append(None)
         elif i >= len(directions):
             found.append(Outcome(codes[measured], values[measured], limit=0.0))

@@ -69,6 +69,10 @@ class Estimator(Slopes, BaseEstimator, ABC):
         """Refuse bad options."""
         family.check()
 
+    def _known_encoder(self, given: reading.Given | None) -> Any:
+        """Return the encoder for this rank's rows, or `None` if it is to be learned from them."""
+        return None
+
     @abstractmethod
     def _read_targets(self, y: Any, kept: np.ndarray, known: Any) -> tuple[Tensor, Any]:
         """Return the kept rows' targets `(n, c)`, and their names or classes, which may be known already."""

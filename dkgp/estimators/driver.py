@@ -40,7 +40,8 @@ def fit(estimator: Any, X: Any, y: Any, weights: Any, noise: Any, validation_dat
 
         gradients, noise = noise if isinstance(noise, Sloped) else (None, noise)
         given, example = reading.read(estimator, X, y, weights, noise, classes)
-        encoder = reading.encoder_for(given, example, family.flattens_images, family.kernel_on_columns())
+        encoder = estimator._known_encoder(given)
+        encoder = encoder or reading.encoder_for(given, example, family.flattens_images, family.kernel_on_columns())
         scheme = observed.scheme_of(options, encoder, is_censoring(example.noise))
         held_out = reading.validation_rows(estimator, validation_data, example, encoder, context.device, scheme)
         data = given and given.encoded(encoder, owner, context.device)
@@ -66,7 +67,7 @@ def fit(estimator: Any, X: Any, y: Any, weights: Any, noise: Any, validation_dat
         fitted = ranks.agreed(fitted | {"warnings_": notes})
 
     if (names := example.table.names) is not None and all(isinstance(name, str) for name in names):
-        fitted["feature_names_in_"] = np.array(names, dtype=object)
+        fitted["feature_names_in_"] = np.array(encoder.names, dtype=object)
     fitted = kinds.reweighted(fitted) if is_classifier else fitted
     label = getattr(y, "name", None)
     fitted["_record"] = replace(fitted["_record"], target_label=label if isinstance(label, str) else None, stream=None)
