@@ -346,7 +346,7 @@ class Optimizer:
 
     @property
     def _can_learn(self) -> bool:
-        """Whether some objective has two measurements, and the results differ. Until then most surrogates are no use."""
+        """Whether the surrogate is of use. Unless it is pretrained, that takes two measurements, which differ."""
         if is_informed(self.surrogate, self.directions):
             return True
         table = np.array([one.outcomes for one in self._history if not one.failed]).reshape(

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dkgp._checks import listing, suggestion
@@ -32,8 +31,8 @@ def dimensions_for(model: PretrainedRegressor, space: Space) -> list[str | None]
     extra = [name for name in space.names if name not in dict(pairs)]
     if absent:
         raise ValueError(
-            f"space lacks {listing(absent)}, which the surrogate was pretrained on. Add a dimension for each; a list of "
-            f"one value holds it fixed.{suggestion(absent[0], extra)}"
+            f"space lacks {listing(absent)}, which the surrogate was pretrained on. Add a dimension for each; a list "
+            f"of one value holds it fixed.{suggestion(absent[0], extra)}"
         )
     if extra:
         raise ValueError(
@@ -65,7 +64,9 @@ def table(model: PretrainedRegressor, space: Space, codes: Tensor) -> Table:
             columns.append(_cells(name, one.values(column.round())))
         else:
             numbers = one.unclamped(column)
-            columns.append(Cells(name, "number", (one.nearest(numbers) if isinstance(field, Category) else numbers).numpy()))
+            columns.append(
+                Cells(name, "number", (one.nearest(numbers) if isinstance(field, Category) else numbers).numpy())
+            )
     return Table(columns, len(codes), encoder.names)
 
 
@@ -91,4 +92,6 @@ def encoding(model: PretrainedRegressor, space: Space) -> Callable[[Tensor], Ten
 
 
 def _cells(label: str, values: list[object]) -> Cells:
-    return replace(read_table(np.fromiter(values, dtype=object, count=len(values))[:, None], "X").columns[0], label=label)
+    return replace(
+        read_table(np.fromiter(values, dtype=object, count=len(values))[:, None], "X").columns[0], label=label
+    )

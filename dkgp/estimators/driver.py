@@ -67,7 +67,7 @@ def fit(estimator: Any, X: Any, y: Any, weights: Any, noise: Any, validation_dat
         fitted = ranks.agreed(fitted | {"warnings_": notes})
 
     if (names := example.table.names) is not None and all(isinstance(name, str) for name in names):
-        fitted["feature_names_in_"] = np.array(encoder.names, dtype=object)
+        fitted["feature_names_in_"] = np.array(getattr(encoder, "names", names), dtype=object)  # in the encoder's order
     fitted = kinds.reweighted(fitted) if is_classifier else fitted
     label = getattr(y, "name", None)
     fitted["_record"] = replace(fitted["_record"], target_label=label if isinstance(label, str) else None, stream=None)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from dkgp._checks import listing, suggestion
-from dkgp._warnings import quietly
+from dkgp._warnings import quietly, warn
 from dkgp.estimators.reading import AnyEncoder
+from dkgp.exceptions import DataWarning
 from dkgp.runtime import ranks
 from dkgp.tables import Encoder, Table, read_targets
 from dkgp.tables.cells import Cells, composed
@@ -35,9 +36,9 @@ class Pooled(NamedTuple):
 def read_tasks(tasks: Any) -> Pooled:
     """Check the tasks, and encode them as one table. A category that only names the tasks is ignored."""
     named = _named(tasks)
-    tables, targets = zip(*(_read(name, task) for name, task in named.items()), strict=True)
+    given, targets = zip(*(_read(name, task) for name, task in named.items()), strict=True)
     first = next(iter(named))
-    tables = [_like(table, tables[0], name, first) for name, table in zip(named, tables, strict=True)]
+    tables = [_like(table, given[0], name, first) for name, table in zip(named, given, strict=True)]
     whole, sizes, y = joined(tables), [table.rows for table in tables], torch.cat(targets)
     if (y == y[0]).all():
         raise ValueError(f"y is {y[0].item():g} in every row of every task, so there is nothing to learn. Check y.")
@@ -46,11 +47,11 @@ def read_tasks(tasks: Any) -> Pooled:
         return Pooled(images, images.transform(whole, OWNER), y, sizes)
     for position, cells in enumerate(whole.columns):
         _check_kinds(cells.label, {name: one.columns[position] for name, one in zip(named, tables, strict=True)})
-    labels = [_names_tasks(cells, sizes) for cells in whole.columns]
-    plain = [Cells(one.label, "number", np.zeros(whole.rows)) if is_label else one for one, is_label in zip(whole.columns, labels, strict=True)]
-    encoder = Encoder.fit(whole := replace(whole, columns=plain), np.ones(whole.rows))
-    fields = [Empty() if is_label else field for field, is_label in zip(encoder.fields, labels, strict=True)]
-    encoder = replace(encoder, fields=fields)
+    labels = {i for i, cells in enumerate(whole.columns) if _names_tasks(cells, sizes)}
+    blank = Cells("", "number", np.zeros(whole.rows))
+    whole = replace(whole, columns=[blank if i in labels else cells for i, cells in enumerate(whole.columns)])
+    encoder = Encoder.fit(whole, np.ones(whole.rows))
+    encoder = replace(encoder, fields=[Empty() if i in labels else one for i, one in enumerate(encoder.fields)])
     return Pooled(encoder, encoder.transform(whole, OWNER), y, sizes)
 
 
@@ -93,22 +94,25 @@ def _read(name: str, task: Any) -> tuple[Table | Images, Tensor]:
 
 def _like(table: Any, model: Any, name: str, first: str) -> Any:
     """Return a task's table with its columns in the order of the first task's, or say how they differ."""
-    remedy = "All tasks need the same columns."
+    start, remedy = f"The columns of {name} differ from those of {first}: it", "All tasks need the same columns."
     if table.names is not None and model.names is not None:
         own = {composed(str(key)): cells for key, cells in zip(table.names, table.columns, strict=True)}
         wanted = [composed(str(key)) for key in model.names]
         if problem := _difference(list(own), wanted):
-            raise ValueError(f"The columns of {name} differ from those of {first}: it {problem} {remedy}")
+            raise ValueError(f"{start} {problem} {remedy}")
         return Table([own[key] for key in wanted], table.rows, model.names)
     if table.shape[1:] != model.shape[1:]:
-        shown = [f"{one.shape[1]} column(s)" if len(one.shape) == 2 else f"rows of shape {one.shape[1:]}" for one in (table, model)]
-        raise ValueError(f"The columns of {name} differ from those of {first}: it has {shown[0]}, and not {shown[1]}. {remedy}")
+        raise ValueError(f"{start} has {_form(table)}, and not {_form(model)}. {remedy}")
     if (table.names is None) != (model.names is None):
         raise ValueError(
             f"Of {first} and {name}, one has named columns and the other has not, so they cannot be matched. Pass "
             "every task as a data frame, or every task as an array."
         )
     return table
+
+
+def _form(table: Table | Images) -> str:
+    return f"{table.shape[1]} column(s)" if isinstance(table, Table) else f"rows of shape {table.shape[1:]}"
 
 
 def _difference(names: list[str], wanted: list[str]) -> str:
@@ -125,7 +129,9 @@ def _check_kinds(label: str, parts: dict[str, Cells]) -> None:
             kinds.setdefault("label" if _holds_words(cells) else cells.kind, name)
     if len(found := [pair for pair in kinds.items() if pair[0] not in ("mixed", "category")]) > 1:
         (kind, name), (other, other_name) = found[:2]
-        raise ValueError(f"{label} holds {kind}s in {name}, but {other}s in {other_name}. Give it one type in all tasks.")
+        raise ValueError(
+            f"{label} holds {kind}s in {name}, but {other}s in {other_name}. Give it one type in all tasks."
+        )
 
 
 def _holds_words(cells: Cells) -> bool:
@@ -154,7 +160,7 @@ def extended(encoder: AnyEncoder, table: Table | Images | None) -> AnyEncoder:
             fields[position] = Category(field.levels + sorted(found, key=lambda level: (level is None, level)))
         elif isinstance(field, Quantity) and found:
             fields[position] = replace(field, has_gaps=True)
-    return Encoder(fields, encoder.names or (news[0][0] if news else None))
+    return replace(encoder, fields=fields, names=encoder.names or (news[0][0] if news else None))
 
 
 def _news(encoder: Encoder, table: Table) -> tuple[list[str] | None, list[set[Any]]]:
@@ -162,12 +168,20 @@ def _news(encoder: Encoder, table: Table) -> tuple[list[str] | None, list[set[An
     names = None if table.names is None else [str(name) for name in table.names]
     if names and encoder.names and (problem := _difference(*([*map(composed, one)] for one in (names, encoder.names)))):
         raise ValueError(f"The columns of X differ from the tasks': it {problem} Pass the columns that they had.")
-    found: list[set[Any]] = []
     with quietly():  # encoding the rows will say it again, if it is still so
-        for field, cells in zip(encoder.fields, encoder._match(table, OWNER), strict=True):
-            if isinstance(field, Category):
-                unseen = cells.values[field.positions(cells) == len(field.levels)]
-                found.append({composed(level_of(cell)) for cell in unseen})
-            else:
-                found.append({None} if isinstance(field, Quantity) and np.isnan(field.read(cells)).any() else set())
+        pairs = list(zip(encoder.fields, encoder._match(table, OWNER), strict=True))
+        found = [_new_in(field, cells) for field, cells in pairs]
+    for field, cells in pairs:
+        if isinstance(field, Empty) and len(set(cells.values[~cells.missing])) > 1:
+            warn(
+                f"{cells.label} varies, but is ignored, since it varied within none of the tasks. If it names tasks, "
+                "fit each by itself. Otherwise pretrain on tasks in which it varies.",
+                DataWarning,
+            )
     return names, found
+
+
+def _new_in(field: Any, cells: Cells) -> set[Any]:
+    if isinstance(field, Category):
+        return {composed(level_of(cell)) for cell in cells.values[field.positions(cells) == len(field.levels)]}
+    return {None} if isinstance(field, Quantity) and np.isnan(field.read(cells)).any() else set()

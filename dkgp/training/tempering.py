@@ -24,7 +24,9 @@ class Particles(NamedTuple):
 
 
 @torch.no_grad()
-def temper(log_likelihood: Callable[[Tensor], Tensor], like: Tensor, count: int, generator: torch.Generator) -> Particles:
+def temper(
+    log_likelihood: Callable[[Tensor], Tensor], like: Tensor, count: int, generator: torch.Generator
+) -> Particles:
     """Move particles from a standard normal prior to the posterior, through powers of the likelihood.
 
     Args:

@@ -12,7 +12,7 @@ from sklearn.model_selection import cross_val_score
 from torch import nn
 
 import dkgp
-from dkgp.exceptions import AccuracyWarning
+from dkgp.exceptions import AccuracyWarning, DataWarning
 from dkgp.families.transfer import family
 from dkgp.models.transfer.model import Whitened
 from dkgp.models.transfer.tasks import Tasks
@@ -120,7 +120,9 @@ def test_tasks_in_very_different_units_still_share_their_shape():
     tasks = [waves(seed, 30) for seed in range(12)]
     model = dkgp.pretrain([(x, 10 ** rng.uniform(-2, 2) * y + 50 * rng.normal()) for x, y in tasks], max_iter=100)
     y = 20 + 7 * Y
-    assert model.fit(X[:8], y[:8]).score(X[8:], y[8:]) > max(0.8, dkgp.GPRegressor().fit(X[:8], y[:8]).score(X[8:], y[8:]))
+    assert model.fit(X[:8], y[:8]).score(X[8:], y[8:]) > max(
+        0.8, dkgp.GPRegressor().fit(X[:8], y[:8]).score(X[8:], y[8:])
+    )
 
 
 def test_the_prior_survives_clone_pickle_and_save_whether_fitted_or_not(tmp_path):
@@ -185,6 +187,8 @@ def test_columns_are_matched_by_name_and_a_label_of_the_task_is_ignored():
     model = dkgp.pretrain(((x.assign(lot=f"lot {'ab'[i]}"), y) for i, (x, y) in enumerate(PAIR)), max_iter=2)
     model.fit(FRAME[:2].assign(lot="new"), YIELDS[:2])
     np.testing.assert_array_equal(*(moments(model, FRAME.assign(lot=lot)) for lot in ("lot a", "new")))
+    with pytest.warns(DataWarning, match="'lot' of X varies, but is ignored"):
+        model.fit(FRAME[:2].assign(lot=["new", "newer"]), YIELDS[:2])
 
 
 def test_a_level_that_no_task_had_is_uncertain_until_it_is_seen():
@@ -217,7 +221,9 @@ def test_the_callers_network_is_copied_and_is_supplied_again_at_load(tmp_path):
     np.testing.assert_array_equal(moments(again, X), moments(model, X))
     with pytest.warns(UserWarning, match=r"load\(path, kernel__network=Network\(...\)\)"):
         dkgp.save(model, tmp_path / "model")
-    np.testing.assert_allclose(moments(dkgp.load(tmp_path / "model", network=Network()), X), moments(model, X), rtol=1e-6)
+    np.testing.assert_allclose(
+        moments(dkgp.load(tmp_path / "model", network=Network()), X), moments(model, X), rtol=1e-6
+    )
 
 
 @pytest.mark.slow
@@ -255,7 +261,11 @@ def test_a_spent_budget_says_so_and_still_gives_a_model():
         ({"a": PAIR[0], "b": (FRAME.assign(z=1), YIELDS)}, ValueError, r"tasks\['b'\].*extra 'z'"),
         ([(X, Y), (X[:, :1], Y)], ValueError, r"tasks\[1\].*1 column\(s\), and not 2"),
         ([(X, Y), (pd.DataFrame(X, columns=["a", "b"]), Y)], ValueError, "one has named columns"),
-        ([PAIR[0], (FRAME.assign(heat="warm"), YIELDS)], ValueError, r"'heat' of X holds numbers in tasks\[0\], but labels"),
+        (
+            [PAIR[0], (FRAME.assign(heat="warm"), YIELDS)],
+            ValueError,
+            r"'heat' of X holds numbers in tasks\[0\], but labels",
+        ),
         ([(X, Y), (X, Y[1:])], ValueError, r"In tasks\[1\]: X and y have inconsistent"),
         ([(X, Y), (X, Y * np.nan)], ValueError, r"In tasks\[1\]: y.*NaN"),
         ([(X, Y), (X + np.inf, Y)], ValueError, r"In tasks\[1\]: .*infinity"),
@@ -274,7 +284,11 @@ def test_bad_options_and_bad_new_tasks_are_named():
     for options in {"network": "mlp"}, {"network": nn.Linear(9, 2)}, {"max_time": -1}, {"random_state": "a"}:
         with pytest.raises((TypeError, ValueError), match=next(iter(options))):
             dkgp.pretrain(PAIR, **options)
-    for x, message in (FRAME.drop(columns="heat"), "lacks 'heat'"), (FRAME.assign(z=1), "extra 'z'"), (X[:60], "2 feat"):
+    for x, message in (
+        (FRAME.drop(columns="heat"), "lacks 'heat'"),
+        (FRAME.assign(z=1), "extra 'z'"),
+        (X[:60], "2 feat"),
+    ):
         with pytest.raises(ValueError, match=message):
             prior(reactions).fit(x, YIELDS)
     with pytest.raises(ValueError, match="2 outputs"):

@@ -29,11 +29,14 @@ from dkgp.training.tempering import temper
 _PARTICLES, _DRAWS, _SAMPLED_ROWS = 128, 32, 64
 # The width of the prior on the log of each term's own factor. Held-out tasks set those of the shared ones.
 _TERM_WIDTH = 0.5
-# Each log is a normal variable z, stretched to sinh(tail · z) / tail. A new offset costs least, since it is the commonest.
+# Each log is a normal variable z, stretched to sinh(tail · z) / tail. A new offset is common, so it costs least.
 _TAIL, _OFFSET_TAIL, _MOST_LOG = 0.6, 1.2, 30.0
 # Tied targets, such as yields of 0, would drive the factors to nothing. The first bound falls with the widths.
 _LEAST_LOG, _LEAST_LOG_IF_EQUAL = -5.0, -2.0
-_PROBES, _POWER = 8, 1
+# The factors are drawn under this power of the likelihood (Grünwald & van Ommen 2017). Errors are seldom Gaussian,
+# and a few rows would otherwise fix their size too firmly.
+_POWER = 0.5
+_PROBES = 8
 
 
 class Alike(NamedTuple):
@@ -46,11 +49,11 @@ class Alike(NamedTuple):
 
 
 def in_units(prior: TaskPrior, columns: Sequence[Column], device: torch.device) -> tuple[TaskKernel, Plane, float]:
-    """Return the kernel for a new task's columns, and the mean on its coordinates and the noise, in the caller's units."""
+    """Return the kernel for a new task's columns, the mean on its coordinates, and the noise, in y's units."""
     kernel = prior.kernel.for_columns(columns, device)
     for term in kernel.base.kernels:
         term.raw_variance.data += 2 * term.raw_variance.new_tensor(prior.scale).log()
-    mean = Plane(kernel.heads.new_zeros(sum(len(term.columns) for term in kernel.base.kernels)))
+    mean = Plane(kernel.heads.new_zeros(1 + sum(len(term.columns) for term in kernel.base.kernels)))
     mean.slopes.data[0] = prior.weight * prior.scale
     mean.intercept.data.fill_(prior.center)
     return kernel, mean.requires_grad_(False), prior.noise * prior.scale**2
@@ -62,7 +65,9 @@ def prior_alone(prior: TaskPrior, x: Tensor, columns: Sequence[Column]) -> OnCoo
     """Return the prior as a posterior: that after a reading at x `(1, d)` which is too noisy to tell anything."""
     kernel, mean, noise = in_units(prior, columns, x.device)
     z, one = kernel.embed(x), x.new_ones(1)
-    inner = ExactPosterior(kernel.base, mean, Gaussian(noise).to(x.device), z, mean(z), one, one * (1e8 * prior.reach) ** 2)
+    inner = ExactPosterior(
+        kernel.base, mean, Gaussian(noise).to(x.device), z, mean(z), one, one * (1e8 * prior.reach) ** 2
+    )
     return OnCoordinates(inner, kernel, x)
 
 
@@ -77,10 +82,9 @@ def conditioned(prior: TaskPrior, likelihood: Gaussian, data: Dataset, context: 
     is_whole = len(some.x) <= _SAMPLED_ROWS
     some = some if is_whole else some.take(torch.randperm(len(some.x), generator=generator)[:_SAMPLED_ROWS])
     density = _Factors(kernel.base, mean, likelihood, some, prior.widths)
-    particles = temper(density, data.y.new_zeros(len(density.loadings)), _PARTICLES, generator)
-    logs = density.logs(particles.points)
-    if _POWER < 1:
-        logs = density.logs(temper(lambda z: _POWER * density(z), particles.points[0], _PARTICLES, generator).points)
+    origin = data.y.new_zeros(len(density.loadings))
+    evidence = temper(density, origin, _PARTICLES, generator).log_evidence
+    logs = density.logs(temper(lambda points: _POWER * density(points), origin, _PARTICLES, generator).points)
     typical, draws = logs.median(0).values, logs[:: _PARTICLES // _DRAWS]
 
     raw = [term.raw_variance for term in kernel.base.kernels] + [likelihood.raw_variances] * is_learned
@@ -88,14 +92,16 @@ def conditioned(prior: TaskPrior, likelihood: Gaussian, data: Dataset, context: 
     for parameter, log in zip(raw, typical, strict=False):
         parameter.data += log
     posterior = ExactPosterior(kernel.base, mean, likelihood, *rows)
-    evidence = particles.log_evidence + posterior.log_marginal_likelihood.item() - at_typical
+    evidence += posterior.log_marginal_likelihood.item() - at_typical
     if len(rows.x.unique(dim=0)) <= MOST_ROWS:
         changes = dict(zip(raw, (draws - typical).T[..., None], strict=False))
         parameters = [*kernel.base.parameters(), likelihood.raw_variances]
         values = [one.view(1, -1).expand(_DRAWS, -1) + changes.get(one, 0) for one in parameters]
         priors = ScaledTerms(kernel.base, mean, likelihood, None, torch.cat(values, 1))
         posterior = AveragedPosterior.of(posterior, priors, is_learned, False)
-    return Alike(OnCoordinates(posterior, kernel, data.x[:_PROBES].clone()), evidence, copy.deepcopy(kernel), likelihood)
+    return Alike(
+        OnCoordinates(posterior, kernel, data.x[:_PROBES].clone()), evidence, copy.deepcopy(kernel), likelihood
+    )
 
 
 class _Factors:

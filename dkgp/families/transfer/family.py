@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from dkgp._warnings import quietly, warn
 from dkgp.data import Dataset
 from dkgp.exceptions import AccuracyWarning
@@ -13,11 +11,9 @@ from dkgp.families import averaging
 from dkgp.families.base import Family, Output
 from dkgp.families.gp import GP
 from dkgp.families.transfer import alike
-from dkgp.kernels.summary import Column, location_and_scale
+from dkgp.kernels.summary import location_and_scale
 from dkgp.models.transfer.prior import TaskPrior
-from dkgp.posteriors.exact import ExactPosterior
 from dkgp.posteriors.mixture import Mixture
-from dkgp.posteriors.stack import OnCoordinates
 from dkgp.predictive import Posterior
 from dkgp.solvers import FitResult
 from dkgp.training import FitContext
@@ -83,13 +79,12 @@ class Pretrained(Family):
                 plain = averaging.averaged(replace(family, hyperparameters="auto"), plain, data, context)
         mixture = Mixture([learned.posterior, plain.posterior], weights, "bayes")
         heavier = result if weights[0] >= weights[1] else plain
-        found = {"posterior": mixture, "log_evidence": logs.logsumexp(0).item(), "history": plain.history}
-        return replace(result, kernel=heavier.kernel, likelihood=heavier.likelihood, **found)
+        return FitResult(mixture, logs.logsumexp(0).item(), report, heavier.kernel, heavier.likelihood, plain.history)
 
     @staticmethod
     def describe(posterior: Posterior, diagnostics: dict[str, Any]) -> dict[str, Any]:
-        weight = posterior.weights[0].item() if isinstance(posterior, Mixture) else diagnostics.get("prior_weight", 1.0)
-        return {"diagnostics_": {"prior_weight": 0.0} | diagnostics | {"prior_weight": weight}}
+        weights = {"prior_weight": posterior.weights[0].item()} if isinstance(posterior, Mixture) else {}
+        return {"diagnostics_": {"prior_weight": 1.0} | diagnostics | weights}
 
 
 def _cost_of_fitting(prior: TaskPrior, data: Dataset, count: int, columns: Any) -> float:

@@ -15,7 +15,7 @@ from dkgp.families.deep_kernel.network import check_network, starting_network
 from dkgp.kernels.summary import DataSummary, location_and_scale
 from dkgp.linalg.memory import within_memory
 from dkgp.models import residual_mlp
-from dkgp.models.transfer.confidence import Confidence
+from dkgp.models.transfer.confidence import LEEWAY, Confidence
 from dkgp.models.transfer.kernel import N_BASIS, N_FEATURES, TaskKernel
 from dkgp.models.transfer.model import LEAST_NOISE, TaskModel
 from dkgp.models.transfer.prior import TaskPrior
@@ -28,7 +28,7 @@ _MOST_HELD_OUT, _HELD_OUT_SETS, _HELD_OUT_ROWS = 32, 16, 32
 _LEAST_STEPS, _MOST_STEPS, _PASSES = 300, 1500, 30
 _RATE, _RATE_OF_GIVEN = 0.03, 0.003
 _WIDTH, _DEPTH = 64, 2
-_TRAINING_SHARE = 0.85
+_TRAINING_SHARE = 0.8
 # With fewer steps than this, a budget has left the networks close to where they started.
 _TOO_FEW_STEPS = 20
 _SAMPLED_ROWS = 2048
@@ -104,7 +104,9 @@ def _train(model: TaskModel, held_out: Batch, rows: int, is_default: bool, conte
     history = context.train("network", model, (places,), steps, **options)
     if is_default:  # so that a row's prediction does not depend on the rows that come with it
         model.kernel.views[0].network.double()
-    model.eval()
+    base = model.eval().kernel.base
+    base["amplitude"].raw_variance.data.fill_(math.log(LEEWAY))
+    base["offset"].raw_variance.data.clamp_(min=math.log(LEEWAY))
     return len(history)
 
 
@@ -122,8 +124,9 @@ def _prior(models: list[TaskModel], confidence: Confidence, tasks: Tasks, report
     kernel = TaskKernel.pooled([model.kernel for model in models], tasks.x[:: 1 + len(tasks.x) // _SAMPLED_ROWS])
     shift, width = confidence.scales()
     *logs, of_noise = confidence.log_factors + shift
-    for term, log in zip(kernel.base.kernels, logs, strict=True):
-        term.raw_variance.data += log
+    for name, log in zip(kernel.base.names, logs, strict=True):
+        kernel.base[name].raw_variance.data += 0 if name == "new_levels" else log  # its size is measured already
+    kernel.pivot.copy_(confidence.pivot)
     noise = LEAST_NOISE * shift.exp() + (torch.stack([model.noise.log() for model in models]).mean() + of_noise).exp()
     reach = tasks.scale * location_and_scale(tasks.y, torch.ones_like(tasks.y))[1]
     widths = [width.item(), confidence.residual_width.item()]

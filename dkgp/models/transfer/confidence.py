@@ -11,13 +11,15 @@ from dkgp.models.transfer.model import LEAST_NOISE, RESIDUAL, USUAL_FREEDOM, Tas
 from dkgp.models.transfer.tasks import Batch
 
 # The widths of the normal priors on the logs of the factors and of the degrees of freedom, and on the mean's weight.
-_FACTOR_WIDTH, _FREEDOM_WIDTH, _WEIGHT_WIDTH = 2.0, 1.0, 0.5
+_FACTOR_WIDTH, _FREEDOM_WIDTH, _WEIGHT_WIDTH, _PIVOT_WIDTH = 2.0, 1.0, 0.5, 3.0
+# Training may have left a task's level and amplitude to the basis. Their own variances start again from at least this.
+LEEWAY = 0.05
 # How far the log of the residual's variance is expected to differ between tasks, and how many tasks that counts for.
 _USUAL_RESIDUAL_WIDTH, _PRIOR_TASKS = 0.7, 3
 
 
 class Confidence(nn.Module):
-    """A factor for each term and for the noise, a weight for the mean, and how much the tasks differ in scale.
+    """A factor for each term and for the noise, the mean's weight and pivot, and how much tasks differ in scale.
 
     Its loss is the negative log evidence of every held-out task, under the network that did not see it. That is the sum
     of the log densities of each row given the earlier ones, so it scores predictions from few rows. Each task has a
@@ -44,16 +46,18 @@ class Confidence(nn.Module):
         self._is_residual = y.new_tensor([name in RESIDUAL for name in terms[0]])
         self.log_factors, self.log_residuals = (nn.Parameter(y.new_zeros(size)) for size in (len(terms[0]), len(y)))
         self.log_scale, self.weight = nn.Parameter(y.new_zeros(())), nn.Parameter(y.new_ones(()))
-        self.log_freedom = nn.Parameter(y.new_tensor(USUAL_FREEDOM).log())
+        self.log_freedom, self.pivot = nn.Parameter(y.new_tensor(USUAL_FREEDOM).log()), nn.Parameter(y.new_zeros(()))
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Return the logs, and the weight, which has less far to go."""
-        logs = [self.log_factors, self.log_residuals, self.log_scale, self.log_freedom]
+        logs = [self.log_factors, self.log_residuals, self.log_scale, self.log_freedom, self.pivot]
         return [{"params": logs}, {"params": [self.weight], "pace": 0.2}]
 
     def whitened(self, alike: bool = False) -> Whitened:
         """Return the errors of the held-out rows. With `alike`, no task has a factor of its own."""
         matrices, mean, y, present = self.rows
+        about = mean - self.pivot  # the first term, the amplitude, moves with the pivot
+        matrices = torch.cat([LEEWAY * (about[:, None] * about[..., None])[:, None], matrices[:, 1:]], 1)
         logs = self.log_factors + self.log_residuals[:, None] * self._is_residual * (not alike)
         covariance = torch.einsum("bj,bjmn->bmn", logs.exp(), matrices) + torch.diag_embed(LEAST_NOISE + 0 * y)
         return Whitened.of(self.log_scale.exp() * covariance, y - self.weight * mean, present)
@@ -81,5 +85,6 @@ class Confidence(nn.Module):
         evidence = self.whitened().log_evidence(self.log_freedom.exp()).mean()
         freedom = (self.log_freedom - math.log(USUAL_FREEDOM)) / _FREEDOM_WIDTH
         squares = (self.log_factors / _FACTOR_WIDTH).square().sum() + ((self.weight - 1) / _WEIGHT_WIDTH).square()
+        squares = squares + (self.pivot / _PIVOT_WIDTH).square()
         of_residuals = (self._n_tasks + _PRIOR_TASKS) * self.residual_width.log()  # their width is integrated out
         return ((squares + freedom.square()) / 2 + of_residuals) / self._n_tasks - evidence

@@ -33,6 +33,7 @@ class TaskKernel(kernels.Kernel):
     Attributes:
         heads: The linear maps `(k, p + 1, 1 + N_BASIS + N_FEATURES)` from the networks' outputs, with the biases last.
         log_lengthscales: Those of the term on the inputs, one for each of the `groups`.
+        pivot: The value of m that a change of amplitude leaves as it is, such as that for a yield of 0.
         groups: For each column, which of the caller's columns or indicators of gaps it belongs to.
         known: Which columns the networks take. A new task's table may have more levels and more gaps.
         shares: How common each level is within its category, `(known columns, categories)`.
@@ -41,6 +42,7 @@ class TaskKernel(kernels.Kernel):
     """
 
     _has_column_terms = False
+    pivot: Tensor
     groups: Tensor
     known: Tensor
     shares: Tensor
@@ -52,7 +54,7 @@ class TaskKernel(kernels.Kernel):
         self.origins = [(position, kind) for position, kind in origins]
         self.base = kernels.Sum(inputs=kernels.Matern())
         self.heads, self.log_lengthscales = nn.Parameter(torch.zeros(0)), nn.Parameter(torch.zeros(0))
-        for name in "groups", "known", "shares", "novelty", "further":
+        for name in "pivot", "groups", "known", "shares", "novelty", "further":
             self.register_buffer(name, None)
 
     @property
@@ -76,6 +78,7 @@ class TaskKernel(kernels.Kernel):
         members = x.new_tensor([[origin == one for one in kernel._categories] for origin in kernel.origins])
         kernel.shares, kernel.novelty = members * x.mean(0)[:, None], x.new_zeros(members.shape[1])
         kernel.known, kernel.further = torch.arange(x.shape[1], device=x.device), kernel.groups[:0]
+        kernel.pivot = x.new_zeros(())
         kernel.lay_out({})
         return kernel
 
@@ -118,8 +121,7 @@ class TaskKernel(kernels.Kernel):
     def lay_out(self, log_variances: dict[str, Tensor]) -> None:
         """Make `base`, with a term on each block of the coordinates. A term with no given variance starts at 1."""
         count, terms, start = len(self.views), {}, 1
-        widths = {"offset": 1, "basis": count * (N_BASIS + 1), "new_levels": len(self.novelty)}
-        terms["amplitude"] = kernels.Linear(1.0, [0])
+        widths = {"amplitude": 1, "offset": 1, "basis": count * (N_BASIS + 1), "new_levels": len(self.novelty)}
         for name, width in (widths | {"features": count * N_FEATURES, "inputs": len(self.groups)}).items():
             if not (columns := list(range(start, start := start + width))):
                 continue
@@ -141,7 +143,9 @@ class TaskKernel(kernels.Kernel):
         basis = torch.cat([means - mean[..., None, :], basis], -1).flatten(-2) * share
         novel = torch.cat([absent, x[..., self.further].clamp_min(0)], -1) * self.novelty
         inputs = x / self.log_lengthscales[self.groups].exp()
-        return torch.cat([mean, torch.ones_like(mean), basis, novel, features.flatten(-2) * share, inputs], -1)
+        return torch.cat(
+            [mean, mean - self.pivot, torch.ones_like(mean), basis, novel, features.flatten(-2) * share, inputs], -1
+        )
 
     def covariance(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
         left = self.embed(x1)

@@ -21,8 +21,11 @@ LEAST_NOISE = 1e-6
 _FIRST_NOISE = 0.05
 # If the degrees of freedom were learned here, they would fall until the flattest tasks decided everything.
 USUAL_FREEDOM = 10.0
-# Validation tries these multiples of the terms that are not linear, and of the noise.
-_WIDENINGS = 1, 3, 10, 30, 100
+# Validation tries these multiples of the residual, and allows a task at least this variance in level and amplitude.
+_WIDENINGS, _LEAST_LEEWAY = (0.1, 0.3, 1, 3, 10, 30, 100), 0.3
+# The networks' average gains more from training than each shows alone, so this many steps earn so many nats a row.
+_BONUS, _BONUS_STEPS = 0.2, 300
+# The terms that are not linear in the coordinates.
 RESIDUAL = "features", "inputs", "noise"
 _TASKS_A_STEP, _ROWS_A_STEP, _MOST_ROWS = 8, 384, 48
 _HYPERPARAMETER_PACE = 1.5
@@ -69,7 +72,7 @@ class TaskModel(nn.Module):
         self.log_noise = nn.Parameter(tasks.y.new_tensor(_FIRST_NOISE).log())
         typical = min(_MOST_ROWS, int(tasks.sizes.median()))
         self._count = min(max(_TASKS_A_STEP, _ROWS_A_STEP // typical), max(_TASKS_A_STEP, len(training)))
-        self._queue = training[:0]
+        self._queue, self._steps = training[:0], 0
 
     @property
     def rows_a_step(self) -> int:
@@ -96,20 +99,23 @@ class TaskModel(nn.Module):
             order = torch.randperm(len(self._training), generator=self._generator)
             self._queue = torch.cat([self._queue, self._training[order]])
         which, self._queue = self._queue[: self._count], self._queue[self._count :]
+        self._steps += 1
         backbone.set_mode(self.kernel.views[0].network, True)
         batch = self._tasks.draw(which, _MOST_ROWS, self._generator)
         mean, terms = self.terms(batch.x)
-        return _loss(sum(terms.values(), mean.new_zeros(())), batch.y - mean, batch.present)
+        covariance = sum(terms.values(), mean.new_zeros(()))
+        return -_log_evidence(covariance, batch.y - mean, batch.present).sum() / batch.present.sum()
 
     def validation_loss(self, x: Tensor, y: Tensor, present: Tensor) -> Tensor:
-        """Return the same for a `Batch` of held-out tasks, once the intervals are widened as far as suits them.
+        """Return the same for a `Batch` of held-out tasks, once the intervals are widened as far as suits each.
 
         A network grows too sure of itself long before it stops learning, and `Confidence` will mend that.
         """
         mean, terms = self.terms(x)
         residual = torch.stack([terms.pop(name) for name in RESIDUAL]).sum(0)
-        linear = torch.stack(list(terms.values())).sum(0)
-        return torch.stack([_loss(linear + factor * residual, y - mean, present) for factor in _WIDENINGS]).min()
+        linear = torch.stack(list(terms.values())).sum(0) + _LEAST_LEEWAY * (1 + mean[:, None] * mean[..., None])
+        each = [_log_evidence(linear + factor * residual, y - mean, present) for factor in _WIDENINGS]
+        return -torch.stack(each).logsumexp(0).sum() / present.sum() - _BONUS * min(1, self._steps / _BONUS_STEPS)
 
     def terms(self, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the mean `(b, m)` at x `(b, m, d)`, and the covariances `(b, m, m)` of each term and of the noise."""
@@ -118,6 +124,5 @@ class TaskModel(nn.Module):
         return z[..., 0], terms | {"noise": torch.diag_embed(self.noise.expand(x.shape[:-1]))}
 
 
-def _loss(covariance: Tensor, residuals: Tensor, present: Tensor) -> Tensor:
-    evidence = Whitened.of(covariance, residuals, present).log_evidence(residuals.new_tensor(USUAL_FREEDOM))
-    return -evidence.sum() / present.sum()
+def _log_evidence(covariance: Tensor, residuals: Tensor, present: Tensor) -> Tensor:
+    return Whitened.of(covariance, residuals, present).log_evidence(residuals.new_tensor(USUAL_FREEDOM))
