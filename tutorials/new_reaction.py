@@ -60,7 +60,7 @@ plt.show()
 # kind of halide this is.
 #
 # Had the new task been unlike the others, the plain GP would have taken over.
-# `prior_weight` is the probability that it is like them.
+# `prior_weight` is the share that the learned prior keeps.
 
 # %%
 print(f"the real yields: {prior.diagnostics_['prior_weight']:.2f}")

@@ -66,7 +66,8 @@ def _new(template: Any, outcome: Outcome, seed: int) -> Any:
     if outcome.limit is not None or isinstance(outcome.direction, Target):  # it is compared with a value in its units
         likelihood = resolve(given.get("likelihood", "gaussian"))
         takes_either_sign = likelihood.is_centered and not likelihood.is_discrete
-        options |= {"warp": None} | ({} if takes_either_sign else {"likelihood": "gaussian"})
+        options |= {"warp": None} if "warp" in given else {}
+        options |= {} if takes_either_sign else {"likelihood": "gaussian"}
     return model.set_params(**options | ({"verbose": False} if given["verbose"] == "auto" else {}))
 
 

@@ -51,8 +51,8 @@ class PretrainedRegressor(Regressor):
 
     Attributes:
         posterior_ (Posterior): The torch-level posterior, which takes `encode(X)`.
-        diagnostics_ (dict): `prior_weight` is the probability that the task is like the others; the plain GP has the
-            rest. The entries that begin with `pretraining` count the tasks, and give the errors on held-out ones.
+        diagnostics_ (dict): `prior_weight` is the learned prior's share of the mixture, and the plain GP has the rest.
+            The entries that begin with `pretraining` count the tasks, and give the errors on held-out ones.
         kernel_ (Kernel): The kernel of whichever of the two has more weight.
         noise_variance_ (float): Its noise variance.
         log_marginal_likelihood_value_ (float): An estimate of the log evidence of the two together.
@@ -60,6 +60,13 @@ class PretrainedRegressor(Regressor):
         history_ (History): A record for each step of the plain GP's training.
         n_iter_ (int): The number of those steps.
         warnings_ (list): The messages of the warnings that the fit gave.
+
+    Example:
+        >>> import numpy as np, dkgp
+        >>> x = np.linspace(0, 1, 10)[:, None]
+        >>> prior = dkgp.pretrain([(x, a + x[:, 0]) for a in range(6)], max_iter=30)
+        >>> prior.fit([[0.0]], [2.0]).predict([[1.0]]).round()
+        array([3.])
     """
 
     _family = Pretrained

@@ -73,6 +73,7 @@ def test_scaled_terms_agree_with_each_draws_own_kernel():
     torch.testing.assert_close(fast.kernel_variances(z), slow.kernel_variances(z))
 
 
+@pytest.mark.slow
 def test_five_rows_of_a_like_task_beat_the_plain_gp_with_honest_intervals():
     errors, plain, inside = [], [], []
     for x, y in (waves(seed, 105) for seed in range(200, 208)):
@@ -170,6 +171,7 @@ def test_too_few_rows_for_the_plain_gp_are_still_followed(y):
     assert np.abs(mean - y).max() < 1 + max(y) / 100
 
 
+@pytest.mark.slow
 def test_many_rows_use_one_gp_and_too_many_the_plain_one(monkeypatch):
     x, y = waves(5, 450)
     assert prior(waves).set_params(max_iter=3).fit(x[:350], y[:350]).score(x[350:], y[350:]) > 0.95

@@ -22,6 +22,9 @@ from dkgp.training import FitContext
 _FEWEST_ROWS, MOST_ROWS = 3, 5000
 # The prior probability that a task is unlike the others is 1 / (tasks + 2), but at least this.
 _LEAST_DOUBT = 0.02
+# Evidence counts the first rows too, at which the plain GP knew nothing, so it is slow to show that GP catching up. The
+# learned prior must therefore lead by so many nats a row, up to a limit.
+_HANDICAP, _MOST_HANDICAP = 0.2, 8.0
 # Below this weight, the plain GP is not worth averaging over its hyperparameters.
 _NEGLIGIBLE = 1e-3
 # No member's weight underflows, so that later rows can bring it back.
@@ -73,7 +76,8 @@ class Pretrained(Family):
         doubt = max(_LEAST_DOUBT, 1 / (prior.report["tasks"] + 2))
         evidence = plain.log_evidence - _cost_of_fitting(prior, data, count, context.columns)
         logs = data.y.new_tensor([learned.log_evidence + math.log1p(-doubt), evidence + math.log(doubt)])
-        weights = logs.log_softmax(0).clamp_min(_LEAST_LOG_WEIGHT).exp()
+        handicap = logs.new_tensor([min(_HANDICAP * count, _MOST_HANDICAP), 0])
+        weights = (logs - handicap).log_softmax(0).clamp_min(_LEAST_LOG_WEIGHT).exp()
         if weights[1] > _NEGLIGIBLE:
             with context.stage("plain"):
                 plain = averaging.averaged(replace(family, hyperparameters="auto"), plain, data, context)
