@@ -24,6 +24,7 @@ nav:
           - Calibration under shift: tutorials/calibration.md
       - Deep models:
           - Deep kernels: tutorials/deep_kernels.md
+          - A new reaction from ten runs: tutorials/new_reaction.md
           - A function with a jump: tutorials/deep_processes.md
           - Networks of infinite width: tutorials/infinite_width.md
           - Gram matrices that learn: tutorials/kernel_machines.md
@@ -53,6 +54,7 @@ nav:
       - Simulators: simulators.md
       - Large data: large-data.md
       - Deep kernel learning: deep-kernels.md
+      - Learning from other tasks: transfer.md
       - Networks of infinite width: infinite-width.md
       - Deep kernel processes: processes.md
       - Deep kernel machines: machines.md

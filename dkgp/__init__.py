@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         LaplaceRegressor,
     )
     from dkgp.estimators.calibration import calibrate, conformalize
+    from dkgp.estimators.pretrained import PretrainedRegressor, pretrain
     from dkgp.graphs import Graph
     from dkgp.laplace import linearize
     from dkgp.predictive import Posterior, Predictive
@@ -44,6 +45,7 @@ _lazy(
             "GPClassifier GPRegressor LaplaceClassifier LaplaceRegressor"
         ),
         "estimators.calibration": "calibrate conformalize",
+        "estimators.pretrained": "PretrainedRegressor pretrain",
         "graphs": "Graph",
         "laplace": "linearize",
         "predictive": "Posterior Predictive",
@@ -71,6 +73,7 @@ __all__ = [
     "LaplaceRegressor",
     "Posterior",
     "Predictive",
+    "PretrainedRegressor",
     "__version__",
     "bo",
     "calibrate",
@@ -86,6 +89,7 @@ __all__ = [
     "metrics",
     "models",
     "plot",
+    "pretrain",
     "read_csv",
     "register",
     "save",

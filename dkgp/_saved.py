@@ -321,4 +321,18 @@ def _searches() -> None:
     register_module("bo.SearchKernel", SearchKernel, "nu columns")
 
 
-DEFERRED = _other_families, _searches
+@cache
+def _transfer() -> None:
+    from dkgp.estimators.pretrained import LearnedPrior, PretrainedRegressor
+    from dkgp.models.transfer.kernel import TaskKernel
+    from dkgp.models.transfer.prior import TaskPrior
+    from dkgp.posteriors.scaled_terms import ScaledTerms
+
+    register_object("PretrainedRegressor", PretrainedRegressor, "options attributes encoder record target_names notes")
+    register_object("LearnedPrior", LearnedPrior, "encoder learned")
+    register_object("TaskPrior", TaskPrior, "kernel noise weight widths center scale reach report")
+    register_object("ScaledTerms", ScaledTerms, "kernel mean likelihood trend draws")
+    register_module("TaskKernel", TaskKernel, "origins")
+
+
+DEFERRED = _other_families, _transfer, _searches

@@ -179,6 +179,8 @@ def fitted():
         "monotonic",
         dkgp.GPRegressor(monotonic={"day": 1}, hyperparameters="point", max_iter=9).fit(FRAME[:24], Y[:24]),
     )
+    tasks, small = [(FRAME, Y), (FRAME[:20], 2 * Y[:20])], dkgp.models.residual_mlp(8, 2, 4, 1)
+    yield "pretrained", dkgp.pretrain(tasks, small, max_iter=2).fit(FRAME[:8], Y[:8])
     streamed = dkgp.GPRegressor(max_iter=2).partial_fit(FRAME[:24], Y[:24])
     yield "streamed", streamed.partial_fit(FRAME[24:27], Y[24:27])
     counts = kernels.Tanimoto(["count", "bits"]) + kernels.Matern()

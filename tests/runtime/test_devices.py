@@ -63,6 +63,7 @@ CASES = {
     "deep, exact": (partial(dkgp.DeepKernelRegressor, max_iter=3), TABLE),
     "deep": (partial(dkgp.DeepKernelRegressor, **FEW), TABLE),
     "deep, classes of images": (partial(dkgp.DeepKernelClassifier, **FEW), (IMAGES[0], np.arange(30) % 2)),
+    "pretrained": (lambda **options: dkgp.pretrain([TABLE, (FRAME[:30], -Y[:30])], max_iter=3, **options), TABLE),
     "process": (
         partial(dkgp.DeepKernelProcessRegressor, n_draws=2, dtype="float32", inference="variational", **FEW),
         TABLE,
