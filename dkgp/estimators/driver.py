@@ -42,6 +42,8 @@ def fit(estimator: Any, X: Any, y: Any, weights: Any, noise: Any, validation_dat
         given, example = reading.read(estimator, X, y, weights, noise, classes)
         encoder = estimator._known_encoder(given)
         encoder = encoder or reading.encoder_for(given, example, family.flattens_images, family.kernel_on_columns())
+        if family.reads_nodes and isinstance(encoder, Encoder):
+            encoder = encoder.with_nodes(family.kernel)
         scheme = observed.scheme_of(options, encoder, is_censoring(example.noise))
         held_out = reading.validation_rows(estimator, validation_data, example, encoder, context.device, scheme)
         data = given and given.encoded(encoder, owner, context.device)

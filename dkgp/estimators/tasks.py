@@ -15,16 +15,17 @@ from dkgp.exceptions import DataWarning
 from dkgp.runtime import ranks
 from dkgp.tables import Encoder, Table, read_targets
 from dkgp.tables.cells import Cells, composed
-from dkgp.tables.fields import Category, Empty, Quantity, level_of
+from dkgp.tables.fields import Category, Empty, Quantity, Vector, level_of
 from dkgp.tables.images import ImageEncoder, Images, read_inputs
 from dkgp.tables.joining import joined
+from dkgp.tables.named import Named
 from dkgp.tables.targets import check_indexes
 
 _FORM = "Pass a list of pairs, as in [(X1, y1), (X2, y2)]."
 OWNER = "the pretrained model"
 
 
-class Pooled(NamedTuple):
+class TaskRows(NamedTuple):
     """The encoded rows of all tasks, one task after another."""
 
     encoder: AnyEncoder
@@ -33,7 +34,7 @@ class Pooled(NamedTuple):
     sizes: list[int]
 
 
-def read_tasks(tasks: Any) -> Pooled:
+def read_tasks(tasks: Any) -> TaskRows:
     """Check the tasks, and encode them as one table. A category that only names the tasks is ignored."""
     named = _named(tasks)
     given, targets = zip(*(_read(name, task) for name, task in named.items()), strict=True)
@@ -44,7 +45,8 @@ def read_tasks(tasks: Any) -> Pooled:
         raise ValueError(f"y is {y[0].item():g} in every row of every task, so there is nothing to learn. Check y.")
     if isinstance(whole, Images):
         images = ImageEncoder(whole.shape[1:], flat=True)
-        return Pooled(images, images.transform(whole, OWNER), y, sizes)
+        return TaskRows(images, images.transform(whole, OWNER), y, sizes)
+    assert isinstance(whole, Table)
     for position, cells in enumerate(whole.columns):
         _check_kinds(cells.label, {name: one.columns[position] for name, one in zip(named, tables, strict=True)})
     labels = {i for i, cells in enumerate(whole.columns) if _names_tasks(cells, sizes)}
@@ -52,7 +54,7 @@ def read_tasks(tasks: Any) -> Pooled:
     whole = replace(whole, columns=[blank if i in labels else cells for i, cells in enumerate(whole.columns)])
     encoder = Encoder.fit(whole, np.ones(whole.rows))
     encoder = replace(encoder, fields=[Empty() if i in labels else one for i, one in enumerate(encoder.fields)])
-    return Pooled(encoder, encoder.transform(whole, OWNER), y, sizes)
+    return TaskRows(encoder, encoder.transform(whole, OWNER), y, sizes)
 
 
 def _named(tasks: Any) -> dict[str, Any]:
@@ -75,7 +77,8 @@ def _named(tasks: Any) -> dict[str, Any]:
 def _read(name: str, task: Any) -> tuple[Table | Images, Tensor]:
     X, y = task
     try:
-        table = read_inputs(X)
+        if isinstance(table := read_inputs(X), Named):
+            raise TypeError("X is a dict of a network's inputs. Embed the rows, and pass a column of vectors.")
         if 0 in table.shape:
             raise ValueError(f"X has no {'columns' if table.rows else 'rows'}. Drop that task.")
         if y is None:
@@ -148,7 +151,7 @@ def _names_tasks(cells: Cells, sizes: list[int]) -> bool:
     return all(len(labels) == 1 for labels in each) and len(set().union(*each)) == len(each)
 
 
-def extended(encoder: AnyEncoder, table: Table | Images | None) -> AnyEncoder:
+def extended(encoder: AnyEncoder, table: Table | Images | Named | None) -> AnyEncoder:
     """Return the tasks' encoder, with any levels and gaps that are new in a task's rows on any rank."""
     if not isinstance(encoder, Encoder):
         return encoder
@@ -158,7 +161,7 @@ def extended(encoder: AnyEncoder, table: Table | Images | None) -> AnyEncoder:
         found = set().union(*(one[1][position] for one in news))
         if isinstance(field, Category):
             fields[position] = Category(field.levels + sorted(found, key=lambda level: (level is None, level)))
-        elif isinstance(field, Quantity) and found:
+        elif isinstance(field, Quantity | Vector) and found:
             fields[position] = replace(field, has_gaps=True)
     return replace(encoder, fields=fields, names=encoder.names or (news[0][0] if news else None))
 
@@ -184,4 +187,4 @@ def _news(encoder: Encoder, table: Table) -> tuple[list[str] | None, list[set[An
 def _new_in(field: Any, cells: Cells) -> set[Any]:
     if isinstance(field, Category):
         return {composed(level_of(cell)) for cell in cells.values[field.positions(cells) == len(field.levels)]}
-    return {None} if isinstance(field, Quantity) and np.isnan(field.read(cells)).any() else set()
+    return {None} if isinstance(field, Quantity | Vector) and np.isnan(field.read(cells)).any() else set()

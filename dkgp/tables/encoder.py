@@ -10,11 +10,12 @@ from torch import Tensor
 from dkgp._checks import listing, suggestion
 from dkgp._warnings import warn
 from dkgp.exceptions import DataWarning
-from dkgp.kernels.group import label_positions
+from dkgp.kernels.group import label_positions, positions_read
+from dkgp.kernels.nodes import node_kernels
 from dkgp.kernels.summary import Column
 from dkgp.kernels.tanimoto import count_positions
 from dkgp.tables.cells import Cells, Table, composed, gaps_in, require_room
-from dkgp.tables.fields import Category, Field, Quantity, Vector, infer
+from dkgp.tables.fields import Category, Field, Nodes, Quantity, Vector, infer
 from dkgp.tables.images import Images, Inputs
 from dkgp.tables.labels import Labels, codes
 
@@ -51,6 +52,14 @@ class Encoder:
         encoder = cls(fields, names)
         encoder._require_room(table.columns, _COPIES_TO_FIT, "Fitting")
         return encoder
+
+    def with_nodes(self, kernel: Any) -> Self:
+        """Mark the columns in which the kernel reads a graph's nodes. If it names none, those are all the numbers."""
+        outline = {name: i for i, name in enumerate(self.names or ())}, self.n_features
+        named = {position for part in node_kernels(kernel) for position in positions_read(part, *outline)}
+        marks = (type(field) is Quantity and (i in named or not named) for i, field in enumerate(self.fields))
+        fields = [Nodes(**vars(field)) if mark else field for field, mark in zip(self.fields, marks, strict=True)]
+        return replace(self, fields=fields)
 
     @property
     def n_features(self) -> int:

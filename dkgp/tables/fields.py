@@ -83,6 +83,19 @@ class Counts(Quantity):
         return _not_negative(super().read(cells), cells.label)
 
 
+@dataclass(frozen=True)
+class Nodes(Quantity):
+    """A column of a graph's node numbers. No other node can stand in for a missing one."""
+
+    def read(self, cells: Cells) -> np.ndarray:
+        if (gaps := np.isnan(values := super().read(cells))).any():
+            raise ValueError(
+                f"{cells.label} has a missing cell in row {gaps.argmax()}, which names no node. Give every row a "
+                "node's number, or drop it."
+            )
+        return values
+
+
 def _not_negative(values: np.ndarray, label: str) -> np.ndarray:
     if (values < 0).any():
         first = tuple(np.argwhere(values < 0)[0])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ class BestAverage:
         self._learned = [parameter.detach() for parameter in model.parameters() if parameter.requires_grad]
         self._keepers = [module._buffers for module in model.modules() if module._buffers]
         self._average = [tensor.clone() for tensor in self._live()]
+        # Averaging would make NaN of the infinities in an attention mask, or in a constraint's bounds.
+        self._finite = [bool(tensor.isfinite().all()) for tensor in self._average]
         self._best, self._lowest, self._best_step, self._checked = self._average, math.inf, 0, 0
         self._check(0)
 
@@ -53,7 +56,8 @@ class BestAverage:
         """Take note of a finished step, add any new score to its record, and say whether to give up."""
         if step % _STEPS_BETWEEN_UPDATES:
             return False
-        torch._foreach_lerp_(self._average, self._live(), min(1.0, _STEPS_BETWEEN_UPDATES / (_MEMORY * step)))
+        average, live = (list(compress(tensors, self._finite)) for tensors in (self._average, self._live()))
+        torch._foreach_lerp_(average, live, min(1.0, _STEPS_BETWEEN_UPDATES / (_MEMORY * step)))
         if step - self._checked < max(self._interval, _MEMORY * step):
             return False
         record["validation_loss"] = self._check(step)

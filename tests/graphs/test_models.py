@@ -186,3 +186,12 @@ def test_a_machines_gram_matrices_are_those_of_the_nodes_asked_for():
 def test_a_machines_bad_options_are_refused(options, message):
     with pytest.raises((ValueError, TypeError, MemoryError), match=message):
         dkgp.DeepKernelMachineClassifier(**options).fit(X, LABELS)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_missing_node_is_not_filled_in_with_another(name):
+    """The mean of these nodes, which would fill another column's gap, is itself a node."""
+    model, y = MODELS[name]
+    model = clone(model).fit(X[:31], y[:31])
+    with pytest.raises(ValueError, match="missing cell in row 1, which names no node"):
+        model.predict([[3.0], [np.nan]])

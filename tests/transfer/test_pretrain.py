@@ -297,3 +297,19 @@ def test_bad_options_and_bad_new_tasks_are_named():
         prior(waves).fit(X, X)
     with pytest.raises(TypeError, match=r"dkgp\.pretrain"):
         dkgp.PretrainedRegressor(None).fit(X, Y)
+
+
+def test_tasks_may_have_a_column_of_vectors_and_a_new_one_may_lack_some():
+    def embedded(seed):
+        x, y = waves(seed)
+        return pd.DataFrame({"a": x[:, 0], "b": list(np.sin(np.outer(x[:, 1], range(1, 9))))}), y
+
+    model, (frame, y) = dkgp.pretrain([embedded(seed) for seed in range(9)], max_iter=40), embedded(99)
+    frame.at[0, "b"] = None
+    assert model.fit(frame[:4], y[:4]).score(frame[4:], y[4:]) > 0.5
+
+
+def test_a_tokenizers_dict_is_refused_as_a_task():
+    task = {"input_ids": torch.ones(3, 2, dtype=torch.long)}, [1, 2, 3]
+    with pytest.raises(TypeError, match=r"In tasks\[0\]: X is a dict.*column of vectors"):
+        dkgp.pretrain([task, task])
