@@ -2,23 +2,24 @@ import torch
 from torch import nn
 
 import dkgp
-from tests.problems import base
 
 
 class Masked(nn.Module):
+    """Chooses between two values, since the mask hides the third."""
+
     def __init__(self):
         super().__init__()
-        self.layer = nn.Linear(2, 3)
+        self.scores = nn.Parameter(torch.zeros(3))
         self.register_buffer("mask", torch.tensor([0, 0, -torch.inf]))
 
-    def forward(self, x):
-        return (self.layer(x) + self.mask).softmax(-1)
+    def loss(self, y):
+        return ((self.scores + self.mask).softmax(0)[0] - y).square().mean()
 
 
-def test_early_stopping_works_on_a_network_with_an_infinite_mask():
-    x, y, x_test, y_test = base()
-    model = dkgp.DeepKernelRegressor(Masked(), max_iter=40).fit(x, y, validation_data=(x_test, y_test))
-    scores = [record["validation_loss"] for record in model.history_ if "validation_loss" in record]
-    assert scores
-    assert torch.tensor(scores).isfinite().all()
-    assert model.network_.mask.tolist() == [0, 0, -torch.inf]
+def test_early_stopping_keeps_what_a_model_with_an_infinite_mask_has_learned():
+    model, rows = Masked(), (torch.full((8,), 0.9),)
+    history = dkgp.train(model, rows, validation_data=rows, max_iter=100, learning_rate=0.1)
+    scores = torch.tensor([record["validation_loss"] for record in history if "validation_loss" in record])
+    assert len(scores) > 1
+    assert scores.isfinite().all()
+    assert model.loss(*rows) < 1e-3
