@@ -24,14 +24,15 @@ nav:
           - Calibration under shift: tutorials/calibration.md
       - Deep models:
           - Deep kernels: tutorials/deep_kernels.md
-          - A new reaction from ten runs: tutorials/new_reaction.md
           - A function with a jump: tutorials/deep_processes.md
           - Networks of infinite width: tutorials/infinite_width.md
           - Gram matrices that learn: tutorials/kernel_machines.md
+      - Tasks, molecules and graphs:
+          - A new reaction from ten runs: tutorials/new_reaction.md
+          - Molecules: tutorials/molecules.md
           - A citation graph: tutorials/citation_graph.md
       - Start from a trained network:
           - Error bars for a trained network: tutorials/laplace.md
-          - Molecules: tutorials/molecules.md
           - A pretrained network: tutorials/pretrained.md
           - Error bars for a fine-tuned model: tutorials/pretrained_laplace.md
       - Simulate and serve:
