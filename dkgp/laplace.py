@@ -19,6 +19,7 @@ from dkgp.models.laplace.posterior import LaplacePosterior
 from dkgp.models.laplace.structures import Structure
 from dkgp.models.laplace.tuning import Tuning, separate_noises
 from dkgp.networks import inputs
+from dkgp.predictive.labels import is_missing
 from dkgp.runtime import ranks, transport
 from dkgp.storage import digest
 
@@ -100,6 +101,8 @@ def linearize(
             network.load_state_dict(ranks.agreed(network.state_dict()))
         weight_subset.check_weights(network, weights)
         rows = Data(data, shard=True, gaps=(gaps := likelihood == "bernoulli"))
+        if gaps and not distributed and all(is_missing(batch.y).all() for batch in rows):
+            raise ValueError("data has no label that is not NaN or -100. Pass the labels that network was trained on.")
         runner = Runner(network, inputs.examples(rows.first.x, PROBES))
         count = weight_subset.try_out(runner).shape[1]
         if per_token := None if likelihood == "gaussian" else _logits_per_token(runner, rows, likelihood):

@@ -73,6 +73,7 @@ for color, (name, dist) in zip(["C1", "C0"], dists.items(), strict=True):
     expected = dist.probs.max(1)[order].cumsum() / accepted
     axes.plot(accepted[20:], 100 * right[20:], color, label=name)
     axes.plot(accepted[20:], 100 * expected[20:], color, linestyle="--", linewidth=1)
+axes.plot([], "k--", linewidth=1, label="as each model expects")
 axes.set(xlabel="papers accepted, surest first", ylabel="% right")
 axes.legend()
 plt.show()

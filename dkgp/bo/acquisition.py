@@ -95,6 +95,8 @@ class Acquisition:
         gains, expected = self._gains(seen)
         limits = seen.new_tensor([one.constraints for one in good])
         feasible = (limits <= 0).all(1) | (expected & ~(limits > 0).any(1))  # some may not have been measured
+        if not self._limits and not feasible[is_inside].any():  # no model says yet where the constraints are met
+            feasible = is_inside
         return seen[is_inside], gains[is_inside], feasible[is_inside]
 
     def _beyond_front(self, gains: Tensor, generator: torch.Generator) -> Tensor:

@@ -97,6 +97,11 @@ def space_around(candidates: Any) -> dict[str, Any]:
     space: dict[str, Any] = {}
     for name in rows[0]:
         values = [plain(row.get(name)) for row in rows]
+        if any(isinstance(value, list) or getattr(value, "ndim", 0) for value in values):
+            raise TypeError(
+                f"Column {name!r} of candidates holds vectors, which a search cannot take. Name the candidates, and "
+                "pass the space {'name': bo.Categorical(names, descriptors=frame)}, with a vector in each row of frame."
+            )
         present = [value for value in values if value is not None and value == value]
         numeric = all(map(is_number, present)) and len(set(present)) > 1
         levels = [] if numeric else list(dict.fromkeys(value if value == value else None for value in values))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dkgp.data.dataset import Dataset
+from dkgp.data.holdout import fingerprints
 from dkgp.likelihoods import Likelihood
 from dkgp.likelihoods.records import sides_of
 
@@ -61,6 +62,29 @@ class Replicates(NamedTuple):
         """Return each group's part of `scatter_loss`."""
         spare = (self.weight - 1) * (2 * torch.pi * level).log()
         return self.constant + (self.scatter / level + spare) / 2
+
+
+class PureError(NamedTuple):
+    """The variance of targets that share an input, and its degrees of freedom. Without any repeats, both are 0."""
+
+    variance: float
+    degrees: int
+
+    @classmethod
+    def of(cls, rows: Dataset) -> Self:
+        """Pool it over the rows' inputs, which may have any shape."""
+        _, group, counts = fingerprints(rows.x).unique(return_inverse=True, return_counts=True)
+        means = rows.y.new_zeros(len(counts)).index_add_(0, group, rows.y) / counts
+        degrees = len(group) - len(counts)
+        return cls((rows.weights.clamp_max(1) @ (rows.y - means[group]).square()).item() / max(degrees, 1), degrees)
+
+    def penalty(self, noise: Tensor) -> Tensor:
+        """Return the log likelihood that the repeats lose under noise variances that are below their own.
+
+        More noise costs nothing, since it also stands for what a model misses, and repeats may be mere copies.
+        """
+        ratio = (self.variance / noise).clamp_min(1)
+        return self.degrees / 2 * (ratio - 1 - ratio.log())
 
 
 def for_learning(rows: Dataset, likelihood: Likelihood) -> Dataset:

@@ -35,7 +35,14 @@ class Classifier(ClassifierMixin, Estimator):
         Returns:
             The estimator itself.
         """
-        return self._fit_anew(X, y, sample_weight, None, validation_data)
+        self._fit_anew(X, y, sample_weight, None, validation_data)
+        if self._refits_as_it_grows():
+            growth.begin(self, X, y, sample_weight, None)
+        return self
+
+    def _refits_as_it_grows(self) -> bool:
+        """Whether `partial_fit` goes on after `fit` as if it had begun the model itself."""
+        return False
 
     @locked
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:

@@ -282,3 +282,7 @@ class GPClassifier(Classifier, Additive):
     def _check(self, family: Family) -> None:
         check_choice("mean", vars(self)["mean"], ["constant", "zero"])
         family.check()
+
+    def _refits_as_it_grows(self) -> bool:
+        """On a graph, the size of the logits suits only the number of labels that it was chosen for."""
+        return self._family.of(self.get_params(deep=False)).reads_nodes

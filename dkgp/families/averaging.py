@@ -10,14 +10,13 @@ from dkgp.data import Dataset
 from dkgp.exceptions import AccuracyWarning, TooLargeError
 from dkgp.gp.coefficients import prior_trend
 from dkgp.gp.hyperposterior import Hyperposterior
-from dkgp.kernels import DeepKernel
-from dkgp.kernels.network import NetworkKernel
 from dkgp.kernels.summary import location_and_scale
 from dkgp.posteriors.averaged import AveragedPosterior
 from dkgp.posteriors.exact import ExactPosterior
 from dkgp.posteriors.sampled import SampledPriors
 from dkgp.solvers import Cholesky, FitContext, FitResult, GPPrior
 from dkgp.solvers.base import suited
+from dkgp.solvers.selection import has_network
 from dkgp.training.sampling import sample
 
 CHOICES = ["auto", "point", "averaged"]
@@ -38,7 +37,7 @@ def refusal(family: Any, data: Dataset) -> str | None:
         return "it needs independent outputs, and correlated_outputs is set"
     if not isinstance(family.solver, Cholesky):
         return f"it needs inference='exact', and not {family.solver.name!r}"
-    if family.kernel and any(isinstance(part, DeepKernel | NetworkKernel) for part in family.kernel.modules()):
+    if has_network(family.kernel):
         return "the kernel has a network"
     return None
 

@@ -69,6 +69,9 @@ class _OnGraph(Aggregate):
     def build(self, x: Tensor, width: int, draw: Draw) -> nn.Module:
         return FiniteAggregate(self.graph)
 
+    def __repr__(self) -> str:
+        return "Aggregate()"
+
 
 def on_graph(net: Layer, graph: Any) -> Any:
     """Return a copy of a network whose `Aggregate` layers can be built at finite width, on that graph."""

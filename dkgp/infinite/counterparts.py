@@ -15,8 +15,9 @@ from dkgp.infinite.network import Sequential
 
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d)
 SUPPORTED = (
-    "Linear, Conv1d and Conv2d with no groups or dilation, average pooling, Flatten, LayerNorm, Dropout, "
-    "pointwise activations, sums of two branches, and torch.cat along the channels"
+    "Linear, Conv1d and Conv2d with no groups or dilation, average pooling with no ceil_mode and with its padding "
+    "counted, Flatten, LayerNorm, Dropout, pointwise activations, sums of two branches, and torch.cat along the "
+    "channels"
 )
 _WEIGHT_STD, _BIAS_STD = math.sqrt(2), 0.1
 _SMOOTH = (nn.Sigmoid, nn.ELU, nn.CELU, nn.SELU, nn.Softplus, nn.Softsign, nn.Mish, nn.Hardtanh, nn.ReLU6, nn.Hardswish)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dkgp import linalg
 from dkgp.data import Dataset
+from dkgp.gp.means import constant
 from dkgp.kernels.evaluation import diagonal
 from dkgp.likelihoods import Likelihood
 from dkgp.likelihoods.base import Beliefs
@@ -24,6 +25,7 @@ from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.inducing import ROWS_AT_ONCE, Inducing, add_outer, choose_points, factor_at, project, root_of
 from dkgp.posteriors.process import Prior
 from dkgp.solvers.base import FitResult, GPPrior, Solution
+from dkgp.solvers.node_labels import calibration_on_nodes
 from dkgp.solvers.svgp import SVGP
 from dkgp.training import FitContext
 
@@ -31,7 +33,6 @@ _MOST_POINTS, _FEWEST_POINTS = 1536, 32
 _TRAINING_SHARE = 0.3
 # The noise variances that are tried, as shares of the prior variance.
 _NOISES = [10 ** (step / 2) for step in range(-14, 3)]
-_POWERS = 1.0, 0.75, 0.5
 _VALIDATION_ROWS = 4096
 
 
@@ -40,10 +41,10 @@ class LabelRegression(SVGP):
     """SVGP's hyperparameters, with a posterior from regression on the labels.
 
     Args:
-        compress: Whether the rows that are left out also choose the power of a `CompressedSoftmax`.
+        on_nodes: Whether the rows are a graph's nodes, which have a calibration of their own.
     """
 
-    compress: bool = False
+    on_nodes: bool = False
 
     name = SVGP.name
 
@@ -56,19 +57,10 @@ class LabelRegression(SVGP):
                 inducing = int(0.95 * inducing)
             inducing = min(inducing, self.max_inducing or inducing)
         means, classes = list(model.latents[0].means), cast(Classes, model.likelihood)
-        if self.compress and classes.n_latent > 1:
+        if self.on_nodes and classes.n_latent > 1:
             classes = CompressedSoftmax(classes.n_classes).to(data.x.device)
-        solution = regress_labels(model.kernel, means, classes, data, inducing, context.generator())
+        solution = regress_labels(model.kernel, means, classes, data, inducing, context.generator(), self.on_nodes)
         return FitResult(*solution, model.kernel, classes, history)
-
-
-def _choose_power(likelihood: CompressedSoftmax, levels: Tensor, left_out: Beliefs, weights: Tensor) -> None:
-    def score(power: float) -> float:
-        likelihood.power.fill_(power)
-        return likelihood.best_size(levels, left_out, weights, [0.0])[0]
-
-    likelihood.levels.copy_(levels)
-    likelihood.power.fill_(max(_POWERS, key=score))
 
 
 def require_labels(rows: int, classes: int, device: torch.device) -> None:
@@ -86,6 +78,7 @@ def regress_labels(
     rows: Dataset,
     inducing: Tensor | int,
     generator: torch.Generator,
+    on_nodes: bool = False,
 ) -> Solution:
     """Solve on those points, or on at most that many. The means are constant, and the likelihood is calibrated."""
     if isinstance(inducing, Tensor):
@@ -116,16 +109,21 @@ def regress_labels(
     some = torch.randperm(len(targets), generator=generator)[:_VALIDATION_ROWS].to(targets.device)
     left, own = rows.take(some), targets[some]
     prior = diagonal(kernel, left.x).mean().item()
-    noises, trials = [share * prior for share in _NOISES], []
+    noises, trials = [share * prior for share in _NOISES], {}
     fits, missed = moments(left.x, noises)
-    for noise, (fit, reach) in zip(noises, fits, strict=True):
-        leverage = (reach * left.weights.clamp_max(1)).clamp_max(1 - 1e-12)[:, None]
-        change, variance = (fit - leverage * own) / (1 - leverage), noise * reach[:, None] / (1 - leverage)
-        trials.append((noise, Beliefs(left.y, change, (variance + missed[:, None]).expand_as(change))))
-    noise, left_out = max(trials, key=lambda trial: likelihood.best_size(levels, trial[1], left.weights, [0.0])[0])
-    if isinstance(likelihood, CompressedSoftmax):
-        _choose_power(likelihood, levels, left_out, left.weights)
-    _, size, spread = likelihood.best_size(levels, left_out, left.weights)
+    # A row's weight counts its copies, of which one is left out. A node has no copies, and is left out whole.
+    removed = left.weights if on_nodes else left.weights.clamp_max(1)
+    for share, (fit, reach) in zip(_NOISES, fits, strict=True):
+        leverage = (reach * removed).clamp_max(1 - 1e-12)[:, None]
+        change, variance = (fit - leverage * own) / (1 - leverage), share * prior * reach[:, None] / (1 - leverage)
+        trials[share] = Beliefs(left.y, change, (variance + missed[:, None]).expand_as(change))
+    if on_nodes:
+        share, size, spread, levels = calibration_on_nodes(likelihood, levels, trials, left.weights)
+        means = [constant(level) for level in levels]
+    else:
+        share = max(trials, key=lambda one: likelihood.best_size(levels, trials[one], left.weights, [0.0])[0])
+        _, size, spread = likelihood.best_size(levels, trials[share], left.weights)
+    noise = share * prior
     likelihood.spread.fill_(spread)
 
     kept, weights = noise / (values + noise), size * turned / (values + noise)[:, None]

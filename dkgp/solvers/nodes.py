@@ -22,7 +22,7 @@ def for_labelled_nodes(kernel: Any) -> Solver:
     It chooses the size of the logits itself, so a kernel that has only a variance to fit takes no steps.
     """
     steps, rate = two_stage.SCHEDULE
-    return LabelRegression(schedule=(0 if node_kernels(kernel) == [kernel] else steps, rate), compress=True)
+    return LabelRegression(schedule=(0 if node_kernels(kernel) == [kernel] else steps, rate), on_nodes=True)
 
 
 def within_rank(solver: Solver, kernel: Any) -> Solver:

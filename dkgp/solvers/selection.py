@@ -105,10 +105,14 @@ def _needs_trials(problem: Problem, kernel: Any, context: FitContext) -> bool:
     return not _is_costly(kernel, context) and not node_kernels(kernel)
 
 
-def _is_costly(kernel: Any, context: FitContext) -> bool:
+def has_network(kernel: Any) -> bool:
+    """Whether a kernel, which may be `None`, runs a network for its entries. One on a graph only looks them up."""
     parts = set(() if kernel is None else kernel.modules()).difference(node_kernels(kernel))
-    has_network = any(isinstance(part, DeepKernel | NetworkKernel) for part in parts)
-    return has_network or bool(two_stage.expensive_parts(kernel, context))
+    return any(isinstance(part, DeepKernel | NetworkKernel) for part in parts)
+
+
+def _is_costly(kernel: Any, context: FitContext) -> bool:
+    return has_network(kernel) or bool(two_stage.expensive_parts(kernel, context))
 
 
 def _suits_dense(problem: Problem, kernel: Any, context: FitContext) -> bool:

@@ -28,7 +28,8 @@ def bases_of(model: Any) -> list[Base]:
     if not (bases := [base for base in each if base]):
         raise ValueError(
             "include_frozen=False needs a network of yours that had frozen weights when it was given to linearize, to "
-            "an estimator or to its kernel, and model has none. Omit it. For a deep kernel, save the whole estimator."
+            "an estimator or to its kernel, and model has none. Omit it. For a deep kernel, save the whole estimator. "
+            "If all the weights were frozen, all became random: load peft's adapters with is_trainable=True."
         )
     return bases
 

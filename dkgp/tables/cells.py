@@ -37,6 +37,7 @@ class Cells:
         zoned: Whether dates came with a time zone, and so are in UTC.
         spacing: The relative spacing of the numbers' original type, if that was coarser than float64.
         digits: If any whole number is too large for float64, its digits as text, with `None` in the other rows.
+        were_booleans: Whether the numbers came as booleans.
     """
 
     label: str
@@ -45,6 +46,7 @@ class Cells:
     zoned: bool = False
     spacing: float = 0.0
     digits: np.ndarray | None = None
+    were_booleans: bool = False
 
     @property
     def missing(self) -> np.ndarray:
@@ -162,6 +164,8 @@ def split_columns(data: Any, argument: str = "X", vector_ok: bool = False) -> Ta
                 f"Reshape your data: {argument}.reshape(-1, 1) or frame[[name]] for one column, "
                 f"{argument}.reshape(1, -1) or frame.iloc[[i]] for one row."
             )
+            if array.size and isinstance(array[0], str) and " " in array[0]:
+                remedy += " For sentences, pass a tokenizer's result or a column of their embeddings."
         raise ValueError(f"{argument} must be 2D, (rows, columns), but has shape {array.shape}. {remedy}")
     return Table([_from_array(c, f"Column {i} of {argument}", spacing) for i, c in enumerate(array.T)], len(array))
 
@@ -273,7 +277,7 @@ def _numbers(values: np.ndarray, label: str, spacing: float = 0.0) -> Cells:
     if values.dtype.kind != "f" and (large := np.abs(floats) >= 2**53).any():
         digits = np.full(len(values), None)
         digits[large] = [str(value) if isinstance(value, Integral) else None for value in values[large].tolist()]
-    return Cells(label, "number", floats, spacing=spacing, digits=digits)
+    return Cells(label, "number", floats, spacing=spacing, digits=digits, were_booleans=values.dtype == bool)
 
 
 def _or_none(value: Any) -> Any:

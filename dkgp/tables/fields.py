@@ -88,6 +88,8 @@ class Nodes(Quantity):
     """A column of a graph's node numbers. No other node can stand in for a missing one."""
 
     def read(self, cells: Cells) -> np.ndarray:
+        if cells.were_booleans:
+            raise TypeError(f"{cells.label} holds booleans, and not node numbers. Pass np.flatnonzero(mask)[:, None].")
         if (gaps := np.isnan(values := super().read(cells))).any():
             raise ValueError(
                 f"{cells.label} has a missing cell in row {gaps.argmax()}, which names no node. Give every row a "

@@ -75,7 +75,7 @@ def from_state(state: Any) -> Inputs:
     columns = []
     for label, kind, saved, zoned, spacing, *digits in state[1:]:
         values = np.fromiter(saved, dtype=object, count=len(saved)) if isinstance(saved, list) else saved.numpy()
-        columns.append(Cells(label, kind, values, zoned, spacing, *(np.array(one, dtype=object) for one in digits)))
+        columns.append(Cells(label, kind, values, zoned, spacing, np.array(digits[0], object) if digits else None))
     if len({len(cells.values) for cells in columns}) != 1:
         raise ValueError("the columns of a table differ in length")
     return Table(columns, len(columns[0].values), state[0])

@@ -195,3 +195,40 @@ def test_a_missing_node_is_not_filled_in_with_another(name):
     model = clone(model).fit(X[:31], y[:31])
     with pytest.raises(ValueError, match="missing cell in row 1, which names no node"):
         model.predict([[3.0], [np.nan]])
+
+
+def test_a_mask_is_not_read_as_nodes_0_and_1():
+    with pytest.raises(TypeError, match=r"holds booleans.*flatnonzero"):
+        dkgp.GPClassifier(KERNEL).fit(X < 30, LABELS)
+
+
+def test_a_classifier_that_grows_from_a_few_labels_is_as_sure_as_one_fitted_to_all():
+    first = np.unique(LABELS, return_index=True)[1]
+    rest = np.setdiff1d(np.arange(60), first)
+    grown = dkgp.GPClassifier(KERNEL).fit(X[first], LABELS[first]).partial_fit(X[rest], LABELS[rest])
+    whole = dkgp.GPClassifier(KERNEL).fit(X[:60], LABELS[:60])
+    np.testing.assert_allclose(grown.predict_proba(X[60:]), whole.predict_proba(X[60:]), atol=1e-6)
+
+
+def test_one_label_of_each_class_is_enough_to_tell_them_apart():
+    first = np.unique(LABELS, return_index=True)[1]
+    model = dkgp.GPClassifier(KERNEL).fit(X[first], LABELS[first])
+    assert model.score(X[first], LABELS[first]) == 1
+    assert model.score(X, LABELS) > 1.5 / len(first)
+
+
+@pytest.mark.parametrize("labels", [LABELS, LABELS > 0], ids=["several", "two"])
+def test_a_class_with_more_weight_is_predicted_more(labels):
+    fits = (dkgp.GPClassifier(KERNEL).fit(X[:40], labels[:40], np.where(labels[:40], 1, w)) for w in (0.1, 1, 10))
+    assert (np.diff([model.predict_proba(X[40:])[:, 0].mean() for model in fits]) > 0).all()
+
+
+@pytest.mark.slow
+def test_averaging_widens_the_intervals_from_five_nodes():
+    def coverage(seed, **options):
+        order = np.random.default_rng(seed).permutation(len(Y))
+        model = dkgp.GPRegressor(KERNEL, **options).fit(X[order[:5]], Y[order[:5]])
+        return dkgp.metrics.coverage(model.predict_dist(X[order[5:]]), Y[order[5:]], 0.95)
+
+    point = np.mean([coverage(seed, hyperparameters="point") for seed in range(20)])
+    assert np.mean([coverage(seed) for seed in range(20)]) > max(0.85, point + 0.05)

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import dkgp
 from dkgp import kernels
 from dkgp.data import Dataset
+from dkgp.data.replicates import PureError
 from dkgp.families.deep_kernel.mixing import Mix
 from dkgp.families.deep_kernel.selection import try_gaussian
 from dkgp.gp.means import constant
@@ -75,7 +76,7 @@ def test_a_trial_scores_the_posterior_that_it_leads_to(count, known):
     held = Dataset(X_TEST, Y_TEST, torch.ones_like(Y_TEST), torch.full_like(Y_TEST, 0.03) if known else None)
     mix, mean = Mix(kernels.Matern(lengthscale=0.5), None, 1.0), constant(Y.mean())
     noise = Gaussian(0.03) if known else Gaussian(0.3, learned=True)
-    trial = try_gaussian(mix, mix.deep, mean, noise, rows, held, count, 0)
+    trial = try_gaussian(mix, mix.deep, mean, noise, rows, held, count, 0, PureError(0.0, 0))
     gp = ExactGP(trial.mix.deep, mean, trial.state[0])
     posterior = (
         SGPR(inducing_points=trial.state[1])
@@ -139,3 +140,25 @@ def test_soap_steps_are_not_slowed_by_correlated_inputs():
         model.parameter_groups = lambda m=model, r=rotate: [{"params": m.parameters(), "rotate": r}]
         losses[rotate] = dkgp.train(model, (x, y), batch_size=20, max_iter=1000, learning_rate=0.005).loss[-1]
     assert losses[True] < losses[False] / 100
+
+
+def test_pure_error_is_the_pooled_variance_and_only_resists_less_noise():
+    x, y = torch.tensor([0.0, 0, 0, 1, 1, 2]).double()[:, None], torch.tensor([1.0, 2, 3, 0, 4, 9]).double()
+    repeats = PureError.of(Dataset(x, y, torch.ones_like(y), None))
+    assert repeats == (pytest.approx((2 + 8) / 3), 3)
+    noises = torch.tensor([1.0, 10 / 3, 50.0], dtype=torch.float64)
+    loss = (10 / noises + 3 * noises.log()) / 2
+    torch.testing.assert_close(repeats.penalty(noises), torch.tensor([loss[0] - loss[1], 0, 0]))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::dkgp.exceptions.AccuracyWarning")
+def test_the_noise_is_no_smaller_than_repeats_show():
+    def noise(seed):
+        torch.manual_seed(seed)
+        codes = torch.randint(10, (60, 2))
+        y = codes[:, 0] / 2 + 0.3 * torch.randn(60)
+        network = torch.nn.Sequential(torch.nn.Embedding(10, 16), torch.nn.Flatten())
+        return dkgp.DeepKernelRegressor(network, max_iter=5, random_state=seed).fit(codes, y).noise_variance_
+
+    assert min(map(noise, range(12))) > 0.15**2

@@ -195,3 +195,14 @@ def test_vectors_are_refused_where_they_do_not_belong(model):
         dkgp.GPRegressor(Group("text")).fit(X, Y)
     with pytest.raises(ValueError, match="which is a column of vectors"):
         dkgp.GPRegressor(monotonic={"text": 1}).fit(X, Y)
+
+
+def test_a_search_refuses_vectors_and_takes_them_as_descriptors():
+    prints = np.random.default_rng(0).integers(2, size=(12, 30))
+    with pytest.raises(TypeError, match=r"Column 'print' of candidates holds vectors.*descriptors"):
+        dkgp.bo.Optimizer(None, candidates=pd.DataFrame({"print": list(prints)}))
+    names = [f"molecule {i}" for i in range(12)]
+    space = {"name": dkgp.bo.Categorical(names, descriptors=pd.DataFrame(prints, names))}
+    search = dkgp.bo.Optimizer(space, random_state=0)
+    search.tell([{"name": name} for name in names[:6]], prints[:6, :10].sum(1))
+    assert search.ask()[0]["name"] in names[6:]

@@ -84,3 +84,11 @@ def test_several_objectives_and_a_given_n_initial_keep_the_design():
 def test_a_space_unlike_the_tasks_is_refused(task, space, message):
     with pytest.raises(ValueError, match=message):
         bo.Optimizer(space, prior(task))
+
+
+def test_a_first_result_that_breaks_a_constraint_does_not_stop_the_search():
+    search = bo.Optimizer({"a": (0, 1), "b": (0, 1)}, prior(waves), "maximize", n_constraints=1, random_state=0)
+    (first,) = search.ask()
+    search.tell(first, 1.0, constraints=[1.0])
+    assert search.ask() != [first]
+    assert search.recommend() is None

@@ -11,6 +11,7 @@ from dkgp._checks import check_auto, check_choice, unless_auto
 from dkgp._state import seeded
 from dkgp._warnings import quietly, warn
 from dkgp.data import Dataset, holdout
+from dkgp.data.replicates import PureError
 from dkgp.exceptions import AccuracyWarning
 from dkgp.families import schedule
 from dkgp.families.base import Family, Output, form, resumable
@@ -132,7 +133,8 @@ class DeepKernelLearning(Family):
         rows = _embedded(trained, self.sketch, data)
         held = _embedded(trained, self.sketch, context.validation) if context.validation else split.validation(rows)
         columns, sample = rows.x.shape[1] - len(model.head.origin), rows.take(split.training).sample()
-        result = final.FinalGP(model, plain, self.table, columns, sample, held, count, context).fit(rows)
+        repeats = PureError.of(data.sample())
+        result = final.FinalGP(model, plain, self.table, columns, sample, held, repeats, count, context).fit(rows)
         for network in (convolutions, trained.network) if self.network is None else ():
             network.to(memory_format=torch.contiguous_format)
         if held is None and result.kernel.share:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dkgp.data import Dataset
+from dkgp.data.replicates import PureError
 from dkgp.families.deep_kernel import mixing
 from dkgp.families.deep_kernel.mixing import Mix
 from dkgp.families.deep_kernel.selection import Trial, choose, try_gaussian
@@ -39,6 +40,7 @@ class FinalGP:
         split: How many columns the sketch has.
         training: The rows that the network saw; a sample of them, if there are several shards.
         held: Rows that it did not see, if there were enough for that.
+        repeats: The scatter of the targets at equal inputs.
         count: The most inducing points, or `None` for the exact GP.
         context: The budget and the seed.
     """
@@ -49,6 +51,7 @@ class FinalGP:
     split: int
     training: Dataset
     held: Dataset | None
+    repeats: PureError
     count: int | None
     context: FitContext
 
@@ -103,7 +106,7 @@ class FinalGP:
         if self.held is None:
             return Trial(mix, self.training.y[:0], (noise, self.count))
         prior = self._kernel(mix), constant(self._levels(mix)[0])
-        return try_gaussian(mix, *prior, noise, self.training, self.held, self.count, self.context.seed)
+        return try_gaussian(mix, *prior, noise, self.training, self.held, self.count, self.context.seed, self.repeats)
 
     def _try_variational(self, mix: Mix) -> Trial:
         model, plain, rows = self.model, None if mix.share else self.plain, self.training

@@ -16,6 +16,7 @@ from torch import Tensor
 from dkgp import linalg
 from dkgp.data import Dataset
 from dkgp.data.holdout import LEAST_COVERED, MOST_WIDENING
+from dkgp.data.replicates import PureError
 from dkgp.families.deep_kernel.mixing import Mix
 from dkgp.kernels.evaluation import diagonal
 from dkgp.likelihoods import Gaussian
@@ -90,6 +91,7 @@ def try_gaussian(
     held: Dataset,
     count: int | None,
     seed: int,
+    repeats: PureError,
 ) -> Trial:
     """Score a mix at the best factors for its variance and its noise. The state is that noise and the points.
 
@@ -104,6 +106,7 @@ def try_gaussian(
         held: The others.
         count: How many inducing points; `None` for the exact GP.
         seed: Chooses the points.
+        repeats: The scatter at equal inputs. Held-out rows are all at new ones, where noise looks like ignorance.
     """
     prior = diagonal(kernel, rows.x[:ROWS_AT_ONCE]).mean()
     own, new = ((noise(part.x) if part.noise is None else part.noise).clamp_min(1e-10 * prior) for part in (rows, held))
@@ -144,7 +147,8 @@ def try_gaussian(
         factors = covering.clamp(likeliest, MOST_WIDENING * likeliest).clamp(*_FACTORS)
     variances = factors[:, None] * variances
     scores = -(errors / variances + (2 * math.pi * variances).log()) / 2
-    best = (scores @ held.weights - (factors.log() / _FACTOR_WIDTH).square() / 2).argmax()
+    penalties = (factors.log() / _FACTOR_WIDTH).square() / 2 + learned * repeats.penalty(factors * ratios * own.mean())
+    best = (scores @ held.weights - penalties).argmax()
     if learned:
         noise = copy.deepcopy(noise)
         noise.raw_variances.data += (factors * ratios)[best].log()

@@ -212,7 +212,8 @@ class ClassHead:
         if (wrong := ~((y >= 0) & (y < self.n_classes) & (y == y.round()))).any():
             raise ValueError(
                 f"y must hold class indices from 0 to {self.n_classes - 1}, as network gives {self.n_outputs} "
-                f"logit(s), but has {y[wrong][0].item():g}. For real values, pass likelihood='gaussian'."
+                f"logit(s), but has {y[wrong][0].item():g}. For real values, pass likelihood='gaussian'. "
+                "A token with no label takes -100."
             )
         return y.long()
 

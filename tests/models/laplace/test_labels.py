@@ -248,3 +248,8 @@ def test_bad_tags():
         dkgp.linearize(small_network(), (X, TAGS[:, 0]), "bernoulli")
     with pytest.raises(ValueError, match="Pad the labels with -100"):
         dkgp.linearize(tagger(), [BATCHES[0], (NEW, NEW["labels"][:, :4])], "categorical")
+
+
+def test_rows_with_no_label_at_all_are_refused():
+    with pytest.raises(ValueError, match="data has no label that is not NaN"):
+        dkgp.linearize(nn.Linear(3, 4), (torch.randn(9, 3), torch.full((9, 4), torch.nan)), "bernoulli")
