@@ -33,7 +33,7 @@ class Graphs(Packed):
     order: list[str]
 
     first_axis = None
-    remedy = "A row is a graph, so pool the nodes of each. A label for each node is not supported."
+    remedy = "A row is a graph, so pool the nodes of each. For a label for each node, use a model on a dkgp.Graph."
 
     def __post_init__(self) -> None:
         totals = {level: int(sizes.sum()) for level, sizes in self.sizes.items()}

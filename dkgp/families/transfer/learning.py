@@ -79,8 +79,12 @@ def _start(network: nn.Module | None, data: DataSummary, context: FitContext) ->
     if network is None and not data.image:
         with seeded(context.seed):
             network = residual_mlp(data.x.shape[1], _WIDTH, _WIDTH, _DEPTH)
-    rows = data.x.unflatten(1, data.image) if data.image else data.x
-    view = starting_network(network, None, rows, None if data.image else data, True, context)
+    if data.image:  # the columns describe flat rows
+        view = starting_network(
+            network, None, data.x.unflatten(1, data.image), None, True, replace(context, columns=())
+        )
+    else:
+        view = starting_network(network, None, data.x, data, True, context)
     view.base.requires_grad_(False)
     with torch.no_grad():
         outputs = view.features(data.x[:: 1 + len(data.x) // 256])

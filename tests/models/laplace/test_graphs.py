@@ -246,7 +246,7 @@ class Weighted(Plain):
         ({"edge_index": QUERY.edge_index.T}, "pass its transpose"),
         ({"batch": 2 * QUERY.batch}, "no graph left empty"),
         ({"x": QUERY.x[:5]}, r"x has shape \(5, 2\), but there are 3 graphs of 11 nodes"),
-        ({"y": QUERY.x}, "A label for each node is not supported"),
+        ({"y": QUERY.x}, "For a label for each node, use a model on a dkgp.Graph"),
         ({"y": None}, "have no targets"),
         ({"edge_types": []}, "Heterogeneous graphs"),
         ({"network": ByNode}, "pool the nodes of each"),
