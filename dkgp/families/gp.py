@@ -137,14 +137,16 @@ class GP(Family):
         context = monotonic.with_marked_columns(context, self.monotonic) if self.monotonic else context
         checks = not (two_stage.expensive_parts(self.kernel, context) or self.reads_nodes)
         after = checks and isinstance(self.solver, SGPR | SVGP) and data.size() > sgpr.MOST_POINTS
-        result = smoothness.solved(self, data, context.share(BEFORE_CHECK) if after else context, previous)
+        solved = vectors.solved if self.has_vector_terms else smoothness.solved
+        result = solved(self, data, context.share(BEFORE_CHECK) if after else context, previous)
         if checks:
             _check_residuals(result, data, context)
         if not self.likelihood.is_classifier:
             result = with_mean_error(result, data, context, self.optimize)
             result = averaging.averaged(self, result, data, context)
-        scales_of = vectors.leading_lengthscales if self.has_vector_terms else lengthscales
-        if (scales := scales_of(result.kernel, data.x.shape[1])) is not None:
+        if self.has_vector_terms:
+            result.attributes["lengthscales_"] = vectors.equivalent_lengthscales(result.kernel, data.sample().x)
+        elif (scales := lengthscales(result.kernel, data.x.shape[1])) is not None:
             result.attributes["lengthscales_"] = scales
         return monotonic.constrained(result, self.monotonic, data, context) if self.monotonic else result
 

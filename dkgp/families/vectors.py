@@ -1,16 +1,29 @@
 """The default kernel for a table that has columns of vectors beside others."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dkgp.kernels import Matern, Sum
+from dkgp._warnings import quietly
+from dkgp.data import Dataset
+from dkgp.kernels import Linear, Matern, Sum
 from dkgp.kernels.adaptation import lengthscales
+from dkgp.kernels.evaluation import evaluate
 from dkgp.kernels.summary import Column
 from dkgp.kernels.sums import MEAN
+from dkgp.posteriors.exact import ExactPosterior
+from dkgp.solvers import FitContext, FitResult
+from dkgp.training.run import COMPLETE
 
 _OTHERS, _INTERACTIONS = "other columns", "interactions"
+# A simpler sum is tried between these numbers of rows. Fewer average over the hyperparameters, and more fix them well.
+_FEW_ROWS, _MANY_ROWS = 100, 1000
+_SAMPLED_ROWS = 256
+# The mean square slope under a Matérn-5/2 kernel whose variance and lengthscale are 1.
+_MATERN_SLOPE = 5 / 3
 
 
 def default_kernel(columns: Sequence[Column]) -> Sum | None:
@@ -33,9 +46,49 @@ def _name(key: int | str) -> str:
     return f"x{key}" if isinstance(key, int) else f"{key} (column)" if key in (MEAN, _OTHERS, _INTERACTIONS) else key
 
 
+def solved(gp: Any, data: Dataset, context: FitContext, previous: FitResult | None) -> FitResult:
+    """Return `gp.solve` for the `default_kernel`, or for a simpler sum if Akaike's criterion prefers that.
+
+    The full sum has two lengthscales for each column, and on noisy data it spends the spare ones on the noise.
+    """
+    is_full = previous and _INTERACTIONS in getattr(previous.kernel, "names", ())
+    full = gp.solve(data, context, previous if is_full else None)
+    is_free = gp.optimize and context.max_iter is None and data.n_shards == 1
+    if is_free and _FEW_ROWS < data.size() <= _MANY_ROWS and _is_exact_and_complete(full):
+        with context.stage("linear in vectors"), quietly():
+            simple = replace(gp, kernel=_linear_in_vectors(gp.kernel)).solve(data, context)
+        if _is_exact_and_complete(simple) and _penalised_evidence(simple) > _penalised_evidence(full):
+            return simple
+    return full
+
+
+def _linear_in_vectors(full: Sum) -> Sum:
+    """Return the sum with no interactions. Were the other columns linear too, it would often win by chance."""
+    columns: dict[str, Any] = {name: full[name].columns for name in full.names if name != _INTERACTIONS}
+    return Sum(**{name: (Matern if name == _OTHERS else Linear)(columns=own) for name, own in columns.items()})
+
+
+def _is_exact_and_complete(fit: FitResult) -> bool:
+    is_exact = type(fit.posterior) is ExactPosterior and fit.diagnostics["inference"] == "exact"
+    return is_exact and fit.history.stopped in COMPLETE
+
+
+def _penalised_evidence(fit: FitResult) -> float:
+    return fit.log_evidence - sum(raw.numel() for raw in fit.kernel.parameters())
+
+
 @torch.no_grad()
-def leading_lengthscales(kernel: Sum, width: int) -> Tensor:
-    """Return each column's lengthscale `(width,)` in the term whose functions have the largest slopes along it."""
-    variances = torch.stack([term.variance for term in kernel.kernels])
-    each = torch.stack([lengthscales(term, width) for term in kernel.kernels])  # type: ignore[misc]
-    return each.gather(0, (variances.sqrt()[:, None] / each).argmax(0, keepdim=True))[0]
+def equivalent_lengthscales(kernel: Sum, x: Tensor) -> Tensor:
+    """Return the lengthscales `(d,)` of one Matérn-5/2 kernel that matches either sum.
+
+    It has the sum's mean square slope along each column, and the variance that its functions have among the rows x.
+    """
+    slopes, x = x.new_zeros(x.shape[1]), x[:: 1 + len(x) // _SAMPLED_ROWS]
+    for term in kernel.kernels:
+        if isinstance(term, Linear):
+            slopes[term.column_index] += term.variance.flatten()
+        else:
+            slopes += _MATERN_SLOPE * term.variance / lengthscales(term, len(slopes)) ** 2  # type: ignore[operator]
+    matrix = evaluate(kernel, x, x)
+    variance = (matrix.diagonal().mean() - matrix.mean()).maximum(1e-12 * matrix.max())
+    return (_MATERN_SLOPE * variance / slopes).sqrt()

@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 import dkgp
 from dkgp import plot
 from dkgp.exceptions import DataWarning
-from dkgp.kernels import Group, Linear, Matern, Tanimoto
+from dkgp.families.vectors import equivalent_lengthscales
+from dkgp.kernels import Group, Linear, Matern, Sum, Tanimoto
 from dkgp.tables.row import encode_row
 
 TRAIN, TEST = slice(100), slice(100, None)
@@ -105,6 +106,31 @@ def test_the_default_keeps_up_with_a_sum_where_one_kernel_cannot():
     kernels = None, Matern(columns=["a", "b"]) + Matern(columns="text"), Matern()
     default, by_hand, one = (dkgp.GPRegressor(k).fit(table[:200], y[:200]).score(table[200:], y[200:]) for k in kernels)
     assert default > by_hand - 0.02 > one
+
+
+@pytest.mark.parametrize("term", [Linear(0.3, columns="text"), Matern(2.5, 4.0, 2.0, columns="text")])
+def test_a_sums_lengthscales_give_its_slopes(term):
+    faint = Matern(lengthscale=0.3, variance=1e-6)
+    model = dkgp.GPRegressor(Sum(text=term, t=Matern(2.5, 0.5, 1.0, columns="t"), all=faint), optimize=False).fit(X, Y)
+    x = model.encode(X)
+    with torch.no_grad():
+        matrix = model.kernel_(x).to_dense()
+        near = model.kernel_(x[0] + 1e-3 * torch.cat([torch.zeros(1, 33), torch.eye(33)])).to_dense()
+    slopes = (near.diagonal() + near[0, 0] - 2 * near[0])[1:] / 1e-6
+    expected = (5 / 3 * (matrix.diagonal().mean() - matrix.mean()) / slopes).sqrt()
+    torch.testing.assert_close(equivalent_lengthscales(model.kernel_, x), expected, rtol=1e-2, atol=0)
+
+
+@pytest.mark.slow
+def test_a_linear_effect_gets_the_simpler_sum_until_rows_show_an_interaction(tmp_path):
+    table, vectors, y = problem(rows=130)
+    model = dkgp.GPRegressor(warm_start=True).fit(table, y)
+    by_hand = dkgp.GPRegressor(Linear(columns="text") + Matern(columns=["t", "site"])).fit(table, y)
+    assert model.kernel_.names == ["text", "other columns"]
+    assert model.summary().split("Columns")[1].split("Diagnostics")[0].split("\n")[-3].split()[0] == "site"
+    dkgp.save(model, tmp_path / "model.dkgp")
+    np.testing.assert_allclose(dkgp.load(tmp_path / "model.dkgp").predict(X, True), by_hand.predict(X, True), atol=1e-3)
+    assert "interactions" in model.fit(table, y + table.t * vectors[:, 1]).kernel_.names
 
 
 @pytest.mark.slow
