@@ -192,5 +192,6 @@ def form(part: Any) -> Any:
         name: [type(p).__name__, getattr(p, "nu", None), getattr(p, "columns", None)] for name, p in pieces.items()
     }
     forms |= {f"{name}.names": list(p.names) for name, p in pieces.items() if isinstance(p, Sum)}
-    forms |= {f"{name}.graph": [repr(p.graph), p.rank] for name, p in pieces.items() if p in node_kernels(part)}
+    on_graphs = node_kernels(part)
+    forms |= {f"{name}.graph": [repr(p.graph), p.rank] for name, p in pieces.items() if p in on_graphs}
     return forms | {f"{name}.net": [repr(p.architecture)] for name, p in pieces.items() if hasattr(p, "architecture")}

@@ -73,14 +73,20 @@ def _left_out(fit: FitResult) -> float:
     return ExactPosterior(fit.kernel, mean, fit.likelihood, *rows).leave_one_out().log_prob(rows.y).mean().item()
 
 
+def is_exact_and_complete(fit: FitResult) -> bool:
+    """Whether a fit is an exact GP whose search ran to its end, so that its evidence can choose between kernels."""
+    is_exact = type(fit.posterior) is ExactPosterior and fit.diagnostics["inference"] == "exact"
+    return is_exact and fit.history.stopped in COMPLETE
+
+
 def _is_worth_a_trial(fit: FitResult, data: Dataset, context: FitContext) -> bool:
-    if type(fit.posterior) is not ExactPosterior or fit.diagnostics["inference"] != "exact":
+    if not is_exact_and_complete(fit):
         return False
     if data.size() > MOST_ROWS or data.n_shards > 1 or context.max_iter is not None:
         return False
     _, spread, varies = location_and_scale(data.y, data.weights)
     noise = fit.posterior._noise.median() / spread**2
-    if not (varies and noise < _QUIET and fit.history.stopped in COMPLETE) or context.budget.expired():
+    if not (varies and noise < _QUIET) or context.budget.expired():
         return False
     left_out = fit.posterior.leave_one_out()
     return bool(noise < _SILENT or (left_out.epistemic_variance / left_out.variance).median() > _LEAST_EPISTEMIC)

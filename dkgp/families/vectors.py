@@ -9,14 +9,13 @@ from torch import Tensor
 
 from dkgp._warnings import quietly
 from dkgp.data import Dataset
+from dkgp.families.smoothness import is_exact_and_complete
 from dkgp.kernels import Linear, Matern, Sum
 from dkgp.kernels.adaptation import lengthscales
 from dkgp.kernels.evaluation import evaluate
 from dkgp.kernels.summary import Column
 from dkgp.kernels.sums import MEAN
-from dkgp.posteriors.exact import ExactPosterior
 from dkgp.solvers import FitContext, FitResult
-from dkgp.training.run import COMPLETE
 
 _OTHERS, _INTERACTIONS = "other columns", "interactions"
 # A simpler sum is tried between these numbers of rows. Fewer average over the hyperparameters, and more fix them well.
@@ -54,10 +53,10 @@ def solved(gp: Any, data: Dataset, context: FitContext, previous: FitResult | No
     is_full = previous and _INTERACTIONS in getattr(previous.kernel, "names", ())
     full = gp.solve(data, context, previous if is_full else None)
     is_free = gp.optimize and context.max_iter is None and data.n_shards == 1
-    if is_free and _FEW_ROWS < data.size() <= _MANY_ROWS and _is_exact_and_complete(full):
+    if is_free and _FEW_ROWS < data.size() <= _MANY_ROWS and is_exact_and_complete(full):
         with context.stage("linear in vectors"), quietly():
             simple = replace(gp, kernel=_linear_in_vectors(gp.kernel)).solve(data, context)
-        if _is_exact_and_complete(simple) and _penalised_evidence(simple) > _penalised_evidence(full):
+        if is_exact_and_complete(simple) and _penalised_evidence(simple) > _penalised_evidence(full):
             return simple
     return full
 
@@ -66,11 +65,6 @@ def _linear_in_vectors(full: Sum) -> Sum:
     """Return the sum with no interactions. Were the other columns linear too, it would often win by chance."""
     columns: dict[str, Any] = {name: full[name].columns for name in full.names if name != _INTERACTIONS}
     return Sum(**{name: (Matern if name == _OTHERS else Linear)(columns=own) for name, own in columns.items()})
-
-
-def _is_exact_and_complete(fit: FitResult) -> bool:
-    is_exact = type(fit.posterior) is ExactPosterior and fit.diagnostics["inference"] == "exact"
-    return is_exact and fit.history.stopped in COMPLETE
 
 
 def _penalised_evidence(fit: FitResult) -> float:

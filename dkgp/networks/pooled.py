@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dkgp._checks import listing
-from dkgp.networks.inputs import _takes_keywords
+from dkgp.networks.inputs import arguments
 from dkgp.networks.modules import precision
 
 MASK, TOKENS = "attention_mask", "input_ids"
@@ -70,7 +70,8 @@ class Pooled(gpytorch.Module):
     def _features(self, given: dict[str, Tensor]) -> Tensor:
         body = _body(self.network)
         try:
-            output = body(**given) if _takes_keywords(body, given) else body(given)
+            args, keywords = arguments(body, given)
+            output = body(*args, **keywords)
         except (RuntimeError, IndexError) as error:
             most = getattr(getattr(body, "config", None), "max_position_embeddings", math.inf)
             if TOKENS not in given or (length := given[TOKENS].shape[1]) <= most:

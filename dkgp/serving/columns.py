@@ -109,7 +109,8 @@ class Inputs:
             numbers = g("Slice", pieces[0], [0], [0], [1])
         filled, missing, refused = self._numbers(g, numbers, {i: fields[i] for i in numeric})
         # The position in the table of each column of the pieces, with the indicators of gaps last.
-        origins = numeric + [i for i in pieces for _ in range(encoder._widths()[i])]
+        widths = encoder._widths()
+        origins = numeric + [i for i in pieces for _ in range(widths[i])]
         flags = sorted((i, len(origins) + j) for j, i in enumerate([*numeric, *vectors]))
         order = np.argsort(origins, kind="stable").tolist() + [j for i, j in flags if getattr(fields[i], "has_gaps", 0)]
         for _, absent, bad in vectors.values():

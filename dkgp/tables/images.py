@@ -1,7 +1,7 @@
 """Inputs whose rows are arrays: images, and anything else with more than one dimension."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,30 +9,14 @@ from torch import Tensor
 
 from dkgp._checks import check_finite, looks_channels_last
 from dkgp.kernels.summary import Column
+from dkgp.tables.array_rows import ArrayRows
 from dkgp.tables.cells import Table, as_array, mixes_cells, require_room, split_columns
 from dkgp.tables.named import Named, is_named, read_named
 
 
 @dataclass(frozen=True, eq=False)
-class Images:
+class Images(ArrayRows):
     """A batch of images `(n, ...)`. They keep their dtype, since float64 could take eight times the memory."""
-
-    values: Tensor
-    names = None
-
-    @property
-    def rows(self) -> int:
-        """The number of images."""
-        return len(self.values)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The batch's shape, `(n, ...)`."""
-        return tuple(self.values.shape)
-
-    def take(self, mask: np.ndarray) -> Self:
-        """The rows where the mask is true."""
-        return self if mask.all() else type(self)(self.values[torch.from_numpy(mask)])
 
 
 Inputs = Table | Images | Named

@@ -1,8 +1,8 @@
 """Inputs that are a dict of tensors, such as a tokenizer's, whose rows may be padded to any length."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from dkgp._checks import check_finite, listing
 from dkgp.kernels.summary import Column
 from dkgp.networks.pooled import MASK, apart, right_padded
+from dkgp.tables.array_rows import ArrayRows
 from dkgp.tables.cells import as_array
 from dkgp.tables.vectors import is_vector
 
@@ -55,26 +56,10 @@ class NamedEncoder:
 
 
 @dataclass(frozen=True, eq=False)
-class Named:
+class Named(ArrayRows):
     """Named inputs side by side, `(n, length, width)`. Any padding is zeros, and comes last."""
 
-    values: Tensor
     form: NamedEncoder
-    names = None
-
-    @property
-    def rows(self) -> int:
-        """The number of rows."""
-        return len(self.values)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """`(n, length, width)`."""
-        return tuple(self.values.shape)
-
-    def take(self, mask: np.ndarray) -> Self:
-        """The rows where the mask is true."""
-        return self if mask.all() else replace(self, values=self.values[torch.from_numpy(mask)])
 
     def as_dict(self) -> dict[str, Tensor]:
         """The inputs by name, as `read_named` takes them."""

@@ -133,7 +133,7 @@ class DeepKernelLearning(Family):
         rows = _embedded(trained, self.sketch, data)
         held = _embedded(trained, self.sketch, context.validation) if context.validation else split.validation(rows)
         columns, sample = rows.x.shape[1] - len(model.head.origin), rows.take(split.training).sample()
-        repeats = PureError.of(data.sample())
+        repeats = PureError.of(data.sample()) if model.likelihood.is_gaussian else PureError(0.0, 0)
         result = final.FinalGP(model, plain, self.table, columns, sample, held, repeats, count, context).fit(rows)
         for network in (convolutions, trained.network) if self.network is None else ():
             network.to(memory_format=torch.contiguous_format)

@@ -40,7 +40,7 @@ class FinalGP:
         split: How many columns the sketch has.
         training: The rows that the network saw; a sample of them, if there are several shards.
         held: Rows that it did not see, if there were enough for that.
-        repeats: The scatter of the targets at equal inputs.
+        repeats: The scatter of the targets at equal inputs. Only Gaussian noise reads it.
         count: The most inducing points, or `None` for the exact GP.
         context: The budget and the seed.
     """
