@@ -19,6 +19,7 @@ from dkgp.infinite.network import Residual, Sequential
 
 _KEEP_POSITIONS = layers.Conv, layers.AvgPool, Attention
 _SPATIAL = *_KEEP_POSITIONS, layers.Flatten, layers.GlobalAvgPool
+_NEED_IMAGES = nn.Conv2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d
 _USUAL_ATTENTION = (
     "divides its scores by √d, with separate queries and keys. They stay random at any width, so its limit has no "
     "closed form. Write the network as an infinite.Sequential with infinite.Attention, which divides by d and ties them"
@@ -72,12 +73,14 @@ class _Reader:
     def __init__(self, root: nn.Module, weight_std: float | None, bias_std: float | None) -> None:
         self.root, self.weight_std, self.bias_std = root, weight_std, bias_std
         self._on_sequences = any(isinstance(part, nn.Conv1d | Finite1d) for part in root.modules())
+        self._on_images = False
         self._weights: set[int] = set()
         self._spines: dict[fx.Node, list[fx.Node]] = {}
         self._spatial: dict[fx.Node, Layer | None] = {}
 
     def read(self, graph: fx.Graph) -> Sequential:
         first, *steps, last = graph.nodes
+        self._on_images = any(isinstance(self._module(node), _NEED_IMAGES) for node in steps)
         if attention := next(filter(self._attends, steps), None):  # first, since transposes often come before it
             raise self._refusal(attention, _USUAL_ATTENTION)
         for node in steps:
@@ -198,7 +201,7 @@ class _Reader:
 
     def _gets_positions(self, node: fx.Node) -> bool:
         last = self._last_spatial(node)
-        return self._on_sequences if last is None else isinstance(last, _KEEP_POSITIONS)
+        return (self._on_sequences or self._on_images) if last is None else isinstance(last, _KEEP_POSITIONS)
 
     def _attends(self, node: fx.Node) -> bool:
         if node.op != "call_module":

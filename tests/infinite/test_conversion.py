@@ -154,6 +154,8 @@ LINEAR, CONV1D = nn.Linear(2, 2), nn.Conv1d(2, 2, 3)
         (Written(lambda x, a: torch.cat([(h := a(x)).mean(2), h.flatten(1)], 1), a=CONV1D), "call of cat.*flattened"),
         (nn.Sequential(LINEAR, nn.ReLU(), LINEAR), "Linear.*used twice"),
         (nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU(), LINEAR), "Linear.*Flatten the image"),
+        (nn.Sequential(LINEAR, nn.ReLU(), nn.Conv2d(1, 2, 3), nn.Flatten()), "Layer 0.*Linear.*an image's rows"),
+        (nn.Sequential(LINEAR, nn.ReLU(), nn.AvgPool2d(2), nn.Flatten()), "Layer 0.*Linear.*an image's rows"),
         (nn.Sequential(LINEAR, nn.ReLU(), nn.Tanh()), "Tanh.*no Gaussian limit"),
         (Written(lambda x, a: 2 * a(x), a=LINEAR), "call of mul"),
         (Written(lambda x, a: a(x) + 1, a=LINEAR), "call of add"),
