@@ -6,6 +6,7 @@ from typing import Any
 import gpytorch
 import torch
 
+from dkgp.infinite import Dropout
 from dkgp.likelihoods import Likelihood
 from dkgp.models.deep.posterior import DeepPosterior
 from dkgp.models.laplace.posterior import LaplacePosterior
@@ -32,6 +33,7 @@ _REFUSED: dict[type, tuple[str, str]] = {
 }
 # What to do about code that cannot be translated, by the first of these classes that it runs within.
 _REMEDIES: dict[type, str] = {
+    Dropout: "Refit without infinite.Dropout, and let the model fit its noise.",
     gpytorch.means.Mean: "Refit with mean='constant' or mean='linear'.",
     Likelihood: "Refit with one of dkgp's own likelihoods, such as 'gaussian'.",
     gpytorch.kernels.Kernel: "Refit with another kernel, such as kernels.Matern().",

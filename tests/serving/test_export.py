@@ -16,7 +16,7 @@ from sklearn.linear_model import Ridge
 from torch import nn
 
 import dkgp
-from dkgp import GPRegressor, kernels
+from dkgp import GPRegressor, infinite, kernels
 from dkgp.exceptions import AccuracyWarning, TooLargeError
 from dkgp.posteriors.transformed import Transformed
 from dkgp.serving import export, graph, operators
@@ -70,6 +70,10 @@ def tasks():
     return gpytorch.kernels.RBFKernel(active_dims=[0]) * gpytorch.kernels.IndexKernel(4, active_dims=[1])
 
 
+def with_dropout():
+    return kernels.NNGP(infinite.Sequential(infinite.Dense(), infinite.ReLU(), infinite.Dropout(0.1), infinite.Dense()))
+
+
 REFUSED = {
     "iterative.*inference='sparse'": lambda: fitted(GPRegressor(inference="iterative", backend="tiles"), y=X),
     "vecchia.*partial_fit.*all rows": lambda: fitted(GPRegressor(inference="vecchia")).partial_fit(X[:1] + 1, Y[:1]),
@@ -83,6 +87,7 @@ REFUSED = {
     ),
     "link='sample'.*link='probit'": lambda: fitted(dkgp.LaplaceClassifier(link="sample"), y=CODED[:, 1]),
     "its Gamma uses torch's operation 'lgamma'.*Matern": lambda: fitted(GPRegressor(Gamma(), hyperparameters="point")),
+    "its Dropout.*without infinite.Dropout": lambda: fitted(GPRegressor(with_dropout(), hyperparameters="point")),
     "its IndexKernel.*Matern": lambda: fitted(GPRegressor(tasks(), hyperparameters="point"), CODED),
     "its Layer chooses what to compute.*ordinary layers": lambda: behind(lambda x: x / 255 if x.max() > 1e9 else x),
     "its Layer computes outside torch": lambda: behind(lambda x: torch.from_numpy(np.tanh(x.detach().numpy()))),
