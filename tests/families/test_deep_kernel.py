@@ -1,6 +1,7 @@
 """Deep kernel estimators, on problems where the network matters. The contract suite's is won by the plain GP."""
 
 import copy
+from contextlib import nullcontext
 from functools import cache
 
 import gpytorch
@@ -218,6 +219,19 @@ def test_codes_beside_numbers(network_only):
 class Noisy(nn.Linear):
     def forward(self, x):
         return nn.functional.dropout(super().forward(x))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:On .* rows, each left out")
+@pytest.mark.parametrize("noise", [1e-4, 0.3])
+def test_added_rows_warn_once_where_the_inducing_points_miss_far_more_than_the_noise(noise):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, (700, 4))
+    y = np.sin(3 * x[:, 0] * x[:, 1]) + np.abs(x[:, 2]) + noise * rng.normal(size=700)
+    model = DeepKernelRegressor(n_inducing=16, max_iter=60).fit(x[:600], y[:600], noise_variance=noise**2)
+    with pytest.warns(AccuracyWarning, match="added rows.*fit on all") if noise < 0.01 else nullcontext():
+        model.partial_fit(x[600:650], y[600:650], noise_variance=noise**2)
+    model.partial_fit(x[650:], y[650:], noise_variance=noise**2)
 
 
 @pytest.mark.slow

@@ -1,17 +1,24 @@
 """The posterior of a GP on a network's features."""
 
 import copy
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from dkgp._warnings import warn
+from dkgp.exceptions import AccuracyWarning
 from dkgp.kernels import DeepKernel
 from dkgp.models.deep import backbone
 from dkgp.networks.inputs import require_finite
+from dkgp.posteriors.collapsed import Collapsed
+from dkgp.posteriors.gp import GPPosterior
 from dkgp.posteriors.transformed import Transformed
 from dkgp.predictive import Posterior
 from dkgp.storage import Tolerance
+
+# Below this `Collapsed.trust`, what the inducing points miss stood in for the noise when the error bars were set.
+_LEAST_TRUST = 0.1
 
 
 def embed(kernel: DeepKernel, sketch: DeepKernel | None, rows: Tensor) -> Tensor:
@@ -49,6 +56,16 @@ class DeepPosterior(Transformed):
         z = embed(self._kernel, self._sketch, x.flatten(0, len(points) - 1))
         require_finite(z)
         return z.unflatten(0, points)
+
+    def _condition_on(self, x: Tensor, y: Tensor, noise: Tensor | None, weights: Tensor) -> Self:
+        process = self.inner._processes[0] if isinstance(self.inner, GPPosterior) else None
+        if isinstance(process, Collapsed) and process.trust < _LEAST_TRUST and y.ndim == 1 and len(y):
+            warn(
+                "This deep kernel's noise is far below its errors, so it takes added rows as nearly exact. A few "
+                "hundred can make its intervals far too narrow. Call fit on all the rows instead.",
+                AccuracyWarning,
+            )
+        return super()._condition_on(x, y, noise, weights)
 
     def _arguments(self) -> dict[str, Any]:
         return {"kernel": self._kernel, "sketch": self._sketch, "inner": self.inner, "probes": self._probes}
