@@ -59,7 +59,7 @@ def _read(module: nn.Module, weight_std: float | None, bias_std: float | None) -
         raise ValueError(
             f"module, a {type(module).__name__}, cannot be traced: {error}. Write it as an infinite.Sequential."
         ) from error
-    return _Reader(root, weight_std, bias_std).read(graph)
+    return _Reader(root, graph, weight_std, bias_std).read()
 
 
 class _Tracer(fx.Tracer):
@@ -70,17 +70,16 @@ class _Tracer(fx.Tracer):
 class _Reader:
     """Turns a traced series-parallel graph into layers."""
 
-    def __init__(self, root: nn.Module, weight_std: float | None, bias_std: float | None) -> None:
-        self.root, self.weight_std, self.bias_std = root, weight_std, bias_std
+    def __init__(self, root: nn.Module, graph: fx.Graph, weight_std: float | None, bias_std: float | None) -> None:
+        self.root, self.graph, self.weight_std, self.bias_std = root, graph, weight_std, bias_std
         self._on_sequences = any(isinstance(part, nn.Conv1d | Finite1d) for part in root.modules())
-        self._on_images = False
+        self._on_images = any(isinstance(self._module(node), _NEED_IMAGES) for node in graph.nodes)
         self._weights: set[int] = set()
         self._spines: dict[fx.Node, list[fx.Node]] = {}
         self._spatial: dict[fx.Node, Layer | None] = {}
 
-    def read(self, graph: fx.Graph) -> Sequential:
-        first, *steps, last = graph.nodes
-        self._on_images = any(isinstance(self._module(node), _NEED_IMAGES) for node in steps)
+    def read(self) -> Sequential:
+        first, *steps, last = self.graph.nodes
         if attention := next(filter(self._attends, steps), None):  # first, since transposes often come before it
             raise self._refusal(attention, _USUAL_ATTENTION)
         for node in steps:
